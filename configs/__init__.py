@@ -1,0 +1,1 @@
+"""Hydra config groups. Other apps reach them with ``hydra.searchpath: [pkg://fulgurite.configs]``."""

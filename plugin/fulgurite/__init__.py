@@ -1,0 +1,1 @@
+"""Fused Triton ops for PyTorch Lightning."""

@@ -1,0 +1,1 @@
+"""One file an op: checks, the plain-torch path, dispatch and autograd."""

@@ -1,0 +1,1 @@
+"""Reading and batching of images, shared by the recipes."""

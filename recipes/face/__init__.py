@@ -1,0 +1,1 @@
+"""Face recognition: train on identities, verify on pairs."""
