@@ -1,1 +1,7 @@
-"""Networks that turn images into features."""
+"""Networks that turn images ``[B, 3, H, W]`` into embeddings ``[B, embedding_size]``."""
+
+from .iresnet import IResNet
+from .small_convnet import SmallConvNet
+from .timm_embedder import TimmEmbedder
+
+__all__ = ["IResNet", "SmallConvNet", "TimmEmbedder"]

@@ -1,0 +1,71 @@
+"""Any timm model as an embedding network."""
+
+import difflib
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError
+
+
+def _create_trunk(name: str, image_size: tuple[int, int], pretrained: bool) -> nn.Module:
+    try:
+        import timm
+    except ImportError:
+        raise UserError(f"The backbone {name} needs timm: pip install 'fulgurite[timm]'") from None
+
+    source, model = timm.models.parse_model_name(name)
+    if source is None and not timm.is_model(model):
+        near = difflib.get_close_matches(model.lower(), timm.list_models(), n=5)
+        hint = f"Did you mean {', '.join(near)}?" if near else "timm.list_models() gives the names."
+        raise UserError(f"timm has no model named {name!r}. {hint}")
+    try:
+        try:
+            # Transformers size their position tables from img_size; most convnets refuse the argument.
+            return timm.create_model(name, pretrained=pretrained, num_classes=0, img_size=image_size)
+        except TypeError:
+            return timm.create_model(name, pretrained=pretrained, num_classes=0)
+    except (AssertionError, OSError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"timm could not build {name} for {image_size[0]}×{image_size[1]} images: {error}\n"
+            "Check the name and data.image_size; pretrained weights need the network or timm's cache."
+        ) from error
+
+
+class TimmEmbedder(nn.Module):
+    """Map images ``[B, 3, H, W]`` to ``[B, embedding_size]``: pooled features, a linear layer, BatchNorm.
+
+    Args:
+        name: As for ``timm.create_model``.
+        embedding_size: Width of the output.
+        image_size: ``(H, W)``.
+        pretrained: Start from timm's published weights, which it downloads once.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        embedding_size: int = 512,
+        image_size: tuple[int, int] = (112, 112),
+        pretrained: bool = False,
+    ) -> None:
+        super().__init__()
+        height, width = image_size
+        self.trunk = _create_trunk(name, (height, width), pretrained)
+        # num_features is not the output's width where the head has a hidden layer, so measure it.
+        # This also finds a size that the model cannot take before training starts.
+        try:
+            with torch.no_grad():
+                features = self.trunk.eval()(torch.zeros(1, 3, height, width)).shape[1]
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"timm's {name} cannot take {height}×{width} images: {error}\n"
+                "Set data.image_size to a size that it was designed for, or choose another model."
+            ) from error
+        self.trunk.train()
+        self.fc = nn.Linear(features, embedding_size, bias=False)
+        self.features = nn.BatchNorm1d(embedding_size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.features(self.fc(self.trunk(images)))

@@ -1,0 +1,53 @@
+"""From an image file of any common kind to RGB pixels of one size."""
+
+import warnings
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif"),
+    *(".pgm", ".ppm", ".pbm", ".pnm", ".tif", ".tiff"),
+)
+MAX_PIXELS = 150_000_000
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
+
+
+class UnreadableImageError(Exception):
+    """The file gives no picture. The message says why, without naming it."""
+
+
+def decode_image(file: str | IO[bytes], size: tuple[int, int]) -> np.ndarray:
+    """Read an image, turn it upright as its EXIF tag says, and stretch it to ``size`` = (H, W).
+
+    Returns:
+        RGB as uint8, ``[H, W, 3]``.
+
+    Raises:
+        UnreadableImageError: The file is missing, damaged, or larger than ``MAX_PIXELS``.
+    """
+    try:
+        # Pillow warns about odd metadata and large images; neither says which file, or needs the user.
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.draft(
+                None, (2 * max(size), 2 * max(size))
+            )  # a large JPEG decodes at a fraction of its size
+            ImageOps.exif_transpose(image, in_place=True)
+            return np.asarray(_to_rgb(image).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(f"it claims more than {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise UnreadableImageError("it is empty, or not an image") from None
+    except Exception as error:  # Pillow's decoders answer damage with a dozen kinds of exception
+        raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, whose range is unknown")
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    return image.convert("RGB")

@@ -1,0 +1,154 @@
+"""The part of a DataModule that every recipe on labelled images shares."""
+
+import logging
+import math
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from ..errors import UserError
+from .files import ImageFiles
+from .image_sets import CachedImages, ImageSet, StreamedImages, available_cores, decode_all
+from .loaders import ImageLoader, ShuffledBatches, ordered_batches
+from .unreadable import UnreadableTally
+
+log = logging.getLogger(__name__)
+
+MAX_IMAGE_SIDE = 4096
+_MAX_DEFAULT_WORKERS = 16
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+class ImageData(LightningDataModule):
+    """Caches or streams labelled images, and shards, shuffles and resumes their batches.
+
+    A recipe finds its files, sets ``tally.total`` to their number, and fills ``val_set`` and ``train_set``
+    from ``load_checked`` and ``load``. The Trainer needs ``use_distributed_sampler=False``.
+
+    Args:
+        image_size: ``(H, W)``; other sizes are stretched to it.
+        batch_size: Images a step on each device.
+        num_workers: Decoding processes a device. None shares out the machine's cores.
+        cache_gib: Memory for decoded images, in each training process. Sets that do not fit are streamed.
+        seed: Decides the order of each epoch.
+    """
+
+    train_set: ImageSet
+    val_set: ImageSet
+
+    def __init__(
+        self,
+        *,
+        image_size: tuple[int, int],
+        batch_size: int,
+        num_workers: int | None = None,
+        cache_gib: float = 2.0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        sides = tuple(image_size) if np.iterable(image_size) else ()
+        if len(sides) != 2 or not all(_is_count(side, 1) and side <= MAX_IMAGE_SIDE for side in sides):
+            raise UserError(
+                f"data.image_size is {image_size!r}. Give [height,width], each from 1 to {MAX_IMAGE_SIDE}."
+            )
+        if not _is_count(batch_size, 1):
+            raise UserError(f"data.batch_size is {batch_size!r}. Give a whole number above 0.")
+        if num_workers is not None and not _is_count(num_workers, 0):
+            raise UserError(f"data.num_workers is {num_workers!r}. Give a whole number from 0 up, or null.")
+        if not isinstance(cache_gib, int | float) or not cache_gib >= 0:
+            raise UserError(f"data.cache_gib is {cache_gib!r}. Give a number of GiB, or 0 to stream.")
+        if not _is_count(seed, 0):
+            raise UserError(f"seed is {seed!r}. Give a whole number from 0 up.")
+        self.image_size = (sides[0], sides[1])
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.cache_gib = cache_gib
+        self.seed = seed
+        self.tally = UnreadableTally()
+        self.cached_bytes = 0
+
+    @property
+    def unreadable(self) -> list[str]:
+        """The paths skipped so far."""
+        return list(self.tally.reasons)
+
+    def load(self, files: ImageFiles) -> ImageSet:
+        """Training images. If they are streamed, an unreadable one is found only when its batch comes."""
+        labels = torch.from_numpy(files.labels)
+        if self._fits(files):
+            pixels, kept = self._cache(files)
+            return CachedImages(pixels, labels[kept])
+        log.info("Streaming %s images: decoded, they do not fit in data.cache_gib.", f"{len(files):,}")
+        return StreamedImages(files, self.image_size, labels, self.tally.allowed)
+
+    def load_checked(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
+        """Evaluation images, all read once now so that every rank and epoch scores the same ones.
+
+        Returns:
+            The readable images, labelled 0, 1, 2, …, and where in ``files`` each of them is.
+        """
+        if self._fits(files):
+            pixels, kept = self._cache(files)
+            return CachedImages(pixels, torch.arange(len(kept))), kept
+        kept = [index for index, _ in decode_all(files, self.image_size, self.tally, self._workers())]
+        readable = files.select(np.isin(np.arange(len(files)), kept))
+        return StreamedImages(readable, self.image_size, torch.arange(len(kept)), self.tally.allowed), kept
+
+    def steps_per_epoch(self, world_size: int) -> int:
+        return len(ShuffledBatches(len(self.train_set), self.batch_size, world_size=world_size))
+
+    def train_dataloader(self) -> ImageLoader:
+        if self.batch_size < 2:
+            raise UserError("data.batch_size is 1, but BatchNorm cannot train on fewer than 2 images.")
+        shard = self._shard()
+        batches = ShuffledBatches(len(self.train_set), self.batch_size, self.seed, *shard, self._position)
+        return self._loader(self.train_set, batches)
+
+    def val_dataloader(self) -> ImageLoader:
+        rank, world_size = self._shard()
+        images = len(self.val_set)
+        if images < world_size:
+            raise UserError(f"{images} validation images cannot occupy {world_size} devices. Use fewer.")
+        return self._loader(self.val_set, ordered_batches(images, self.batch_size, rank, world_size))
+
+    def _fits(self, files: ImageFiles) -> bool:
+        height, width = self.image_size
+        return self.cached_bytes + len(files) * height * width * 3 <= self.cache_gib * 2**30
+
+    def _cache(self, files: ImageFiles) -> tuple[Tensor, list[int]]:
+        pixels = np.empty((len(files), *self.image_size, 3), np.uint8)
+        kept: list[int] = []
+        for index, image in decode_all(files, self.image_size, self.tally, self._workers()):
+            pixels[len(kept)] = image
+            kept.append(index)
+        self.cached_bytes += pixels.nbytes
+        return torch.from_numpy(pixels[: len(kept)]), kept
+
+    def _workers(self) -> int:
+        if self.num_workers is not None:
+            return self.num_workers
+        devices = self.trainer.num_devices if self.trainer else 1
+        return max(1, min(_MAX_DEFAULT_WORKERS, available_cores() // devices))
+
+    def _shard(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _position(self) -> tuple[int, int]:
+        """The epoch and the batches done in it, from the batch counters.
+
+        ``current_epoch`` will not do: it moves on when ``max_steps`` ends a run in the middle of an epoch.
+        """
+        if self.trainer is None or self.trainer.num_training_batches == 0:
+            return 0, 0
+        progress = self.trainer.fit_loop.epoch_loop.batch_progress
+        done = progress.current.completed
+        return math.ceil((progress.total.completed - done) / self.trainer.num_training_batches), done
+
+    def _loader(self, images: ImageSet, batches: ShuffledBatches | list[list[int]]) -> ImageLoader:
+        pin = self.trainer.strategy.root_device.type == "cuda" if self.trainer else torch.cuda.is_available()
+        return ImageLoader(images, batches, self.tally, workers=self._workers(), pin=pin)

@@ -1,0 +1,67 @@
+"""Text lists of images, as people and spreadsheets write them.
+
+Names may hold spaces and commas without quotes, so no single delimiter splits a row. A path is known
+instead by the image suffix that ends it, and any run of separators and quotes parts two cells.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import UserError
+from .decode import IMAGE_SUFFIXES
+
+MAX_LINE_LENGTH = 2000
+
+_SEPARATORS = ' \t\xa0,;|"'
+_SUFFIX = f"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+_END_OF_PATH = re.compile(f"({_SUFFIX})(?:[{_SEPARATORS}]+|$)")
+_WORD = re.compile(f"[^{_SEPARATORS}]+")
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line that holds something, without the separators and quotes at its ends."""
+
+    file: Path
+    number: int
+    text: str
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.file}, line {self.number}: {self.text[:200]!r}\n{problem}")
+
+    def split_paths(self) -> tuple[list[str], str]:
+        """The image paths that the row starts with, written with forward slashes, and the text after them."""
+        *parts, rest = _END_OF_PATH.split(self.text)
+        paths = [stem + suffix for stem, suffix in zip(parts[::2], parts[1::2], strict=True)]
+        return [path.replace("\\", "/").replace('""', '"') for path in paths], rest
+
+    def words(self) -> list[re.Match[str]]:
+        """The runs of text between separators. Their spans give back a name of several words."""
+        return list(_WORD.finditer(self.text))
+
+
+def read_rows(file: Path) -> Iterator[Row]:
+    """The lines of a UTF-8 file, less the empty ones and the comments, which start with ``# ``."""
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_LENGTH + 2), ""), start=1):
+                row = Row(file, number, line.strip(_SEPARATORS + "\n"))
+                if len(line.rstrip("\n")) > MAX_LINE_LENGTH or "\0" in line:
+                    raise row.error(f"Expected UTF-8 text in lines of up to {MAX_LINE_LENGTH:,} characters.")
+                if row.text and not f"{row.text} ".startswith("# "):
+                    yield row
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not UTF-8 text. If it is a list of images, save it as UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+
+
+def whole_number(text: str) -> int | None:
+    """The value of ``7``, ``007``, ``7.0`` or ``7.0e+00``; None for anything negative, fractional or wordy."""
+    if text.isdecimal():
+        return int(text)
+    if re.fullmatch(r"\d+\.\d+(e\+?\d+)?", text) and float(text).is_integer():
+        return int(float(text))
+    return None

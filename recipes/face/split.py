@@ -1,0 +1,80 @@
+"""Holding identities out of training, and the files that record which."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..data.files import ImageFiles
+from ..errors import UserError
+from .pairs import Pair
+
+VERSION = 1
+MAX_IDENTITIES = 1000
+MAX_IMAGES = 20_000
+
+
+def choose_identities(files: ImageFiles, share: float, seed: int) -> list[str]:
+    """Pick about ``share`` of the identities, or of a large set about ``MAX_IDENTITIES`` or ``MAX_IMAGES``.
+
+    Those with one image and those with several are drawn apart, so that there are always same pairs.
+    """
+    if not isinstance(share, float) or not 0 < share < 1:
+        raise UserError(f"data.holdout is {share!r}. Give a share between 0 and 1, or set data.val_root.")
+    sizes = np.bincount(files.labels)
+    shuffled = np.random.default_rng(seed).permutation(len(sizes))
+    several, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
+    if len(sizes) < 4 or len(several) < 2:
+        raise UserError(
+            f"{files.folder} has {len(sizes)} identities, {len(several)} of them with two or more images. "
+            "Holding some out for validation takes at least 4 and 2.\nAdd images, or set data.val_root."
+        )
+    share = min(share, MAX_IDENTITIES / len(sizes), MAX_IMAGES / len(files))
+    chosen = [*several[: max(2, round(share * len(several)))], *single[: round(share * len(single))]]
+    return [files.class_names[label] for label in sorted(chosen[: len(sizes) - 2])]
+
+
+@dataclass(frozen=True)
+class Split:
+    """The held-out ``identities``, and ``pairs`` of their images, named from the data's folder."""
+
+    identities: list[str]
+    pairs: list[Pair]
+
+    def pairs_in(self, files: ImageFiles) -> list[Pair]:
+        """The pairs as paths of ``files``, the images of these identities."""
+        paths = {files.name(index): files.path(index) for index in range(len(files))}
+        for name in (name for pair in self.pairs for name in pair[:2] if name not in paths):
+            raise UserError(
+                f"The run's split.json holds out {name}, which is not among the images of {files.folder}.\n"
+                "Restore it, or set data.val_root to verify on other images."
+            )
+        return [Pair(paths[first], paths[second], same) for first, second, same in self.pairs]
+
+    def save(self, folder: Path) -> None:
+        """Write ``split.json``, which ``load`` reads, and the same pairs as a pair list, ``pairs.txt``."""
+        record = {"version": VERSION, "identities": self.identities, "pairs": self.pairs}
+        lines = "".join(f"{first}\t{second}\t{same:d}\n" for first, second, same in self.pairs)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in (("split.json", json.dumps(record) + "\n"), ("pairs.txt", lines)):
+            partial = folder / f"{name}.partial"  # a resumed run rewrites the split that it depends on
+            partial.write_text(text, encoding="utf-8", errors="surrogateescape")
+            partial.replace(folder / name)
+
+    @classmethod
+    def load(cls, file: Path) -> "Split":
+        try:
+            record = json.loads(file.read_bytes())
+            if record["version"] > VERSION:
+                raise UserError(f"{file} is a split of version {record['version']}. Upgrade Fulgurite.")
+            identities, pairs = record["identities"], [Pair(*pair) for pair in record["pairs"]]
+            typed = all(tuple(map(type, pair)) == (str, str, bool) for pair in pairs)
+            if not (typed and isinstance(identities, list) and set(map(type, identities)) == {str}):
+                raise TypeError("an entry has the wrong type")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"Cannot read the split {file} ({type(error).__name__}: {error}).\n"
+                "Restore the file that the run wrote, or set data.val_root."
+            ) from None
+        return cls(identities, pairs)
