@@ -1,1 +1,5 @@
 """Fused Triton ops for PyTorch Lightning."""
+
+from .metrics import TARAtFAR, VerificationAccuracy
+
+__all__ = ["TARAtFAR", "VerificationAccuracy"]

@@ -1,0 +1,63 @@
+"""True accept rates at fixed false accept rates."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .pairs import PairMetric
+
+
+class TARAtFAR(PairMetric):
+    """The share of same pairs accepted while at most a given share of different pairs is.
+
+    A pair is accepted when its score is strictly above the threshold. The threshold is the lowest that
+    keeps to the rate, so it is always a different pair's score and nothing is interpolated.
+
+    ``compute()`` gives ``tar``, ``threshold`` and ``supported``, each ``[len(fars)]``. ``supported`` is
+    false where there are fewer than ``1 / far`` different pairs, too few to measure that rate.
+
+    Args:
+        fars: False accept rates, each between 0 and 1.
+        kwargs: Options of :class:`torchmetrics.Metric`.
+    """
+
+    def __init__(self, fars: float | Sequence[float] = (1e-1, 1e-2, 1e-3), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.fars = (float(fars),) if isinstance(fars, int | float | str) else tuple(map(float, fars))
+        if not self.fars or not all(0 < far < 1 for far in self.fars):
+            raise ValueError(f"fars must be rates between 0 and 1, such as 1e-3, but are {fars!r}.")
+
+    def _evaluate(self, scores: Tensor, same: Tensor) -> dict[str, Tensor]:
+        genuine, impostor = scores[same], scores[~same]
+        if len(genuine) == 0 or len(impostor) == 0:
+            raise ValueError(
+                f"TARAtFAR needs pairs of both kinds, not {len(genuine)} same and {len(impostor)} different."
+                " If these are only the first few batches, skip compute() while trainer.sanity_checking."
+            )
+        allowed = [_allowed_false_accepts(far, len(impostor)) for far in self.fars]
+        threshold = impostor.topk(max(allowed) + 1).values[allowed]
+        accepted = torch.stack([(genuine > value).count_nonzero() for value in threshold])
+        return {
+            "tar": accepted.float() / len(genuine),
+            "threshold": threshold,
+            "supported": torch.tensor(allowed, device=scores.device) > 0,
+        }
+
+    def _wrap_compute(self, compute: Callable) -> Callable:
+        """Keep the results' one dimension, which torchmetrics squeezes away for a single rate."""
+        squeezing = super()._wrap_compute(compute)
+
+        @functools.wraps(compute)
+        def wrapped() -> dict[str, Tensor]:
+            return {name: value.reshape(-1) for name, value in squeezing().items()}
+
+        return wrapped
+
+
+def _allowed_false_accepts(far: float, count: int) -> int:
+    """Give the largest k with ``k / count <= far``. Flooring the product fails: 0.29 * 100 is below 29."""
+    nearest = round(far * count)
+    return nearest if nearest / count <= far else nearest - 1
