@@ -1,1 +1,5 @@
 """Lightning callbacks."""
+
+from .gpu_augmentation import GPUAugmentation
+
+__all__ = ["GPUAugmentation"]

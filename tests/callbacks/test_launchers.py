@@ -1,0 +1,87 @@
+"""The other ways to start a Trainer: on several ranks, from YAML, and from ``pytorch_lightning``."""
+
+import importlib.util
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning.pytorch
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fulgurite import Augment, GPUAugmentation
+from fulgurite.callbacks import base
+
+from .recorder import Recorder, Recording, all_differ, make_images, make_trainer, repeat
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_ranks_draw_differently_and_each_resumes_its_own_draws(strategy, tmp_path):
+    command = [sys.executable, "-m", "tests.callbacks.two_ranks", strategy, str(tmp_path)]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    for leftover in ("PL_GLOBAL_SEED", "MASTER_PORT", "LOCAL_RANK"):  # from other tests' Trainers
+        environment.pop(leftover, None)
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=300)
+
+    unbroken = [torch.load(tmp_path / f"unbroken{rank}.pt") for rank in range(2)]
+    assert [len(batches) for batches in unbroken] == [3, 3]
+    assert all_differ(unbroken[0] + unbroken[1])
+    if strategy == "ddp":
+        for rank in range(2):
+            assert_close(torch.load(tmp_path / f"resumed{rank}.pt"), unbroken[rank][1:], rtol=0, atol=0)
+
+
+def test_works_in_a_pytorch_lightning_trainer():
+    package = pytest.importorskip("pytorch_lightning")
+    module = type("Recorder", (Recording, package.LightningModule), {})()
+    callback = GPUAugmentation(Augment(flip=1))
+    assert isinstance(callback, package.Callback)
+    make_trainer(callback, package=package).fit(module, repeat(make_images(), 1))
+    assert_close(module.seen["train"], [make_images().flip(-1) / 255])
+
+
+def test_pytorch_lightning_need_not_be_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pytorch_lightning", None)
+    assert importlib.util.find_spec("pytorch_lightning") is None
+    assert runpy.run_path(base.__file__)["Callback"] is lightning.pytorch.Callback
+
+
+CONFIG = """
+trainer:
+  accelerator: cpu
+  max_epochs: 1
+  logger: false
+  enable_progress_bar: false
+  callbacks:
+    - class_path: fulgurite.GPUAugmentation
+      init_args:
+        key: image
+        boxes: "targets.0"
+        masks: [mask]
+        stages: [train, validate]
+        augment:
+          class_path: fulgurite.Augment
+          init_args: {flip: 1, size: [9, 13], mean: [0.5, 0.5, 0.5], std: 0.5}
+"""
+
+
+def test_is_built_from_lightning_cli_yaml(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    from lightning.pytorch.cli import LightningCLI
+
+    (tmp_path / "run.yaml").write_text(CONFIG)
+    monkeypatch.setattr(sys, "argv", ["main.py", "--config", "run.yaml"])
+    cli = LightningCLI(Recorder, run=False, seed_everything_default=False)
+    images = make_images()
+    batch = {"image": images, "targets": [torch.tensor([[1.0, 2, 5, 7]] * 3)], "mask": images[:, 0]}
+    cli.trainer.fit(cli.model, repeat(batch, 1))
+    expected = {
+        "image": images.flip(-1) / 127.5 - 1,
+        "targets": [torch.tensor([[8.0, 2, 12, 7]] * 3)],
+        "mask": images[:, 0].flip(-1),
+    }
+    assert_close(cli.model.seen["train"], [expected])
+    assert "fulgurite.GPUAugmentation" in (tmp_path / "config.yaml").read_text()
