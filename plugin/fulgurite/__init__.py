@@ -1,6 +1,17 @@
 """Fused Triton ops for PyTorch Lightning."""
 
-from .callbacks import GPUAugmentation
+from . import functional
+from .augmentation import Augment
+from .losses.margin import CombinedMargin, MarginSoftmaxLoss
 from .metrics import TARAtFAR, VerificationAccuracy
+from .ops.augment_params import AugmentParams
 
-__all__ = ["GPUAugmentation", "TARAtFAR", "VerificationAccuracy"]
+__all__ = [
+    "Augment",
+    "AugmentParams",
+    "CombinedMargin",
+    "MarginSoftmaxLoss",
+    "TARAtFAR",
+    "VerificationAccuracy",
+    "functional",
+]

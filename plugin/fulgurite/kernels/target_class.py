@@ -1,0 +1,174 @@
+"""The target column of the margin softmax, all in float32.
+
+A program owns one sample, and moves a few rows of D numbers.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .margin import margin_and_slope
+from .unit_rows import inverse_norm, row_tile
+
+LABELS_A_SCAN = 512
+
+
+@triton.jit
+def _softplus_and_sigmoid(x):
+    """Both keep their relative accuracy when x is far below 0, as it is for a well learned sample."""
+    small = tl.exp(-tl.abs(x))
+    log1p = tl.where(small < 0.02, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return tl.maximum(x, 0.0) + log1p, tl.where(x > 0, 1.0, small) / (1 + small)
+
+
+@triton.jit
+def _unit_row(row, columns, stride, live):
+    x = tl.load(row + columns * stride, live, 0).to(tl.float32)
+    inverse = inverse_norm(tl.sum(x * x, 0))
+    return x * inverse, inverse
+
+
+@triton.jit(do_not_specialize=["classes"])
+def _finish(
+    embeddings,
+    centers,
+    labels,
+    totals,
+    peaks,
+    pulls,
+    losses,
+    slopes,
+    samples_by_width,
+    classes,
+    width,
+    padded_width,
+    embedding_row_stride,
+    embedding_column_stride,
+    center_row_stride,
+    center_column_stride,
+    scale,
+    m1,
+    m2,
+    m3,
+    UNIT_SLOPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, WIDTH).to(tl.int64)
+    label = tl.load(labels + row)
+    kept = (label >= 0) & (label < classes)
+    live = kept & (columns < width)
+    embedding, embedding_inverse = _unit_row(
+        embeddings + row * embedding_row_stride, columns, embedding_column_stride, live
+    )
+    center, center_inverse = _unit_row(
+        centers + label * center_row_stride, columns, center_column_stride, live
+    )
+    cosine = tl.sum(embedding * center, 0)
+    target, slope = margin_and_slope(cosine, m1, m2, m3, UNIT_SLOPE)
+
+    total = tl.load(totals + row)
+    contested = kept & (total != 0)
+    total = tl.where(contested, total, 1.0)
+    if peaks is not None:
+        target -= tl.load(peaks + row)
+    loss, miss = _softplus_and_sigmoid(tl.log(total) - scale * target)  # miss is 1 - p(target)
+    tl.store(losses + row, tl.where(contested, loss, 0.0))
+
+    if slopes is not None:
+        force = tl.where(contested, scale * miss, 0.0)
+        pull = tl.load(pulls + row * padded_width + columns, live, 0) / total - slope * center
+        embedding_gradient = (pull - embedding * tl.sum(pull * embedding, 0)) * (force * embedding_inverse)
+        target_gradient = (center * cosine - embedding) * (force * slope * center_inverse)
+        place, stored = slopes + row * padded_width + columns, columns < padded_width
+        tl.store(place, embedding_gradient, stored)
+        tl.store(place + samples_by_width, target_gradient, stored)
+        tl.store(place + samples_by_width + samples_by_width, embedding * (force / total), stored)
+
+
+@triton.jit
+def _next_with_label(labels, label, start, samples, SCAN: tl.constexpr):
+    found = samples
+    while (start < samples) & (found == samples):
+        rows = start + tl.arange(0, SCAN)
+        found = tl.min(tl.where(tl.load(labels + rows, rows < samples, -1) == label, rows, samples), 0)
+        start += SCAN
+    return found
+
+
+@triton.jit(do_not_specialize=["samples", "classes"])
+def _add_to_targets(
+    output, gradients, labels, samples, classes, width, padded_width, WIDTH: tl.constexpr, SCAN: tl.constexpr
+):
+    """The first sample of a class adds for all of them, in order: no atomics, so the same bits each run."""
+    row = tl.program_id(0)
+    label = tl.load(labels + row)
+    first = _next_with_label(labels, label, row * 0, samples, SCAN)
+    if (label >= 0) & (label < classes) & (first == row):
+        columns = tl.arange(0, WIDTH)
+        place = output + label * width + columns
+        total = tl.load(place, columns < width, 0).to(tl.float32)
+        while row < samples:
+            total += tl.load(gradients + row.to(tl.int64) * padded_width + columns, columns < width, 0)
+            row = _next_with_label(labels, label, row + 1, samples, SCAN)
+        tl.store(place, total, columns < width)
+
+
+def finish(
+    embeddings: Tensor,
+    centers: Tensor,
+    labels: Tensor,
+    totals: Tensor,
+    peaks: Tensor | None,
+    pulls: Tensor | None,
+    slopes: Tensor | None,
+    losses: Tensor,
+    scale: float,
+    margin: tuple[float, float, float, bool],
+) -> None:
+    """Join the target to its rivals.
+
+    Args:
+        embeddings: ``[B, D]``.
+        centers: ``[C, D]``.
+        labels: ``[B]``.
+        totals: Sum of each sample's rival terms, ``[B]``.
+        peaks: The cosines that those terms are relative to, ``[B]``; none means 0.
+        pulls: Sum of the rivals' unit centres, weighted by their terms, ``[B, padded D]``.
+        slopes: Receives ``[3, B, padded D]``: each loss's gradient for its embedding, that for its
+            target's centre, and the vector that a rival's term multiplies to give that for its unit centre.
+        losses: Receives each sample's loss, ``[B]``.
+        scale: Multiplies the cosines.
+        margin: m1, m2, m3 and whether the slope is 1.
+    """
+    samples, width = embeddings.shape
+    padded_width = width if slopes is None else slopes.shape[2]
+    _, tile, warps = row_tile(padded_width)
+    _finish[(samples,)](
+        embeddings,
+        centers,
+        labels,
+        totals,
+        peaks,
+        pulls,
+        losses,
+        slopes,
+        samples * padded_width,
+        *centers.shape,
+        padded_width,
+        *embeddings.stride(),
+        *centers.stride(),
+        scale,
+        *margin,
+        WIDTH=tile,
+        num_warps=warps,
+    )
+
+
+def add_to_targets(output: Tensor, gradients: Tensor, labels: Tensor) -> None:
+    """Add each row of the padded ``gradients`` to its label's row of the contiguous ``output``."""
+    samples, padded_width = gradients.shape
+    _, tile, warps = row_tile(padded_width)
+    _add_to_targets[(samples,)](
+        output, gradients, labels, samples, *output.shape, padded_width, tile, LABELS_A_SCAN, num_warps=warps
+    )

@@ -1,0 +1,14 @@
+"""Launch arithmetic in plain Python; Triton's own versions cost microseconds a call."""
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+def power_of_two(count: int) -> int:
+    """Give the smallest power of two that holds ``count``."""
+    return 1 << max(count - 1, 0).bit_length()

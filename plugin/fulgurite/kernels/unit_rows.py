@@ -1,0 +1,104 @@
+"""Row normalisation and its derivative.
+
+A program owns a few whole rows. It reads each input once and writes each output once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiling import ceil_div, power_of_two
+
+ELEMENTS_A_PROGRAM = 2048
+
+
+@triton.jit
+def inverse_norm(squares):
+    """One over the norm, which is kept above 1e-12 as in ``F.normalize``."""
+    norm = tl.sqrt_rn(squares)
+    return tl.div_rn(1.0, tl.where(norm < 1e-12, 1e-12, norm))
+
+
+@triton.jit
+def _tile(ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    return rows[:, None], tl.arange(0, WIDTH).to(tl.int64)[None, :]
+
+
+@triton.jit(do_not_specialize=["count", "padded_count"])
+def _normalize(
+    source,
+    output,
+    copy,
+    count,
+    width,
+    padded_count,
+    padded_width,
+    row_stride,
+    column_stride,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    rows, columns = _tile(ROWS, WIDTH)
+    x = tl.load(source + rows * row_stride + columns * column_stride, (rows < count) & (columns < width), 0)
+    x = x.to(tl.float32)
+    x *= inverse_norm(tl.sum(x * x, 1))[:, None]
+    place, live = rows * padded_width + columns, (rows < padded_count) & (columns < padded_width)
+    tl.store(output + place, x, live)
+    if copy is not None:
+        tl.store(copy + place, x, live)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _normalize_backward(
+    source,
+    unit_gradient,
+    output,
+    count,
+    width,
+    padded_width,
+    row_stride,
+    column_stride,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    rows, columns = _tile(ROWS, WIDTH)
+    live = (rows < count) & (columns < width)
+    x = tl.load(source + rows * row_stride + columns * column_stride, live, 0).to(tl.float32)
+    gradient = tl.load(unit_gradient + rows * padded_width + columns, live, 0).to(tl.float32)
+    inverse = inverse_norm(tl.sum(x * x, 1))[:, None]
+    x *= inverse
+    tl.store(
+        output + rows * width + columns, (gradient - x * tl.sum(gradient * x, 1)[:, None]) * inverse, live
+    )
+
+
+def row_tile(padded_width: int) -> tuple[int, int, int]:
+    """Give the rows, the columns and the warps of a program that holds whole rows."""
+    width = power_of_two(padded_width)
+    return max(ELEMENTS_A_PROGRAM // width, 1), width, min(max(width // 512, 4), 16)
+
+
+def normalize(source: Tensor, output: Tensor, copy: Tensor | None = None) -> None:
+    """Write unit rows to the contiguous ``output`` and ``copy``, and zeros where those are larger."""
+    rows, width, warps = row_tile(output.shape[1])
+    _normalize[(ceil_div(output.shape[0], rows),)](
+        source, output, copy, *source.shape, *output.shape, *source.stride(), rows, width, num_warps=warps
+    )
+
+
+def normalize_backward(source: Tensor, unit_gradient: Tensor, output: Tensor) -> None:
+    """Turn the padded gradient of the unit rows into that of ``source``."""
+    padded_width = unit_gradient.shape[1]
+    rows, width, warps = row_tile(padded_width)
+    _normalize_backward[(ceil_div(source.shape[0], rows),)](
+        source,
+        unit_gradient,
+        output,
+        *source.shape,
+        padded_width,
+        *source.stride(),
+        rows,
+        width,
+        num_warps=warps,
+    )

@@ -1,0 +1,160 @@
+"""Move points, boxes and masks the way ``augment`` moves the pixels.
+
+Coordinates are continuous and 0-based: the centre of the first pixel is (0.5, 0.5).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from .augment import centre_on_canvas, pick_pixels, read_positions
+from .augment_params import AugmentParams, check_params
+from .checks import check_tensor
+
+Annotations = Tensor | Sequence[Tensor]
+Pair = tuple[int, int]
+
+_INVERSION_STEPS = 24
+_POINTS_AN_EDGE = 33  # an elastic field bends a box's edges, so its corners alone do not bound it
+
+
+def move_points(points: Annotations, params: AugmentParams, image_size: Pair, size: Pair) -> Annotations:
+    """Move ``[N, ..., 2+]`` points, or a list of each image's. Columns after x and y are kept."""
+    return _move_rows("points", 2, _points, points, params, image_size, size)
+
+
+def move_boxes(boxes: Annotations, params: AugmentParams, image_size: Pair, size: Pair) -> Annotations:
+    """Move ``[N, ..., 4+]`` boxes, or a list of each image's. Columns after the corners are kept."""
+    return _move_rows("boxes", 4, _boxes, boxes, params, image_size, size)
+
+
+def move_masks(masks: Annotations, params: AugmentParams, size: Pair) -> Annotations:
+    """Move ``[N, ..., H, W]`` masks, or a list of each image's, without blending their values."""
+    if not isinstance(masks, Tensor):
+        _check_list("masks", masks, params)
+        return [_masks(mask[None], _one_draw(params, i), size)[0] for i, mask in enumerate(masks)]
+    return _masks(masks, params, size)
+
+
+def _check_list(name: str, items: Sequence[Tensor], params: AugmentParams) -> None:
+    if not isinstance(items, list | tuple):
+        raise TypeError(f"{name} must be a tensor or a list of each image's, got {type(items).__name__}.")
+    if len(items) != len(params.angle):
+        raise ValueError(
+            f"{name} has {len(items)} entries for {len(params.angle)} images; give one an image."
+        )
+    for index, item in enumerate(items):
+        check_tensor(f"{name}[{index}]", item)
+
+
+def _one_draw(params: AugmentParams, index: int) -> AugmentParams:
+    values = {field.name: getattr(params, field.name) for field in fields(params)}
+    return AugmentParams(**{name: x[index : index + 1] for name, x in values.items() if x is not None})
+
+
+def _move_rows(
+    name: str,
+    columns: int,
+    move: Callable[[Tensor, AugmentParams, Pair, Pair], Tensor],
+    items: Annotations,
+    params: AugmentParams,
+    image_size: Pair,
+    size: Pair,
+) -> Annotations:
+    """Bring the coordinates to ``[N, K, columns]``, move them, and give them their shape back."""
+    count = len(params.angle)
+    if isinstance(items, Tensor):
+        if items.dim() < 2 or len(items) != count:
+            raise ValueError(
+                f"{name} must have shape [{count}, ..., {columns}] for {count} images, got {list(items.shape)}. "
+                "Where their number differs by image, give a list of each image's."
+            )
+        check_params(params, name, items, count, size)
+        rows = _coordinates(name, items, columns).view(count, items.shape[1:-1].numel(), columns)
+        return _with_coordinates(items, move(rows, params, image_size, size))
+    _check_list(name, items, params)
+    if not items:
+        return []
+    check_params(params, name, items[0], count, size)
+    ragged = [_coordinates(f"{name}[{index}]", item, columns) for index, item in enumerate(items)]
+    moved = move(pad_sequence(ragged, batch_first=True), params, image_size, size)
+    return [_with_coordinates(item, moved[i, : len(ragged[i])]) for i, item in enumerate(items)]
+
+
+def _coordinates(name: str, item: Tensor, columns: int) -> Tensor:
+    if item.numel() and (item.dim() == 0 or item.shape[-1] < columns):
+        raise ValueError(f"{name} must have {columns} coordinates on its last axis, got {list(item.shape)}.")
+    return item.detach().float()[..., :columns].reshape(-1, columns).contiguous()
+
+
+def _with_coordinates(item: Tensor, moved: Tensor) -> Tensor:
+    if not item.numel():
+        return item.float()
+    columns = moved.shape[-1]
+    return torch.cat([moved.reshape(*item.shape[:-1], columns), item[..., columns:].float()], -1)
+
+
+def _points(points: Tensor, params: AugmentParams, image_size: Pair, size: Pair) -> Tensor:
+    top, left = (size[0] - image_size[0]) // 2, (size[1] - image_size[1]) // 2
+    return torch.stack(_landing(points[..., 0] + left, points[..., 1] + top, params, size), -1)
+
+
+def _boxes(boxes: Tensor, params: AugmentParams, image_size: Pair, size: Pair) -> Tensor:
+    """Bound the moved outline of each box's part on the canvas. A box with no such part gets no area."""
+    height, width = size
+    x1, x2 = (boxes[..., 0::2, None] + (width - image_size[1]) // 2).clamp(0, width).unbind(2)
+    y1, y2 = (boxes[..., 1::2, None] + (height - image_size[0]) // 2).clamp(0, height).unbind(2)
+    steps = torch.linspace(0, 1, 2 if params.displacement is None else _POINTS_AN_EDGE, device=boxes.device)
+    along_x, along_y = x1.lerp(x2, steps), y1.lerp(y2, steps)
+    x = torch.cat([along_x, along_x, x1.expand_as(along_y), x2.expand_as(along_y)], 2)
+    y = torch.cat([y1.expand_as(along_x), y2.expand_as(along_x), along_y, along_y], 2)
+    moved_x, moved_y = _landing(x.flatten(1), y.flatten(1), params, size)
+    outline = torch.stack([moved_x.clamp(0, width).view_as(x), moved_y.clamp(0, height).view_as(y)], -1)
+    low, high = outline.amin(2), outline.amax(2)
+    return torch.cat([low, high.where((x2 > x1) & (y2 > y1), low)], -1)
+
+
+def _landing(x: Tensor, y: Tensor, params: AugmentParams, size: Pair) -> tuple[Tensor, Tensor]:
+    """Find the output positions that read the canvas positions ``x`` and ``y``, each ``[N, K]``."""
+    height, width = size
+    angle = params.angle.float()[:, None]
+    cos, sin = angle.cos(), angle.sin()
+    shift_x, shift_y = params.translate.float()[..., None].unbind(1)
+    zoom_x, zoom_y = params.scale.float()[..., None].unbind(1)
+    middle_x, middle_y = width / 2 + 0.5, height / 2 + 0.5  # the warp turns about pixel (W/2, H/2)
+
+    def undo_affine(u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        u, v = u - middle_x, v - middle_y
+        return (u * cos - v * sin) * zoom_x + shift_x + middle_x, (
+            u * sin + v * cos
+        ) * zoom_y + shift_y + middle_y
+
+    out_x, out_y = undo_affine(x, y)
+    if params.displacement is not None and x.numel():
+        # The field is indexed by the answer, so iterate. Half steps also settle where the field is steep.
+        field = params.displacement.float()
+        for _ in range(_INVERSION_STEPS):
+            grid = torch.stack([out_x * (2 / width) - 1, out_y * (2 / height) - 1], -1)[:, None]
+            dx, dy = F.grid_sample(field, grid, padding_mode="border", align_corners=False)[:, :, 0].unbind(1)
+            next_x, next_y = undo_affine(x - dx, y - dy)
+            out_x, out_y = out_x.lerp(next_x, 0.5), out_y.lerp(next_y, 0.5)
+    return torch.where(params.flip[:, None] > 0, width - out_x, out_x), out_y
+
+
+def _masks(masks: Tensor, params: AugmentParams, size: Pair) -> Tensor:
+    count = len(params.angle)
+    if masks.dim() < 3 or len(masks) != count:
+        raise ValueError(
+            f"masks must have shape [{count}, ..., H, W] for {count} images, got {list(masks.shape)}."
+        )
+    check_params(params, "masks", masks, count, size)
+    planes = masks.detach().reshape(count, masks.shape[1:-2].numel(), *masks.shape[-2:])
+    if not planes.numel():
+        return masks.new_zeros(*masks.shape[:-2], *size)
+    u, v, inside = read_positions(params, size, torch.float32)
+    moved = pick_pixels(centre_on_canvas(planes, size), (v + 0.5).long(), (u + 0.5).long())
+    return moved.masked_fill(~inside[:, None], 0).view(*masks.shape[:-2], *size)

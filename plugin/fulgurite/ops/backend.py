@@ -1,0 +1,74 @@
+"""Choose between an op's two paths, and keep kernel launches opaque to ``torch.compile``."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+Launcher = TypeVar("Launcher", bound=Callable[..., Any])
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_OLDEST_GPU = 8  # Ampere: the first with bf16 arithmetic
+
+
+def use_triton(first: Tensor, *others: Tensor) -> bool:
+    """Say whether these tensors take the Triton path. Float64 never does."""
+    choice = os.environ.get("FULGURITE_BACKEND", "")
+    if choice not in ("", "torch", "triton"):
+        raise ValueError(f"FULGURITE_BACKEND is {choice!r}. Set it to 'torch' or 'triton', or unset it.")
+    if choice == "torch" or torch.float64 in [tensor.dtype for tensor in (first, *others)]:
+        return False
+    if choice == "":
+        return (
+            _HAS_TRITON
+            and first.is_cuda
+            and torch.cuda.get_device_properties(first.device).major >= _OLDEST_GPU
+        )
+    if not _HAS_TRITON:
+        raise RuntimeError("FULGURITE_BACKEND is 'triton', but Triton is not installed.")
+    if not first.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError(
+            f"FULGURITE_BACKEND is 'triton', but the input is on {first.device}. "
+            "Move it to a GPU, or set TRITON_INTERPRET=1 before Python starts."
+        )
+    return True
+
+
+def launcher(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher]:
+    """Mark a function that launches kernels on the device of its first argument.
+
+    While compiling, the call becomes the custom op ``fulgurite::<name>``. Otherwise it stays a plain
+    call, since the dispatcher costs more than a small kernel does.
+
+    Args:
+        name: Name of the custom op.
+        fake: Takes the same arguments and returns empty tensors like the results.
+    """
+
+    def decorate(function: Launcher) -> Launcher:
+        @functools.wraps(function)
+        def on_device(*args: Any) -> Any:
+            first = args[0]
+            if first.is_cuda and first.get_device() != torch.cuda.current_device():
+                with torch.cuda.device(first.device):  # Triton launches on the current device
+                    return function(*args)
+            return function(*args)
+
+        op = torch.library.custom_op(f"fulgurite::{name}", on_device, mutates_args=())
+        op.register_fake(fake)
+
+        def call(*args: Any) -> Any:
+            return op(*args) if torch.compiler.is_compiling() else on_device(*args)
+
+        return cast(Launcher, call)
+
+    return decorate
+
+
+def working_dtype(*tensors: Tensor) -> torch.dtype:
+    """Give the dtype of the plain path's arithmetic: float32, unless an input is float64."""
+    return torch.float64 if torch.float64 in [tensor.dtype for tensor in tensors] else torch.float32

@@ -1,0 +1,103 @@
+"""The combined angular margin of SphereFace, ArcFace and CosFace."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .backend import launcher, use_triton, working_dtype
+from .checks import check_choice, check_floats, check_number, checked_labels
+
+_GAP = 1e-4  # keeps acos and the slope finite
+
+
+class Margin(NamedTuple):
+    m1: float
+    m2: float
+    m3: float
+    unit_slope: bool
+
+
+def combined_margin(
+    cosine: Tensor,
+    labels: Tensor,
+    *,
+    m1: float = 1.0,
+    m2: float = 0.0,
+    m3: float = 0.0,
+    slope: str = "clamped",
+) -> Tensor:
+    """Replace each row's target cosine, cos θ, by cos(m1·θ + m2) − m3.
+
+    Args:
+        cosine: ``[B, C]``.
+        labels: Target class of each row, ``[B]``; a negative one leaves its row as it is.
+        m1: Multiplies the angle (SphereFace).
+        m2: Adds to the angle, in radians (ArcFace). The new angle is kept within 0 and π.
+        m3: Subtracts from the cosine (CosFace).
+        slope: The target's derivative. ``"clamped"`` is the true one kept within 0 and 2;
+            ``"unit"`` is 1, as in arcface_torch.
+
+    Returns:
+        ``[B, C]`` in the dtype of ``cosine``.
+    """
+    check_floats("cosine", cosine, ("B", "C"))
+    margin = checked_margin(m1, m2, m3, slope)
+    labels = checked_labels(labels, "cosine", cosine, cosine.shape[1])
+    if use_triton(cosine):
+        return _FusedMargin.apply(cosine, labels, *margin)
+    is_target = torch.arange(cosine.shape[1], device=cosine.device) == labels[:, None]
+    target = cosine.where(is_target, 0).sum(1, keepdim=True).to(working_dtype(cosine))
+    return torch.where(is_target, with_margin(target, margin).to(cosine.dtype), cosine)
+
+
+def checked_margin(m1: float, m2: float, m3: float, slope: str) -> Margin:
+    check_number("m1", m1, above=0)
+    check_number("m2", m2)
+    check_number("m3", m3)
+    check_choice("slope", slope, ("clamped", "unit"))
+    if not torch.compiler.is_compiling() and m1 * math.pi / 2 + m2 >= 3:
+        warnings.warn(
+            f"m1={m1} and m2={m2} push an untrained angle of π/2 to π, where the margin is flat and nothing "
+            "learns. Keep m1·π/2 + m2 below 3: SphereFace is m1=1.35 in this form, and m2 is in radians.",
+            stacklevel=3,
+        )
+    return Margin(float(m1), float(m2), float(m3), slope == "unit")
+
+
+def with_margin(target: Tensor, margin: Margin) -> Tensor:
+    """Apply the margin to every element, with its own slope in place of autograd's."""
+    cosine = target.detach().clamp(_GAP - 1, 1 - _GAP)
+    angle = (margin.m1 * cosine.acos() + margin.m2).clamp(0, math.pi - _GAP)
+    zero = (target - target.detach()).nan_to_num(0)  # carries the gradient, and only that
+    if not margin.unit_slope:
+        zero = zero * (margin.m1 * angle.sin() / ((1 - cosine) * (1 + cosine)).sqrt()).clamp(0, 2)
+    return angle.cos() - margin.m3 + zero
+
+
+@launcher("combined_margin", lambda cosine, *_: cosine.new_empty(cosine.shape))
+def _launch(
+    cosine: Tensor, labels: Tensor, upstream: Tensor | None, m1: float, m2: float, m3: float, unit_slope: bool
+) -> Tensor:
+    from ..kernels import margin as kernel
+
+    return kernel.combined_margin(cosine, labels, upstream, m1, m2, m3, unit_slope)
+
+
+class _FusedMargin(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, cosine: Tensor, labels: Tensor, m1: float, m2: float, m3: float, unit_slope: bool
+    ) -> Tensor:
+        ctx.save_for_backward(cosine, labels)
+        ctx.margin = m1, m2, m3, unit_slope
+        return _launch(cosine, labels, None, m1, m2, m3, unit_slope)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        cosine, labels = ctx.saved_tensors
+        return _launch(cosine, labels, upstream, *ctx.margin), None, None, None, None, None

@@ -1,0 +1,127 @@
+"""Cross-entropy over scaled cosines with a margin, from embeddings and class centres."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from . import margin_softmax_passes as passes
+from .backend import use_triton, working_dtype
+from .checks import check_choice, check_device, check_floats, check_number, checked_labels
+from .margin import Margin, checked_margin, with_margin
+from .reduction import REDUCTIONS, reduce_rows
+
+_WIDEST_FUSED_ROW = 2**15  # the kernels hold a whole row in registers
+
+
+def margin_softmax_loss(
+    embeddings: Tensor,
+    centers: Tensor,
+    labels: Tensor,
+    *,
+    scale: float = 64.0,
+    m1: float = 1.0,
+    m2: float = 0.0,
+    m3: float = 0.0,
+    slope: str = "clamped",
+    reduction: str = "mean",
+) -> Tensor:
+    """Give the cross-entropy of ``scale * combined_margin(cosines)``; on a GPU, without the logits.
+
+    Args:
+        embeddings: ``[B, D]``, of any length.
+        centers: One row a class, ``[C, D]``, of any length.
+        labels: ``[B]``; a negative one ignores its row.
+        scale: Multiplies the cosines.
+        m1: Multiplies the target's angle; see :func:`combined_margin`.
+        m2: Adds to the target's angle.
+        m3: Subtracts from the target's cosine.
+        slope: ``"clamped"`` or ``"unit"``.
+        reduction: ``"mean"`` over the rows kept, ``"sum"`` or ``"none"``.
+
+    Returns:
+        A float32 scalar, or ``[B]``; float64 for float64 inputs.
+    """
+    check_head_inputs(embeddings, centers)
+    check_number("scale", scale, above=0)
+    check_choice("reduction", reduction, REDUCTIONS)
+    margin = checked_margin(m1, m2, m3, slope)
+    labels = checked_labels(labels, "embeddings", embeddings, centers.shape[0])
+    if use_triton(embeddings, centers) and centers.shape[1] <= _WIDEST_FUSED_ROW:
+        reduced = torch.is_autocast_enabled(embeddings.device.type)
+        wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (embeddings, centers)]
+        losses = _FusedHead.apply(embeddings, centers, labels, float(scale), *margin, reduced, *wanted)
+    else:
+        losses = _plain(embeddings, centers, labels, scale, margin)
+    return reduce_rows(losses, labels, reduction)
+
+
+def check_head_inputs(embeddings: Tensor, centers: Tensor) -> None:
+    check_floats("embeddings", embeddings, ("B", "D"))
+    check_floats("centers", centers, ("C", "D"))
+    check_device("embeddings", embeddings, "centers", centers)
+    if 0 in centers.shape:
+        raise ValueError(f"centers needs at least one class and one dimension, got {list(centers.shape)}.")
+    if embeddings.shape[1] != centers.shape[1]:
+        raise ValueError(
+            f"embeddings have {embeddings.shape[1]} dimensions, but centers of shape {list(centers.shape)} "
+            f"have {centers.shape[1]}. The embedding size must be that of the backbone's output."
+        )
+
+
+def cosines(embeddings: Tensor, centers: Tensor) -> Tensor:
+    """Give ``[B, C]`` cosines in full precision, under autocast too."""
+    dtype = working_dtype(embeddings, centers)
+    with torch.autocast(embeddings.device.type, enabled=False):
+        return F.normalize(embeddings.to(dtype)) @ F.normalize(centers.to(dtype)).T
+
+
+def _plain(embeddings: Tensor, centers: Tensor, labels: Tensor, scale: float, margin: Margin) -> Tensor:
+    kept = labels >= 0
+    cosine = cosines(embeddings.where(kept[:, None], 1), centers)
+    is_target = torch.arange(centers.shape[0], device=labels.device) == labels[:, None]
+    target = scale * with_margin(cosine.where(is_target, 0).sum(1), margin)
+    rivals = (scale * cosine).masked_fill(is_target, -1e30).logsumexp(1)
+    # As a softplus, a well learned sample's tiny loss and gradient do not drown in 1 - p.
+    return F.softplus(rivals - target, threshold=40).where(kept, 0)
+
+
+class _FusedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        embeddings: Tensor,
+        centers: Tensor,
+        labels: Tensor,
+        scale: float,
+        m1: float,
+        m2: float,
+        m3: float,
+        unit_slope: bool,
+        reduced: bool,
+        for_embeddings: bool,
+        for_centers: bool,
+    ) -> Tensor:
+        losses, slopes, peaks, terms = passes.forward(
+            embeddings, centers, labels, scale, m1, m2, m3, unit_slope, reduced, for_embeddings, for_centers
+        )
+        ctx.save_for_backward(embeddings, centers, labels, slopes, peaks, terms)
+        ctx.settings = scale, reduced, for_embeddings, for_centers
+        return losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        embeddings, centers, labels, slopes, peaks, terms = ctx.saved_tensors
+        scale, reduced, for_embeddings, for_centers = ctx.settings
+        slopes = slopes * upstream[:, None]
+        embedding_gradient = center_gradient = None
+        if for_embeddings:
+            embedding_gradient = slopes[0, :, : embeddings.shape[1]].to(embeddings.dtype, copy=True)
+        if for_centers:
+            center_gradient = passes.center_gradient(
+                embeddings, centers, labels, slopes, peaks, terms, scale, reduced
+            )
+        return embedding_gradient, center_gradient, *[None] * 9
