@@ -1,0 +1,5 @@
+# fulgurite train recipe=face backbone=iresnet18
+_target_: fulgurite.recipes.backbones.IResNet
+depth: 18
+embedding_size: 512
+dropout: 0.0

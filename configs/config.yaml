@@ -1,0 +1,10 @@
+# fulgurite train recipe=face
+defaults:
+  - _self_
+  - recipe: null
+  - preset: null
+
+output_dir: null  # null: a new folder under outputs/
+seed: 0
+resume: null  # train: a run folder or .ckpt file to continue
+checkpoint: null  # eval: a run folder or .ckpt file to measure

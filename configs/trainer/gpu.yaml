@@ -1,0 +1,4 @@
+# fulgurite train recipe=face trainer=gpu
+defaults: [auto, _self_]
+
+accelerator: gpu

@@ -1,0 +1,98 @@
+"""The ``fulgurite`` command. torch is imported only once there is work for it, so help comes at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import yaml
+
+from .errors import UserError
+from .run import overrides, settings
+from .run.multirun import run_jobs
+
+COMMANDS = {
+    "train": (
+        "Train a recipe, or continue a run.",
+        """examples:
+  fulgurite train recipe=face                      the built-in set, on any machine
+  fulgurite train recipe=face data.root=faces      your images, a folder for each identity
+  fulgurite train recipe=face preset=lfw data.root=lfw112
+  fulgurite train resume=outputs/RUN trainer.max_epochs=30
+  fulgurite train -m recipe=face margin=arcface,cosface
+
+common keys (--cfg job shows all):
+  data.root  data.val_root  data.pairs  data.batch_size  data.image_size  output_dir  seed  resume
+  optimizer.lr  trainer.max_epochs  trainer.devices  trainer.precision  logger.offline""",
+    ),
+    "eval": (
+        "Measure a checkpoint.",
+        """examples:
+  fulgurite eval checkpoint=outputs/RUN            last.ckpt, on the run's validation data
+  fulgurite eval checkpoint=outputs/RUN/checkpoints/best.ckpt data.root=faces data.pairs=pairs.txt
+
+common keys (--cfg job shows all):
+  checkpoint  data.root  data.pairs  data.batch_size  output_dir  trainer.devices  logger.offline""",
+    ),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command line and return its exit status."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)  # lets overrides stand on both sides of a flag
+    if arguments.command is None:
+        parser.print_help()
+        return 2 if rest else 0
+    try:
+        jobs = overrides.expand([*arguments.overrides, *rest], multirun=arguments.multirun)
+        plans = [settings.plan(arguments.command, job) for job in jobs]
+        if arguments.cfg:
+            print(yaml.safe_dump_all([plan.config for plan in plans], sort_keys=False, allow_unicode=True))
+            return 0
+        for plan in plans:
+            plan.require_complete()
+        if arguments.multirun:
+            return run_jobs(jobs, plans)
+
+        from .run.runner import run
+
+        run(plans[0])
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    groups = "\n".join(f"  {group}={'|'.join(options)}" for group, options in settings.groups().items())
+    groups = f"groups:\n{groups}"
+    parser = argparse.ArgumentParser(
+        prog="fulgurite",
+        description="Train and measure models on fused Triton ops. Settings are Hydra overrides: KEY=VALUE.",
+        epilog=f"{COMMANDS['train'][1]}\n\n{groups}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", title="commands")
+    for name, (summary, guide) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"{guide}\n\n{groups}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_argument(
+            "overrides", nargs="*", metavar="KEY=VALUE", help="a setting or a group's option"
+        )
+        command.add_argument(
+            "-m", "--multirun", action="store_true", help="run a job for each combination of KEY=A,B values"
+        )
+        command.add_argument("-c", "--cfg", choices=["job"], help="print the settings and run nothing")
+        command.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; always on
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

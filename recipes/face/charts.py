@@ -1,0 +1,60 @@
+"""The ROC curve and the histogram of verification scores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+
+from ..run.pictures import chart
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BINS, _SHOWN_BINS = 4000, 80
+
+
+@dataclass(frozen=True)
+class ScoreCounts:
+    """How many pairs of each kind fall in each of 4,000 equal bins of the cosine, from −1 to 1."""
+
+    same: np.ndarray
+    different: np.ndarray
+
+    @classmethod
+    def of(cls, scores: Tensor, same: Tensor) -> Self:
+        bins = ((scores + 1) * (_BINS / 2)).int().clamp_(0, _BINS - 1)
+        return cls(*(bins[kind].bincount(minlength=_BINS).cpu().numpy() for kind in (same, ~same)))
+
+    def rates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The false and the true accept rate, as the threshold falls bin by bin."""
+        return self.different[::-1].cumsum() / self.different.sum(), self.same[
+            ::-1
+        ].cumsum() / self.same.sum()
+
+
+def roc_curve(counts: Mapping[str, ScoreCounts]) -> Image:
+    def draw(axes: "Axes") -> None:
+        for name, count in counts.items():
+            far, tar = count.rates()
+            axes.step(far[far > 0], tar[far > 0], where="post", label=name)
+        axes.set(xscale="log", ylim=(0, 1.02), xlabel="False accept rate", ylabel="True accept rate")
+        axes.legend(loc="lower right")
+
+    return chart(draw)
+
+
+def histogram(name: str, counts: ScoreCounts, threshold: float | None) -> Image:
+    def draw(axes: "Axes") -> None:
+        edges = np.linspace(-1, 1, _SHOWN_BINS + 1)
+        for kind, count in (("different", counts.different), ("same", counts.same)):
+            shares = count.reshape(_SHOWN_BINS, -1).sum(1) / count.sum()
+            axes.stairs(shares, edges, fill=True, alpha=0.6, label=f"{kind} ({count.sum():,})")
+        if threshold is not None:
+            axes.axvline(threshold, color="black", linestyle="--", label=f"best accuracy ({threshold:.3f})")
+        axes.set(xlabel=f"Cosine similarity, {name}", ylabel="Share of each kind")
+        axes.legend()
+
+    return chart(draw)

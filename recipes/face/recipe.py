@@ -1,0 +1,65 @@
+"""Put the face recipe together from its settings."""
+
+import logging
+from pathlib import Path, PurePosixPath
+
+from lightning import Trainer
+
+from fulgurite import GPUAugmentation
+
+from ..errors import UserError
+from ..run.components import build, build_augment, build_backbone
+from ..run.settings import Plan
+from ..run.task import Parts
+from .data import FaceData
+from .scoring import Scorer
+from .task import FaceTask
+
+log = logging.getLogger(__name__)
+
+
+def assemble(plan: Plan, trainer: Trainer) -> Parts:
+    """Check the cheap things first, then read the data."""
+    config, checkpoint, training = plan.config, plan.checkpoint, plan.command == "train"
+    settings = dict(config["data"])
+    if type(settings["image_size"]) is int:
+        settings["image_size"] = [settings["image_size"]] * 2
+    split_file = checkpoint.run_folder / "split.json" if checkpoint and checkpoint.run_folder else None
+    split_file = split_file if split_file and split_file.exists() else None
+    data = build("data", settings, FaceData, seed=config["seed"], split_file=split_file)
+    scorer = build("verification", config["verification"], Scorer)
+    augment = build_augment(plan, trainer)
+    backbone = build_backbone(plan, image_size=augment.size or data.image_size)
+    embedding_size = config["backbone"]["embedding_size"]
+    build("margin", config["margin"], num_classes=2, embedding_size=embedding_size)
+
+    data.trainer = trainer
+    data.prepare(training)
+    class_names = checkpoint.class_names if checkpoint and not training else data.class_names
+    head = build("margin", config["margin"], num_classes=len(class_names), embedding_size=embedding_size)
+
+    checked = data.verification
+    description = f"Verifying on {len(checked.pairs):,} pairs, from {len(checked.names):,} images"
+    if training:
+        sizes = f"{len(data.train_set):,} images of {len(class_names):,} identities"
+        description = f"Training on {sizes}. {description}"
+    elif seen := {PurePosixPath(name).parent.name for name in checked.names} & set(class_names):
+        log.warning(
+            "%d of these identities have the names of training ones, which flatters the scores.", len(seen)
+        )
+
+    def save(folder: Path) -> None:
+        may_hold_out = data.root and not (data.val_root or data.pairs)
+        if may_hold_out and (folder / "pairs.txt").exists() and not (folder / "split.json").exists():
+            raise UserError(f"The run could overwrite {folder / 'pairs.txt'}. Choose another output_dir.")
+        data.save_split(folder)
+
+    return Parts(
+        task=FaceTask(config, backbone, head, checked, scorer),
+        data=data,
+        callbacks=[GPUAugmentation(augment)],
+        class_names=class_names,
+        description=f"{description}.",
+        save=save,
+        unreadable=lambda: data.unreadable,
+    )

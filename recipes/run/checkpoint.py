@@ -1,0 +1,124 @@
+"""The checkpoint file: Lightning's dictionary, plus a ``"fulgurite"`` entry that says what was trained."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from ..errors import UserError
+from .folder import CHECKPOINTS, atomic_copy, atomic_write
+from .task import Task
+
+FORMAT = 1
+LAST, BEST = "last.ckpt", "best.ckpt"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What the commands need from a checkpoint. ``choices`` and ``values`` are as in ``Plan.saved``."""
+
+    path: Path
+    recipe: str
+    class_names: list[str]
+    choices: dict[str, str]
+    values: dict[str, Any]
+    weights: dict[str, torch.Tensor]
+
+    @property
+    def run_folder(self) -> Path | None:
+        """The folder of the run that wrote it; None for a file that was copied elsewhere."""
+        return self.path.parent.parent if self.path.parent.name == CHECKPOINTS else None
+
+    def load_into(self, task: Task) -> None:
+        """Copy the weights, or name the first one that the settings give another shape."""
+        saved = {name: list(weight.shape) for name, weight in self.weights.items()}
+        wanted = {name: list(weight.shape) for name, weight in task.state_dict().items()}
+        for name in wanted | saved:
+            if saved.get(name) != wanted.get(name):
+                raise UserError(
+                    f"{self.path} does not fit these settings: {name} is {saved.get(name, 'absent')} in the "
+                    f"file and {wanted.get(name, 'absent')} in the model.\n"
+                    "Leave out overrides that change the model, such as backbone and data.image_size."
+                )
+        task.load_state_dict(self.weights)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Open a ``.ckpt`` file, or a run folder's ``last.ckpt``, without running anything that it names."""
+    if path.is_dir():
+        path = path / LAST if (path / LAST).exists() else path / CHECKPOINTS / LAST
+    if not path.is_file():
+        raise UserError(f"There is no checkpoint at {path}. Give a run's folder or a .ckpt file in it.")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # damage surfaces as any of a dozen types
+        raise UserError(
+            f"{path} is damaged, or is not a checkpoint of plain tensors and values.\n"
+            f"Try the run's other checkpoint ({LAST} or {BEST}), or copy the file again."
+        ) from error
+    about = content.get("fulgurite") if isinstance(content, dict) else None
+    match about:
+        case {"format": int(version)} if version > FORMAT:
+            raise UserError(f"{path} has format {version}; this release reads {FORMAT}. Upgrade fulgurite.")
+        case {
+            "recipe": str(recipe),
+            "class_names": list(names),
+            "settings": {"choices": dict(choices), "values": dict(values)},
+        } if "state_dict" in content:
+            return Checkpoint(path, recipe, names, choices, values, content["state_dict"])
+    raise UserError(f"{path} was not written by `fulgurite train`. Give a run's {LAST} or {BEST}.")
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Streams to a file in the same folder. Lightning's own may move one in from another file system."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with atomic_write(Path(path)) as file:
+            torch.save(checkpoint, file)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+class Saver(Callback):
+    """Writes ``last.ckpt`` after every validation, and ``best.ckpt`` when the task's monitor is highest.
+
+    Saving only between steps, never in the epoch-end hooks, keeps a stop in mid-epoch resumable.
+    """
+
+    def __init__(self, recipe: str, class_names: list[str], settings: dict[str, Any]) -> None:
+        self.folder = Path()  # set on the first rank, which alone writes, once the run has claimed one
+        self._about = {"format": FORMAT, "recipe": recipe, "class_names": class_names, "settings": settings}
+        self._best: float | None = None
+
+    def on_save_checkpoint(self, trainer: Trainer, task: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["fulgurite"] = self._about | {"best": self._best}
+
+    def on_load_checkpoint(self, trainer: Trainer, task: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if (self.folder / CHECKPOINTS / BEST).exists():
+            self._best = checkpoint["fulgurite"].get("best")
+
+    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
+        if not trainer.sanity_checking:
+            self._save(trainer, task.report.metrics.get(task.monitor))
+
+    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
+        if not trainer.enable_validation and (trainer.is_last_batch or task.is_last_step()):
+            self._save(trainer, None)
+
+    def _save(self, trainer: Trainer, score: float | None) -> None:
+        is_best = self._best is None or (score is not None and score >= self._best)
+        if is_best:
+            self._best = score
+        last = self.folder / CHECKPOINTS / LAST
+        trainer.save_checkpoint(last, weights_only=False)
+        if is_best and trainer.is_global_zero:
+            atomic_copy(last, last.with_name(BEST))

@@ -1,0 +1,107 @@
+"""Build an object from its settings, and blame the key when that fails."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import torch
+from hydra.utils import get_object
+from lightning import Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from ..errors import UserError
+from .settings import Plan, did_you_mean
+
+_INPUT_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+
+
+@contextmanager
+def blame(key: str) -> Iterator[None]:
+    """Report a component's refusal of its settings as the user's mistake under ``key``."""
+    try:
+        yield
+    except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
+        raise UserError(f"{key}: {error}") from error
+
+
+def build(key: str, node: Mapping[str, Any], target: Callable[..., Any] | None = None, **extra: Any) -> Any:
+    """Call ``target`` with the node's values, after checking them against its signature.
+
+    Args:
+        key: Where the node stands in the config, for messages.
+        node: Plain values, and ``_target_`` unless ``target`` is given. ``_partial_`` defers the call.
+        target: The class or function, for nodes that name none.
+        extra: Arguments that the recipe works out. They replace the node's.
+    """
+    if not isinstance(node, Mapping):
+        raise UserError(f"{key}={node} would replace a whole section. Set one value, as in {key}.NAME=VALUE.")
+    with blame(key):
+        target = target or get_object(node["_target_"])
+        values = {name: value for name, value in node.items() if not name.startswith("_")}
+        parameters = inspect.signature(target, eval_str=True).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        for name, value in values.items():
+            if name not in parameters and not takes_any:
+                raise UserError(f"{key}.{name} is not a setting.{did_you_mean(name, parameters)}")
+            if name in parameters and name not in extra and not _fits(value, parameters[name].annotation):
+                raise UserError(f"{key}.{name}={value} must be {_describe(parameters[name].annotation)}.")
+        call = functools.partial(target, **(values | extra))
+        return call if node.get("_partial_") else call()
+
+
+def build_augment(plan: Plan, trainer: Trainer) -> Any:
+    """The ``augment`` group, writing the dtype that the first convolution computes in."""
+    dtype = _INPUT_DTYPES.get(trainer.precision.split("-")[0], torch.float32)
+    node = plan.config["augment"]
+    augment = build("augment", node, dtype=dtype, seed=node.get("seed", plan.config["seed"]))
+    for name in ("mean", "std"):
+        if isinstance(node.get(name), list) and len(node[name]) not in (1, 3):
+            raise UserError(
+                f"augment.{name}={node[name]} must be one number, or three for red, green and blue."
+            )
+    return augment
+
+
+def build_backbone(plan: Plan, **extra: Any) -> torch.nn.Module:
+    """The ``backbone`` group. With a checkpoint to take the weights from, none are downloaded."""
+    if plan.checkpoint and "pretrained" in plan.config["backbone"]:
+        extra["pretrained"] = False
+    return build("backbone", plan.config["backbone"], **extra)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    """Whether a value from YAML suits a type annotation. Lists stand for tuples."""
+    origin, arguments = get_origin(hint) or hint, get_args(hint)
+    if origin in (Union, UnionType):
+        return any(_fits(value, option) for option in arguments)
+    if origin is Literal:
+        return value in arguments
+    if origin is tuple and arguments and arguments[-1] is not ...:
+        return isinstance(value, list) and len(value) == len(arguments) and all(map(_fits, value, arguments))
+    if origin in (list, tuple, Sequence):
+        return isinstance(value, list) and all(_fits(item, (*arguments, Any)[0]) for item in value)
+    if origin is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    if origin is int:
+        return type(value) is int
+    return (
+        origin in (Any, inspect.Parameter.empty) or not isinstance(origin, type) or isinstance(value, origin)
+    )
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = get_origin(hint) or hint, get_args(hint)
+    if origin in (Union, UnionType):
+        return " or ".join(dict.fromkeys(filter(None, map(_describe, arguments))))
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin is tuple and arguments and arguments[-1] is not ...:
+        return f"a list of {len(arguments)}, each {_describe(arguments[0])}"
+    if origin in (list, tuple, Sequence):
+        return f"a list, each {_describe(arguments[0])}" if arguments else "a list"
+    return _TYPE_NAMES.get(origin, "")

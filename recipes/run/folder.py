@@ -1,0 +1,102 @@
+"""The output folder: one run owns it, and its files are replaced whole or not at all."""
+
+import itertools
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from ..errors import UserError
+
+CONFIG, METRICS, HISTORY, CHECKPOINTS, PICTURES = (
+    "config.yaml",
+    "metrics.json",
+    "metrics.csv",
+    "checkpoints",
+    "pictures",
+)
+_SIGNS_OF_A_RUN = (CONFIG, METRICS, HISTORY, CHECKPOINTS)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside ``path`` and rename, so that a crash leaves the old file or the new, never half of one."""
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(exist_ok=True)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def atomic_copy(source: Path, path: Path) -> None:
+    with source.open("rb") as original, atomic_write(path) as file:
+        shutil.copyfileobj(original, file)
+
+
+def new_folder(label: str) -> Path:
+    """Create ``outputs/LABEL-DATE-TIME``, numbered if another run took that name in the same second."""
+    name, numbers = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}", itertools.count(2)
+    path = Path("outputs", name).absolute()
+    with _writable(path):
+        path.parent.mkdir(exist_ok=True)
+        while True:
+            try:
+                path.mkdir()
+            except FileExistsError:
+                path = path.with_name(f"{name}-{next(numbers)}")
+            else:
+                return path
+
+
+def refuse_if_taken(path: Path) -> None:
+    if found := [name for name in _SIGNS_OF_A_RUN if (path / name).exists()]:
+        raise _taken(path, found[0])
+
+
+class Claim:
+    """A new run's hold on its folder, which it can give up if it fails before its first step."""
+
+    def __init__(self, path: Path | None, label: str) -> None:
+        self._created = path is None or not path.exists()
+        self.path = path or new_folder(label)
+        refuse_if_taken(self.path)
+        with _writable(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._found = {entry.name for entry in self.path.iterdir()}
+            try:
+                (self.path / CONFIG).touch(exist_ok=False)  # of two runs that start together, one gets here
+            except FileExistsError:
+                raise _taken(self.path, CONFIG) from None
+
+    def give_up(self) -> None:
+        """Remove what the run wrote. In a folder that the user made, only what would block the next run."""
+        if self._created:
+            shutil.rmtree(self.path, ignore_errors=True)
+            return
+        for name in {CONFIG, HISTORY} - self._found:
+            (self.path / name).unlink(missing_ok=True)
+
+
+def _taken(path: Path, sign: str) -> UserError:
+    cure = (
+        f", or continue that run with: fulgurite train resume={path}"
+        if any(path.glob("*/last.ckpt"))
+        else "."
+    )
+    return UserError(f"output_dir {path} already holds a run ({sign}).\nChoose another output_dir{cure}")
+
+
+@contextmanager
+def _writable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another output_dir.") from error

@@ -1,0 +1,121 @@
+"""Where a run's figures and pictures go: always into its folder, and to the chosen logger."""
+
+import csv
+import importlib.util
+import io
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from PIL.Image import Image
+
+from ..errors import UserError
+from .components import blame, build
+from .folder import CONFIG, HISTORY, METRICS, PICTURES, atomic_write
+from .settings import Plan
+
+_LOGIN_SECONDS = 120
+
+
+class Journal:
+    """Lives on the first rank only."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder = folder
+        self._logger = _build_logger(plan, folder)
+        config = plan.config | {"output_dir": str(folder)}
+        self._write(CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        if self._logger:
+            with blame("logger"):
+                self._logger.log_hyperparams(config | {"choices": plan.choices})
+        self._columns = list(self._read_history()[0])
+
+    def log(self, figures: Mapping[str, float], step: int) -> None:
+        """Add a row to the CSV, after those of the run that this one resumes."""
+        row = {"step": step, **figures}
+        if new := [name for name in row if name not in self._columns]:
+            self._columns += new
+            writer = csv.DictWriter(text := io.StringIO(), self._columns)
+            writer.writeheader()
+            writer.writerows(self._read_history()[1])
+            self._write(HISTORY, text.getvalue())
+        with (self.folder / HISTORY).open("a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self._columns).writerow(row)
+        if self._logger:
+            self._logger.log_metrics(dict(figures), step)
+
+    def show(self, name: str, picture: Image, step: int) -> None:
+        with atomic_write(self.folder / PICTURES / f"{name}.png") as file:
+            picture.save(file, format="png")
+        if isinstance(self._logger, WandbLogger):
+            self._logger.log_image(f"pictures/{name}", [picture], step)
+        elif isinstance(self._logger, TensorBoardLogger):
+            self._logger.experiment.add_image(
+                f"pictures/{name}", np.asarray(picture), step, dataformats="HWC"
+            )
+
+    def save_metrics(self, figures: Mapping[str, float]) -> None:
+        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+        self._write(METRICS, json.dumps(finite, indent=2) + "\n")
+
+    def close(self, *, succeeded: bool) -> None:
+        if self._logger:
+            self._logger.finalize("success" if succeeded else "failed")
+        if isinstance(self._logger, WandbLogger):
+            self._logger.experiment.finish(exit_code=int(not succeeded))
+
+    def _write(self, name: str, text: str) -> None:
+        with atomic_write(self.folder / name) as file:
+            file.write(text.encode())
+
+    def _read_history(self) -> tuple[list[str], list[dict[str, Any]]]:
+        if not (self.folder / HISTORY).exists():
+            return [], []
+        with (self.folder / HISTORY).open(newline="", encoding="utf-8") as file:
+            reader = csv.DictReader(file)
+            rows = [{name: value for name, value in row.items() if name is not None} for row in reader]
+            return list(reader.fieldnames or []), rows
+
+
+def _build_logger(plan: Plan, folder: Path) -> Logger | None:
+    node, choice = plan.config.get("logger"), plan.choices.get("logger")
+    if node is None:
+        return None
+    extra = {"save_dir": str(folder / str(node["save_dir"]))} if "save_dir" in node else {}
+    if choice == "tensorboard" and not importlib.util.find_spec("tensorboard"):
+        raise UserError("logger=tensorboard needs an extra: pip install 'fulgurite[tensorboard]'")
+    if choice == "wandb":
+        if node["offline"] and not importlib.util.find_spec("wandb"):
+            print("wandb is not installed, so this run logs to its folder only.")
+            return None
+        _prepare_wandb(offline=node["offline"])
+        extra["name"] = str(node["name"] or "/".join(folder.parts[-2 if folder.name.isdigit() else -1 :]))
+    logger = build("logger", node, **extra)
+    if isinstance(logger, WandbLogger):
+        logger._wandb_init.pop(
+            "anonymous", None
+        )  # Lightning always passes it, and wandb warns that it is gone
+    return None if isinstance(logger, CSVLogger) else logger
+
+
+def _prepare_wandb(*, offline: bool) -> None:
+    os.environ.setdefault("WANDB_CONSOLE", "off")  # else it records every redraw of the progress bar
+    if offline:
+        os.environ.setdefault("WANDB_SILENT", "true")
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline means no crash reports either
+        return
+    with blame("logger"):
+        import wandb
+    try:
+        wandb.login(timeout=_LOGIN_SECONDS)
+    except wandb.Error as error:
+        raise UserError(
+            f"logger.offline=false needs a wandb account: {str(error).splitlines()[0]}\n"
+            "Run `wandb login` or set WANDB_API_KEY, or stay offline and `wandb sync` later."
+        ) from error

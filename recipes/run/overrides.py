@@ -1,0 +1,67 @@
+"""Turn what the user typed into Hydra overrides, one list for each job."""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from hydra import initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from ... import configs
+from ..errors import UserError
+
+CONFIG_DIR = Path(configs.__file__).parent
+PATH_KEYS = ("output_dir", "resume", "checkpoint", "data.root", "data.val_root", "data.pairs")
+
+
+def our_configs() -> AbstractContextManager[object]:
+    """Point Hydra at the package's configs."""
+    return initialize_config_dir(str(CONFIG_DIR), version_base="1.3")
+
+
+def key_of(override: str) -> str:
+    """``+trainer.min_epochs=3`` gives ``trainer.min_epochs``."""
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quote(text: str) -> str:
+    """Spell any text as a Hydra string."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def expand(arguments: Sequence[str], *, multirun: bool) -> list[list[str]]:
+    """Give each job's overrides: one job, or with ``multirun`` every combination of the swept values."""
+    with our_configs():
+        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        variants = [_variants(argument, parser, multirun) for argument in arguments]
+    return [list(job) for job in itertools.product(*variants)]
+
+
+def _variants(argument: str, parser: OverridesParser, multirun: bool) -> list[str]:
+    key, equals, value = argument.partition("=")
+    if argument.startswith("-") or not (equals or argument.startswith("~")):
+        raise UserError(f"{argument!r} is not a setting. Write KEY=VALUE, in quotes if it has a space.")
+    if key_of(key).startswith("hydra.") and key_of(key) != "hydra.searchpath":
+        raise UserError(f"{key} has no effect here. To choose where a run goes, set output_dir=PATH.")
+    if key_of(key) in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
+        # Hydra's grammar gives meaning to commas, brackets and digits, and refuses letters beyond ASCII.
+        several = multirun and key_of(key) != "output_dir" and not Path(value).expanduser().exists()
+        return [f"{key}={quote(path)}" for path in (value.split(",") if several else [value])]
+    try:
+        override = parser.parse_overrides([argument])[0]
+        if not override.is_sweep_override():
+            return [argument]
+        if multirun:
+            return [f"{key}={choice}" for choice in override.sweep_string_iterator()]
+    except HydraException as error:
+        if not value.isascii() and not value.startswith(("[", "{", "'", '"')):
+            return [f"{key}={quote(value)}"]
+        raise UserError(
+            f"Cannot read {argument!r}: {str(error).splitlines()[0]}\n"
+            f"Write a list as KEY=[1,2], and text with special characters as \"KEY='text'\"."
+        ) from error
+    raise UserError(f"{argument} gives several values. Add -m to run each, or write a list: {key}=[{value}]")

@@ -1,0 +1,153 @@
+"""What a recipe gives the runner, and the training logic that all recipes share.
+
+A recipe is a package beside ``face`` whose ``recipe.py`` has ``assemble(plan, trainer) -> Parts``,
+with ``configs/recipe/NAME.yaml`` and ``configs/preset/NAME_demo.yaml``.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from PIL.Image import Image
+from torch import nn
+from torch.optim import Optimizer
+
+from .components import blame, build
+from .pictures import contact_sheet
+
+
+@dataclass
+class Report:
+    """One validation's results.
+
+    Attributes:
+        metrics: Names without the ``val/`` prefix. What could not be measured is left out.
+        lines: The same in words, with the reason for anything left out.
+        pictures: Drawn on demand, since most validations need none.
+    """
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
+    pictures: dict[str, Callable[[], Image]] = field(default_factory=dict)
+
+
+class Task(LightningModule):
+    """Optimizer, schedule, clipping and seeding around a backbone.
+
+    A subclass returns ``{"loss": ...}`` from ``training_step``, with further scalars where
+    ``is_logging_step()``, and sets ``report`` in ``on_validation_epoch_end``.
+    """
+
+    monitor = "accuracy"  # best.ckpt has the highest
+
+    def __init__(self, config: Mapping[str, Any], backbone: nn.Module) -> None:
+        super().__init__()
+        self.config, self.backbone, self.report = config, backbone, Report()
+        self.keeps_optimizer_state = True
+        self._step = self._steps_per_epoch = 0
+        self._resumed_schedule = {"step": 0, "steps_per_epoch": 1}
+        self._schedule_lead = 0  # the schedule's step minus the trainer's
+        self._optimizer = build("optimizer", config["optimizer"])
+        self._schedule = build("schedule", config["schedule"])
+        with blame("optimizer"):  # a rehearsal, so that bad values are refused before anything is written
+            rehearsal = self._optimizer([nn.Parameter(torch.zeros(1))])
+        with blame("schedule"):
+            self._schedule(rehearsal, total_steps=1, steps_per_epoch=1)
+
+    def is_last_step(self) -> bool:
+        """Whether training ends with the batch just finished."""
+        trainer = self.trainer
+        last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        return last_epoch or trainer.should_stop or trainer.global_step == trainer.max_steps
+
+    def is_logging_step(self) -> bool:
+        """Whether this batch's figures are read back to the host; the last of a run always are."""
+        trainer = self.trainer
+        number = trainer.fit_loop.total_batch_idx + 1
+        every = trainer.log_every_n_steps * trainer.accumulate_grad_batches
+        last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        return number % every == 0 or last_epoch or self._step + 1 == trainer.max_steps
+
+    def batch_picture(self, batch: Any) -> Image:
+        """A sheet of the augmented images that the model is about to see."""
+        augment = self.config["augment"]
+        return contact_sheet(batch[0], mean=augment["mean"], std=augment["std"])
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._step = self.global_step
+        # Dropout then depends on the position in the run, not on where the process started.
+        position = (self.config["seed"], self.global_rank, self.current_epoch, batch_idx)
+        torch.manual_seed(hash(position) % 2**63)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if self.is_last_step():  # makes Lightning validate now, whatever the usual interval
+            self.trainer.check_val_every_n_epoch = 1
+            self.trainer.should_stop = True
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        step = self.global_step + self._schedule_lead
+        checkpoint["schedule"] = {"step": step, "steps_per_epoch": self._steps_per_epoch}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._step, self._resumed_schedule = checkpoint["global_step"], checkpoint["schedule"]
+        checkpoint["lr_schedulers"] = []  # rebuilt from the step, so that overrides reach it
+        if not self.keeps_optimizer_state:
+            checkpoint["optimizer_states"] = []
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        trainer, options = self.trainer, {}
+        # A fused optimizer unscales fp16 gradients itself, after they would have been clipped.
+        scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        if self.config["optimizer"].get("fused", False) is None and self.device.type == "cuda" and not scaled:
+            options["fused"] = True
+        optimizer = self._optimizer([p for p in self.parameters() if p.requires_grad], **options)
+        optimizer.register_load_state_dict_pre_hook(_keep_settings)
+        total_steps = int(trainer.estimated_stepping_batches)  # also makes Lightning count the batches
+        per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        # Resumed with another batch size or device count, the schedule goes on from the same epoch.
+        first_step = self._resumed_schedule["step"] * per_epoch // self._resumed_schedule["steps_per_epoch"]
+        self._steps_per_epoch, self._schedule_lead = per_epoch, first_step - self._step
+        if total_steps == trainer.max_steps:
+            total_steps += self._schedule_lead
+        scheduler = self._schedule(
+            optimizer, total_steps=total_steps, steps_per_epoch=per_epoch, first_step=first_step
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        if gradient_clip_val:
+            clip = (
+                nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else nn.utils.clip_grad_norm_
+            )
+            clip(self.backbone.parameters(), gradient_clip_val)
+
+
+def _keep_settings(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Take only the moments from a checkpoint: rate, decay and momentum come from this run's settings."""
+    return saved | {"param_groups": optimizer.state_dict()["param_groups"]}
+
+
+@dataclass
+class Parts:
+    """A recipe, put together and checked.
+
+    Attributes:
+        description: A line on the data, printed at the start.
+        save: Writes the recipe's own files into the output folder, before the first step.
+        unreadable: Names the images skipped so far.
+    """
+
+    task: Task
+    data: LightningDataModule
+    callbacks: list[Callback]
+    class_names: list[str]
+    description: str
+    save: Callable[[Path], None]
+    unreadable: Callable[[], list[str]]

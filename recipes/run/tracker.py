@@ -1,0 +1,141 @@
+"""The callback that reads figures off a running task, shows progress and writes the summary."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from tqdm import tqdm
+
+from ..errors import UserError
+from .journal import Journal
+from .task import Task
+
+_PICTURE_SECONDS = 300  # between charts, which take longer to draw than a small validation takes to run
+
+
+class Tracker(Callback):
+    """Waits for the device on logging steps and after validations, never otherwise.
+
+    Attributes:
+        journal: None on all ranks but the first.
+        figures: The latest value of everything logged: what ``metrics.json`` holds.
+    """
+
+    def __init__(self, unreadable: Callable[[], list[str]], *, progress: bool) -> None:
+        self.journal: Journal | None = None
+        self.figures: dict[str, float] = {}
+        self.steps_taken = 0
+        self._lines: list[str] = []
+        self._unreadable, self._progress = unreadable, progress
+        self._bar = self._validation_bar = tqdm(disable=True)
+        self._images, self._seconds, self._lr = 0, 0.0, 0.0
+        self._since = self._drawn = time.perf_counter()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"figures": self.figures, "lines": self._lines}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.figures, self._lines = state["figures"], state["lines"]
+
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        total = int(trainer.estimated_stepping_batches)
+        self._bar = self._new_bar(desc="Training", total=total, initial=trainer.global_step, unit="step")
+        self._since = time.perf_counter()
+
+    def on_train_batch_start(self, trainer: Trainer, task: Any, batch: Any, batch_idx: int) -> None:
+        self._lr = trainer.optimizers[0].param_groups[0]["lr"]
+        if self.journal and self.steps_taken == 0:
+            self.journal.show("augmented", task.batch_picture(batch), trainer.global_step)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.steps_taken += 1
+        self._images += len(batch[0]) * trainer.world_size
+        self._bar.update(trainer.global_step - self._bar.n)
+        if not task.is_logging_step():
+            return
+        scalars = torch.stack([value.detach().float() for value in outputs.values()])
+        figures = dict(zip(outputs, trainer.strategy.reduce(scalars).tolist(), strict=True))
+        figures["loss"] *= trainer.accumulate_grad_batches  # Lightning has divided it
+        if not math.isfinite(figures["loss"]):
+            raise UserError(
+                f"The loss is {figures['loss']} at step {trainer.global_step}. "
+                "Lower optimizer.lr, or raise schedule.warmup_epochs."
+            )
+        figures["images_per_second"] = self._images / (self._seconds + time.perf_counter() - self._since)
+        figures["lr"] = self._lr
+        self._images, self._seconds, self._since = 0, 0.0, time.perf_counter()
+        self._record(trainer, "train", figures)
+        self._bar.set_postfix_str(
+            f"epoch {trainer.current_epoch + 1}, loss {figures['loss']:.3f}", refresh=False
+        )
+
+    def on_train_end(self, trainer: Trainer, task: Any) -> None:
+        self._bar.close()
+
+    def on_exception(self, trainer: Trainer, task: Any, exception: BaseException) -> None:
+        self._validation_bar.close()
+        self._bar.close()
+
+    def on_validation_start(self, trainer: Trainer, task: Any) -> None:
+        if task.device.type == "cuda":  # steps still queued belong to the training time
+            torch.cuda.synchronize(task.device)
+        self._seconds += (time.perf_counter() - self._since) * (self._images > 0)
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        total = sum(batches) if isinstance(batches, list) else batches
+        self._validation_bar = self._new_bar(desc="Validating", total=total, unit="batch", delay=2)
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._validation_bar.update()
+
+    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
+        self._validation_bar.close()
+        stage = "untrained" if trainer.sanity_checking else "val"
+        self.figures = {name: value for name, value in self.figures.items() if not name.startswith("val/")}
+        self._lines = task.report.lines
+        self._record(trainer, stage, task.report.metrics)
+        if self.journal and stage == "val":
+            self.save_metrics()
+            training = trainer.state.fn == "fit"
+            if training and (score := task.report.metrics.get(task.monitor)) is not None:
+                epoch, step = trainer.current_epoch + 1, trainer.global_step
+                tqdm.write(f"Epoch {epoch}, step {step}: validation {task.monitor} {score:.4f}")
+            if not training or trainer.should_stop or time.perf_counter() - self._drawn > _PICTURE_SECONDS:
+                for name, draw in task.report.pictures.items():
+                    self.journal.show(name, draw(), trainer.global_step)
+                self._drawn = time.perf_counter()
+        self._since = time.perf_counter()
+
+    def save_metrics(self) -> None:
+        if self.journal:
+            self.journal.save_metrics(self.figures | {"unreadable_images": len(self._unreadable())})
+
+    def summary(self, task: Task) -> list[str]:
+        """The run's last words."""
+        lines, figures = [], self.figures
+        if "train/loss" in figures:
+            speed = f"{figures['train/images_per_second']:,.0f} images a second"
+            lines.append(f"Training loss {figures['train/loss']:.3f} at step {figures['step']}, {speed}")
+        before, after = (figures.get(f"{stage}/{task.monitor}") for stage in ("untrained", "val"))
+        if before is not None and after is not None:
+            lines.append(f"Validation {task.monitor} {before:.4f} before training, {after:.4f} after")
+        return [*lines, *self._lines, f"Unreadable images skipped: {len(self._unreadable())}"]
+
+    def _record(self, trainer: Trainer, stage: str, values: dict[str, float]) -> None:
+        figures = {f"{stage}/{name}": value for name, value in values.items()}
+        if trainer.state.fn == "fit" and stage != "untrained":
+            figures["epoch"] = trainer.current_epoch + 1
+            self.figures["step"] = trainer.global_step
+        self.figures |= figures
+        if self.journal:
+            self.journal.log(figures, trainer.global_step)
+
+    def _new_bar(self, **options: Any) -> tqdm:
+        if not sys.stderr.isatty():  # in a log file every redraw stays
+            options |= {"mininterval": 10, "maxinterval": 60}
+        return tqdm(disable=not (self.journal and self._progress), leave=False, dynamic_ncols=True, **options)

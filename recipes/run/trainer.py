@@ -1,0 +1,57 @@
+"""Build Lightning's Trainer from the ``trainer`` settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning import Trainer
+
+from ..errors import UserError
+from .checkpoint import AtomicCheckpointIO
+from .components import build
+
+_AT_LEAST = {  # Lightning takes lower values and fails in mid-run, or trains nothing
+    "accumulate_grad_batches": 1,
+    "check_val_every_n_epoch": 1,
+    "log_every_n_steps": 1,
+    "gradient_clip_val": 0,
+    "num_sanity_val_steps": -1,
+}
+
+
+def precision_of(node: Mapping[str, Any]) -> str | int:
+    """The user's precision or, for null, the fastest that the device has."""
+    if node.get("precision") is not None:
+        return node["precision"]
+    if node.get("accelerator") in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    return "32-true"
+
+
+def build_trainer(node: Mapping[str, Any]) -> Trainer:
+    """A Trainer without loggers or callbacks: the run adds its own once it has checked the data."""
+    # The spawning strategies would keep the results in their child processes, and compute the same.
+    strategy = "ddp" if node.get("strategy") in ("ddp_spawn", "ddp_fork") else node.get("strategy", "auto")
+    if node.get("accelerator") in ("gpu", "cuda") and not torch.accelerator.is_available():
+        raise UserError(
+            f"trainer.accelerator is {node['accelerator']}, but torch finds no GPU. Use trainer=cpu."
+        )
+    trainer = build(
+        "trainer",
+        {**node, "precision": precision_of(node), "strategy": strategy},
+        benchmark=node.get("benchmark") and not node.get("deterministic"),
+        plugins=[AtomicCheckpointIO()],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        use_distributed_sampler=False,
+    )
+    for name, least in _AT_LEAST.items():
+        if node.get(name) is not None and node[name] < least:
+            raise UserError(f"trainer.{name}={node[name]} must be at least {least}.")
+    for name in ("max_epochs", "max_steps", "limit_train_batches", "val_check_interval"):
+        if node.get(name) == 0:
+            raise UserError(f"trainer.{name}=0 must be above 0. To measure a model, use `fulgurite eval`.")
+    if node.get("max_epochs") in (None, -1) and trainer.max_steps == -1:
+        raise UserError("The schedule needs an end. Set trainer.max_epochs or trainer.max_steps.")
+    return trainer
