@@ -14,9 +14,8 @@ def _create_trunk(name: str, image_size: tuple[int, int], pretrained: bool) -> n
     except ImportError:
         raise UserError(f"The backbone {name} needs timm: pip install 'fulgurite[timm]'") from None
 
-    source, model = timm.models.parse_model_name(name)
-    if source is None and not timm.is_model(model):
-        near = difflib.get_close_matches(model.lower(), timm.list_models(), n=5)
+    if ":" not in name and not timm.is_model(name):  # a colon marks a source, such as hf-hub:
+        near = difflib.get_close_matches(name.lower(), timm.list_models(), n=5)
         hint = f"Did you mean {', '.join(near)}?" if near else "timm.list_models() gives the names."
         raise UserError(f"timm has no model named {name!r}. {hint}")
     try:

@@ -32,9 +32,7 @@ def decode_image(file: str | IO[bytes], size: tuple[int, int]) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image.draft(
-                None, (2 * max(size), 2 * max(size))
-            )  # a large JPEG decodes at a fraction of its size
+            image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes at a fraction of its size
             ImageOps.exif_transpose(image, in_place=True)
             return np.asarray(_to_rgb(image).resize((size[1], size[0]), Image.Resampling.BILINEAR))
     except Image.DecompressionBombError:

@@ -109,7 +109,8 @@ def _read_label_list(file: Path) -> Iterator[tuple[str, str]]:
     for row in tqdm(read_rows(file), desc=f"Reading {file.name}", unit="line", delay=1, leave=False):
         paths, rest = row.split_paths()
         if not paths and first is None:
-            continue  # a title or a header
+            row.skip_as_title()
+            continue
         if len(paths) != 1 or not rest:
             raise row.error(_LIST_ROW)
         first = first or row

@@ -91,7 +91,7 @@ class ImageLoader:
             return
         for step, (pixels, labels, failures) in enumerate(self._stream):
             self.tally.add(failures)
-            if step == 0:
+            if step == 0 and isinstance(self.batches, ShuffledBatches):
                 self._pool_tallies()
             yield pixels, labels
 
@@ -104,7 +104,7 @@ class ImageLoader:
                 self.tally.add(reasons)
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty, as the position comes from the trainer. Having one tells Lightning that resuming is exact."""
+        """Empty, as the position comes from the trainer. Having one tells Lightning that this resumes."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

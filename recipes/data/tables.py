@@ -4,6 +4,7 @@ Names may hold spaces and commas without quotes, so no single delimiter splits a
 instead by the image suffix that ends it, and any run of separators and quotes parts two cells.
 """
 
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from ..errors import UserError
 from .decode import IMAGE_SUFFIXES
+
+log = logging.getLogger(__name__)
 
 MAX_LINE_LENGTH = 2000
 
@@ -31,6 +34,9 @@ class Row:
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.file}, line {self.number}: {self.text[:200]!r}\n{problem}")
 
+    def skip_as_title(self) -> None:
+        log.info("Taking line %d of %s as a title or header: %r", self.number, self.file, self.text[:200])
+
     def split_paths(self) -> tuple[list[str], str]:
         """The image paths that the row starts with, written with forward slashes, and the text after them."""
         *parts, rest = _END_OF_PATH.split(self.text)
@@ -48,18 +54,22 @@ def read_rows(file: Path) -> Iterator[Row]:
         with file.open(encoding="utf-8-sig") as stream:
             for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_LENGTH + 2), ""), start=1):
                 row = Row(file, number, line.strip(_SEPARATORS + "\n"))
-                if len(line.rstrip("\n")) > MAX_LINE_LENGTH or "\0" in line:
-                    raise row.error(f"Expected UTF-8 text in lines of up to {MAX_LINE_LENGTH:,} characters.")
+                if "\0" in line:
+                    raise UnicodeError
+                if len(line.rstrip("\n")) > MAX_LINE_LENGTH:
+                    raise row.error(
+                        f"The line has over {MAX_LINE_LENGTH:,} characters. Write one entry a line."
+                    )
                 if row.text and not f"{row.text} ".startswith("# "):
                     yield row
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text. If it is a list of images, save it as UTF-8.") from None
+    except UnicodeError:
+        raise UserError(f"{file} is not UTF-8 text. Save a list as UTF-8, and unpack an archive.") from None
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
 
 
 def whole_number(text: str) -> int | None:
-    """The value of ``7``, ``007``, ``7.0`` or ``7.0e+00``; None for anything negative, fractional or wordy."""
+    """The value of ``7``, ``007``, ``7.0`` or ``7.0e+00``; None for a negative, a fraction or a word."""
     if text.isdecimal():
         return int(text)
     if re.fullmatch(r"\d+\.\d+(e\+?\d+)?", text) and float(text).is_integer():

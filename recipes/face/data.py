@@ -21,7 +21,7 @@ _PAIR_SEED = 0  # not the run's, so that runs on the same identities are scored 
 
 
 class FaceData(ImageData):
-    """Training batches are ``(images, labels)``; validation ones ``(images, indices into verification.names)``.
+    """Batches of ``(images, labels)`` to train on, and of ``(images, indices into verification.names)``.
 
     Args:
         root: A folder an identity, a folder of ``train/`` and ``val/`` or ``test/``, or a text list of
@@ -130,7 +130,7 @@ class FaceData(ImageData):
     def _verify_pairs(
         self, pairs: list[Pair], pair_list: Path, source: Path | None, train_files: ImageFiles | None
     ) -> None:
-        """Verify on all of ``source`` if its identities are what the list pairs up, else on the list alone."""
+        """Verify on all of ``source`` if the list pairs up its identities, else on the list alone."""
         log.info("Verifying on the %s pairs of %s.", f"{len(pairs):,}", pair_list)
         files = find_images(source) if source else None
         if files and labels_explain(files, pairs):

@@ -1,6 +1,7 @@
 """Pairs of images to verify: read from a user's list, or drawn from identities."""
 
 import logging
+import math
 import os
 import re
 import unicodedata
@@ -77,12 +78,12 @@ def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
             pairs.append(Pair(finder.by_path(row, paths[0]), finder.by_path(row, paths[1]), outcome))
         elif readings := _lfw_readings(row):
             pairs.append(finder.by_numbers(row, readings))
-        elif pairs or promised is not None and any(numbers):
+        elif pairs or ((promised or finder.knows(row)) and any(numbers)):
             raise row.error(_FORMS)
         elif len(numbers) <= 2 and all(numbers):  # "folds pairs" or "pairs", counted for each outcome
-            promised = 2 * (numbers[0] or 1) * (numbers[1] or 1 if len(numbers) == 2 else 1)
+            promised = 2 * math.prod(filter(None, numbers))
         else:
-            log.info("Taking line %d of %s as a title or header: %r", row.number, file, row.text)
+            row.skip_as_title()
     if not pairs:
         raise UserError(f"{file} holds no pairs.\n{_FORMS}")
     if promised is not None and len(pairs) not in (promised, promised // 2):
@@ -121,6 +122,10 @@ class _ImageFinder:
     def __init__(self, folders: Sequence[Path]) -> None:
         self.folders = list(dict.fromkeys(folders))
         self._numbered: dict[str, dict[int, list[str]]] = {}
+
+    def knows(self, row: Row) -> bool:
+        """Whether the row starts with a person's name, and so is a damaged pair and no title."""
+        return any(self._locate(row.text[: word.end()]) for word in row.words())
 
     def by_path(self, row: Row, path: str) -> str:
         if found := self._locate(path):

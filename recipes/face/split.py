@@ -45,9 +45,9 @@ class Split:
     def pairs_in(self, files: ImageFiles) -> list[Pair]:
         """The pairs as paths of ``files``, the images of these identities."""
         paths = {files.name(index): files.path(index) for index in range(len(files))}
-        for name in (name for pair in self.pairs for name in pair[:2] if name not in paths):
+        if missing := [name for pair in self.pairs for name in pair[:2] if name not in paths]:
             raise UserError(
-                f"The run's split.json holds out {name}, which is not among the images of {files.folder}.\n"
+                f"The run's split.json holds out {missing[0]}, which is not in {files.folder}.\n"
                 "Restore it, or set data.val_root to verify on other images."
             )
         return [Pair(paths[first], paths[second], same) for first, second, same in self.pairs]

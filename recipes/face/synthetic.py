@@ -70,7 +70,7 @@ def _blend(first: tuple[float, ...], second: tuple[float, ...], amount: Tensor) 
 
 
 def _draw_faces(person: Draws, photo: Draws, height: int, width: int) -> Tensor:
-    """Paint ellipses from back to front. Coordinates run from −1 to 1, y downwards. Gives ``[N, 3, H, W]``."""
+    """Paint ``[N, 3, H, W]`` with ellipses, back to front. Coordinates run from −1 to 1, y downwards."""
     rows, columns = torch.linspace(-1, 1, height)[:, None], torch.linspace(-1, 1, width)
     roll, zoom = _between(-0.25, 0.25, photo["roll"]), _between(0.9, 1.1, photo["zoom"])
     across, down = columns - _between(-0.12, 0.12, photo["x"]), rows - _between(-0.12, 0.12, photo["y"])

@@ -79,7 +79,7 @@ def labels_explain(files: ImageFiles, pairs: list[Pair]) -> bool:
     for first, second, same in pairs:
         if (label[first] == label[second]) != same:
             log.warning(
-                "The pair list calls %s and %s %s, unlike their folders or labels. Only its pairs are scored.",
+                "The pair list calls %s and %s %s, unlike their labels. Only its pairs are scored.",
                 *(first, second, "one person" if same else "different people"),
             )
             return False
@@ -87,7 +87,7 @@ def labels_explain(files: ImageFiles, pairs: list[Pair]) -> bool:
 
 
 def files_of(pairs: list[Pair]) -> ImageFiles:
-    """The images that ``pairs`` use. Their classes are the names of their folders, whatever those mean."""
+    """The images that ``pairs`` use, classed by the names of their folders, whatever those mean."""
     paths = [Path(path) for path in sorted({path for pair in pairs for path in pair[:2]})]
     folder = Path(os.path.commonpath([path.parent for path in paths]))
     return ImageFiles(folder, ((path.relative_to(folder).as_posix(), path.parent.name) for path in paths))

@@ -1,0 +1,21 @@
+"""Makes image folders for the tests."""
+
+from PIL import Image
+
+
+def write_image(path, colour=(0, 0, 0)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (3, 5), colour).save(path)
+    return path
+
+
+def write_people(folder, photos):
+    """``photos`` gives each name's count. Red is the person's place in it, and green the photo's number."""
+    for person, (name, count) in enumerate(photos.items()):
+        for number in range(1, count + 1):
+            write_image(folder / name / f"{name}_{number:04d}.png", (person, number, 0))
+    return folder
+
+
+def crowd(people, photos, prefix="p"):
+    return {f"{prefix}{person:03d}": photos for person in range(people)}

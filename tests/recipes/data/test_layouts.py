@@ -1,0 +1,102 @@
+import pytest
+from fulgurite.recipes.data.layouts import find_images, find_splits, require_classes
+from fulgurite.recipes.errors import UserError
+
+from .folders import write_image, write_people
+
+NAMES = ["Doe, Jo/a 1.png", "Zoë/b.JPG", "x/c.png"]
+
+
+def entries(files):
+    return [(files.name(index), files.class_names[files.labels[index]]) for index in range(len(files))]
+
+
+def test_folders_with_strays_links_and_nesting(tmp_path, caplog):
+    for name in [
+        "李/1.JPG",
+        "bo/2.webp",
+        "bo/film/1.pgm",
+        "bo/._2.jpg",
+        ".git/a.png",
+        "__MACOSX/a.png",
+        "x.png",
+    ]:
+        write_image(tmp_path / name)
+    for name in ["bo/Thumbs.db", "bo/.DS_Store", "bo/3.heic", "notes.txt"]:
+        (tmp_path / name).touch()
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "bo" / "loop").symlink_to(tmp_path)
+    (tmp_path / "al").symlink_to(tmp_path / "李")
+    with caplog.at_level("INFO"):
+        files = find_images(tmp_path)
+    assert entries(files) == [
+        ("al/1.JPG", "al"),
+        ("bo/2.webp", "bo"),
+        ("bo/film/1.pgm", "bo"),
+        ("李/1.JPG", "李"),
+    ]
+    assert "1 .heic, 1 in no class's folder" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Doe, Jo/a 1.png 10\nZoë/b.JPG 1\nx/c.png 2",
+        "\ufeffDoe, Jo\\a 1.png\t10\r\n\r\nZoë\\b.JPG\t1\r\nx\\c.png\t2\r\n",
+        'Our faces,\n,\npath,label\n"Doe, Jo/a 1.png",10.0\nZoë/b.JPG,01\n,\nx/c.png,2,\n',
+        '# old.png 3\n"Doe, Jo/a 1.png";"10"\nZoë/b.JPG ; 1\nx/c.png;2\nx/c.png;2\n',
+    ],
+)
+def test_lists_as_people_save_them(tmp_path, text):
+    write_image(tmp_path / NAMES[0])
+    (tmp_path / "list.txt").write_bytes(text.encode())
+    files = find_images(tmp_path / "list.txt")
+    assert [files.name(index) for index in range(len(files))] == NAMES
+    assert files.class_names == ["1", "2", "10"]
+    assert files.labels.tolist() == [2, 0, 1]
+
+
+def test_labels_may_be_names(tmp_path):
+    write_image(tmp_path / "a.png")
+    (tmp_path / "list.csv").write_text('a.png,Jo Doe\nb.png,"Roe, Al"\n')
+    assert entries(find_images(tmp_path / "list.csv")) == [("a.png", "Jo Doe"), ("b.png", "Roe, Al")]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a.png 1\nb.png\n", "line 2.*\n.*label"),
+        (b"a.png 1\nb 2\n", "line 2"),
+        (b"1 a.png\n", "line 1"),
+        (b"a.png 1.5\n", "whole number"),
+        (b"a.png -1\n", "whole number"),
+        (b"a.png 1 0.9\n", "no more"),
+        (b"a.png,al,2020\n", "no more"),
+        (b"a.png 1\na.png 2\n", "line 2.*\nAn earlier line"),
+        (b"path label\nb.png 1\n", "line 2.*\n.*Paths start at"),
+        (b"a.png 1\n" + b"x" * 5000, "over 2,000 characters"),
+        ("é.png 1".encode("cp1252"), "UTF-8"),
+        ("a.png 1".encode("utf-16-le"), "UTF-8"),
+    ],
+)
+def test_bad_lists(tmp_path, data, message):
+    write_image(tmp_path / "a.png")
+    (tmp_path / "list.txt").write_bytes(data)
+    with pytest.raises(UserError, match=message):
+        find_images(tmp_path / "list.txt")
+
+
+def test_split_folders_are_told_from_people_of_that_name(tmp_path):
+    people = write_people(tmp_path / "people", {"Val": 1, "train": 1})
+    assert find_splits(people) == (people, None)
+    for part in ("Train", "val", "test"):
+        write_people(tmp_path / part, {"al": 1})
+    assert find_splits(tmp_path) == (tmp_path / "Train", tmp_path / "val")
+
+
+def test_a_root_one_level_off_is_explained(tmp_path):
+    write_people(tmp_path / "faces", {"al": 1, "bo": 1})
+    with pytest.raises(UserError, match=r"Did you mean .*faces\?"):
+        require_classes(find_images(tmp_path), tmp_path)
+    with pytest.raises(UserError, match="no labelled images"):
+        require_classes(find_images(tmp_path / "faces/al"), tmp_path / "faces/al")
