@@ -4,9 +4,8 @@ from collections import defaultdict
 
 import lightning.pytorch
 import torch
-from torch.utils.data import DataLoader
-
 from fulgurite import Augment
+from torch.utils.data import DataLoader
 
 HEIGHT, WIDTH = 9, 13
 

@@ -1,7 +1,6 @@
 import itertools
 
 import pytest
-
 from fulgurite.callbacks.interceptor import Interceptor
 
 

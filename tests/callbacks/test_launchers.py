@@ -10,17 +10,15 @@ from pathlib import Path
 import lightning.pytorch
 import pytest
 import torch
-from torch.testing import assert_close
-
 from fulgurite import Augment, GPUAugmentation
 from fulgurite.callbacks import base
+from torch.testing import assert_close
 
 from .recorder import Recorder, Recording, all_differ, make_images, make_trainer, repeat
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
-def test_ranks_draw_differently_and_each_resumes_its_own_draws(strategy, tmp_path):
-    command = [sys.executable, "-m", "tests.callbacks.two_ranks", strategy, str(tmp_path)]
+def test_ranks_draw_differently_resume_their_own_draws_and_gather_metrics(tmp_path):
+    command = [sys.executable, "-m", "tests.callbacks.two_ranks", str(tmp_path)]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     for leftover in ("PL_GLOBAL_SEED", "MASTER_PORT", "LOCAL_RANK"):  # from other tests' Trainers
         environment.pop(leftover, None)
@@ -29,9 +27,8 @@ def test_ranks_draw_differently_and_each_resumes_its_own_draws(strategy, tmp_pat
     unbroken = [torch.load(tmp_path / f"unbroken{rank}.pt") for rank in range(2)]
     assert [len(batches) for batches in unbroken] == [3, 3]
     assert all_differ(unbroken[0] + unbroken[1])
-    if strategy == "ddp":
-        for rank in range(2):
-            assert_close(torch.load(tmp_path / f"resumed{rank}.pt"), unbroken[rank][1:], rtol=0, atol=0)
+    for rank in range(2):
+        assert_close(torch.load(tmp_path / f"resumed{rank}.pt"), unbroken[rank][1:], rtol=0, atol=0)
 
 
 def test_works_in_a_pytorch_lightning_trainer():

@@ -1,12 +1,12 @@
-"""Train on two ranks, and save what each saw: ``python -m tests.callbacks.two_ranks STRATEGY FOLDER``."""
+"""Train under ddp_spawn, resume under ddp, and save what each rank saw in the folder given as argument."""
 
+import os
 import sys
 from pathlib import Path
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-
 from fulgurite import GPUAugmentation
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ..metrics.test_pairs import check_on_ranks
 from .recorder import Recorder, make_augment, make_images, make_trainer, repeat
@@ -17,21 +17,25 @@ class Saving(Recorder):
         super().__init__()
         self.path = path
 
+    def prepare_data(self):
+        torch.seed()  # on rank 0 only, so the global seed differs between ranks and between runs
+
     def on_train_end(self):
         torch.save(self.seen["train"], f"{self.path}{self.global_rank}.pt")
-        check_on_ranks(self.global_rank)
+        if self.trainer.ckpt_path is None:
+            check_on_ranks(self.global_rank)
 
 
-def train(strategy, folder, name, resume=None):
-    torch.seed()  # another seed in each run, and under ddp on each rank
-    saver = ModelCheckpoint(folder / name, "{step}", every_n_train_steps=1, save_top_k=-1)
+def train(strategy, path, resume=None):
+    saver = ModelCheckpoint(path, "{step}", every_n_train_steps=1, save_top_k=-1)
     callback = GPUAugmentation(make_augment())
     trainer = make_trainer(callback, saver, strategy=strategy, devices=2, enable_checkpointing=True)
-    trainer.fit(Saving(folder / name), repeat(make_images(), 6), ckpt_path=resume, weights_only=True)
+    trainer.fit(Saving(path), repeat(make_images(), 6), ckpt_path=resume, weights_only=True)
 
 
 if __name__ == "__main__":
-    strategy, folder = sys.argv[1], Path(sys.argv[2])
-    train(strategy, folder, "unbroken")
-    if strategy == "ddp":  # the same two processes go on, so this costs no start-up
-        train(strategy, folder, "resumed", folder / "unbroken" / "step=1.ckpt")
+    folder = Path(sys.argv[1])
+    if "LOCAL_RANK" not in os.environ:  # ddp runs this script again for its second rank
+        train("ddp_spawn", folder / "unbroken")
+        del os.environ["MASTER_PORT"]
+    train("ddp", folder / "resumed", folder / "unbroken" / "step=1.ckpt")

@@ -49,8 +49,8 @@ def replace(batch: Any, key: Key, value: Any) -> Any:
     return batch
 
 
-def _entry(holder: Any, step: Key) -> Any:
-    return holder[step] if isinstance(holder, Mapping | tuple | list) else getattr(holder, str(step))  # type: ignore[call-overload]
+def _entry(holder: Any, step: Any) -> Any:
+    return holder[step] if isinstance(holder, Mapping | tuple | list) else getattr(holder, step)
 
 
 def _first_step(holder: Any, key: Key) -> tuple[Key | None, str | None]:

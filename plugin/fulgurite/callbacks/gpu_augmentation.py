@@ -55,7 +55,7 @@ class GPUAugmentation(Callback):
         boxes: int | str | Sequence[int | str] | None = None,
         points: int | str | Sequence[int | str] | None = None,
         masks: int | str | Sequence[int | str] | None = None,
-        stages: Sequence[str] = ("train",),
+        stages: str | Sequence[str] = ("train",),
     ) -> None:
         if not isinstance(augment, Augment):
             raise TypeError(
@@ -179,7 +179,7 @@ class GPUAugmentation(Callback):
     def _generator(self, trainer: Trainer, stage: str, device: torch.device) -> torch.Generator:
         """Give this batch's own generator."""
         # Lightning saves this count itself. Unlike global_step, it moves on under gradient accumulation.
-        trained = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        trained = trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
         evaluated = 0
         if stage != "train":
             evaluated = self._evaluated = self._evaluated + 1
@@ -187,7 +187,7 @@ class GPUAugmentation(Callback):
         return seeded_generator(device, seed, trainer.global_rank, self._place, trained, evaluated)
 
 
-def _read_stages(stages: Sequence[str]) -> tuple[str, ...]:
+def _read_stages(stages: str | Sequence[str]) -> tuple[str, ...]:
     names = tuple(
         _STAGE_SYNONYMS.get(name, name) for name in ([stages] if isinstance(stages, str) else stages)
     )
