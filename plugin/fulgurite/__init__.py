@@ -2,6 +2,7 @@
 
 from . import functional
 from .augmentation import Augment
+from .callbacks import GPUAugmentation
 from .losses.margin import CombinedMargin, MarginSoftmaxLoss
 from .metrics import TARAtFAR, VerificationAccuracy
 from .ops.augment_params import AugmentParams
@@ -10,6 +11,7 @@ __all__ = [
     "Augment",
     "AugmentParams",
     "CombinedMargin",
+    "GPUAugmentation",
     "MarginSoftmaxLoss",
     "TARAtFAR",
     "VerificationAccuracy",
