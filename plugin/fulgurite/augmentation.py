@@ -174,7 +174,7 @@ class Augment(nn.Module):
 
 def _numbers(name: str, value: float | Sequence[float], **bounds: float) -> tuple[float, ...]:
     plain = value.tolist() if hasattr(value, "tolist") else value
-    values = list(plain) if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
+    values: list = list(plain) if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
     for number in values:
         check_number(name, number, **bounds)
     return tuple(float(number) for number in values)

@@ -120,7 +120,7 @@ def finish(
     labels: Tensor,
     totals: Tensor,
     peaks: Tensor | None,
-    pulls: Tensor | None,
+    pulls: Tensor,
     slopes: Tensor | None,
     losses: Tensor,
     scale: float,

@@ -70,8 +70,8 @@ def _move_rows(
     if isinstance(items, Tensor):
         if items.dim() < 2 or len(items) != count:
             raise ValueError(
-                f"{name} must have shape [{count}, ..., {columns}] for {count} images, got {list(items.shape)}. "
-                "Where their number differs by image, give a list of each image's."
+                f"{name} must have shape [{count}, ..., {columns}] for {count} images, "
+                f"got {list(items.shape)}. Where their number differs by image, give a list of each image's."
             )
         check_params(params, name, items, count, size)
         rows = _coordinates(name, items, columns).view(count, items.shape[1:-1].numel(), columns)

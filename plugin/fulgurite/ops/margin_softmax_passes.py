@@ -113,16 +113,17 @@ def forward(
     totals, pulls = torch.zeros_like(losses), slopes.new_zeros(slopes.shape[1:])
     for chunk, padded in _chunks(samples, centers, reduced):
         operand, partner = _unit_rows(centers[chunk], reduced, partner=for_embeddings)
+        terms = None
         if kept.numel():
             terms = _terms_of(kept, samples, chunk, padded)
-        else:
-            terms = partner.new_empty(samples, padded) if for_embeddings else None
+        elif for_embeddings:
+            terms = partner.new_empty(samples, padded)
         totals += rivals(unit, operand, labels, chunk, scale, peaks=shift, terms=terms)
         if for_embeddings and terms is not None:
             pulls += _product(terms, partner)
         del operand, partner, terms  # so that the next chunk takes their memory
-    wanted = (pulls, slopes) if slopes.numel() else (None, None)
-    target_class.finish(embeddings, centers, labels, totals, shift, *wanted, losses, scale, margin)
+    wanted = slopes if slopes.numel() else None
+    target_class.finish(embeddings, centers, labels, totals, shift, pulls, wanted, losses, scale, margin)
     return losses, slopes, peaks, kept
 
 

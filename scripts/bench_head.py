@@ -1,0 +1,54 @@
+"""An ArcFace head's forward, backward and fused SGD step: ``python scripts/bench_head.py [classes ...]``."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from timing import Step, compare, print_header
+from torch import Tensor
+
+from fulgurite.functional import margin_softmax_loss
+
+BATCH = WIDTH = 512
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def stock_loss(embeddings: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
+    cosine = (F.normalize(embeddings) @ F.normalize(centers).T).float()
+    angle = cosine.gather(1, labels[:, None]).clamp(-1 + 1e-4, 1 - 1e-4).acos()
+    is_target = labels[:, None] == torch.arange(len(centers), device="cuda")
+    return F.cross_entropy(64 * torch.cos(angle + 0.5).where(is_target, cosine), labels)
+
+
+def training_step(loss: Loss, classes: int) -> Step:
+    embeddings = torch.randn(BATCH, WIDTH, device="cuda", requires_grad=True)
+    centers = torch.empty(classes, WIDTH, device="cuda").normal_(std=0.01).requires_grad_()
+    labels = torch.randint(classes, (BATCH,), device="cuda")
+    optimizer = torch.optim.SGD([centers], lr=0.1, momentum=0.9, weight_decay=5e-4, fused=True)
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            value = loss(embeddings, centers, labels)
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def main() -> None:
+    print_header()
+    losses: dict[str, Loss] = {
+        "plain torch": stock_loss,
+        "plain torch, compiled": torch.compile(stock_loss, dynamic=False),
+        "Fulgurite": partial(margin_softmax_loss, m2=0.5),
+    }
+    for classes in [int(word) for word in sys.argv[1:]] or [93_431, 360_232, 1_000_064]:
+        contenders = {name: partial(training_step, loss, classes) for name, loss in losses.items()}
+        compare(f"{classes:,} classes", contenders, calls=5)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Compile, without a GPU, every kernel that the ops launch: ``python -m tests.kernels.compile_all 90``.
+
+The ops run on CPU tensors against a driver that only names a target, so each kernel is specialised
+on real arguments. Prints one JSON object: the most shared memory that each kernel needs.
+"""
+
+import json
+import os
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fulgurite import Augment, functional
+
+from ..ops.calls import CALLS, both_ways, make_call
+
+
+def launch_everything():
+    for name in CALLS:
+        both_ways(*make_call(name, "cpu"))
+    images = torch.zeros(2, 5, 1, 1, dtype=torch.uint8)  # sizes of 1 become constants
+    Augment(dtype=torch.bfloat16)(images)
+    one = torch.ones(1, 1, dtype=torch.float16, requires_grad=True)
+    functional.combined_margin(one, torch.tensor([0]), slope="unit").backward()
+    with torch.autocast("cpu"):
+        functional.margin_softmax_loss(one, one, torch.tensor([0])).backward()
+
+
+def main(capability):
+    shared = {}
+    build = triton.JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        compiled = build(kernel, *args, grid=grid, warmup=True, **options)
+        assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+        name = f"{kernel.__module__}.{kernel.__name__}"
+        shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
+
+    triton.JITFunction.run = compile_only
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    for module in [module for name, module in sys.modules.items() if name.startswith("fulgurite.ops.")]:
+        if hasattr(module, "use_triton"):
+            module.use_triton = lambda *tensors: True
+    launch_everything()
+    print(json.dumps(shared))
+
+
+if __name__ == "__main__":
+    assert "TRITON_INTERPRET" not in os.environ
+    main(int(sys.argv[1]))

@@ -1,0 +1,70 @@
+"""One typical call of each op and loss module, for the tests that all of them must pass."""
+
+import torch
+
+from fulgurite import AugmentParams, CombinedMargin, MarginSoftmaxLoss, functional
+
+from .references import random_params
+
+
+def _labels(count, classes):
+    return torch.randint(-1, classes, (count,))
+
+
+def _augment(count):
+    params = random_params(count, 3, (9, 12))
+    draws = params.angle, params.translate, params.scale, params.flip, params.color, params.displacement
+
+    def call(images, *draws):
+        return functional.augment(images, AugmentParams(*draws), size=(9, 12), mean=(0.4, 0.5, 0.6), std=0.25)
+
+    return call, [torch.rand(count, 3, 11, 7), *draws]
+
+
+def _combined_margin(count):
+    return CombinedMargin(m1=1.1, m2=0.3, m3=0.1), [
+        (torch.rand(count, 13) - 0.5).requires_grad_(),
+        _labels(count, 13),
+    ]
+
+
+def _margin_softmax_loss(count):
+    def call(*inputs):
+        return functional.margin_softmax_loss(*inputs, scale=80, m2=0.5)
+
+    return call, [
+        torch.randn(count, 10).requires_grad_(),
+        torch.randn(13, 10).requires_grad_(),
+        _labels(count, 13),
+    ]
+
+
+def _margin_softmax_module(count):
+    return MarginSoftmaxLoss.cosface(13, 10), [torch.randn(count, 10).requires_grad_(), _labels(count, 13)]
+
+
+CALLS = {
+    "augment": _augment,
+    "CombinedMargin": _combined_margin,
+    "margin_softmax_loss": _margin_softmax_loss,
+    "MarginSoftmaxLoss": _margin_softmax_module,
+}
+
+
+def make_call(name, device, count=5):
+    """A callable and its inputs for a batch of ``count``; those that get a gradient require one."""
+    call, inputs = CALLS[name](count)
+    if isinstance(call, torch.nn.Module):
+        call.to(device)
+    return call, [x.detach().to(device).requires_grad_(x.requires_grad) for x in inputs]
+
+
+def both_ways(call, inputs):
+    """The output, then the gradients of a weighted sum of it."""
+    output = call(*inputs)
+    learners = [x for x in inputs if x.requires_grad]
+    learners += list(call.parameters()) if isinstance(call, torch.nn.Module) else []
+    if not learners:
+        return [output]
+    upstream = torch.linspace(0.5, 2, output.numel(), device=output.device).view(output.shape)
+    return [output.detach(), *torch.autograd.grad(output, learners, upstream.to(output.dtype))]

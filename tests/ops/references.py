@@ -1,0 +1,92 @@
+"""Slow, literal statements of the ops, in float64."""
+
+import itertools
+import math
+
+import torch
+
+from fulgurite import AugmentParams
+
+
+def random_params(count, channels, size, device="cpu", elastic=True):
+    return AugmentParams(
+        angle=torch.randn(count).to(device) * 0.4,
+        translate=torch.randn(count, 2).to(device) * 1.5,
+        scale=torch.rand(count, 2).to(device) * 0.6 + 0.7,
+        flip=torch.arange(count, device=device) % 2 == 0,
+        color=torch.randn(count, channels, 4).to(device) * 0.1,
+        displacement=torch.randn(count, 2, *size).to(device) if elastic else None,
+    )
+
+
+def augment(images, params, size):
+    count, channels, image_height, image_width = images.shape
+    height, width = size
+    pixels = images.double().cpu() / (255 if images.dtype == torch.uint8 else 1)
+    color = params.color.double().cpu()
+    top, left = math.floor((height - image_height) / 2), math.floor((width - image_width) / 2)
+    cells = list(itertools.product(range(height), range(width)))
+    canvas = torch.zeros(count, channels, height, width, dtype=torch.float64)
+    for row, column in cells:
+        if 0 <= row - top < image_height and 0 <= column - left < image_width:
+            canvas[:, :, row, column] = pixels[:, :, row - top, column - left]
+        x = canvas[:, :, row, column]
+        x += (
+            color[..., 0]
+            + color[..., 1] * x
+            + color[..., 2] * (row - height / 2)
+            + color[..., 3] * (column - width / 2)
+        )
+
+    output = torch.zeros_like(canvas)
+    field = torch.zeros(count, 2, *size) if params.displacement is None else params.displacement.cpu()
+    for n in range(count):
+        cos, sin = math.cos(params.angle[n]), math.sin(params.angle[n])
+        (tx, ty), (sx, sy), flip = (
+            params.translate[n].tolist(),
+            params.scale[n].tolist(),
+            bool(params.flip[n]),
+        )
+        for row, column in cells:
+            p, q = (column - width / 2 - tx) / sx, (row - height / 2 - ty) / sy
+            dx, dy = field[n, :, row, column].tolist()
+            u, v = p * cos + q * sin + width / 2 + dx, q * cos - p * sin + height / 2 + dy
+            if 0 <= u < width and 0 <= v < height:
+                output[n, :, row, width - 1 - column if flip else column] = bilinear(canvas[n], u, v)
+    return output
+
+
+def bilinear(image, u, v):
+    height, width = image.shape[1:]
+    return sum(
+        (1 - abs(u - x)) * (1 - abs(v - y)) * image[:, min(max(y, 0), height - 1), min(max(x, 0), width - 1)]
+        for x in (math.floor(u), math.floor(u) + 1)
+        for y in (math.floor(v), math.floor(v) + 1)
+    )
+
+
+def margin(cosine, m1=1.0, m2=0.0, m3=0.0, slope="clamped"):
+    """The value and the slope for one target cosine."""
+    cosine = min(max(cosine, -1 + 1e-4), 1 - 1e-4)
+    angle = min(max(m1 * math.acos(cosine) + m2, 0), math.pi - 1e-4)
+    true_slope = m1 * math.sin(angle) / math.sqrt(1 - cosine**2)
+    return math.cos(angle) - m3, 1.0 if slope == "unit" else min(max(true_slope, 0), 2)
+
+
+def margin_softmax(embeddings, centers, labels, upstream, scale=64.0, **margins):
+    """Each row's loss, and the gradients of their sum weighted by ``upstream``."""
+    embeddings, centers = (x.detach().double().cpu().requires_grad_() for x in (embeddings, centers))
+    cosine = (embeddings / embeddings.norm(dim=1, keepdim=True)) @ (
+        centers / centers.norm(dim=1, keepdim=True)
+    ).T
+    losses, gradient = torch.zeros(len(labels), dtype=torch.float64), torch.zeros_like(cosine)
+    for row, (label, weight) in enumerate(zip(labels.tolist(), upstream.tolist(), strict=True)):
+        if label < 0:
+            continue
+        value, slope = margin(cosine[row, label].item(), **margins)
+        odds = (scale * (cosine[row].detach() - value)).exp()
+        odds[label] = 0
+        losses[row] = odds.sum().log1p()
+        gradient[row] = weight * scale * odds / (1 + odds.sum())
+        gradient[row, label] = -slope * gradient[row].sum()
+    return losses, *torch.autograd.grad(cosine, (embeddings, centers), gradient)

@@ -1,0 +1,131 @@
+"""What holds for every op, on both paths."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fulgurite.ops import backend
+
+from ..support import needs_gpu, relative_error, scattered
+from .calls import CALLS, both_ways, make_call
+
+each_op = pytest.mark.parametrize("name", CALLS)
+with_and_without_autocast = pytest.mark.parametrize("autocast", [False, True])
+
+
+@each_op
+def test_any_strides(name, device):
+    call, inputs = make_call(name, device)
+    strided = [scattered(x.detach()).requires_grad_(x.requires_grad) for x in inputs]
+    assert_close(both_ways(call, strided), both_ways(call, inputs), atol=1e-4, rtol=1e-4)
+
+
+@each_op
+def test_empty_batches(name, device):
+    results = both_ways(*make_call(name, device, count=0))
+    assert results[0].shape[:1] in [(), (0,)]
+    assert not any(result.any() for result in results)
+
+
+@each_op
+@with_and_without_autocast
+def test_inputs_are_untouched_and_a_second_run_gives_the_same_bits(name, device, autocast):
+    call, inputs = make_call(name, device, count=300 if device.type == "cuda" else 5)
+    before = [x.clone() for x in inputs]
+    with torch.autocast(device.type, enabled=autocast):
+        assert_close(both_ways(call, inputs), both_ways(call, inputs), atol=0, rtol=0)
+    assert_close(inputs, before, atol=0, rtol=0)
+
+
+@each_op
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(name, device, dtype):
+    call, inputs = make_call(name, device)
+    with torch.autocast(device.type, dtype):
+        results = both_ways(call, inputs)
+    for result, expected in zip(results, both_ways(call, inputs), strict=True):
+        assert result.dtype == expected.dtype
+        assert relative_error(result, expected) < 2e-2
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("augment", "cscm_weights")])
+def test_a_second_backward_gives_the_same_gradient(name, device):
+    call, inputs = make_call(name, device)
+    total = call(*inputs).sum()
+    first = torch.autograd.grad(total * 3, inputs[0], retain_graph=True)[0]
+    kept = first.clone()
+    assert_close(torch.autograd.grad(total, inputs[0])[0] * 3, kept, atol=1e-4, rtol=1e-4)
+    assert torch.equal(first, kept)
+
+
+@each_op
+def test_compiles_as_one_graph_for_any_batch_size(name, device):
+    torch.compiler.reset()
+    call, _ = make_call(name, device)
+    compiled = torch.compile(
+        call, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
+    )
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for count in (5, 6, 8):
+            inputs = make_call(name, device, count)[1]
+            assert_close(both_ways(compiled, inputs), both_ways(call, inputs), atol=2e-4, rtol=2e-4)
+
+
+@needs_gpu
+@each_op
+@with_and_without_autocast
+def test_never_waits_for_the_gpu(name, device, autocast):
+    call, inputs = make_call(name, device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda", enabled=autocast):
+            results = both_ways(call, inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(result.isfinite().all() for result in results)
+
+
+@needs_gpu
+@each_op
+@with_and_without_autocast
+def test_cuda_graphs(name, device, autocast):
+    call, inputs = make_call(name, device)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.autocast("cuda", enabled=autocast, cache_enabled=False):
+        with torch.cuda.stream(stream):
+            both_ways(call, inputs)
+        with torch.cuda.graph(graph, stream=stream):
+            results = both_ways(call, inputs)
+        for static, fresh in zip(inputs, make_call(name, device)[1], strict=True):
+            static.detach().copy_(fresh.detach())
+        graph.replay()
+        assert_close(results, both_ways(call, inputs))
+
+
+@needs_gpu
+def test_a_label_out_of_range_trips_a_worded_assert():
+    code = (
+        "import torch, fulgurite.functional as F;"
+        "print(F.combined_margin(torch.zeros(1, 3).cuda(), torch.tensor([3]).cuda()))"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert run.returncode != 0
+    assert "a label is not below the number of classes" in run.stdout + run.stderr
+
+
+def test_the_choice_of_path(monkeypatch):
+    tensor = torch.zeros(1)
+    monkeypatch.delenv("FULGURITE_BACKEND", raising=False)
+    assert not backend.use_triton(tensor)
+    assert not torch.cuda.is_available() or backend.use_triton(tensor.cuda())
+    monkeypatch.setenv("FULGURITE_BACKEND", "cuda")
+    with pytest.raises(ValueError, match="FULGURITE_BACKEND is 'cuda'"):
+        backend.use_triton(tensor)
+    monkeypatch.setenv("FULGURITE_BACKEND", "triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        backend.use_triton(tensor)
