@@ -53,5 +53,5 @@ class ImageFiles:
 
     def select(self, mask: np.ndarray) -> "ImageFiles":
         """The files where ``mask`` ``[N]`` is true, with the classes that remain numbered afresh."""
-        kept = ((self.name(index), self.class_names[self.labels[index]]) for index in np.flatnonzero(mask))
-        return ImageFiles(self.folder, kept)
+        kept = map(int, np.flatnonzero(mask))
+        return ImageFiles(self.folder, ((self.name(i), self.class_names[self.labels[i]]) for i in kept))

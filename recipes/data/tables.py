@@ -72,6 +72,6 @@ def whole_number(text: str) -> int | None:
     """The value of ``7``, ``007``, ``7.0`` or ``7.0e+00``; None for a negative, a fraction or a word."""
     if text.isdecimal():
         return int(text)
-    if re.fullmatch(r"\d+\.\d+(e\+?\d+)?", text) and float(text).is_integer():
+    if re.fullmatch(r"\d+(\.\d+)?([eE]\+\d+)?", text) and float(text).is_integer():
         return int(float(text))
     return None

@@ -60,7 +60,7 @@ class FaceData(ImageData):
         )
         self.root, self.val_root, self.pairs = root, val_root, pairs
         self.holdout, self.split_file = holdout, split_file
-        self._prepared: set[bool] = set()
+        self._can_train = self._can_verify = False
         self._split: Split | None = None
 
     def setup(self, stage: str) -> None:
@@ -73,7 +73,7 @@ class FaceData(ImageData):
             training: False prepares only ``verification``, from all of ``root`` unless something sets a
                 part of it aside.
         """
-        if self._prepared & {True, training}:
+        if self._can_train or (self._can_verify and not training):
             return
         self.class_names, self._split, self.cached_bytes = [], None, 0
         root = None if self.root is None else existing_path(self.root, "data.root")
@@ -91,13 +91,10 @@ class FaceData(ImageData):
             train_files = require_classes(find_images(train_source), train_source)
         self.tally = UnreadableTally(len(train_files) if train_files else 0)
         if pair_list:
-            folders = [
-                path if path.is_dir() else path.parent for path in (val_source or train_source, root) if path
-            ]
-            pairs = read_pairs(pair_list, [*folders[:1], pair_list.parent, *folders[1:]])
-            self._verify_pairs(
-                pairs, pair_list, val_source or (None if training else train_source), train_files
-            )
+            starts = filter(None, (val_source or train_source, pair_list, root))
+            pairs = read_pairs(pair_list, [path if path.is_dir() else path.parent for path in starts])
+            source = val_source or (None if training else train_source)
+            self._verify_pairs(pairs, pair_list, source, train_files)
         elif val_source:
             files = require_classes(find_images(val_source), val_source)
             self._verify_apart(files, None, val_source, train_files, labelled=True)
@@ -111,7 +108,7 @@ class FaceData(ImageData):
             self.class_names, self.train_set = train_files.class_names, self.load(train_files)
         elif training:
             self.class_names, self.train_set = synthetic.training_faces(self.image_size)
-        self._prepared.add(training)
+        self._can_train, self._can_verify = training, True
 
     def save_split(self, folder: Path) -> None:
         """Write ``split.json`` and ``pairs.txt``, if identities were held out."""

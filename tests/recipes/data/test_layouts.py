@@ -43,7 +43,7 @@ def test_folders_with_strays_links_and_nesting(tmp_path, caplog):
     [
         "Doe, Jo/a 1.png 10\nZoë/b.JPG 1\nx/c.png 2",
         "\ufeffDoe, Jo\\a 1.png\t10\r\n\r\nZoë\\b.JPG\t1\r\nx\\c.png\t2\r\n",
-        'Our faces,\n,\npath,label\n"Doe, Jo/a 1.png",10.0\nZoë/b.JPG,01\n,\nx/c.png,2,\n',
+        'Our faces,\n,\npath,label\n"Doe, Jo/a 1.png",10.0\nZoë/b.JPG,01\n,\nx/c.png,2E+00,\n',
         '# old.png 3\n"Doe, Jo/a 1.png";"10"\nZoë/b.JPG ; 1\nx/c.png;2\nx/c.png;2\n',
     ],
 )

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from fulgurite.recipes.data.layouts import find_images
@@ -71,6 +73,17 @@ def test_one_percent_may_be_unreadable_and_no_more(tmp_path, caplog, settings):
     with pytest.raises(UserError, match=r"^Over 1% .* 2 of 100") as error:
         list(prepared(tmp_path, **settings).train_dataloader())
     assert "p001_0001.png" in str(error.value)
+
+
+def test_what_other_ranks_found_counts_too(tmp_path, monkeypatch):
+    def gather(found, own):
+        found[:] = [own, {"a.png": "empty"}, {"b.png": "empty"}]
+
+    loader = prepared(write_people(tmp_path, crowd(2, 50)), cache_gib=0).train_dataloader()
+    three_ranks = Mock(get_world_size=lambda: 3, all_gather_object=gather)
+    monkeypatch.setattr("fulgurite.recipes.data.loaders.dist", three_ranks)
+    with pytest.raises(UserError, match="2 of 100"):
+        next(iter(loader))
 
 
 class Recorder(LightningModule):
