@@ -2,6 +2,7 @@ import sys
 
 import pytest
 import torch
+
 from fulgurite.recipes.backbones import IResNet, SmallConvNet, TimmEmbedder
 from fulgurite.recipes.errors import UserError
 

@@ -4,10 +4,11 @@ import struct
 
 import numpy as np
 import pytest
-from fulgurite.recipes.data.decode import UnreadableImageError, decode_image
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+
+from fulgurite.recipes.data.decode import UnreadableImageError, decode_image
 
 GREY = np.add.outer(np.arange(24) * 6, np.arange(16) * 4).astype(np.uint8)
 RGB = np.stack([GREY, 255 - GREY, GREY // 2], axis=2)

@@ -1,4 +1,5 @@
 import pytest
+
 from fulgurite.recipes.data.layouts import find_images, find_splits, require_classes
 from fulgurite.recipes.errors import UserError
 

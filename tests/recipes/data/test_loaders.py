@@ -2,14 +2,15 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from fulgurite.recipes.data.layouts import find_images
-from fulgurite.recipes.data.loaders import ShuffledBatches, ordered_batches
-from fulgurite.recipes.data.module import ImageData
-from fulgurite.recipes.errors import UserError
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+
+from fulgurite.recipes.data.layouts import find_images
+from fulgurite.recipes.data.loaders import ShuffledBatches, ordered_batches
+from fulgurite.recipes.data.module import ImageData
+from fulgurite.recipes.errors import UserError
 
 from .folders import crowd, write_people
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.data import FaceData
 

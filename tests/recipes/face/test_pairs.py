@@ -3,10 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.face.pairs import draw_pairs, find_pair_list, read_pairs
 from hypothesis import given
 from hypothesis import strategies as st
+
+from fulgurite.recipes.errors import UserError
+from fulgurite.recipes.face.pairs import draw_pairs, find_pair_list, read_pairs
 
 from ..data.folders import write_people
 

@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+
 from fulgurite.recipes.backbones import SmallConvNet
 from fulgurite.recipes.face.data import FaceData
 from fulgurite.recipes.face.synthetic import unseen_faces
