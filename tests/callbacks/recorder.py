@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import lightning.pytorch
 import torch
-from fulgurite import Augment
 from torch.utils.data import DataLoader
+
+from fulgurite import Augment
 
 HEIGHT, WIDTH = 9, 13
 

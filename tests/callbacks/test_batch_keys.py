@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 import pytest
-from fulgurite.callbacks.batch_keys import MissingKeyError, read, replace
 from hypothesis import given
 from hypothesis import strategies as st
+
+from fulgurite.callbacks.batch_keys import MissingKeyError, read, replace
 
 Named = namedtuple("Named", "image label")
 

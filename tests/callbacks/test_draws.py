@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from fulgurite import Augment, GPUAugmentation
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch.testing import assert_close
+
+from fulgurite import Augment, GPUAugmentation
 
 from .recorder import Recorder, all_differ, fit, make_augment, make_images, make_trainer, repeat
 

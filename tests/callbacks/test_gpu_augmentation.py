@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from fulgurite import Augment, GPUAugmentation
 from lightning.pytorch import Callback, LightningDataModule
 from torch.testing import assert_close
 from torchvision import tv_tensors
+
+from fulgurite import Augment, GPUAugmentation
 
 from .recorder import (
     HEIGHT,

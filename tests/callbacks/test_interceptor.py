@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+
 from fulgurite.callbacks.interceptor import Interceptor
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 import lightning.pytorch
 import pytest
 import torch
+from torch.testing import assert_close
+
 from fulgurite import Augment, GPUAugmentation
 from fulgurite.callbacks import base
-from torch.testing import assert_close
 
 from .recorder import Recorder, Recording, all_differ, make_images, make_trainer, repeat
 

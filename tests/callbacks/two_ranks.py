@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import torch
-from fulgurite import GPUAugmentation
 from lightning.pytorch.callbacks import ModelCheckpoint
+
+from fulgurite import GPUAugmentation
 
 from ..metrics.test_pairs import check_on_ranks
 from .recorder import Recorder, make_augment, make_images, make_trainer, repeat

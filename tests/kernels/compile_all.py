@@ -25,6 +25,9 @@ def launch_everything():
     Augment(dtype=torch.bfloat16)(images)
     one = torch.ones(1, 1, dtype=torch.float16, requires_grad=True)
     functional.combined_margin(one, torch.tensor([0]), slope="unit").backward()
+    functional.svm_loss(one, torch.tensor([0]), reduction="sum").backward()
+    functional.smooth_l1_loss(one, one, beta=0, weight=one > 0).backward()
+    functional.cscm_weights(one[None, None], one > 0, one, torch.zeros(1, 5, dtype=torch.int64))
     with torch.autocast("cpu"):
         functional.margin_softmax_loss(one, one, torch.tensor([0])).backward()
 

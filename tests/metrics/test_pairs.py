@@ -1,8 +1,9 @@
 import pytest
 import torch
-from fulgurite import TARAtFAR, VerificationAccuracy
 from torch.testing import assert_close
 from torchmetrics import MetricCollection
+
+from fulgurite import TARAtFAR, VerificationAccuracy
 
 from .test_verification_accuracy import make_pairs
 

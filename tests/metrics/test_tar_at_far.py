@@ -3,9 +3,10 @@ import pickle
 
 import pytest
 import torch
-from fulgurite import TARAtFAR
 from hypothesis import given
 from hypothesis import strategies as st
+
+from fulgurite import TARAtFAR
 
 from .test_verification_accuracy import make_pairs
 

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from fulgurite import VerificationAccuracy
 from hypothesis import given
 from hypothesis import strategies as st
+
+from fulgurite import VerificationAccuracy
 
 
 def protocol(scores, same, folds=10, interleaved=False):

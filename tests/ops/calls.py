@@ -2,9 +2,17 @@
 
 import torch
 
-from fulgurite import AugmentParams, CombinedMargin, MarginSoftmaxLoss, functional
+from fulgurite import (
+    AugmentParams,
+    CombinedMargin,
+    CSCMLoss,
+    MarginSoftmaxLoss,
+    SmoothL1Loss,
+    SVMLoss,
+    functional,
+)
 
-from .references import random_params
+from .references import random_params, random_regions
 
 
 def _labels(count, classes):
@@ -43,11 +51,55 @@ def _margin_softmax_module(count):
     return MarginSoftmaxLoss.cosface(13, 10), [torch.randn(count, 10).requires_grad_(), _labels(count, 13)]
 
 
+def _svm(count):
+    return SVMLoss(margin=1.5), [torch.randn(count, 13).requires_grad_(), _labels(count, 13)]
+
+
+def _svm_rows(count):
+    return SVMLoss(squared=False, negative_label="background", reduction="none"), _svm(count)[1]
+
+
+def _smooth_l1(count):
+    pair = [torch.randn(count, 3, 4).requires_grad_() for _ in range(2)]
+    return SmoothL1Loss(beta=0.5), [*pair, torch.rand(count, 3, 1)]
+
+
+def _smooth_l1_elements(count):
+    return SmoothL1Loss(reduction="none"), [torch.randn(count, 4).requires_grad_(), torch.randn(count, 4)]
+
+
+def _cscm_weights(count):
+    def call(maps, labels, predictions, rois, sizes):
+        return functional.cscm_weights(maps, labels, predictions, rois, image_sizes=sizes)[0]
+
+    sizes = torch.tensor([33, 17]).repeat(count, 1)
+    return call, [*random_regions(count, 2, (35, 19), 7 * count), sizes]
+
+
+def _cscm_loss(count):
+    scores, weights = torch.rand(2, 7 * count, 3)
+    labels = torch.rand(count, 3).round()
+    index = torch.arange(count).repeat(7)
+    return CSCMLoss(), [
+        (scores / 7).requires_grad_(),
+        2 * weights - 1,
+        labels,
+        torch.zeros_like(labels),
+        index,
+    ]
+
+
 CALLS = {
     "augment": _augment,
     "CombinedMargin": _combined_margin,
     "margin_softmax_loss": _margin_softmax_loss,
     "MarginSoftmaxLoss": _margin_softmax_module,
+    "SVMLoss": _svm,
+    "SVMLoss-none": _svm_rows,
+    "SmoothL1Loss": _smooth_l1,
+    "SmoothL1Loss-none": _smooth_l1_elements,
+    "cscm_weights": _cscm_weights,
+    "CSCMLoss": _cscm_loss,
 }
 
 

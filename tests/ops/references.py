@@ -90,3 +90,59 @@ def margin_softmax(embeddings, centers, labels, upstream, scale=64.0, **margins)
         gradient[row] = weight * scale * odds / (1 + odds.sum())
         gradient[row, label] = -slope * gradient[row].sum()
     return losses, *torch.autograd.grad(cosine, (embeddings, centers), gradient)
+
+
+def random_regions(images, classes, size, boxes):
+    """Blocky maps, labels, predictions, and rois on half pixels of which some are invalid."""
+    height, width = size
+    coarse = torch.randn(images, classes, height // 4 + 1, width // 4 + 1) * 0.12
+    maps = coarse.repeat_interleave(4, 2).repeat_interleave(4, 3)[..., :height, :width]
+    corners = (torch.rand(boxes, 2, 2) * torch.tensor([width + 1, height + 1]) - 1).sort(1).values
+    rois = torch.cat([torch.randint(max(images, 1), (boxes, 1)), (corners.flatten(1) * 2).round() / 2], 1)
+    return maps, (torch.rand(images, classes) < 0.7).float(), torch.rand(images, classes), rois
+
+
+def _round(x):
+    return int(math.copysign(math.floor(abs(x) + 0.5), x))
+
+
+def _box_score(foreground, corners, context_scale, power):
+    height, width = foreground.shape
+    x1, y1, x2, y2 = map(_round, corners)
+    if not (0 <= x1 < x2 < width and 0 <= y1 < y2 < height):
+        return None
+
+    def pixels(resize):
+        across, down = (
+            resize(torch.tensor(float(side)), context_scale).item() / 2 for side in (x2 - x1, y2 - y1)
+        )
+        x, y = (x1 + x2) / 2, (y1 + y2) / 2
+        inside = torch.zeros_like(foreground)
+        inside[
+            _round(max(y - down, 0)) : _round(y + down) + 1,
+            _round(max(x - across, 0)) : _round(x + across) + 1,
+        ] = 1
+        return inside
+
+    def density(ring):
+        return (foreground & ring).sum().item() / max(ring.sum().item(), 1) ** power
+
+    box = pixels(lambda side, _: side)
+    return density(box & ~pixels(torch.div)) - density(pixels(torch.mul) & ~box)
+
+
+def cscm_weights(maps, labels, predictions, rois, fg_threshold=0.1, context_scale=1.8, area_sqrt=True):
+    weights = torch.ones(len(rois), maps.shape[1], dtype=torch.float64)
+    for image, kind in (labels >= 0.5).nonzero().tolist():
+        foreground = maps[image, kind].float().abs().cpu() >= fg_threshold
+        rows = [row for row, roi in enumerate(rois.tolist()) if roi[0] == image]
+        scores = [
+            _box_score(foreground, rois[row, 1:].tolist(), context_scale, 0.5 if area_sqrt else 1)
+            for row in rows
+        ]
+        valid = [0] + [score for score in scores if score is not None]
+        if max(valid) > 0:
+            for row, score in zip(rows, scores, strict=True):
+                relative = -1 if score is None else score / (max(valid) if score >= 0 else -min(valid))
+                weights[row, kind] = predictions[image, kind].item() * (relative - 1) + 1
+    return weights

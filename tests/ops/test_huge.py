@@ -64,3 +64,31 @@ def test_margin_softmax_loss():
     assert relative_error(embeddings.grad[-2:], last.grad) < 2e-2
     assert relative_error(centers.grad[-1000:-2], tail.grad[:-2]) < 2e-2
     assert relative_error(centers.grad[-2:], tail.grad[-2:]) < 2e-2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_svm_and_smooth_l1(dtype):
+    x = torch.full((2049, 2**20 + 1), -1.0, dtype=dtype, device="cuda")
+    x[-1, -1] = 2
+    labels = torch.full((2049,), -1, device="cuda")
+    for loss, value, slope in (
+        (lambda: functional.svm_loss(x, labels, negative_label="background", reduction="sum"), 9, 12),
+        (lambda: functional.smooth_l1_loss(x, torch.full_like(x, -1), reduction="sum"), 2.5, 2),
+    ):
+        x.requires_grad_()
+        result = loss()
+        (gradient,) = torch.autograd.grad(2 * result, x)
+        assert (result.item(), gradient[-1, -1].item(), gradient[-1, -2].item()) == (value, slope, 0)
+
+
+def test_cscm_weights():
+    maps = torch.zeros(2, 1025, 1024, 1025, dtype=torch.float16, device="cuda")
+    maps[-1, -1, 300:600, 200:900] = 1
+    labels = torch.zeros(2, 1025, device="cuda")
+    labels[-1, -1] = 1
+    rois = torch.tensor(
+        [[1.0, 200, 300, 899, 599], [1, 400, 400, 500, 500], [1, 0, 0, 150, 700]], device="cuda"
+    )
+    alone = functional.cscm_weights(maps[1:, -1:], labels[1:, -1:], labels[1:, -1:], rois * (rois != 1))[0]
+    assert alone[[0, 2], 0].tolist() == [1, -1]
+    assert torch.equal(functional.cscm_weights(maps, labels, labels, rois)[0][:, -1:], alone)

@@ -38,6 +38,20 @@ def use_triton(first: Tensor, *others: Tensor) -> bool:
     return True
 
 
+def on_its_device(function: Launcher) -> Launcher:
+    """Make the first argument's GPU the current one during the call, since Triton launches there."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        first = args[0]
+        if first.is_cuda and first.get_device() != torch.cuda.current_device():
+            with torch.cuda.device(first.device):
+                return function(*args)
+        return function(*args)
+
+    return cast(Launcher, call)
+
+
 def launcher(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher]:
     """Mark a function that launches kernels on the device of its first argument.
 
@@ -50,14 +64,7 @@ def launcher(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launch
     """
 
     def decorate(function: Launcher) -> Launcher:
-        @functools.wraps(function)
-        def on_device(*args: Any) -> Any:
-            first = args[0]
-            if first.is_cuda and first.get_device() != torch.cuda.current_device():
-                with torch.cuda.device(first.device):  # Triton launches on the current device
-                    return function(*args)
-            return function(*args)
-
+        on_device = on_its_device(function)
         op = torch.library.custom_op(f"fulgurite::{name}", on_device, mutates_args=())
         op.register_fake(fake)
 

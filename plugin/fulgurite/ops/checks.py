@@ -32,6 +32,25 @@ def check_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> N
         )
 
 
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int], other_name: str, other: Tensor) -> None:
+    """Require the ``shape`` that goes with ``other``, and its device."""
+    check_tensor(name, tensor)
+    if tensor.shape != tuple(shape):
+        raise ValueError(
+            f"{name} must have shape {list(shape)} for {other_name} of shape {list(other.shape)}, "
+            f"got {list(tensor.shape)}."
+        )
+    check_device(name, tensor, other_name, other)
+
+
+def require(conditions: Tensor, message: str) -> None:
+    """Raise on the CPU unless all ``conditions`` hold; on a GPU, trip a device assert with the same words."""
+    if conditions.is_cuda or torch.compiler.is_compiling():
+        torch._assert_async(conditions.all(), f"fulgurite: {message}")
+    elif not conditions.all():
+        raise ValueError(f"{message}.")
+
+
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
@@ -76,10 +95,7 @@ def checked_labels(labels: Tensor, rows_name: str, rows: Tensor, classes: int) -
     check_device("labels", labels, rows_name, rows)
     labels = labels.long().contiguous()
     if labels.is_cuda or torch.compiler.is_compiling():
-        torch._assert_async(
-            (labels < classes).all(),
-            "fulgurite: a label is not below the number of classes. Do they start at 1?",
-        )
+        require(labels < classes, "a label is not below the number of classes. Do they start at 1?")
     elif labels.numel() and (top := int(labels.max())) >= classes:
         cure = "Do they start at 1?" if top == classes else "Renumber them from 0, or add classes."
         raise ValueError(

@@ -1,0 +1,27 @@
+"""Multiply a tensor in place by a number that lives on the device, unless that number is 1.
+
+The grid is small and each program strides over the tensor, so the usual case moves no bytes.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiling import ceil_div
+
+BLOCK, MOST_PROGRAMS = 4096, 1024
+
+
+@triton.jit
+def _rescale(values, factor, count, BLOCK: tl.constexpr):
+    multiplier = tl.load(factor)
+    if multiplier != 1:
+        step = tl.num_programs(0).to(tl.int64) * BLOCK
+        for start in range(tl.program_id(0).to(tl.int64) * BLOCK, count, step):
+            at = start + tl.arange(0, BLOCK)
+            tl.store(values + at, tl.load(values + at, at < count).to(tl.float32) * multiplier, at < count)
+
+
+def rescale(values: Tensor, factor: Tensor) -> None:
+    count = values.numel()
+    _rescale[(min(ceil_div(count, BLOCK), MOST_PROGRAMS),)](values, factor, count, BLOCK)

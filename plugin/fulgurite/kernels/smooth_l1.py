@@ -1,0 +1,104 @@
+"""Smooth L1: its value, its gradient, or both from one read.
+
+A program owns a block of elements. It reads input, target and weight once, and writes the block's
+sum or each loss and, if asked, the gradient.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiling import ceil_div
+
+BLOCK = 2048
+
+
+@triton.jit(do_not_specialize=["weight_count", "weight_run"])
+def _smooth_l1(
+    input,
+    target,
+    weight,
+    upstream,
+    losses,
+    gradient,
+    count,
+    weight_count,
+    weight_run,
+    beta,
+    factor,
+    REDUCE: tl.constexpr,
+    REPEAT_WEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = at < count
+    error = tl.load(input + at, live, 0).to(tl.float32) - tl.load(target + at, live, 0).to(tl.float32)
+    if weight is not None:
+        factor *= tl.load(weight + (at // weight_run % weight_count if REPEAT_WEIGHT else at), live, 0).to(
+            tl.float32
+        )
+    near = tl.abs(error) < beta
+    slope = error / tl.where(near, beta, 1.0)
+    if losses is not None:
+        loss = factor * tl.where(near, 0.5 * error * slope, tl.abs(error) - 0.5 * beta)
+        if REDUCE:
+            tl.store(losses + tl.program_id(0), tl.sum(loss, 0))
+        else:
+            tl.store(losses + at, loss, live)
+    if gradient is not None:
+        sign = tl.where(error > 0, 1.0, tl.where(error < 0, -1.0, error))  # keeps 0 and NaN
+        slope = factor * tl.where(near, slope, sign)
+        if upstream is not None:
+            slope *= tl.load(upstream) if REDUCE else tl.load(upstream + at, live, 0)
+        tl.store(gradient + at, slope, live)
+
+
+def blocks(count: int) -> int:
+    return ceil_div(count, BLOCK)
+
+
+def smooth_l1(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    weight_run: int,
+    beta: float,
+    reduction: str,
+    *,
+    losses: Tensor | None = None,
+    gradient: Tensor | None = None,
+    upstream: Tensor | None = None,
+) -> None:
+    """Fill ``losses``, or ``gradient``, or both. All tensors are contiguous.
+
+    Args:
+        input: Any shape.
+        target: As many elements.
+        weight: Each of its elements applies to ``weight_run`` in a row, and then it starts again.
+        weight_run: See ``weight``.
+        beta: Where the square gives way to the line.
+        reduction: With ``"none"``, ``losses`` and ``upstream`` are like the input. Otherwise ``losses``
+            gets one sum a block, and ``upstream`` is a scalar.
+        losses: Receives the values.
+        gradient: Receives the input's gradient.
+        upstream: Multiplies the gradient.
+    """
+    count = input.numel()
+    weight_count = count if weight is None else weight.numel()
+    factor = 1 / count if reduction == "mean" and count else 1.0
+    _smooth_l1[(blocks(count),)](
+        input,
+        target,
+        weight,
+        upstream,
+        losses,
+        gradient,
+        count,
+        weight_count,
+        weight_run,
+        beta,
+        factor,
+        reduction != "none",
+        weight_count != count,
+        BLOCK,
+    )

@@ -1,0 +1,134 @@
+"""CSCM's weighting of region proposals on a schedule, and the image-level loss that uses it."""
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.backend import working_dtype
+from ..ops.checks import check_floats, check_number, check_shape, check_tensor, require
+from ..ops.cscm import check_cscm_settings, check_regions, cscm_weights
+
+_SMALLEST_SUM, _LARGEST_SUM = 1e-30, 1 - 1e-7
+
+
+class CSCMWeighting(nn.Module):
+    """:func:`fulgurite.functional.cscm_weights` during a range of training calls, and all ones outside it.
+
+    Calls in eval mode are not counted. The count is in the state dict.
+
+    Args:
+        start_batch: The first training call that is weighted, counting from 0.
+        stop_batch: The first that no longer is; None for never.
+        fg_threshold: A pixel is foreground if its absolute value is at least this.
+        context_scale: Size ratio of the outer box to the box, and of the box to the inner one.
+        area_sqrt: Divide the counts by the root of their area, not by the area.
+    """
+
+    def __init__(
+        self,
+        *,
+        start_batch: int = 0,
+        stop_batch: int | None = None,
+        fg_threshold: float = 0.1,
+        context_scale: float = 1.8,
+        area_sqrt: bool = True,
+    ) -> None:
+        super().__init__()
+        check_number("start_batch", start_batch, at_least=0)
+        if stop_batch is not None:
+            check_number("stop_batch", stop_batch, at_least=start_batch)
+        check_cscm_settings(fg_threshold, context_scale)
+        self.start_batch, self.stop_batch = start_batch, stop_batch
+        self.fg_threshold, self.context_scale, self.area_sqrt = fg_threshold, context_scale, area_sqrt
+        self.batches_seen = 0  # not a buffer: reading one would wait for the GPU
+
+    @property
+    def active(self) -> bool:
+        """Whether the next call reads the maps. If not, the caller need not make them."""
+        return self.start_batch <= self.batches_seen and (
+            self.stop_batch is None or self.batches_seen < self.stop_batch
+        )
+
+    def forward(
+        self,
+        maps: Tensor | None,
+        labels: Tensor,
+        predictions: Tensor,
+        rois: Tensor,
+        image_sizes: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the weights, the positive and the negative labels. ``maps`` may be None unless ``active``."""
+        if not self.active:
+            check_regions(labels, rois)
+            positives = labels.detach().to(torch.float32, copy=True)
+            results = (
+                positives.new_ones(rois.shape[0], labels.shape[1]),
+                positives,
+                torch.zeros_like(positives),
+            )
+        elif maps is None:
+            raise ValueError(
+                f"maps is None at call {self.batches_seen}. Skip them only while .active is false."
+            )
+        else:
+            results = cscm_weights(
+                maps,
+                labels,
+                predictions,
+                rois,
+                image_sizes=image_sizes,
+                fg_threshold=self.fg_threshold,
+                context_scale=self.context_scale,
+                area_sqrt=self.area_sqrt,
+            )
+        self.batches_seen += self.training
+        return results
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.batches_seen)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.batches_seen = int(state)
+
+
+class CSCMLoss(nn.Module):
+    """Binary cross-entropy of each image's weighted sums of region scores.
+
+    Boxes of positive weight must add up to the positive labels, and those of negative weight to the
+    negative labels. With weights of 1 this is WSDDN's plain loss.
+    """
+
+    def forward(
+        self,
+        scores: Tensor,
+        weights: Tensor,
+        positive_labels: Tensor,
+        negative_labels: Tensor,
+        image_index: Tensor,
+    ) -> Tensor:
+        """Sum over classes and average over images.
+
+        Args:
+            scores: Each box's share of each class's probability, ``[R, C]``.
+            weights: ``[R, C]``, within −1 and 1.
+            positive_labels: ``[B, C]``.
+            negative_labels: ``[B, C]``.
+            image_index: Each box's image, ``[R]``; the first column of the rois will do.
+        """
+        check_floats("scores", scores, ("R", "C"))
+        check_tensor("positive_labels", positive_labels)
+        images = positive_labels.shape[0] if positive_labels.dim() else 1
+        check_shape("weights", weights, scores.shape, "scores", scores)
+        check_shape("positive_labels", positive_labels, (images, scores.shape[1]), "scores", scores)
+        check_shape("negative_labels", negative_labels, (images, scores.shape[1]), "scores", scores)
+        check_shape("image_index", image_index, scores.shape[:1], "scores", scores)
+        owns = torch.arange(images, device=scores.device)[:, None] == image_index
+        require(owns.any(0), "image_index must name a row of the labels")
+
+        dtype = working_dtype(scores)
+        shares = scores.to(dtype) * torch.stack([weights, -weights]).relu().to(dtype)
+        with torch.autocast(scores.device.type, enabled=False):
+            sums = owns.to(dtype) @ shares  # unlike index_add, the same bits each run
+        # Rounding can push a sum past 1. Only the value is clamped, so that the gradient lives on.
+        sums = sums.detach().clamp(_SMALLEST_SUM, _LARGEST_SUM) + (sums - sums.detach())
+        wanted = torch.stack([positive_labels.to(dtype), negative_labels.to(dtype)])
+        return -(wanted * sums.log() + (1 - wanted) * (-sums).log1p()).sum() / max(images, 1)

@@ -1,0 +1,39 @@
+"""Let a loss that is bound by memory write its gradient during the forward pass.
+
+The inputs are then read once instead of twice. The backward pass hands that gradient over, after a
+kernel that touches it only if the incoming gradient is not 1.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backend import on_its_device
+
+
+def wants_early_gradient(needed: bool, dtype: torch.dtype, reduction: str) -> bool:
+    """Say whether to make the gradient now. In float16 it would underflow before a loss scale reached it."""
+    return (
+        needed
+        and reduction != "none"
+        and dtype != torch.float16
+        and torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+    )
+
+
+def take_early_gradient(ctx: Any, upstream: Tensor) -> Tensor | None:
+    """Give ``ctx.gradient`` times ``upstream``, once: its receiver owns it and may change it."""
+    gradient = ctx.gradient
+    if gradient is not None:
+        ctx.gradient = None
+        _rescale(gradient, upstream)
+    return gradient
+
+
+@on_its_device
+def _rescale(gradient: Tensor, upstream: Tensor) -> None:
+    from ..kernels.rescale import rescale
+
+    rescale(gradient, upstream)

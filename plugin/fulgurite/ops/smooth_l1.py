@@ -1,0 +1,189 @@
+"""The smooth L1 loss, with element weights."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .backend import launcher, use_triton, working_dtype
+from .checks import check_choice, check_device, check_floats, check_number, check_tensor
+from .early_gradient import take_early_gradient, wants_early_gradient
+from .reduction import REDUCTIONS
+
+
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, *, beta: float = 1.0, weight: Tensor | None = None, reduction: str = "mean"
+) -> Tensor:
+    """Cost an error d as d² / (2·beta) below ``beta``, and as |d| − beta / 2 from there on.
+
+    Args:
+        input: Any shape.
+        target: The same shape, apart from dimensions of size 1; it is never broadcast. Its dtype may
+            differ from the input's only under autocast. It gets a gradient too.
+        beta: Where the square gives way to the line; 0 gives the L1 loss.
+        weight: Multiplies each element's loss, and broadcasts to the input. It gets no gradient.
+        reduction: ``"mean"`` over all elements (0 if there are none), ``"sum"`` or ``"none"``.
+
+    Returns:
+        A float32 scalar, or the input's shape; float64 for float64 inputs.
+    """
+    _check_pair(input, target)
+    check_smooth_l1_settings(beta, reduction)
+    if target.shape != input.shape:
+        target = target.reshape(input.shape)
+    if weight is not None:
+        _check_weight(weight, input)
+        weight = weight.detach()
+    if not use_triton(input, target):
+        return _plain(input, target, weight, beta, reduction)
+
+    weight_run = 1
+    if weight is not None:
+        weight, weight_run = _repeating(weight, input.shape)
+    dtype = torch.promote_types(input.dtype, target.dtype) if target.requires_grad else input.dtype
+    early = wants_early_gradient(input.requires_grad or target.requires_grad, dtype, reduction)
+    return _FusedSmoothL1.apply(
+        input.contiguous(), target.contiguous(), weight, weight_run, float(beta), reduction, dtype, early
+    )
+
+
+def check_smooth_l1_settings(beta: float, reduction: str) -> None:
+    check_number("beta", beta, at_least=0)
+    check_choice("reduction", reduction, REDUCTIONS)
+
+
+def _check_pair(input: Tensor, target: Tensor) -> None:
+    check_floats("input", input)
+    check_floats("target", target)
+    check_device("input", input, "target", target)
+    if input.dtype != target.dtype and not torch.is_autocast_enabled(input.device.type):
+        raise TypeError(
+            f"input and target must have one dtype outside autocast, got {input.dtype} and {target.dtype}. "
+            "Convert both with .float()."
+        )
+    if input.shape != target.shape and input.squeeze().shape != target.squeeze().shape:
+        raise ValueError(
+            f"input and target must have one shape, apart from dimensions of size 1; got {list(input.shape)} "
+            f"and {list(target.shape)}. They are never broadcast: use expand_as if you mean that."
+        )
+
+
+def _check_weight(weight: Tensor, input: Tensor) -> None:
+    check_tensor("weight", weight)
+    check_device("weight", weight, "input", input)
+    if weight.is_complex():
+        raise TypeError(f"weight must be real, got {weight.dtype}.")
+    sides = zip(reversed(weight.shape), reversed(input.shape), strict=False)
+    if weight.dim() > input.dim() or any(own != 1 and own != wanted for own, wanted in sides):
+        raise ValueError(
+            f"weight of shape {list(weight.shape)} does not broadcast to the input's {list(input.shape)}. "
+            "For one weight a row, pass weight[:, None]."
+        )
+
+
+def _repeating(weight: Tensor, shape: torch.Size) -> tuple[Tensor, int]:
+    """Expand the weight only between its own axes. Also give how many elements in a row share a value."""
+    weight = weight.reshape((1,) * (len(shape) - weight.dim()) + weight.shape)
+    own = [axis for axis, side in enumerate(weight.shape) if side != 1]
+    first, stop = (own[0], own[-1] + 1) if own else (0, 0)
+    expanded = [side if first <= axis < stop else 1 for axis, side in enumerate(shape)]
+    return weight.expand(expanded).contiguous(), math.prod(shape[stop:])
+
+
+def _plain(input: Tensor, target: Tensor, weight: Tensor | None, beta: float, reduction: str) -> Tensor:
+    dtype = working_dtype(input, target)
+    losses = F.smooth_l1_loss(input.to(dtype), target.to(dtype), reduction="none", beta=beta)
+    if weight is not None:
+        losses = losses * weight.to(dtype)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / max(losses.numel(), 1)
+
+
+def _blank_forward(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, reduction, dtype, early = rest
+    loss = input.new_empty(input.shape if reduction == "none" else (), dtype=torch.float32)
+    return loss, input.new_empty(input.shape if early else 0, dtype=dtype)
+
+
+@launcher("smooth_l1_forward", _blank_forward)
+def _forward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    weight_run: int,
+    beta: float,
+    reduction: str,
+    dtype: torch.dtype,
+    early: bool,
+) -> tuple[Tensor, Tensor]:
+    from ..kernels.smooth_l1 import blocks, smooth_l1
+
+    losses = input.new_empty(
+        input.shape if reduction == "none" else blocks(input.numel()), dtype=torch.float32
+    )
+    gradient = input.new_empty(input.shape if early else 0, dtype=dtype)
+    smooth_l1(
+        input,
+        target,
+        weight,
+        weight_run,
+        beta,
+        reduction,
+        losses=losses,
+        gradient=gradient if early else None,
+    )
+    return losses if reduction == "none" else losses.sum(), gradient
+
+
+@launcher("smooth_l1_backward", lambda input, *rest: input.new_empty(input.shape, dtype=rest[-1]))
+def _backward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    upstream: Tensor,
+    weight_run: int,
+    beta: float,
+    reduction: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    from ..kernels.smooth_l1 import smooth_l1
+
+    gradient = input.new_empty(input.shape, dtype=dtype)
+    smooth_l1(
+        input, target, weight, weight_run, beta, reduction, gradient=gradient, upstream=upstream.contiguous()
+    )
+    return gradient
+
+
+class _FusedSmoothL1(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        weight_run: int,
+        beta: float,
+        reduction: str,
+        dtype: torch.dtype,
+        early: bool,
+    ) -> Tensor:
+        loss, gradient = _forward(input, target, weight, weight_run, beta, reduction, dtype, early)
+        ctx.save_for_backward(input, target, weight)
+        ctx.settings = weight_run, beta, reduction, dtype
+        ctx.gradient = gradient if early else None
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        input, target, weight = ctx.saved_tensors
+        gradient = take_early_gradient(ctx, upstream)
+        if gradient is None:
+            gradient = _backward(input, target, weight, upstream, *ctx.settings)
+        for_input, for_target = ctx.needs_input_grad[:2]
+        return gradient if for_input else None, -gradient if for_target else None, *[None] * 6

@@ -1,0 +1,150 @@
+"""The one-vs-all hinge loss of a linear support vector machine."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .backend import launcher, use_triton, working_dtype
+from .checks import check_choice, check_floats, check_number, checked_labels
+from .early_gradient import take_early_gradient, wants_early_gradient
+from .reduction import REDUCTIONS
+
+
+def svm_loss(
+    scores: Tensor,
+    labels: Tensor,
+    *,
+    margin: float = 1.0,
+    coefficient: float = 1.0,
+    squared: bool = True,
+    negative_label: str = "ignore",
+    reduction: str = "mean",
+) -> Tensor:
+    """Push the label's score above ``margin``, and every other score below ``-margin``.
+
+    With y = 1 at the label and −1 elsewhere, a row costs coefficient · Σ max(0, margin − y·x)^p.
+    Unlike torch's ``multi_margin_loss``, each class is judged alone, not against the label's score.
+
+    Args:
+        scores: ``[B, C]``.
+        labels: ``[B]``.
+        margin: How far each score must be from 0. Exactly there, the gradient is 0.
+        coefficient: Multiplies the loss.
+        squared: p is 2 if true, else 1.
+        negative_label: ``"ignore"`` leaves such a row out; ``"background"`` keeps it with y = −1 everywhere.
+        reduction: ``"mean"`` over the rows kept, ``"sum"`` or ``"none"``.
+
+    Returns:
+        A float32 scalar, or ``[B]``; float64 for float64 scores.
+    """
+    check_floats("scores", scores, ("B", "C"))
+    check_svm_settings(margin, coefficient, squared, negative_label, reduction)
+    labels = checked_labels(labels, "scores", scores, scores.shape[1])
+    background = negative_label == "background"
+    divisor = None
+    if reduction == "mean":
+        divisor = labels.new_full((), labels.shape[0]) if background else (labels >= 0).sum()
+    if use_triton(scores):
+        early = wants_early_gradient(scores.requires_grad, scores.dtype, reduction)
+        settings = float(margin), float(coefficient), bool(squared), background
+        return _FusedHinge.apply(scores, labels, divisor, *settings, reduction != "none", early)
+
+    x = scores.to(working_dtype(scores))
+    is_target = torch.arange(x.shape[1], device=x.device) == labels[:, None]
+    shortfall = (margin - torch.where(is_target, x, -x)).relu()
+    if not background:
+        shortfall = shortfall.where(labels[:, None] >= 0, 0)
+    losses = coefficient * (shortfall.square() if squared else shortfall).sum(1)
+    if reduction == "none":
+        return losses
+    return losses.sum() if divisor is None else losses.sum() / divisor.clamp_min(1)
+
+
+def check_svm_settings(
+    margin: float, coefficient: float, squared: bool, negative_label: str, reduction: str
+) -> None:
+    check_number("margin", margin, at_least=0)
+    check_number("coefficient", coefficient, at_least=0)
+    if squared not in (True, False):
+        raise TypeError(f"squared must be True or False, got {squared!r}.")
+    check_choice("negative_label", negative_label, ("ignore", "background"))
+    check_choice("reduction", reduction, REDUCTIONS)
+
+
+def _blank_forward(scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, reduce, early = rest
+    loss = scores.new_empty(() if reduce else scores.shape[:1], dtype=torch.float32)
+    return loss, scores.new_empty(scores.shape if early else 0)
+
+
+@launcher("svm_forward", _blank_forward)
+def _forward(
+    scores: Tensor,
+    labels: Tensor,
+    divisor: Tensor | None,
+    margin: float,
+    coefficient: float,
+    squared: bool,
+    background: bool,
+    reduce: bool,
+    early: bool,
+) -> tuple[Tensor, Tensor]:
+    from ..kernels.svm import hinge, sums_a_row
+
+    sums = scores.new_empty(scores.shape[0], sums_a_row(scores.shape[1]), dtype=torch.float32)
+    gradient = scores.new_empty(scores.shape if early else 0)
+    settings = margin, coefficient, squared, background
+    hinge(scores, labels, settings, divisor=divisor, sums=sums, gradient=gradient if early else None)
+    return sums.sum() if reduce else sums.sum(1), gradient
+
+
+@launcher("svm_backward", lambda scores, *_: scores.new_empty(scores.shape))
+def _backward(
+    scores: Tensor,
+    labels: Tensor,
+    divisor: Tensor | None,
+    upstream: Tensor,
+    margin: float,
+    coefficient: float,
+    squared: bool,
+    background: bool,
+) -> Tensor:
+    from ..kernels.svm import hinge
+
+    gradient, settings = scores.new_empty(scores.shape), (margin, coefficient, squared, background)
+    hinge(scores, labels, settings, divisor=divisor, gradient=gradient, upstream=upstream)
+    return gradient
+
+
+class _FusedHinge(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        scores: Tensor,
+        labels: Tensor,
+        divisor: Tensor | None,
+        margin: float,
+        coefficient: float,
+        squared: bool,
+        background: bool,
+        reduce: bool,
+        early: bool,
+    ) -> Tensor:
+        ctx.settings = margin, coefficient, squared, background
+        loss, gradient = _forward(
+            scores, labels, divisor, margin, coefficient, squared, background, reduce, early
+        )
+        ctx.save_for_backward(scores, labels, divisor)
+        ctx.gradient = gradient if early else None
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        scores, labels, divisor = ctx.saved_tensors
+        gradient = take_early_gradient(ctx, upstream)
+        if gradient is None:
+            gradient = _backward(scores, labels, divisor, upstream, *ctx.settings)
+        return gradient, *[None] * 8

@@ -1,0 +1,79 @@
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from fulgurite import CSCMLoss, CSCMWeighting
+from fulgurite.functional import cscm_weights
+
+from ..ops.references import random_regions
+
+
+def test_the_schedule_counts_training_calls_and_survives_a_checkpoint():
+    maps, *rest = random_regions(2, 3, (21, 30), 40)
+    weighted = cscm_weights(maps, *rest, area_sqrt=False)
+    ones = torch.ones(40, 3), *weighted[1:]
+    assert not torch.equal(weighted[0], ones[0])
+    saved = None
+    for active in (False, True, True, False):
+        weighting = CSCMWeighting(start_batch=1, stop_batch=3, area_sqrt=False)
+        if saved:
+            weighting.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
+        for training in (False, True):
+            assert weighting.active == active
+            assert_close(
+                weighting.train(training)(maps if active else None, *rest), weighted if active else ones
+            )
+        torch.save(weighting.state_dict(), saved := io.BytesIO())
+
+
+def test_schedule_mistakes_are_named():
+    with pytest.raises(ValueError, match="stop_batch must be at least 5"):
+        CSCMWeighting(start_batch=5, stop_batch=2)
+    with pytest.raises(ValueError, match="maps is None"):
+        CSCMWeighting()(None, *random_regions(1, 1, (5, 5), 2)[1:])
+
+
+def test_the_loss_matches_its_formula():
+    scores, weights = torch.rand(11, 3).double().div(11).requires_grad_(), torch.rand(11, 3).double() * 2 - 1
+    positives, negatives, index = (
+        torch.rand(2, 3).round().double(),
+        torch.zeros(2, 3).double(),
+        torch.arange(11) % 2,
+    )
+    weights[:2] = weights[:2].abs()
+    expected = sum(
+        F.binary_cross_entropy(
+            (scores * (sign * weights).relu())[index == image].sum(0), labels[image], reduction="sum"
+        )
+        for image in range(2)
+        for sign, labels in ((1, positives), (-1, negatives))
+    )
+    loss = CSCMLoss()(scores, weights, positives, negatives, index.float())
+    assert_close(loss, expected / 2)
+    assert_close(torch.autograd.grad(loss, scores), torch.autograd.grad(expected / 2, scores))
+
+
+def test_weights_of_one_give_the_plain_loss():
+    scores, labels = torch.rand(6, 3) / 6, torch.tensor([[1.0, 0, 1]])
+    loss = CSCMLoss()(scores, torch.ones(6, 3), labels, labels * 0, torch.zeros(6, dtype=torch.int64))
+    assert_close(loss, F.binary_cross_entropy(scores.sum(0), labels[0], reduction="sum"))
+
+
+@pytest.mark.parametrize(("score", "label", "direction"), [(0.5000001, 0, 1), (1e-20, 1, -1), (0, 1, -1)])
+def test_sums_at_either_end_keep_their_gradient(score, label, direction):
+    scores, labels = torch.full((2, 1), float(score), requires_grad=True), torch.tensor([[label], [1]])
+    loss = CSCMLoss()(scores, torch.ones(2, 1), labels, labels * 0, torch.zeros(2))  # image 1 has no boxes
+    loss.backward()
+    assert loss.isfinite() and scores.grad.isfinite().all()
+    assert (direction * scores.grad > 1e6).all()
+
+
+def test_loss_mistakes_are_named():
+    scores, labels = torch.rand(4, 3), torch.ones(2, 3)
+    with pytest.raises(ValueError, match=r"weights must have shape \[4, 3\]"):
+        CSCMLoss()(scores, scores.T, labels, labels, torch.zeros(4))
+    with pytest.raises(ValueError, match="image_index must name a row"):
+        CSCMLoss()(scores, scores, labels, labels, torch.arange(4))
