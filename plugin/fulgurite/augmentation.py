@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from .ops import annotations
 from .ops.annotations import Annotations
-from .ops.augment import augment, augment_packed, canvas_size, check_dtype, check_images
-from .ops.augment_params import COLOR_START, AugmentParams, unpack
+from .ops.augment import augment, augment_packed, check_images, check_output_settings
+from .ops.augment_params import COLOR_START, AugmentParams, PackedParams
 from .ops.backend import working_dtype
-from .ops.checks import check_number
+from .ops.canvas import canvas_size
+from .ops.checks import check_number, checked_numbers, checked_pair, checked_range
 from .ops.constants import device_constants
 from .ops.elastic import elastic_field
+from .ops.random_boxes import random_boxes
 from .seeding import seeded_generator
 
 _LARGEST_RADIUS = 10_000
@@ -23,9 +25,9 @@ _LARGEST_RADIUS = 10_000
 class Augment(nn.Module):
     """Random colour, affine, elastic and flip distortion with a draw for each image, then normalisation.
 
-    Every distortion is off until asked for. In eval mode the images are only centred on the canvas
-    and normalised. The module has no parameters or buffers, so it adds nothing to a checkpoint and
-    ``.half()`` leaves it exact.
+    Every distortion is off until asked for. In eval mode the images are only centred on the canvas,
+    or resized to it, and normalised. The module has no parameters or buffers, so it adds nothing to
+    a checkpoint and ``.half()`` leaves it exact.
 
     Args:
         size: Height and width of the output; the images are padded or cropped to it.
@@ -42,6 +44,14 @@ class Augment(nn.Module):
         std: Divides the result: one number, or one a channel.
         dtype: Of the result; float32 for uint8 images and otherwise theirs by default.
         seed: Gives the module a stream of its own, different on each rank. None uses torch's.
+        resize: Stretch the whole image over ``size``, instead of padding or cropping it.
+        crop_area: Least and most share of the image in a random resized crop. Implies ``resize``.
+        crop_aspect: Least and most width over height of that crop.
+        padding: What lies beyond the image: ``"zeros"``, ``"edge"`` or ``"reflect"``.
+        erase: Probability of setting a random box of the output to 0, which is the ``mean`` colour.
+        erase_area: Least and most share of the output in that box.
+        erase_aspect: Least and most width over height of that box.
+        probability: That an image is distorted at all; the others are treated as in eval mode.
     """
 
     def __init__(
@@ -61,44 +71,69 @@ class Augment(nn.Module):
         std: float | Sequence[float] | None = None,
         dtype: torch.dtype | None = None,
         seed: int | None = None,
+        resize: bool = False,
+        crop_area: Sequence[float] | None = None,
+        crop_aspect: Sequence[float] = (3 / 4, 4 / 3),
+        padding: str = "zeros",
+        erase: float = 0,
+        erase_area: Sequence[float] = (0.02, 0.33),
+        erase_aspect: Sequence[float] = (0.3, 3.3),
+        probability: float = 1,
     ) -> None:
         super().__init__()
         check_number("degrees", degrees, at_least=0)
-        check_number("flip", flip, at_least=0, at_most=1)
+        for name, chance in (("flip", flip), ("erase", erase), ("probability", probability)):
+            check_number(name, chance, at_least=0, at_most=1)
         check_number("color_offset", color_offset, at_least=0)
         check_number("color_gain", color_gain, at_least=0)
         check_number("elastic_amplitude", elastic_amplitude, at_least=0)
         check_number("elastic_radius", elastic_radius, above=0, at_most=_LARGEST_RADIUS)
-        check_dtype(dtype)
+        check_output_settings(dtype, padding)
         self.size = None if size is None else canvas_size(size, ())
         self.degrees = degrees
-        self.max_shift = _pair("max_shift", max_shift, at_least=0)
-        self.max_zoom = _pair("max_zoom", max_zoom, at_least=1)
+        self.max_shift = checked_pair("max_shift", max_shift, at_least=0)
+        self.max_zoom = checked_pair("max_zoom", max_zoom, at_least=1)
         self.flip = flip
         self.color_offset = color_offset
         self.color_gain = color_gain
-        self.color_ramp = _pair("color_ramp", color_ramp, at_least=0)
+        self.color_ramp = checked_pair("color_ramp", color_ramp, at_least=0)
         self.elastic_amplitude = elastic_amplitude
         self.elastic_radius = elastic_radius
-        self.mean = None if mean is None else _numbers("mean", mean)
-        self.std = None if std is None else _numbers("std", std, above=0)
+        self.mean = None if mean is None else checked_numbers("mean", mean)
+        self.std = None if std is None else checked_numbers("std", std, above=0)
         self.dtype = dtype
         self.seed = seed
+        self.resize = resize or crop_area is not None
+        self.crop_area = None if crop_area is None else checked_range("crop_area", crop_area, at_most=1)
+        self.crop_aspect = checked_range("crop_aspect", crop_aspect)
+        self.padding = padding
+        self.erase = erase
+        self.erase_area = checked_range("erase_area", erase_area, at_most=1)
+        self.erase_aspect = checked_range("erase_aspect", erase_aspect)
+        self.probability = probability
         self._draws = 0
 
     def sample(self, images: Tensor, *, generator: torch.Generator | None = None) -> AugmentParams:
         """Draw for ``[N, C, H, W]`` images, without reading them. In eval mode the draws change nothing."""
         check_images(images)
-        return unpack(*self._draw(images, canvas_size(self.size, images.shape[2:]), generator))
+        return self._draw(images, canvas_size(self.size, images.shape[2:]), generator).unpack()
 
     def forward(self, images: Tensor, params: AugmentParams | None = None) -> Tensor:
         """Apply ``params``, or fresh draws, to ``[N, C, H, W]`` images; uint8 is read as value / 255."""
         if params is not None:
-            return augment(images, params, size=self.size, mean=self.mean, std=self.std, dtype=self.dtype)
+            return augment(
+                images,
+                params,
+                size=self.size,
+                mean=self.mean,
+                std=self.std,
+                dtype=self.dtype,
+                padding=self.padding,
+            )
         check_images(images)
         size = self.size or (images.shape[2], images.shape[3])
-        table, displacement = self._draw(images, size, None)
-        return augment_packed(images, table, displacement, size, self.mean, self.std, self.dtype)
+        draws = self._draw(images, size, None)
+        return augment_packed(images, draws, size, self.mean, self.std, self.dtype, self.padding)
 
     def move_points(
         self, points: Annotations, params: AugmentParams, image_size: Sequence[int]
@@ -119,40 +154,58 @@ class Augment(nn.Module):
         Each result bounds the moved outline and is clipped to the canvas. No box is dropped: one that
         leaves the canvas comes back with no area.
         """
-        return annotations.move_boxes(boxes, params, *self._sizes(image_size))
+        return annotations.move_boxes(boxes, params, *self._sizes(image_size), self.padding)
 
     def move_masks(self, masks: Annotations, params: AugmentParams) -> Annotations:
-        """Move ``[N, ..., H, W]`` masks, or a list of each image's: nearest pixel, 0 outside, same dtype."""
+        """Move ``[N, ..., H, W]`` masks, or a list of each image's: nearest pixel, same dtype and padding."""
         first = masks if isinstance(masks, Tensor) else next(iter(masks), None)
         shape = first.shape[-2:] if isinstance(first, Tensor) and first.dim() > 1 else (1, 1)
-        return annotations.move_masks(masks, params, canvas_size(self.size, shape))
+        return annotations.move_masks(masks, params, canvas_size(self.size, shape), self.padding)
 
     def _sizes(self, image_size: Sequence[int]) -> tuple[tuple[int, int], tuple[int, int]]:
         before = canvas_size(image_size, ())
         return before, self.size or before
 
-    def _draw(
-        self, images: Tensor, size: tuple[int, int], generator: torch.Generator | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Draw the packed table and the elastic field. Launches are the cost here, so there are few."""
-        count, channels = images.shape[:2]
-        device, dtype = images.device, working_dtype(images)
+    def _draw(self, images: Tensor, size: tuple[int, int], generator: torch.Generator | None) -> PackedParams:
+        """Draw everything. Launches are the cost here, so the common distortions take only three."""
         if not self.training:
-            (neutral,) = device_constants(((0, 0, 0, 1, 1, 0) + (0,) * 4 * channels,), dtype, device)
-            return neutral.repeat(count, 1), None
+            return self._neutral(images)
+        count, channels, height, width = images.shape
+        device, dtype = images.device, working_dtype(images)
         if generator is None and self.seed is not None:
             rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
             generator = seeded_generator(device, self.seed, rank, self._draws)
             self._draws += 1
+
+        def uniform(*rows: int) -> Tensor:
+            return torch.rand(*rows, count, dtype=dtype, device=device, generator=generator)
+
         middle, spread = device_constants(self._ranges(channels), dtype, device)
         table = torch.empty(count, middle.shape[0], dtype=dtype, device=device)
         table.normal_(0, math.sqrt(0.5), generator=generator)
         table[:, :COLOR_START].erf_()  # which makes these columns uniform in (-1, 1)
         table = torch.addcmul(middle, spread, table)
-        if not self.elastic_amplitude:
-            return table, None
-        return table, elastic_field(
-            count, size, self.elastic_amplitude, self.elastic_radius, device, generator
+        field = window = erase = None
+        if self.elastic_amplitude:
+            field = elastic_field(count, size, self.elastic_amplitude, self.elastic_radius, device, generator)
+        if self.crop_area:
+            window = random_boxes(uniform(4), (height, width), self.crop_area, self.crop_aspect)
+        elif self.resize:
+            window = self._neutral(images).window
+        if self.erase:
+            erase = random_boxes(uniform(4), size, self.erase_area, self.erase_aspect)
+            erase = erase * (uniform() < self.erase)[:, None]
+        draws = PackedParams(table, field, window, erase)
+        if self.probability < 1:
+            return draws.where(uniform() < self.probability, self._neutral(images))
+        return draws
+
+    def _neutral(self, images: Tensor) -> PackedParams:
+        count, channels, height, width = images.shape
+        rows = (0, 0, 0, 1, 1, 0) + (0,) * 4 * channels, (0, 0, width, height)
+        table, window = device_constants(rows, working_dtype(images), images.device)
+        return PackedParams(
+            table.repeat(count, 1), None, window.repeat(count, 1) if self.resize else None, None
         )
 
     def _ranges(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -170,18 +223,3 @@ class Augment(nn.Module):
         )
         color = (self.color_offset * root, self.color_gain * root, ramp_y * root, ramp_x * root)
         return middle + (0,) * 4 * channels, spread + color * channels
-
-
-def _numbers(name: str, value: float | Sequence[float], **bounds: float) -> tuple[float, ...]:
-    plain = value.tolist() if hasattr(value, "tolist") else value
-    values: list = list(plain) if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
-    for number in values:
-        check_number(name, number, **bounds)
-    return tuple(float(number) for number in values)
-
-
-def _pair(name: str, value: float | Sequence[float], *, at_least: float) -> tuple[float, float]:
-    values = _numbers(name, value, at_least=at_least)
-    if len(values) not in (1, 2):
-        raise ValueError(f"{name} must be one number or an (x, y) pair, got {value!r}.")
-    return values[0], values[-1]

@@ -23,6 +23,7 @@ def launch_everything():
         both_ways(*make_call(name, "cpu"))
     images = torch.zeros(2, 5, 1, 1, dtype=torch.uint8)  # sizes of 1 become constants
     Augment(dtype=torch.bfloat16)(images)
+    Augment(padding="edge")(images)
     one = torch.ones(1, 1, dtype=torch.float16, requires_grad=True)
     functional.combined_margin(one, torch.tensor([0]), slope="unit").backward()
     functional.svm_loss(one, torch.tensor([0]), reduction="sum").backward()

@@ -29,6 +29,14 @@ def _augment(count):
     return call, [torch.rand(count, 3, 11, 7), *draws]
 
 
+def _augment_photo(count):
+    def call(images, *draws):
+        return functional.augment(images, AugmentParams(*draws), size=(9, 12), padding="reflect")
+
+    boxes = torch.rand(2, count, 4) * 3 + torch.tensor([0, 0, 4, 4])
+    return call, [*_augment(count)[1], *boxes]
+
+
 def _combined_margin(count):
     return CombinedMargin(m1=1.1, m2=0.3, m3=0.1), [
         (torch.rand(count, 13) - 0.5).requires_grad_(),
@@ -91,6 +99,7 @@ def _cscm_loss(count):
 
 CALLS = {
     "augment": _augment,
+    "augment-photo": _augment_photo,
     "CombinedMargin": _combined_margin,
     "margin_softmax_loss": _margin_softmax_loss,
     "MarginSoftmaxLoss": _margin_softmax_module,

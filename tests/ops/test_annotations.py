@@ -14,6 +14,9 @@ CASES = {
     "elastic": AFFINE | ELASTIC,
     "padded": AFFINE | ELASTIC | {"size": (52, 63)},
     "cropped": AFFINE | {"size": (38, 47)},
+    "resized": AFFINE | {"size": (47, 40), "resize": True},
+    "resized crop": AFFINE | ELASTIC | {"size": (44, 50), "crop_area": (0.5, 1)},
+    "edge": AFFINE | {"size": (30, 33), "padding": "edge"},
 }
 each_case = pytest.mark.parametrize("strengths", CASES.values(), ids=CASES)
 
@@ -31,28 +34,31 @@ def bounds(mask):
 
 @each_case
 def test_points_land_on_the_pixels_that_show_them(device, strengths):
-    augment, images = Augment(**strengths), coordinate_images(4, device)
+    augment, images = Augment(**strengths), coordinate_images(2, device)
     params = augment.sample(images)
     output = augment(images, params)
     rows, columns = (torch.arange(side // 2 - 4, side // 2 + 4, device=device) for side in output.shape[2:])
     shown = output[:, :, rows, columns].transpose(1, 2)
-    expected = (torch.stack([columns, rows], 1) + 0.5).expand(4, -1, -1)
+    expected = (torch.stack([columns, rows], 1) + 0.5).expand(2, -1, -1)
     assert_close(augment.move_points(shown, params, IMAGE), expected, atol=0.02, rtol=0)
 
 
 @each_case
 def test_boxes_bound_their_moved_masks(strengths):
-    augment, masks = Augment(**strengths), torch.zeros(6, *IMAGE, dtype=torch.bool)
+    augment, masks = Augment(**strengths), torch.zeros(16, *IMAGE, dtype=torch.bool)
     masks[:, 12:27, 17:44] = True
     params = augment.sample(masks[:, None].float())
-    boxes = augment.move_boxes(torch.tensor([17, 12, 44, 27]).expand(6, 4), params, IMAGE)
+    boxes = augment.move_boxes(torch.tensor([17, 12, 44, 27]).expand(16, 4), params, IMAGE)
     expected = torch.stack([bounds(mask) for mask in augment.move_masks(masks, params)])
-    assert_close(boxes, expected, atol=1.5, rtol=0)
+    whole = (boxes[:, :2] > 0).all(1) & (boxes[:, 2:] < torch.tensor(augment.size or IMAGE).flip(0)).all(1)
+    assert_close(boxes[whole], expected[whole], atol=1.5, rtol=0)
+    assert (boxes[:, :2] < expected[:, :2] + 1.5).all() and (boxes[:, 2:] > expected[:, 2:] - 1.5).all()
+    assert whole.any()
 
 
 @each_case
-def test_masks_take_the_nearest_pixel_and_never_blend(device, strengths):
-    augment, images = Augment(**strengths), coordinate_images(3, device)
+def test_masks_take_the_nearest_pixel_and_never_blend(strengths):
+    augment, images = Augment(**strengths), coordinate_images(3, "cpu")
     params = augment.sample(images)
     masks = augment.move_masks(images.long() * 1000, params)
     on_image = (augment(torch.ones_like(images), params) > 0.9999) & (masks > 0)

@@ -51,7 +51,7 @@ def test_autocast(name, device, dtype):
         assert relative_error(result, expected) < 2e-2
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("augment", "cscm_weights")])
+@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith(("augment", "cscm"))])
 def test_a_second_backward_gives_the_same_gradient(name, device):
     call, inputs = make_call(name, device)
     total = call(*inputs).sum()

@@ -1,4 +1,4 @@
-"""Centre, colour, warp, flip, normalise and cast in one gather.
+"""Centre or resize, colour, warp, flip, normalise, erase and cast in one gather.
 
 A program owns one tile of one output image, through all channels, so the read positions are worked
 out once. Each output value costs four cached reads and one write. The colour terms are linear, so
@@ -16,6 +16,26 @@ _COLOR_START = tl.constexpr(6)  # a row of the table is angle, tx, ty, sx, sy, f
 
 
 @triton.jit
+def _clamped(position, side):
+    return tl.minimum(tl.where(position > 0, position, 0.0), side - 1.0)  # NaN becomes 0
+
+
+@triton.jit
+def _on_image(position, window, canvas, image, PADDING: tl.constexpr):
+    """Along one axis: where in the whole image a canvas position lies, and whether it is to be read."""
+    if window is None:
+        position -= (canvas - image) >> 1
+    else:
+        start, end = tl.load(window).to(tl.float32), tl.load(window + 2).to(tl.float32)
+        position = start + (position + 0.5) * tl.div_rn(end - start, canvas.to(tl.float32)) - 0.5
+    inside = (position >= -0.5) & (position < image - 0.5)
+    if PADDING == "reflect":
+        period = tl.maximum(2.0 * (image - 1), 1.0)
+        position = tl.abs(position - period * tl.floor(position / period + 0.5))
+    return _clamped(position, image), inside | (PADDING != "zeros")
+
+
+@triton.jit
 def _taps(position, canvas, image, stride, PADDED: tl.constexpr):
     """Along one axis: the offsets of both neighbours, whether they lie in the image, and the blend."""
     low = position.to(tl.int32)
@@ -27,6 +47,11 @@ def _taps(position, canvas, image, stride, PADDED: tl.constexpr):
     if PADDED:
         has_low, has_high = (low >= 0) & (low < image), (high >= 0) & (high < image)
     return low * stride, high * stride, has_low, has_high, blend
+
+
+@triton.jit
+def _covers(box, pixel):
+    return (pixel + 0.5 >= tl.load(box).to(tl.float32)) & (pixel + 0.5 < tl.load(box + 2).to(tl.float32))
 
 
 @triton.jit
@@ -43,6 +68,8 @@ def _augment(
     output,
     table,
     displacement,
+    window,
+    erase,
     gain,
     bias,
     channels,
@@ -56,6 +83,7 @@ def _augment(
     column_stride,
     CHANNEL_GROUP: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
+    PADDING: tl.constexpr,
     PADDED: tl.constexpr,
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -87,11 +115,24 @@ def _augment(
         displacement += sample * 2 * plane
         u += tl.load(displacement + (row * pitch + column), live, 0).to(tl.float32)
         v += tl.load(displacement + plane + (row * pitch + column), live, 0).to(tl.float32)
-    inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
-    u = tl.where(inside, tl.minimum(u, width - 1.0), 0.0)
-    v = tl.where(inside, tl.minimum(v, height - 1.0), 0.0)
-    left, right, has_left, has_right, across_blend = _taps(u, width, image_width, column_stride, PADDED)
-    top, bottom, has_top, has_bottom, down_blend = _taps(v, height, image_height, row_stride, PADDED)
+    if window is None and PADDING == "zeros":
+        inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
+        u, v = _clamped(u, width), _clamped(v, height)
+        x, y, source_width, source_height = u, v, width, height
+    else:
+        x, inside_x = _on_image(
+            u, None if window is None else window + 4 * sample, width, image_width, PADDING
+        )
+        y, inside_y = _on_image(
+            v, None if window is None else window + 4 * sample + 1, height, image_height, PADDING
+        )
+        inside, source_width, source_height = inside_x & inside_y, image_width, image_height
+    left, right, has_left, has_right, across_blend = _taps(
+        x, source_width, image_width, column_stride, PADDED
+    )
+    top, bottom, has_top, has_bottom, down_blend = _taps(y, source_height, image_height, row_stride, PADDED)
+    if erase is not None:
+        erased = _covers(erase + 4 * sample, out_column) & _covers(erase + 4 * sample + 1, row)
 
     images += sample * image_stride
     output += sample * channels * plane
@@ -115,30 +156,30 @@ def _augment(
             value = tl.where(inside, value, 0.0)
             if gain is not None:
                 value = value * tl.load(gain + channel) + tl.load(bias + channel)
+            if erase is not None:
+                value = tl.where(erased, 0.0, value)
             place = pixel * channels + channel if CHANNELS_LAST else channel * plane + pixel
             tl.store(output + place, value, live)
 
 
-def augment(
-    images: Tensor,
-    output: Tensor,
-    table: Tensor,
-    displacement: Tensor | None,
-    gain: Tensor | None,
-    bias: Tensor | None,
-) -> None:
-    """Fill ``output``, which is contiguous or channels-last. Only ``images`` may have any strides."""
+def augment(images: Tensor, output: Tensor, settings: tuple[Tensor | None, ...], padding: str) -> None:
+    """Fill ``output``, which is contiguous or channels-last.
+
+    Args:
+        images: ``[N, C, h, w]`` with any strides.
+        output: ``[N, C, H, W]``.
+        settings: The table, displacement, window, erase box, gain and bias: contiguous, or None.
+        padding: ``"zeros"``, ``"edge"`` or ``"reflect"``.
+    """
     count, channels, height, width = output.shape
-    image_height, image_width = images.shape[2:]
+    _, _, image_height, image_width = images.shape
     strides = images.stride()
     span = max(height, image_height) * strides[2] + max(width, image_width) * strides[3]
+    on_zero_canvas = padding == "zeros" and settings[2] is None
     _augment[(count * ceil_div(height, TILE_ROWS) * ceil_div(width, TILE_COLUMNS),)](
         images,
         output,
-        table,
-        displacement,
-        gain,
-        bias,
+        *settings,
         channels,
         image_height,
         image_width,
@@ -147,7 +188,8 @@ def augment(
         *strides,
         CHANNEL_GROUP=channels if channels <= 4 else 1,
         CHANNELS_LAST=not output.is_contiguous(),
-        PADDED=height > image_height or width > image_width,
+        PADDING=padding,
+        PADDED=on_zero_canvas and (height > image_height or width > image_width),
         WIDE=max(span, channels * height * width) >= 2**31,
         ROWS=TILE_ROWS,
         COLUMNS=TILE_COLUMNS,

@@ -5,14 +5,15 @@ Coordinates are continuous and 0-based: the centre of the first pixel is (0.5, 0
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .augment import centre_on_canvas, pick_pixels, read_positions
 from .augment_params import AugmentParams, check_params
+from .canvas import plan_reads, reads_whole_image
 from .checks import check_tensor
 
 Annotations = Tensor | Sequence[Tensor]
@@ -27,17 +28,19 @@ def move_points(points: Annotations, params: AugmentParams, image_size: Pair, si
     return _move_rows("points", 2, _points, points, params, image_size, size)
 
 
-def move_boxes(boxes: Annotations, params: AugmentParams, image_size: Pair, size: Pair) -> Annotations:
+def move_boxes(
+    boxes: Annotations, params: AugmentParams, image_size: Pair, size: Pair, padding: str
+) -> Annotations:
     """Move ``[N, ..., 4+]`` boxes, or a list of each image's. Columns after the corners are kept."""
-    return _move_rows("boxes", 4, _boxes, boxes, params, image_size, size)
+    return _move_rows("boxes", 4, partial(_boxes, padding=padding), boxes, params, image_size, size)
 
 
-def move_masks(masks: Annotations, params: AugmentParams, size: Pair) -> Annotations:
+def move_masks(masks: Annotations, params: AugmentParams, size: Pair, padding: str) -> Annotations:
     """Move ``[N, ..., H, W]`` masks, or a list of each image's, without blending their values."""
     if not isinstance(masks, Tensor):
         _check_list("masks", masks, params)
-        return [_masks(mask[None], _one_draw(params, i), size)[0] for i, mask in enumerate(masks)]
-    return _masks(masks, params, size)
+        return [_masks(mask[None], _one_draw(params, i), size, padding)[0] for i, mask in enumerate(masks)]
+    return _masks(masks, params, size, padding)
 
 
 def _check_list(name: str, items: Sequence[Tensor], params: AugmentParams) -> None:
@@ -98,16 +101,28 @@ def _with_coordinates(item: Tensor, moved: Tensor) -> Tensor:
     return torch.cat([moved.reshape(*item.shape[:-1], columns), item[..., columns:].float()], -1)
 
 
+def _on_canvas(
+    x: Tensor, y: Tensor, params: AugmentParams, image_size: Pair, size: Pair
+) -> tuple[Tensor, Tensor]:
+    """Take positions in the image, each ``[N, K]``, to the canvas."""
+    if params.window is None:
+        return x + (size[1] - image_size[1]) // 2, y + (size[0] - image_size[0]) // 2
+    x1, y1, x2, y2 = params.window.float()[..., None].unbind(1)
+    return (x - x1) * (size[1] / (x2 - x1)), (y - y1) * (size[0] / (y2 - y1))
+
+
 def _points(points: Tensor, params: AugmentParams, image_size: Pair, size: Pair) -> Tensor:
-    top, left = (size[0] - image_size[0]) // 2, (size[1] - image_size[1]) // 2
-    return torch.stack(_landing(points[..., 0] + left, points[..., 1] + top, params, size), -1)
+    x, y = _on_canvas(points[..., 0], points[..., 1], params, image_size, size)
+    return torch.stack(_landing(x, y, params, size), -1)
 
 
-def _boxes(boxes: Tensor, params: AugmentParams, image_size: Pair, size: Pair) -> Tensor:
-    """Bound the moved outline of each box's part on the canvas. A box with no such part gets no area."""
+def _boxes(boxes: Tensor, params: AugmentParams, image_size: Pair, size: Pair, *, padding: str) -> Tensor:
+    """Bound the moved outline of each box's readable part. A box with no such part gets no area."""
     height, width = size
-    x1, x2 = (boxes[..., 0::2, None] + (width - image_size[1]) // 2).clamp(0, width).unbind(2)
-    y1, y2 = (boxes[..., 1::2, None] + (height - image_size[0]) // 2).clamp(0, height).unbind(2)
+    x, y = _on_canvas(boxes[..., 0::2].flatten(1), boxes[..., 1::2].flatten(1), params, image_size, size)
+    if not reads_whole_image(params, padding):
+        x, y = x.clamp(0, width), y.clamp(0, height)
+    x1, x2, y1, y2 = x[:, 0::2, None], x[:, 1::2, None], y[:, 0::2, None], y[:, 1::2, None]
     steps = torch.linspace(0, 1, 2 if params.displacement is None else _POINTS_AN_EDGE, device=boxes.device)
     along_x, along_y = x1.lerp(x2, steps), y1.lerp(y2, steps)
     x = torch.cat([along_x, along_x, x1.expand_as(along_y), x2.expand_as(along_y)], 2)
@@ -145,7 +160,7 @@ def _landing(x: Tensor, y: Tensor, params: AugmentParams, size: Pair) -> tuple[T
     return torch.where(params.flip[:, None] > 0, width - out_x, out_x), out_y
 
 
-def _masks(masks: Tensor, params: AugmentParams, size: Pair) -> Tensor:
+def _masks(masks: Tensor, params: AugmentParams, size: Pair, padding: str) -> Tensor:
     count = len(params.angle)
     if masks.dim() < 3 or len(masks) != count:
         raise ValueError(
@@ -155,6 +170,6 @@ def _masks(masks: Tensor, params: AugmentParams, size: Pair) -> Tensor:
     planes = masks.detach().reshape(count, masks.shape[1:-2].numel(), *masks.shape[-2:])
     if not planes.numel():
         return masks.new_zeros(*masks.shape[:-2], *size)
-    u, v, inside = read_positions(params, size, torch.float32)
-    moved = pick_pixels(centre_on_canvas(planes, size), (v + 0.5).long(), (u + 0.5).long())
-    return moved.masked_fill(~inside[:, None], 0).view(*masks.shape[:-2], *size)
+    reads = plan_reads(planes, params, size, padding, torch.float32)
+    moved = reads.pick((reads.y + 0.5).long(), (reads.x + 0.5).long())
+    return moved.masked_fill(~reads.inside[:, None], 0).view(*masks.shape[:-2], *size)

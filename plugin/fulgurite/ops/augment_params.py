@@ -1,6 +1,7 @@
-"""What one batch's augmentation does, and the packed table in which the kernel reads it."""
+"""What one batch's augmentation does, and the packed form in which the kernel reads it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ class AugmentParams:
         flip: Whether to mirror the columns, ``[N]``.
         color: Offset, gain, ramp along the rows and ramp along the columns, ``[N, C, 4]``.
         displacement: Pixels added to each read position, ``[N, 2, H, W]``, or None.
+        window: The box x1, y1, x2, y2 of the image that is stretched over the canvas, ``[N, 4]``.
+            With None the image is centred on the canvas at its own size.
+        erase: A box x1, y1, x2, y2 of the output to set to 0, ``[N, 4]``, or None.
     """
 
     angle: Tensor
@@ -29,6 +33,44 @@ class AugmentParams:
     flip: Tensor
     color: Tensor
     displacement: Tensor | None = None
+    window: Tensor | None = None
+    erase: Tensor | None = None
+
+
+class PackedParams(NamedTuple):
+    """Contiguous draws. ``table`` is ``[N, 6 + 4 * C]``, and a flip in it is any value above 0."""
+
+    table: Tensor
+    displacement: Tensor | None
+    window: Tensor | None
+    erase: Tensor | None
+
+    def unpack(self) -> AugmentParams:
+        table = self.table
+        color = table[:, COLOR_START:].unflatten(1, (-1, 4))
+        return AugmentParams(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5] > 0, color, *self[1:])
+
+    def where(self, chosen: Tensor, others: "PackedParams") -> "PackedParams":
+        """Keep the draws of the ``chosen`` images, ``[N]``. The rest get those of ``others``, or zeros."""
+        fields: list = []
+        for own, other in zip(self, others, strict=True):
+            if own is not None:
+                own = own.where(chosen.view(-1, *[1] * (own.dim() - 1)), 0 if other is None else other)
+            fields.append(own)
+        return PackedParams(*fields)
+
+
+def pack(params: AugmentParams, dtype: torch.dtype) -> PackedParams:
+    columns = [
+        params.angle[:, None],
+        params.translate,
+        params.scale,
+        params.flip[:, None],
+        params.color.flatten(1),
+    ]
+    table = torch.cat([column.detach().to(dtype) for column in columns], 1).contiguous()
+    optional = params.displacement, params.window, params.erase
+    return PackedParams(table, *[None if x is None else x.detach().contiguous() for x in optional])
 
 
 def check_params(
@@ -45,8 +87,8 @@ def check_params(
     shapes = {"angle": [count], "translate": [count, 2], "scale": [count, 2], "flip": [count]}
     if channels is not None:
         shapes["color"] = [count, channels, 4]
-    if params.displacement is not None:
-        shapes["displacement"] = [count, 2, *size]
+    optional = {"displacement": [count, 2, *size], "window": [count, 4], "erase": [count, 4]}
+    shapes.update({field: shape for field, shape in optional.items() if getattr(params, field) is not None})
     for field, shape in shapes.items():
         value = getattr(params, field)
         (check_tensor if field == "flip" else check_floats)(f"params.{field}", value)
@@ -55,20 +97,3 @@ def check_params(
                 f"params.{field} must have shape {shape} for these {name}, got {list(value.shape)}."
             )
         check_device(f"params.{field}", value, name, like)
-
-
-def pack(params: AugmentParams, dtype: torch.dtype) -> Tensor:
-    """Lay all but the displacement out as ``[N, 6 + 4 * C]``. A flip is any value above 0."""
-    parts = (
-        params.angle[:, None],
-        params.translate,
-        params.scale,
-        params.flip[:, None],
-        params.color.flatten(1),
-    )
-    return torch.cat([part.detach().to(dtype) for part in parts], 1).contiguous()
-
-
-def unpack(table: Tensor, displacement: Tensor | None) -> AugmentParams:
-    color = table[:, COLOR_START:].unflatten(1, (-1, 4))
-    return AugmentParams(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5] > 0, color, displacement)

@@ -77,6 +77,29 @@ def check_number(
         raise ValueError(f"{name} must be at most {at_most}, got {value}.")
 
 
+def checked_numbers(name: str, value: float | Sequence[float], **bounds: float) -> tuple[float, ...]:
+    """Give one number, or a list or array of them, as a tuple; ``bounds`` are :func:`check_number`'s."""
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    values: list = list(plain) if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
+    for number in values:
+        check_number(name, number, **bounds)
+    return tuple(float(number) for number in values)
+
+
+def checked_pair(name: str, value: float | Sequence[float], *, at_least: float) -> tuple[float, float]:
+    values = checked_numbers(name, value, at_least=at_least)
+    if len(values) not in (1, 2):
+        raise ValueError(f"{name} must be one number or an (x, y) pair, got {value!r}.")
+    return values[0], values[-1]
+
+
+def checked_range(name: str, value: Sequence[float], *, at_most: float = math.inf) -> tuple[float, float]:
+    values = checked_numbers(name, value, above=0, at_most=at_most)
+    if len(values) != 2 or values[0] > values[1]:
+        raise ValueError(f"{name} must be a (least, most) pair, got {value!r}.")
+    return values[0], values[1]
+
+
 def check_count(name: str, value: int) -> None:
     if not hasattr(type(value), "__index__") or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}.")
