@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-import yaml
+from omegaconf import OmegaConf
 
 from .errors import UserError
 from .run import overrides, settings
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         jobs = overrides.expand([*arguments.overrides, *rest], multirun=arguments.multirun)
         plans = [settings.plan(arguments.command, job) for job in jobs]
         if arguments.cfg:
-            print(yaml.safe_dump_all([plan.config for plan in plans], sort_keys=False, allow_unicode=True))
+            print(*(OmegaConf.to_yaml(plan.config) for plan in plans), sep="---\n", end="")
             return 0
         for plan in plans:
             plan.require_complete()

@@ -13,7 +13,6 @@ defaults:
   - _self_
 
 data:
-  root: ???
   batch_size: 256
 
 trainer:

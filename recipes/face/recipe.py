@@ -40,6 +40,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
 
     checked = data.verification
     description = f"Verifying on {len(checked.pairs):,} pairs, from {len(checked.names):,} images"
+    if data.root is None:
+        log.info("There is no data.root, so these are the built-in generated faces.")
     if training:
         sizes = f"{len(data.train_set):,} images of {len(class_names):,} identities"
         description = f"Training on {sizes}. {description}"

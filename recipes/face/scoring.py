@@ -32,7 +32,7 @@ class Scorer:
         self.fars, self.max_images = TARAtFAR(fars).fars, max_images
 
     def __call__(self, embeddings: Tensor, verification: Verification) -> Report:
-        """Score unit ``embeddings``, ``[N, D]``. Zero rows, which a limited validation skipped, are left out."""
+        """Score unit ``embeddings``, ``[N, D]``. Zero rows were not embedded, and are left out."""
         if not embeddings.isfinite().all():
             return Report(
                 lines=["Nothing was scored, as some embeddings are not finite. Lower optimizer.lr."]
@@ -74,7 +74,7 @@ class Scorer:
         )
         report.metrics |= {"accuracy": accuracy, "accuracy_std": std, "threshold": threshold}
         report.lines.append(
-            f"Pair accuracy {accuracy:.4f} ± {std:.4f} over {folds} folds, at cosine threshold {threshold:.3f}"
+            f"Pair accuracy {accuracy:.4f} ± {std:.4f} ({folds} folds) at cosine threshold {threshold:.3f}"
         )
 
     def _add_rates(

@@ -69,9 +69,13 @@ def build_augment(plan: Plan, trainer: Trainer) -> Any:
 
 def build_backbone(plan: Plan, **extra: Any) -> torch.nn.Module:
     """The ``backbone`` group. With a checkpoint to take the weights from, none are downloaded."""
-    if plan.checkpoint and "pretrained" in plan.config["backbone"]:
+    node = plan.config["backbone"]
+    for name in ("embedding_size", "width"):
+        if isinstance(node.get(name), int) and node[name] < 1:
+            raise UserError(f"backbone.{name}={node[name]} must be at least 1.")
+    if plan.checkpoint and "pretrained" in node:
         extra["pretrained"] = False
-    return build("backbone", plan.config["backbone"], **extra)
+    return build("backbone", node, **extra)
 
 
 def _fits(value: Any, hint: Any) -> bool:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from omegaconf import OmegaConf
 from PIL.Image import Image
 
 from ..errors import UserError
@@ -30,7 +30,7 @@ class Journal:
         self.folder = folder
         self._logger = _build_logger(plan, folder)
         config = plan.config | {"output_dir": str(folder)}
-        self._write(CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        self._write(CONFIG, OmegaConf.to_yaml(config))
         if self._logger:
             with blame("logger"):
                 self._logger.log_hyperparams(config | {"choices": plan.choices})
@@ -87,7 +87,7 @@ def _build_logger(plan: Plan, folder: Path) -> Logger | None:
     node, choice = plan.config.get("logger"), plan.choices.get("logger")
     if node is None:
         return None
-    extra = {"save_dir": str(folder / str(node["save_dir"]))} if "save_dir" in node else {}
+    extra: dict[str, Any] = {"save_dir": str(folder / str(node["save_dir"]))} if "save_dir" in node else {}
     if choice == "tensorboard" and not importlib.util.find_spec("tensorboard"):
         raise UserError("logger=tensorboard needs an extra: pip install 'fulgurite[tensorboard]'")
     if choice == "wandb":

@@ -1,5 +1,6 @@
 """Run a sweep's jobs one after another."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -22,13 +23,14 @@ def run_jobs(jobs: Sequence[Sequence[str]], plans: Sequence[Plan]) -> int:
     for folder in folders:
         refuse_if_taken(folder)
 
+    environment = os.environ | {"PYTHONSAFEPATH": "1"}  # so that no local folder shadows a package
     report, failed = [], False
     for number, (job, folder) in enumerate(zip(jobs, folders, strict=True)):
         swept = " ".join(override for override in job if not all(override in other for other in jobs))
         print(f"\nJob {number + 1} of {len(jobs)}: {swept}", flush=True)
         overrides = [override for override in job if key_of(override) != "output_dir"]
         line = [sys.executable, "-m", "fulgurite.recipes.cli", command, *overrides]
-        status = subprocess.run([*line, f"output_dir={quote(str(folder))}"], check=False).returncode
+        status = subprocess.run([*line, f"output_dir={quote(str(folder))}"], env=environment).returncode
         report.append(f"  {swept}: {'failed' if status else folder}")
         failed |= status != 0
     print("\nJobs", *report, sep="\n")

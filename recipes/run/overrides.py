@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from importlib.resources import files
 from pathlib import Path
 
 from hydra import initialize_config_dir
@@ -11,10 +12,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from ... import configs
 from ..errors import UserError
 
-CONFIG_DIR = Path(configs.__file__).parent
+CONFIG_DIR = Path(str(files("fulgurite.configs")))
 PATH_KEYS = ("output_dir", "resume", "checkpoint", "data.root", "data.val_root", "data.pairs")
 
 
@@ -43,7 +43,9 @@ def expand(arguments: Sequence[str], *, multirun: bool) -> list[list[str]]:
 
 def _variants(argument: str, parser: OverridesParser, multirun: bool) -> list[str]:
     key, equals, value = argument.partition("=")
-    if argument.startswith("-") or not (equals or argument.startswith("~")):
+    if argument.startswith("~"):
+        raise UserError(f"{argument} would remove a setting. Give {key_of(key)} another value instead.")
+    if argument.startswith("-") or not equals:
         raise UserError(f"{argument!r} is not a setting. Write KEY=VALUE, in quotes if it has a space.")
     if key_of(key).startswith("hydra.") and key_of(key) != "hydra.searchpath":
         raise UserError(f"{key} has no effect here. To choose where a run goes, set output_dir=PATH.")

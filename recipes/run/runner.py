@@ -32,7 +32,8 @@ def run(plan: Plan) -> None:
         parts = _assemble(plan, trainer)
         tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
         saver = Saver(plan.config["recipe"], parts.class_names, plan.saved())
-        trainer.callbacks += [*parts.callbacks, tracker, *([saver] if plan.command == "train" else [])]
+        callbacks = [*parts.callbacks, tracker, *([saver] if plan.command == "train" else [])]
+        trainer.callbacks += callbacks  # type: ignore[attr-defined]
         if not trainer.is_global_zero:
             _execute(plan, trainer, parts)
             return
@@ -50,7 +51,7 @@ def run(plan: Plan) -> None:
             )
             _execute(plan, trainer, parts)
             if plan.command == "train" and plan.checkpoint and tracker.steps_taken == 0:
-                print("That run had finished. Raise trainer.max_epochs or trainer.max_steps to go on.")
+                print("That run had finished. To go on, raise trainer.max_epochs, max_steps or max_time.")
                 if claim:
                     atomic_copy(plan.checkpoint.path, folder / CHECKPOINTS / LAST)
             tracker.save_metrics()
@@ -74,12 +75,13 @@ def _assemble(plan: Plan, trainer: Trainer) -> Parts:
     torch.manual_seed(plan.config["seed"])
     recipe = importlib.import_module(f"..{plan.config['recipe']}.recipe", __package__)
     parts: Parts = recipe.assemble(plan, trainer)
-    parts.task.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    parts.task.to(memory_format=torch.channels_last)
     if checkpoint := plan.checkpoint:
         if parts.class_names != checkpoint.class_names:
             raise UserError(
-                f"data.root has other classes ({len(parts.class_names)}) than {checkpoint.path} was trained on "
-                f"({len(checkpoint.class_names)}).\nResume on the same data, or start a new run."
+                f"data.root gives {len(parts.class_names)} classes that are not the "
+                f"{len(checkpoint.class_names)} of {checkpoint.path}.\n"
+                "Resume on the same data, or start a new run."
             )
         checkpoint.load_into(parts.task)
         parts.task.keeps_optimizer_state = plan.choices["optimizer"] == checkpoint.choices["optimizer"]
@@ -89,7 +91,8 @@ def _assemble(plan: Plan, trainer: Trainer) -> Parts:
 def _execute(plan: Plan, trainer: Trainer, parts: Parts) -> None:
     try:
         if plan.command == "train":
-            trainer.fit(parts.task, datamodule=parts.data, ckpt_path=plan.checkpoint and plan.checkpoint.path)
+            resumed = plan.checkpoint.path if plan.checkpoint else None
+            trainer.fit(parts.task, datamodule=parts.data, ckpt_path=resumed)
         else:
             trainer.validate(parts.task, datamodule=parts.data, verbose=False)
     except (MisconfigurationException, ValueError) as error:

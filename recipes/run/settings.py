@@ -30,7 +30,7 @@ class Plan:
 
     Attributes:
         command: ``"train"`` or ``"eval"``.
-        config: The resolved settings as plain dicts. Each ``_target_`` comes from a config file or an override.
+        config: The resolved settings as plain dicts. No ``_target_`` in them comes from a checkpoint.
         choices: The option taken from each group.
         checkpoint: What is resumed or evaluated.
     """
@@ -66,7 +66,7 @@ def groups() -> dict[str, list[str]]:
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """``{"a": {"b": 1}}`` gives ``{"a.b": 1}``."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
@@ -96,14 +96,13 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
             return _from_checkpoint(command, overrides, checkpoint)
         if command == "eval":
             raise UserError("eval needs checkpoint=PATH: a run's folder or a .ckpt file.")
-        selected = _compose(_selections(overrides))
-        if "recipe" not in selected:
-            raise UserError(
-                f"train needs recipe={'|'.join(groups()['recipe'])}, or resume=PATH to continue a run."
-            )
+        if "recipe" not in _compose(_selections(overrides)):
+            recipes = "|".join(groups()["recipe"])
+            raise UserError(f"train needs recipe={recipes}, or resume=PATH to continue a run.")
+        outline = _compose([*_selections(overrides), *filter(None, [typed.get("data.root")])])
+        if "preset" not in _choices(outline) and _resolve(outline)["data"]["root"] is None:
+            overrides = [*overrides, f"preset={outline.recipe}_demo"]
         composed = _compose(overrides)
-        if "preset" not in _choices(composed) and _resolve(composed)["data"]["root"] is None:
-            composed = _compose([*overrides, f"preset={composed.recipe}_demo"])
         return Plan(command, _resolve(composed), _choices(composed), None)
 
 
@@ -120,10 +119,7 @@ def _from_checkpoint(command: str, overrides: Sequence[str], checkpoint: "Checkp
     typed = [key_of(override) for override in overrides]
     search_path = [override for override in overrides if key_of(override) == "hydra.searchpath"]
     before = _compose([*search_path, *(f"{group}={name}" for group, name in choices.items())])
-    if _choices(_compose([f"recipe={checkpoint.recipe}", *_selections(overrides)])).get("preset") not in (
-        None,
-        choices.get("preset"),
-    ):  # another preset brings its own choices
+    if "preset" in typed and f"preset={choices.get('preset')}" not in overrides:  # it brings its own choices
         choices = {group: name for group, name in choices.items() if group in ("recipe", *_ABOUT_THE_MACHINE)}
     inherited = [f"{group}={name}" for group, name in choices.items() if group not in typed]
     after = _compose([*inherited, *_selections(overrides)])
@@ -185,6 +181,8 @@ def _flat_defaults(composed: DictConfig) -> dict[str, Any]:
 
 def _resolve(composed: DictConfig) -> dict[str, Any]:
     """Plain dicts, with paths made absolute so that a checkpoint finds its data from any folder."""
+    if not OmegaConf.is_dict(composed.get("data", composed)):
+        raise UserError(f"data={composed.data} is not a setting. Did you mean data.root={composed.data}?")
     try:
         for key in PATH_KEYS:
             if path := OmegaConf.select(composed, key):
@@ -209,7 +207,8 @@ def _explain(overrides: Sequence[str]) -> str | None:
     for override in selections:
         group, _, name = override.partition("=")
         if group in groups() and name not in (options := groups()[group]):
-            return f"{group}={name} is not known.{did_you_mean(name, options)}\nChoose from {', '.join(options)}."
+            hint = did_you_mean(name, options)
+            return f"{group}={name} is not known.{hint}\nChoose from {', '.join(options)}."
     if selections == list(overrides):
         return None
     keys = list(_flat_defaults(_compose(selections)))

@@ -49,9 +49,8 @@ class Task(LightningModule):
         super().__init__()
         self.config, self.backbone, self.report = config, backbone, Report()
         self.keeps_optimizer_state = True
-        self._step = self._steps_per_epoch = 0
-        self._resumed_schedule = {"step": 0, "steps_per_epoch": 1}
-        self._schedule_lead = 0  # the schedule's step minus the trainer's
+        self._step = 0  # the optimizer steps taken before this batch
+        self._resumed: dict[str, Any] | None = None
         self._optimizer = build("optimizer", config["optimizer"])
         self._schedule = build("schedule", config["schedule"])
         with blame("optimizer"):  # a rehearsal, so that bad values are refused before anything is written
@@ -69,7 +68,7 @@ class Task(LightningModule):
         """Whether this batch's figures are read back to the host; the last of a run always are."""
         trainer = self.trainer
         number = trainer.fit_loop.total_batch_idx + 1
-        every = trainer.log_every_n_steps * trainer.accumulate_grad_batches
+        every = self.config["trainer"]["log_every_n_steps"] * trainer.accumulate_grad_batches
         last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         return number % every == 0 or last_epoch or self._step + 1 == trainer.max_steps
 
@@ -90,11 +89,10 @@ class Task(LightningModule):
             self.trainer.should_stop = True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        step = self.global_step + self._schedule_lead
-        checkpoint["schedule"] = {"step": step, "steps_per_epoch": self._steps_per_epoch}
+        checkpoint["batches_per_epoch"] = self.trainer.num_training_batches
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._step, self._resumed_schedule = checkpoint["global_step"], checkpoint["schedule"]
+        self._resumed = checkpoint
         checkpoint["lr_schedulers"] = []  # rebuilt from the step, so that overrides reach it
         if not self.keeps_optimizer_state:
             checkpoint["optimizer_states"] = []
@@ -109,11 +107,13 @@ class Task(LightningModule):
         optimizer.register_load_state_dict_pre_hook(_keep_settings)
         total_steps = int(trainer.estimated_stepping_batches)  # also makes Lightning count the batches
         per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        # Resumed with another batch size or device count, the schedule goes on from the same epoch.
-        first_step = self._resumed_schedule["step"] * per_epoch // self._resumed_schedule["steps_per_epoch"]
-        self._steps_per_epoch, self._schedule_lead = per_epoch, first_step - self._step
-        if total_steps == trainer.max_steps:
-            total_steps += self._schedule_lead
+        first_step = 0
+        if self._resumed:
+            epochs, batches = _reposition(self._resumed, int(trainer.num_training_batches))
+            first_step = epochs * per_epoch + math.ceil(batches / trainer.accumulate_grad_batches)
+            if total_steps == trainer.max_steps:  # which counts steps of the old size too
+                total_steps += first_step - self._resumed["global_step"]
+            self._resumed = None
         scheduler = self._schedule(
             optimizer, total_steps=total_steps, steps_per_epoch=per_epoch, first_step=first_step
         )
@@ -127,6 +127,22 @@ class Task(LightningModule):
                 nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else nn.utils.clip_grad_norm_
             )
             clip(self.backbone.parameters(), gradient_clip_val)
+
+
+def _reposition(checkpoint: dict[str, Any], batches_per_epoch: int) -> tuple[int, int]:
+    """Give the whole epochs and the further batches done, in this run's batches.
+
+    After a change of batch size or device count, Lightning's counters are moved to the same share of
+    the same epoch, before it restores them.
+    """
+    counters = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    total, current = counters["total"], counters["current"]
+    epochs = (total["processed"] - current["processed"]) // checkpoint["batches_per_epoch"]
+    batches = current["processed"] * batches_per_epoch // checkpoint["batches_per_epoch"]
+    for counter, processed in ((total, epochs * batches_per_epoch + batches), (current, batches)):
+        shift = processed - counter["processed"]
+        counter.update({stage: count + shift for stage, count in counter.items()})
+    return epochs, batches
 
 
 def _keep_settings(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

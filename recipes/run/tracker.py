@@ -98,7 +98,12 @@ class Tracker(Callback):
         stage = "untrained" if trainer.sanity_checking else "val"
         self.figures = {name: value for name, value in self.figures.items() if not name.startswith("val/")}
         self._lines = task.report.lines
-        self._record(trainer, stage, task.report.metrics)
+        kept = {
+            name: value
+            for name, value in task.report.metrics.items()
+            if stage == "val" or name == task.monitor
+        }
+        self._record(trainer, stage, kept)
         if self.journal and stage == "val":
             self.save_metrics()
             training = trainer.state.fn == "fit"

@@ -1,0 +1,145 @@
+import importlib.util
+import math
+import sys
+
+import pytest
+from omegaconf import OmegaConf
+
+from fulgurite.recipes.cli import main
+
+from .commands import TINY, refusal
+
+pytestmark = pytest.mark.usefixtures("cwd")
+
+
+def shown(capsys, *arguments):
+    assert main(["train", *arguments, "--cfg", "job"]) == 0
+    return OmegaConf.create(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"]])
+def test_help_has_examples_keys_and_groups(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([*command, "--help"])
+    assert stop.value.code == 0
+    text = capsys.readouterr().out
+    assert all(word in text for word in ("examples:", "data.root", "margin=arcface|", "iresnet200"))
+
+
+def test_the_demo_is_small_and_a_users_faces_get_the_real_model(capsys, cwd):
+    demo, real = shown(capsys, "recipe=face"), shown(capsys, "recipe=face", "data.root=faces")
+    assert demo.data.image_size == [32, 32] and demo.backbone._target_.endswith("SmallConvNet")
+    assert real.data.image_size == [112, 112] and real.backbone.depth == 18
+    assert real.data.root == str(cwd / "faces")
+    assert real.logger.offline is True
+    assert not list(cwd.iterdir())
+
+
+def test_a_group_on_the_command_line_replaces_the_presets_whole(capsys):
+    config = shown(capsys, "preset=lfw", "margin=arcface", "optimizer=adamw", "trainer=ddp")
+    assert (config.margin.m2, config.margin.m3, config.optimizer.lr) == (0.5, 0.0, 1e-3)
+    assert (config.trainer.max_epochs, config.trainer.strategy, config.data.batch_size) == (40, "ddp", 256)
+
+
+@pytest.mark.parametrize("name", ["a b", "顔", "a,b", "[1] (2) {3}", "2024", "true", "it's", "a=b", "a\\b\\"])
+def test_paths_are_taken_as_typed(name, capsys, cwd):
+    assert shown(capsys, "recipe=face", f"data.root={name}").data.root == str(cwd / name)
+
+
+def test_quoted_paths_and_text_beyond_ascii(capsys, cwd):
+    config = shown(capsys, "recipe=face", "data.root='a,b'", "logger.name=Größe")
+    assert (config.data.root, config.logger.name) == (str(cwd / "a,b"), "Größe")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("data.batchsize=4", "Did you mean data.batch_size?"),
+        ("max_epochs=4", "Did you mean trainer.max_epochs?"),
+        ("margn=arcface", "Did you mean margin?"),
+        ("margin=ArcFace", "Did you mean arcface?"),
+        ("preset=lwf", "Choose from"),
+        ("recipe=faces", "Did you mean face?"),
+        ("+trainer.max_epoch=1", "Did you mean max_epochs?"),
+        ("+margin.m4=1", "margin.m4 is not a setting"),
+        ("margin=arcface,cosface", "Add -m"),
+        ("data.image_size=[3,", "Cannot read"),
+        ("faces", "KEY=VALUE"),
+        ("--gpu", "KEY=VALUE"),
+        ("hydra.run.dir=x", "output_dir=PATH"),
+        ("checkpoint=x", "resume=PATH"),
+        ("resume=nowhere", "no checkpoint at"),
+        ("data.root=nowhere", "nowhere"),
+        ("data.root=", "data.root= is empty"),
+        ("data=3", "data"),
+        ("data.batch_size=many", "data.batch_size=many must be a whole number"),
+        ("data.batch_size=0", "data.batch_size"),
+        ("data.batch_size=1", "data.batch_size"),
+        ("data.image_size=[1,2,3]", "data.image_size"),
+        ("seed=-1", "seed=-1"),
+        ("seed=${nothing}", "nothing"),
+        ("optimizer.lr=-1", "learning rate"),
+        ("optimizer.lr=nan", "optimizer.lr=nan must be a number"),
+        ("optimizer=null", "optimizer"),
+        ("~margin", "margin"),
+        ("schedule.warmup_epochs=-1", "warmup_epochs"),
+        ("schedule.decay=steps", "one of linear, cosine, constant"),
+        ("margin.scale=0", "margin: scale"),
+        ("margin.slope=flat", "margin: slope"),
+        ("augment.max_zoom=0.5", "augment: max_zoom"),
+        ("augment.mean=[0.5,0.5]", "augment.mean"),
+        ("backbone.embedding_size=-3", "embedding_size"),
+        ("backbone.width=0", "width"),
+        ("verification.fars=[2]", "verification: fars"),
+        ("trainer.max_epochs=ten", "trainer.max_epochs=ten must be a whole number or null"),
+        ("trainer.max_epochs=0", "trainer.max_epochs=0"),
+        ("trainer.max_epochs=-1", "needs an end"),
+        ("trainer.precision=8", "bf16-mixed"),
+        ("trainer.accelerator=quantum", "quantum"),
+        ("trainer.devices=0", "devices"),
+        ("trainer.log_every_n_steps=0", "at least 1"),
+        ("trainer.val_check_interval=99", "val_check_interval"),
+        ("trainer.limit_train_batches=0.001", "limit_train_batches"),
+        ("output_dir=/dev/null/run", "Choose another output_dir"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_in_the_way(mistake, words, faces, capsys, cwd):
+    assert words in refusal(capsys, "train", *TINY, f"data.root={faces}", "output_dir=run", mistake)
+    assert not list(cwd.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["train"], "recipe=face"),
+        (["train", "data.root=faces"], "recipe=face"),
+        (["eval"], "checkpoint=PATH"),
+    ],
+)
+def test_what_is_missing_is_named(arguments, words, capsys):
+    assert words in refusal(capsys, *arguments)
+
+
+def test_missing_extras_name_their_install_command(faces, capsys, monkeypatch, cwd):
+    line = [
+        "train",
+        "recipe=face",
+        f"data.root={faces}",
+        "data.image_size=16",
+        "output_dir=run",
+        "logger=csv",
+    ]
+    for module, choice in (
+        ("timm", ["backbone=timm"]),
+        ("tensorboard", ["logger=tensorboard", "backbone=small"]),
+    ):
+        monkeypatch.setitem(sys.modules, module, None)
+        assert importlib.util.find_spec(module) is None
+        assert f"pip install 'fulgurite[{module}]'" in refusal(capsys, *line, *choice)
+    assert not list(cwd.iterdir())
+
+
+def test_a_diverging_run_stops_with_the_cure(faces, capsys):
+    overrides = ["optimizer.lr=1e30", "trainer.gradient_clip_val=null", "trainer.log_every_n_steps=1"]
+    message = refusal(capsys, "train", *TINY, f"data.root={faces}", *overrides)
+    assert f"The loss is {math.nan}" in message and "optimizer.lr" in message
