@@ -158,7 +158,7 @@ def _frame_contrast(
     area_sqrt: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Score ``[R, 4]`` whole-pixel boxes on the ``[R, C]`` planes of ``slots``; ``limits`` is width, height."""
+    """Score ``[R, 4]`` whole-pixel boxes on the planes in ``slots``; ``limits`` is width, height."""
     twice_centre, length = boxes[:, :2] + boxes[:, 2:] + 1, (boxes[:, 2:] - boxes[:, :2]).float()
 
     def count_and_area(length: Tensor) -> tuple[Tensor, Tensor]:

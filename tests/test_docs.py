@@ -1,0 +1,16 @@
+import re
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.mark.parametrize("page", ["augment", "margins", "losses", "cscm"])
+def test_the_examples_run(page):
+    examples = re.findall(
+        r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(encoding="utf-8"), re.DOTALL
+    )
+    assert examples
+    for example in examples:
+        exec(example, {})
