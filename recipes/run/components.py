@@ -36,7 +36,7 @@ def build(key: str, node: Mapping[str, Any], target: Callable[..., Any] | None =
         key: Where the node stands in the config, for messages.
         node: Plain values, and ``_target_`` unless ``target`` is given. ``_partial_`` defers the call.
         target: The class or function, for nodes that name none.
-        extra: Arguments that the recipe works out. They replace the node's.
+        extra: Arguments that the recipe works out.
     """
     if not isinstance(node, Mapping):
         raise UserError(f"{key}={node} would replace a whole section. Set one value, as in {key}.NAME=VALUE.")
@@ -46,9 +46,11 @@ def build(key: str, node: Mapping[str, Any], target: Callable[..., Any] | None =
         parameters = inspect.signature(target, eval_str=True).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         for name, value in values.items():
+            if name in extra:
+                raise UserError(f"{key}.{name} is set by the recipe. Leave it out.")
             if name not in parameters and not takes_any:
                 raise UserError(f"{key}.{name} is not a setting.{did_you_mean(name, parameters)}")
-            if name in parameters and name not in extra and not _fits(value, parameters[name].annotation):
+            if name in parameters and not _fits(value, parameters[name].annotation):
                 raise UserError(f"{key}.{name}={value} must be {_describe(parameters[name].annotation)}.")
         call = functools.partial(target, **(values | extra))
         return call if node.get("_partial_") else call()
@@ -58,7 +60,7 @@ def build_augment(plan: Plan, trainer: Trainer) -> Any:
     """The ``augment`` group, writing the dtype that the first convolution computes in."""
     dtype = _INPUT_DTYPES.get(trainer.precision.split("-")[0], torch.float32)
     node = plan.config["augment"]
-    augment = build("augment", node, dtype=dtype, seed=node.get("seed", plan.config["seed"]))
+    augment = build("augment", {"seed": plan.config["seed"], **node}, dtype=dtype)
     for name in ("mean", "std"):
         if isinstance(node.get(name), list) and len(node[name]) not in (1, 3):
             raise UserError(
@@ -74,7 +76,7 @@ def build_backbone(plan: Plan, **extra: Any) -> torch.nn.Module:
         if isinstance(node.get(name), int) and node[name] < 1:
             raise UserError(f"backbone.{name}={node[name]} must be at least 1.")
     if plan.checkpoint and "pretrained" in node:
-        extra["pretrained"] = False
+        node = node | {"pretrained": False}
     return build("backbone", node, **extra)
 
 

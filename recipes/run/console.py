@@ -1,5 +1,6 @@
 """Decide whose messages reach the terminal during a run."""
 
+import functools
 import logging
 import warnings
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ _LEVELS = {
     "fulgurite": logging.INFO,
     "lightning.pytorch": logging.WARNING,
     "lightning.fabric": logging.WARNING,
+    "lightning.pytorch.profilers": logging.INFO,  # these two speak only when asked to
+    "lightning.pytorch.callbacks.model_summary": logging.INFO,
 }
 _IRRELEVANT_WARNINGS = (
     ".*LeafSpec",  # a deprecation between Lightning and torch
@@ -23,16 +26,18 @@ _IRRELEVANT_WARNINGS = (
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if rank_zero_only.rank == 0:
+        if getattr(rank_zero_only, "rank", 0) == 0:
             tqdm.write(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 @contextmanager
 def console() -> Iterator[None]:
-    """Show the recipes' messages once, not once a rank. Hold back Lightning's tips and general advice."""
+    """Show messages and warnings once, without source lines. Hold back Lightning's tips and advice."""
     levels = {name: logging.getLogger(name).level for name in _LEVELS}
     logging.getLogger("fulgurite").addHandler(handler := _AboveTheBar())
     with warnings.catch_warnings():
+        warn_once = functools.cache(logging.getLogger("fulgurite").warning)
+        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         warnings.simplefilter("ignore", PossibleUserWarning)
         for pattern in _IRRELEVANT_WARNINGS:
             warnings.filterwarnings("ignore", pattern)

@@ -34,16 +34,17 @@ class Journal:
         if self._logger:
             with blame("logger"):
                 self._logger.log_hyperparams(config | {"choices": plan.choices})
-        self._columns = list(self._read_history()[0])
+        self._columns: list[str] = []
 
     def log(self, figures: Mapping[str, float], step: int) -> None:
         """Add a row to the CSV, after those of the run that this one resumes."""
         row = {"step": step, **figures}
-        if new := [name for name in row if name not in self._columns]:
-            self._columns += new
+        if not set(row) <= set(self._columns):
+            columns, rows = self._read_history()
+            self._columns = list(dict.fromkeys([*columns, *row]))
             writer = csv.DictWriter(text := io.StringIO(), self._columns)
             writer.writeheader()
-            writer.writerows(self._read_history()[1])
+            writer.writerows(rows)
             self._write(HISTORY, text.getvalue())
         with (self.folder / HISTORY).open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
@@ -77,7 +78,7 @@ class Journal:
     def _read_history(self) -> tuple[list[str], list[dict[str, Any]]]:
         if not (self.folder / HISTORY).exists():
             return [], []
-        with (self.folder / HISTORY).open(newline="", encoding="utf-8") as file:
+        with (self.folder / HISTORY).open(newline="", encoding="utf-8-sig") as file:
             reader = csv.DictReader(file)
             rows = [{name: value for name, value in row.items() if name is not None} for row in reader]
             return list(reader.fieldnames or []), rows
@@ -87,7 +88,7 @@ def _build_logger(plan: Plan, folder: Path) -> Logger | None:
     node, choice = plan.config.get("logger"), plan.choices.get("logger")
     if node is None:
         return None
-    extra: dict[str, Any] = {"save_dir": str(folder / str(node["save_dir"]))} if "save_dir" in node else {}
+    extra = {"save_dir": str(folder / str(node["save_dir"]))} if "save_dir" in node else {}
     if choice == "tensorboard" and not importlib.util.find_spec("tensorboard"):
         raise UserError("logger=tensorboard needs an extra: pip install 'fulgurite[tensorboard]'")
     if choice == "wandb":
@@ -96,7 +97,7 @@ def _build_logger(plan: Plan, folder: Path) -> Logger | None:
             return None
         _prepare_wandb(offline=node["offline"])
         extra["name"] = str(node["name"] or "/".join(folder.parts[-2 if folder.name.isdigit() else -1 :]))
-    logger = build("logger", node, **extra)
+    logger = build("logger", node | extra)
     if isinstance(logger, WandbLogger):
         logger._wandb_init.pop(
             "anonymous", None

@@ -96,7 +96,7 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
             return _from_checkpoint(command, overrides, checkpoint)
         if command == "eval":
             raise UserError("eval needs checkpoint=PATH: a run's folder or a .ckpt file.")
-        if "recipe" not in _compose(_selections(overrides)):
+        if "recipe" not in typed and "preset" not in typed:
             recipes = "|".join(groups()["recipe"])
             raise UserError(f"train needs recipe={recipes}, or resume=PATH to continue a run.")
         outline = _compose([*_selections(overrides), *filter(None, [typed.get("data.root")])])

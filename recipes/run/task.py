@@ -68,7 +68,7 @@ class Task(LightningModule):
         """Whether this batch's figures are read back to the host; the last of a run always are."""
         trainer = self.trainer
         number = trainer.fit_loop.total_batch_idx + 1
-        every = self.config["trainer"]["log_every_n_steps"] * trainer.accumulate_grad_batches
+        every = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
         last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         return number % every == 0 or last_epoch or self._step + 1 == trainer.max_steps
 
@@ -105,7 +105,8 @@ class Task(LightningModule):
             options["fused"] = True
         optimizer = self._optimizer([p for p in self.parameters() if p.requires_grad], **options)
         optimizer.register_load_state_dict_pre_hook(_keep_settings)
-        total_steps = int(trainer.estimated_stepping_batches)  # also makes Lightning count the batches
+        trainer.fit_loop.setup_data()  # counts the batches
+        total_steps = int(trainer.estimated_stepping_batches)
         per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         first_step = 0
         if self._resumed:

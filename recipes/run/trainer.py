@@ -29,21 +29,27 @@ def precision_of(node: Mapping[str, Any]) -> str | int:
 
 
 def build_trainer(node: Mapping[str, Any]) -> Trainer:
-    """A Trainer without loggers or callbacks: the run adds its own once it has checked the data."""
+    """A Trainer without loggers, callbacks or bar: the run adds its own once it has checked the data."""
     # The spawning strategies would keep the results in their child processes, and compute the same.
     strategy = "ddp" if node.get("strategy") in ("ddp_spawn", "ddp_fork") else node.get("strategy", "auto")
     if node.get("accelerator") in ("gpu", "cuda") and not torch.accelerator.is_available():
         raise UserError(
             f"trainer.accelerator is {node['accelerator']}, but torch finds no GPU. Use trainer=cpu."
         )
+    benchmark = node.get("benchmark") and not node.get("deterministic")
     trainer = build(
         "trainer",
-        {**node, "precision": precision_of(node), "strategy": strategy},
-        benchmark=node.get("benchmark") and not node.get("deterministic"),
+        {
+            **node,
+            "precision": precision_of(node),
+            "strategy": strategy,
+            "benchmark": benchmark,
+            "enable_progress_bar": False,
+        },
+        callbacks=None,
         plugins=[AtomicCheckpointIO()],
         logger=False,
         enable_checkpointing=False,
-        enable_progress_bar=False,
         use_distributed_sampler=False,
     )
     for name, least in _AT_LEAST.items():

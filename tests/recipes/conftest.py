@@ -1,4 +1,5 @@
 import pytest
+from PIL import Image
 
 from .commands import train, write_faces
 
@@ -18,3 +19,9 @@ def trained(faces, tmp_path_factory):
 def cwd(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def _without_charts(monkeypatch):
+    """They take most of a tiny run's time. The ``trained`` run is made first, and has real ones."""
+    monkeypatch.setattr("fulgurite.recipes.face.charts.chart", lambda _: Image.new("RGB", (1, 1)))

@@ -61,6 +61,7 @@ def test_quoted_paths_and_text_beyond_ascii(capsys, cwd):
         ("preset=lwf", "Choose from"),
         ("recipe=faces", "Did you mean face?"),
         ("+trainer.max_epoch=1", "Did you mean max_epochs?"),
+        ("+trainer.logger=false", "set by the recipe"),
         ("+margin.m4=1", "margin.m4 is not a setting"),
         ("margin=arcface,cosface", "Add -m"),
         ("data.image_size=[3,", "Cannot read"),

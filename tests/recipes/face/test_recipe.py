@@ -17,14 +17,20 @@ def evaluate(source, *overrides):
     return main(["eval", f"checkpoint={source}", "trainer=cpu", "logger=csv", *overrides])
 
 
-def test_the_built_in_set_is_learned(cwd, capsys, recwarn):
+def test_the_built_in_set_is_learned(cwd, capsys):
     quick = ["trainer.max_epochs=2", "schedule.warmup_epochs=0.2", "backbone.width=16"]
     assert main(["train", "recipe=face", "logger=csv", *quick]) == 0
     (run,) = cwd.glob("outputs/face-*")
     before, after = metrics(run)["untrained/accuracy"], metrics(run)["val/accuracy"]
     assert before < 0.7 and after > 0.85
     assert f"{before:.4f} before training, {after:.4f} after" in capsys.readouterr().out
-    assert [str(warning.message) for warning in recwarn if warning.category is UserWarning] == []
+
+
+def test_a_warning_is_shown_once_and_nothing_else_is(faces, cwd, capsys):
+    train(faces, cwd / "run", "margin.m1=4", "trainer.max_steps=2")
+    printed = "".join(capsys.readouterr())
+    assert printed.count("warning: m1=4") == 1
+    assert not any(noise in printed for noise in ("Tip", "available", "num_workers", ".py:"))
 
 
 def test_eval_repeats_the_runs_figures_in_a_folder_of_its_own(trained, cwd):
@@ -73,7 +79,12 @@ def test_unreadable_images_are_named_and_counted(cwd, capsys):
 
 
 @pytest.mark.parametrize(
-    "overrides", [["trainer.fast_dev_run=true"], ["trainer.limit_val_batches=1", "trainer.max_steps=1"]]
+    "overrides",
+    [
+        ["trainer.fast_dev_run=true"],
+        ["trainer.max_epochs=null", "trainer.max_steps=1", "trainer.log_every_n_steps=null"],
+        ["trainer.limit_val_batches=1", "trainer.max_steps=1"],
+    ],
 )
 def test_lightnings_debugging_switches_work(overrides, faces, cwd):
     assert list(history(train(faces, cwd / "run", *overrides), "train/loss")) == [1]

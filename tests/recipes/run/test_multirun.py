@@ -1,6 +1,4 @@
 import importlib.util
-import subprocess
-import sys
 
 import pytest
 
@@ -32,19 +30,14 @@ def test_no_job_starts_if_a_later_one_is_misspelt_or_its_folder_taken(capsys, cw
     assert [path.name for path in cwd.rglob("*")] == ["sweep", "1", "checkpoints"]
 
 
-def test_each_job_under_ddp_has_one_folder_and_one_finished_wandb_run(faces, cwd):
+def test_each_job_under_ddp_has_one_folder_and_one_finished_wandb_run(faces, cwd, capfd):
     logger = "wandb" if importlib.util.find_spec("wandb") else "csv"
     line = [*TINY, f"data.root={faces}", "trainer.devices=2", "data.batch_size=3", f"logger={logger}"]
-    command = [sys.executable, "-m", "fulgurite.recipes.cli", "train", "--multirun", *line]
-    result = subprocess.run(
-        [*command, "margin=arcface,cosface", "output_dir=a sweep"],
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Done in") == result.stdout.count("Holding out") == 2
-    assert "Warning" not in result.stderr
+    status = main(["train", "--multirun", *line, "margin=arcface,cosface", "output_dir=a sweep"])
+    printed = "".join(capfd.readouterr())
+    assert status == 0, printed
+    assert printed.count("Done in") == printed.count("Holding out") == 2
+    assert "warning" not in printed.lower()
     runs = sorted(cwd.glob("*/*"))
     assert runs == [cwd / "a sweep" / "0", cwd / "a sweep" / "1"]
     for run, margin in zip(runs, ["arcface", "cosface"], strict=True):
