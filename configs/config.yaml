@@ -6,5 +6,6 @@ defaults:
 
 output_dir: null  # null: a new folder under outputs/
 seed: 0
+cpu_threads: null  # null: torch's default
 resume: null  # train: a run folder or .ckpt file to continue
 checkpoint: null  # eval: a run folder or .ckpt file to measure

@@ -8,6 +8,8 @@ defaults:
   - override /augment: light
   - _self_
 
+cpu_threads: 1  # on a busy machine, threads of so small a net mostly wait for each other
+
 data:
   image_size: [32, 32]
   batch_size: 64

@@ -2,6 +2,8 @@
 
 import importlib
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -22,7 +24,7 @@ from .trainer import build_trainer
 def run(plan: Plan) -> None:
     """Every rank runs this; only the first one writes or prints."""
     started = time.perf_counter()
-    with console():
+    with console(), _threads(plan.config["cpu_threads"]):
         trainer = build_trainer(plan.config["trainer"])
         asked = Path(plan.config["output_dir"]) if plan.config["output_dir"] else None
         continued = _continued_folder(plan, asked)
@@ -63,6 +65,18 @@ def run(plan: Plan) -> None:
                 claim.give_up()
     lines = [*tracker.summary(parts.task), f"Results in {folder}"]
     print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
+
+
+@contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count:
+            torch.set_num_threads(before)
 
 
 def _continued_folder(plan: Plan, asked: Path | None) -> Path | None:

@@ -52,6 +52,8 @@ class Plan:
                 raise UserError(f"{key} has no default here. Add {key}=… to the command.")
             if _is_saved(key) and not _is_plain(value):
                 raise UserError(f"{key}={value} cannot be saved: use numbers, lists and text without '${{'.")
+        if (threads := self.config["cpu_threads"]) is not None and (type(threads) is not int or threads < 1):
+            raise UserError(f"cpu_threads={threads} must be a whole number above 0, or null.")
         if not isinstance(seed := self.config["seed"], int) or not 0 <= seed < 2**32:
             raise UserError(f"seed={seed} must be a whole number from 0 to {2**32 - 1}.")
 

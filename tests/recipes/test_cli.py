@@ -77,6 +77,7 @@ def test_quoted_paths_and_text_beyond_ascii(capsys, cwd):
         ("data.batch_size=0", "data.batch_size"),
         ("data.batch_size=1", "data.batch_size"),
         ("data.image_size=[1,2,3]", "data.image_size"),
+        ("cpu_threads=0", "cpu_threads=0"),
         ("seed=-1", "seed=-1"),
         ("seed=${nothing}", "nothing"),
         ("optimizer.lr=-1", "learning rate"),
