@@ -23,7 +23,8 @@ def test_the_wheel_holds_every_source_file(tmp_path):
 
 
 def test_the_library_imports_neither_recipes_nor_hydra_nor_wandb():
-    code = "import sys, fulgurite; print(*sys.modules)"
+    code = "import sys, fulgurite; assert 'torch' not in sys.modules; from fulgurite import *"
+    code += "; print(*sys.modules)"
     run = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True)
     modules = set(run.stdout.split())
     assert "fulgurite.functional" in modules

@@ -1,14 +1,18 @@
-"""Fused Triton ops for PyTorch Lightning."""
+"""Fused Triton ops for PyTorch Lightning.
 
-from . import functional
-from .augmentation import Augment
-from .callbacks import GPUAugmentation
-from .losses.cscm import CSCMLoss, CSCMWeighting
-from .losses.margin import CombinedMargin, MarginSoftmaxLoss
-from .losses.smooth_l1 import SmoothL1Loss
-from .losses.svm import SVMLoss
-from .metrics import TARAtFAR, VerificationAccuracy
-from .ops.augment_params import AugmentParams
+Names load on first use, so that the command's help and Hydra's search for configs do not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import functional
+    from .augmentation import Augment
+    from .callbacks import GPUAugmentation
+    from .losses import CombinedMargin, CSCMLoss, CSCMWeighting, MarginSoftmaxLoss, SmoothL1Loss, SVMLoss
+    from .metrics import TARAtFAR, VerificationAccuracy
+    from .ops.augment_params import AugmentParams
 
 __all__ = [
     "Augment",
@@ -24,3 +28,19 @@ __all__ = [
     "VerificationAccuracy",
     "functional",
 ]
+
+_HOMES = ("functional", "augmentation", "losses", "metrics", "callbacks")  # the quickest to import first
+
+
+def __getattr__(name: str) -> object:
+    if name == "functional":
+        return import_module(".functional", __name__)
+    for home in _HOMES if name in __all__ else ():
+        if value := getattr(import_module(f".{home}", __name__), name, None):
+            globals()[name] = value
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
