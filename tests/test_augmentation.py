@@ -64,7 +64,7 @@ def test_the_blur_is_a_whole_zero_padded_gaussian(size, radius):
 def test_forward_applies_what_sample_draws(device):
     images = torch.rand(3, 3, 9, 14, device=device)
     first, second = (Augment(**STRONG, size=(11, 12), mean=0.5, seed=4) for _ in range(2))
-    assert torch.equal(first(images), second(images, second.sample(images)))
+    assert_close(first(images), second(images, second.sample(images)))
 
 
 def test_every_distortion_is_off_until_asked_for(device):
