@@ -1,6 +1,7 @@
 """The ``fulgurite`` command. torch is imported only once there is work for it, so help comes at once."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -17,11 +18,15 @@ COMMANDS = {
   fulgurite train recipe=face                      the built-in set, on any machine
   fulgurite train recipe=face data.root=faces      your images, a folder for each identity
   fulgurite train recipe=face preset=lfw data.root=lfw112
+  fulgurite train recipe=classify                  handwritten digits, on any machine
+  fulgurite train recipe=classify data.root=photos your photos, a folder for each class
+  fulgurite train recipe=classify data.root=photos loss=svm backbone.name=convnext_tiny
   fulgurite train resume=outputs/RUN trainer.max_epochs=30
   fulgurite train -m recipe=face margin=arcface,cosface
 
 common keys (--cfg job shows all):
   data.root  data.val_root  data.pairs  data.batch_size  data.image_size  output_dir  seed  resume
+  data.holdout  data.fit  backbone.name  backbone.pretrained  augment.crop_area  augment.erase
   optimizer.lr  trainer.max_epochs  trainer.devices  trainer.precision  logger.offline""",
     ),
     "eval": (
@@ -29,15 +34,29 @@ common keys (--cfg job shows all):
         """examples:
   fulgurite eval checkpoint=outputs/RUN            last.ckpt, on the run's validation data
   fulgurite eval checkpoint=outputs/RUN/checkpoints/best.ckpt data.root=faces data.pairs=pairs.txt
+  fulgurite eval checkpoint=outputs/RUN data.root=more_photos     classes are matched by name
 
 common keys (--cfg job shows all):
   checkpoint  data.root  data.pairs  data.batch_size  output_dir  trainer.devices  logger.offline""",
+    ),
+    "preview": (
+        "Draw a recipe's augmentation on a few images, and print the picture's path.",
+        """examples:
+  fulgurite preview recipe=classify data.root=photos     any folder of images, with classes or without
+  fulgurite preview recipe=classify data.root=photos augment.degrees=15 augment.erase=0.5
+  fulgurite preview recipe=face data.root=faces augment=strong seed=1
+
+common keys (--cfg job shows all):
+  data.root  data.image_size  data.fit  output_dir  seed  augment.crop_area  augment.crop_aspect
+  augment.flip  augment.degrees  augment.padding  augment.erase  augment.probability""",
     ),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot spell must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)  # lets overrides stand on both sides of a flag
     if arguments.command is None:
@@ -53,10 +72,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             plan.require_complete()
         if arguments.multirun:
             return run_jobs(jobs, plans)
+        if arguments.command == "preview":
+            from .run.preview import preview
 
-        from .run.runner import run
+            preview(plans[0])
+        else:
+            from .run.runner import run
 
-        run(plans[0])
+            run(plans[0])
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

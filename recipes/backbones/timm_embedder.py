@@ -12,8 +12,12 @@ def _create_trunk(name: str, image_size: tuple[int, int], pretrained: bool) -> n
     try:
         import timm
     except ImportError:
-        raise UserError(f"The backbone {name} needs timm: pip install 'fulgurite[timm]'") from None
+        raise UserError(
+            f"The backbone {name} needs timm: pip install 'fulgurite[timm]'\n"
+            "Or start a new run without it: backbone=iresnet18, or backbone=small for small images."
+        ) from None
 
+    name = name.removeprefix("timm/")  # as the Hugging Face Hub lists them
     if ":" not in name and not timm.is_model(name):  # a colon marks a source, such as hf-hub:
         near = difflib.get_close_matches(name.lower(), timm.list_models(), n=5)
         hint = f"Did you mean {', '.join(near)}?" if near else "timm.list_models() gives the names."
@@ -24,10 +28,16 @@ def _create_trunk(name: str, image_size: tuple[int, int], pretrained: bool) -> n
             return timm.create_model(name, pretrained=pretrained, num_classes=0, img_size=image_size)
         except TypeError:
             return timm.create_model(name, pretrained=pretrained, num_classes=0)
-    except (AssertionError, OSError, RuntimeError, ValueError) as error:
+    except Exception as error:  # a download fails with the types of whichever HTTP client the Hub uses
+        cure = "Check the name and data.image_size."
+        if pretrained:
+            cure += (
+                " Pretrained weights need the network once, or a copy of ~/.cache/huggingface."
+                "\nTo train from random weights instead, set backbone.pretrained=false."
+            )
+        reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"timm could not build {name} for {image_size[0]}×{image_size[1]} images: {error}\n"
-            "Check the name and data.image_size; pretrained weights need the network or timm's cache."
+            f"timm could not build {name} for {image_size[0]}×{image_size[1]} images: {reason}\n{cure}"
         ) from error
 
 
@@ -39,6 +49,9 @@ class TimmEmbedder(nn.Module):
         embedding_size: Width of the output.
         image_size: ``(H, W)``.
         pretrained: Start from timm's published weights, which it downloads once.
+
+    Attributes:
+        mean, std: The normalisation that those weights were trained with, for red, green and blue.
     """
 
     def __init__(
@@ -52,6 +65,8 @@ class TimmEmbedder(nn.Module):
         super().__init__()
         height, width = image_size
         self.trunk = _create_trunk(name, (height, width), pretrained)
+        published = getattr(self.trunk, "pretrained_cfg", {})
+        self.mean, self.std = (list(published.get(name, [0.5])) for name in ("mean", "std"))
         # num_features is not the output's width where the head has a hidden layer, so measure it.
         # This also finds a size that the model cannot take before training starts.
         try:

@@ -1,7 +1,7 @@
 """From an image file of any common kind to RGB pixels of one size."""
 
 import warnings
-from typing import IO
+from typing import IO, Literal
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -13,13 +13,17 @@ IMAGE_SUFFIXES = (
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
 
+Fit = Literal["crop", "pad", "stretch"]
+
 
 class UnreadableImageError(Exception):
     """The file gives no picture. The message says why, without naming it."""
 
 
-def decode_image(file: str | IO[bytes], size: tuple[int, int]) -> np.ndarray:
-    """Read an image, turn it upright as its EXIF tag says, and stretch it to ``size`` = (H, W).
+def decode_image(file: str | IO[bytes], size: tuple[int, int], fit: Fit = "stretch") -> np.ndarray:
+    """Read an image, turn it upright as its EXIF tag says, and bring it to ``size`` = (H, W).
+
+    An image of another shape loses its ends with ``fit="crop"``, and gets black bars with ``"pad"``.
 
     Returns:
         RGB as uint8, ``[H, W, 3]``.
@@ -34,13 +38,27 @@ def decode_image(file: str | IO[bytes], size: tuple[int, int]) -> np.ndarray:
                 raise Image.DecompressionBombError
             image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes at a fraction of its size
             ImageOps.exif_transpose(image, in_place=True)
-            return np.asarray(_to_rgb(image).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+            return np.asarray(_resize(_to_rgb(image), (size[1], size[0]), fit))
     except Image.DecompressionBombError:
         raise UnreadableImageError(f"it claims more than {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise UnreadableImageError("it is empty, or not an image") from None
     except Exception as error:  # Pillow's decoders answer damage with a dozen kinds of exception
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
+
+
+def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
+    """``size`` is Pillow's: width, height."""
+    if fit == "stretch":
+        return image.resize(size, Image.Resampling.BILINEAR)
+    if fit == "crop":
+        return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    scale = min(size[0] / image.width, size[1] / image.height)  # ImageOps.pad rounds a thin image to nothing
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    left, top = (width - size[0]) // 2, (height - size[1]) // 2
+    return image.resize((width, height), Image.Resampling.BILINEAR).crop(
+        (left, top, left + size[0], top + size[1])
+    )
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

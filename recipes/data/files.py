@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .decode import decode_image
+from .decode import Fit, decode_image
 
 
 class ImageFiles:
@@ -47,9 +47,9 @@ class ImageFiles:
     def path(self, index: int) -> str:
         return os.path.normpath(os.path.join(self.folder, self.name(index)))  # noqa: PTH118 (several times faster)
 
-    def read(self, index: int, size: tuple[int, int]) -> np.ndarray:
+    def read(self, index: int, size: tuple[int, int], fit: Fit) -> np.ndarray:
         """RGB as uint8, ``[H, W, 3]``. Raises ``UnreadableImageError``."""
-        return decode_image(self.path(index), size)
+        return decode_image(self.path(index), size, fit)
 
     def select(self, mask: np.ndarray) -> "ImageFiles":
         """The files where ``mask`` ``[N]`` is true, with the classes that remain numbered afresh."""

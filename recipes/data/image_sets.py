@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from .decode import UnreadableImageError
+from .decode import Fit, UnreadableImageError
 from .files import ImageFiles
 from .unreadable import UnreadableTally
 
@@ -37,6 +37,9 @@ class CachedImages:
         torch.index_select(self.labels, 0, indices, out=labels)
         return pixels, labels
 
+    def pixels_at(self, indices: Sequence[int]) -> Tensor:
+        return self.pixels[list(indices)]
+
 
 class StreamedImages(Dataset):
     """Files that are decoded a batch at a time.
@@ -47,12 +50,15 @@ class StreamedImages(Dataset):
     Args:
         files: The images.
         size: ``(H, W)``.
+        fit: How other shapes are brought to it.
         labels: What to give with each file, int64 ``[N]``.
         patience: Unreadable images in one batch beyond which the run is lost, and reading ends.
     """
 
-    def __init__(self, files: ImageFiles, size: tuple[int, int], labels: Tensor, patience: int) -> None:
-        self.files, self.size, self.labels, self.patience = files, size, labels, patience
+    def __init__(
+        self, files: ImageFiles, size: tuple[int, int], fit: Fit, labels: Tensor, patience: int
+    ) -> None:
+        self.files, self.size, self.fit, self.labels, self.patience = files, size, fit, labels, patience
 
     def __len__(self) -> int:
         return len(self.files)
@@ -65,7 +71,7 @@ class StreamedImages(Dataset):
         for index in indices:
             while len(failures) <= self.patience and len(failures) < len(self):
                 try:
-                    pixels[len(read)] = self.files.read(index, self.size)
+                    pixels[len(read)] = self.files.read(index, self.size, self.fit)
                 except UnreadableImageError as error:
                     failures[self.files.path(index)] = str(error)
                     index = (index + 1) % len(self)
@@ -73,6 +79,9 @@ class StreamedImages(Dataset):
                     read.append(index)
                     break
         return torch.from_numpy(pixels[: len(read)]), self.labels[read], failures
+
+    def pixels_at(self, indices: Sequence[int]) -> Tensor:
+        return self[indices][0]
 
 
 ImageSet = CachedImages | StreamedImages
@@ -94,12 +103,13 @@ class _DecodeTask:
 
     files: ImageFiles
     size: tuple[int, int]
+    fit: Fit
 
     def __call__(self, indices: list[int]) -> _Decoded:
         decoded = _Decoded([], [], {})
         for index in indices:
             try:
-                decoded.pixels.append(self.files.read(index, self.size))
+                decoded.pixels.append(self.files.read(index, self.size, self.fit))
                 decoded.indices.append(index)
             except UnreadableImageError as error:
                 decoded.failures[self.files.path(index)] = str(error)
@@ -107,14 +117,14 @@ class _DecodeTask:
 
 
 def decode_all(
-    files: ImageFiles, size: tuple[int, int], tally: UnreadableTally, workers: int
+    files: ImageFiles, size: tuple[int, int], fit: Fit, tally: UnreadableTally, workers: int
 ) -> Iterator[tuple[int, np.ndarray]]:
     """The index and the pixels ``[H, W, 3]`` of each readable file, in order. The others go to ``tally``."""
     workers = min(workers, len(files) // (_IMAGES_PER_TASK * _TASKS_PER_WORKER))
     tasks: DataLoader[int] = DataLoader(
         range(len(files)),  # type: ignore[arg-type]
         batch_size=_IMAGES_PER_TASK,
-        collate_fn=_DecodeTask(files, size),
+        collate_fn=_DecodeTask(files, size, fit),
         num_workers=workers if workers > 1 else 0,
         generator=torch.Generator(),  # leaves the global random state alone
     )

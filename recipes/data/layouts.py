@@ -59,7 +59,7 @@ def find_images(source: Path) -> ImageFiles:
     """Index a folder that holds a folder a class, or a text file of ``path label`` lines."""
     if source.is_dir():
         return ImageFiles(source, _scan_class_folders(source))
-    return ImageFiles(source.parent, _read_label_list(source))
+    return ImageFiles(source.parent, read_label_list(source))
 
 
 def require_classes(files: ImageFiles, source: Path) -> ImageFiles:
@@ -102,7 +102,8 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
             yield f"{prefix}/{entry.name}"
 
 
-def _read_label_list(file: Path) -> Iterator[tuple[str, str]]:
+def read_label_list(file: Path) -> Iterator[tuple[str, str]]:
+    """Each image's path, as the list spells it, and its class's name."""
     labels: dict[str, str] = {}
     first: Row | None = None
     any_exists = False

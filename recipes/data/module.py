@@ -9,14 +9,15 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from ..errors import UserError
+from .decode import Fit
 from .files import ImageFiles
+from .framing import checked_size
 from .image_sets import CachedImages, ImageSet, StreamedImages, available_cores, decode_all
 from .loaders import ImageLoader, ShuffledBatches, ordered_batches
 from .unreadable import UnreadableTally
 
 log = logging.getLogger(__name__)
 
-MAX_IMAGE_SIDE = 4096
 _MAX_DEFAULT_WORKERS = 16
 
 
@@ -31,7 +32,8 @@ class ImageData(LightningDataModule):
     from ``load_checked`` and ``load``. The Trainer needs ``use_distributed_sampler=False``.
 
     Args:
-        image_size: ``(H, W)``; other sizes are stretched to it.
+        image_size: ``(H, W)``.
+        fit: How images of another shape are brought to it.
         batch_size: Images a step on each device.
         num_workers: Decoding processes a device. None shares out the machine's cores.
         cache_gib: Memory for decoded images, in each training process. Sets that do not fit are streamed.
@@ -45,17 +47,14 @@ class ImageData(LightningDataModule):
         self,
         *,
         image_size: tuple[int, int],
+        fit: Fit = "stretch",
         batch_size: int,
         num_workers: int | None = None,
         cache_gib: float = 2.0,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        sides = tuple(image_size) if np.iterable(image_size) else ()
-        if len(sides) != 2 or not all(_is_count(side, 1) and side <= MAX_IMAGE_SIDE for side in sides):
-            raise UserError(
-                f"data.image_size is {image_size!r}. Give [height,width], each from 1 to {MAX_IMAGE_SIDE}."
-            )
+        self.image_size, self.fit = checked_size(image_size, "data.image_size"), fit
         if not _is_count(batch_size, 1):
             raise UserError(f"data.batch_size is {batch_size!r}. Give a whole number above 0.")
         if num_workers is not None and not _is_count(num_workers, 0):
@@ -64,7 +63,6 @@ class ImageData(LightningDataModule):
             raise UserError(f"data.cache_gib is {cache_gib!r}. Give a number of GiB, or 0 to stream.")
         if not _is_count(seed, 0):
             raise UserError(f"seed is {seed!r}. Give a whole number from 0 up.")
-        self.image_size = (sides[0], sides[1])
         self.batch_size = batch_size
         self.num_workers = num_workers
         self.cache_gib = cache_gib
@@ -84,7 +82,7 @@ class ImageData(LightningDataModule):
             pixels, kept = self._cache(files)
             return CachedImages(pixels, labels[kept])
         log.info("Streaming %s images: decoded, they do not fit in data.cache_gib.", f"{len(files):,}")
-        return StreamedImages(files, self.image_size, labels, self.tally.allowed)
+        return StreamedImages(files, self.image_size, self.fit, labels, self.tally.allowed)
 
     def load_checked(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         """Evaluation images, all read once now so that every rank and epoch scores the same ones.
@@ -95,9 +93,13 @@ class ImageData(LightningDataModule):
         if self._fits(files):
             pixels, kept = self._cache(files)
             return CachedImages(pixels, torch.arange(len(kept))), kept
-        kept = [index for index, _ in decode_all(files, self.image_size, self.tally, self._workers())]
+        kept = [
+            index for index, _ in decode_all(files, self.image_size, self.fit, self.tally, self._workers())
+        ]
         readable = files.select(np.isin(np.arange(len(files)), kept))
-        return StreamedImages(readable, self.image_size, torch.arange(len(kept)), self.tally.allowed), kept
+        return StreamedImages(
+            readable, self.image_size, self.fit, torch.arange(len(kept)), self.tally.allowed
+        ), kept
 
     def steps_per_epoch(self, world_size: int) -> int:
         return len(ShuffledBatches(len(self.train_set), self.batch_size, world_size=world_size))
@@ -123,7 +125,7 @@ class ImageData(LightningDataModule):
     def _cache(self, files: ImageFiles) -> tuple[Tensor, list[int]]:
         pixels = np.empty((len(files), *self.image_size, 3), np.uint8)
         kept: list[int] = []
-        for index, image in decode_all(files, self.image_size, self.tally, self._workers()):
+        for index, image in decode_all(files, self.image_size, self.fit, self.tally, self._workers()):
             pixels[len(kept)] = image
             kept.append(index)
         self.cached_bytes += pixels.nbytes

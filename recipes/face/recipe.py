@@ -4,15 +4,19 @@ import logging
 from pathlib import Path, PurePosixPath
 
 from lightning import Trainer
+from torch import Tensor
 
 from fulgurite import GPUAugmentation
 
+from ..data.framing import Framing
+from ..data.split_file import SPLIT
 from ..errors import UserError
-from ..run.components import build, build_augment, build_backbone
+from ..run.components import build, build_augment, build_backbone, build_data
 from ..run.settings import Plan
 from ..run.task import Parts
 from .data import FaceData
 from .scoring import Scorer
+from .synthetic import unseen_faces
 from .task import FaceTask
 
 log = logging.getLogger(__name__)
@@ -21,19 +25,15 @@ log = logging.getLogger(__name__)
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
     """Check the cheap things first, then read the data."""
     config, checkpoint, training = plan.config, plan.checkpoint, plan.command == "train"
-    settings = dict(config["data"])
-    if type(settings["image_size"]) is int:
-        settings["image_size"] = [settings["image_size"]] * 2
-    split_file = checkpoint.run_folder / "split.json" if checkpoint and checkpoint.run_folder else None
-    split_file = split_file if split_file and split_file.exists() else None
-    data = build("data", settings, FaceData, seed=config["seed"], split_file=split_file)
+    framing = Framing.of(config)
+    split_file = checkpoint.beside(SPLIT) if checkpoint else None
+    data = build_data(plan, trainer, framing, FaceData, split_file=split_file)
     scorer = build("verification", config["verification"], Scorer)
-    augment = build_augment(plan, trainer)
-    backbone = build_backbone(plan, image_size=augment.size or data.image_size)
+    backbone = build_backbone(plan, image_size=framing.seen)
+    augment = build_augment(plan, framing, trainer.precision, backbone)
     embedding_size = config["backbone"]["embedding_size"]
     build("margin", config["margin"], num_classes=2, embedding_size=embedding_size)
 
-    data.trainer = trainer
     data.prepare(training)
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
     head = build("margin", config["margin"], num_classes=len(class_names), embedding_size=embedding_size)
@@ -52,7 +52,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
 
     def save(folder: Path) -> None:
         may_hold_out = data.root and not (data.val_root or data.pairs)
-        if may_hold_out and (folder / "pairs.txt").exists() and not (folder / "split.json").exists():
+        if may_hold_out and (folder / "pairs.txt").exists() and not (folder / SPLIT).exists():
             raise UserError(f"The run could overwrite {folder / 'pairs.txt'}. Choose another output_dir.")
         data.save_split(folder)
 
@@ -65,3 +65,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         save=save,
         unreadable=lambda: data.unreadable,
     )
+
+
+def built_in_images(size: tuple[int, int]) -> Tensor:
+    """For ``preview``: uint8 ``[N, H, W, 3]``."""
+    return unseen_faces(size)[2].pixels

@@ -1,16 +1,15 @@
 """Holding identities out of training, and the files that record which."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ..data.files import ImageFiles
+from ..data.split_file import reading_split, replace_text, write_split
 from ..errors import UserError
 from .pairs import Pair
 
-VERSION = 1
 MAX_IDENTITIES = 1000
 MAX_IMAGES = 20_000
 
@@ -54,27 +53,15 @@ class Split:
 
     def save(self, folder: Path) -> None:
         """Write ``split.json``, which ``load`` reads, and the same pairs as a pair list, ``pairs.txt``."""
-        record = {"version": VERSION, "identities": self.identities, "pairs": self.pairs}
+        write_split(folder, {"identities": self.identities, "pairs": self.pairs})
         lines = "".join(f"{first}\t{second}\t{same:d}\n" for first, second, same in self.pairs)
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in (("split.json", json.dumps(record) + "\n"), ("pairs.txt", lines)):
-            partial = folder / f"{name}.partial"  # a resumed run rewrites the split that it depends on
-            partial.write_text(text, encoding="utf-8", errors="surrogateescape")
-            partial.replace(folder / name)
+        replace_text(folder / "pairs.txt", lines)
 
     @classmethod
     def load(cls, file: Path) -> "Split":
-        try:
-            record = json.loads(file.read_bytes())
-            if record["version"] > VERSION:
-                raise UserError(f"{file} is a split of version {record['version']}. Upgrade Fulgurite.")
+        with reading_split(file) as record:
             identities, pairs = record["identities"], [Pair(*pair) for pair in record["pairs"]]
             typed = all(tuple(map(type, pair)) == (str, str, bool) for pair in pairs)
             if not (typed and isinstance(identities, list) and set(map(type, identities)) == {str}):
                 raise TypeError("an entry has the wrong type")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(
-                f"Cannot read the split {file} ({type(error).__name__}: {error}).\n"
-                "Restore the file that the run wrote, or set data.val_root."
-            ) from None
         return cls(identities, pairs)

@@ -32,6 +32,10 @@ class Checkpoint:
         """The folder of the run that wrote it; None for a file that was copied elsewhere."""
         return self.path.parent.parent if self.path.parent.name == CHECKPOINTS else None
 
+    def beside(self, name: str) -> Path | None:
+        """A file that the run left in its folder, if both are there."""
+        return self.run_folder / name if self.run_folder and (self.run_folder / name).exists() else None
+
     def load_into(self, task: Task) -> None:
         """Copy the weights, or name the first one that the settings give another shape."""
         saved = {name: list(weight.shape) for name, weight in self.weights.items()}
@@ -41,7 +45,7 @@ class Checkpoint:
                 raise UserError(
                     f"{self.path} does not fit these settings: {name} is {saved.get(name, 'absent')} in the "
                     f"file and {wanted.get(name, 'absent')} in the model.\n"
-                    "Leave out overrides that change the model, such as backbone and data.image_size."
+                    "Leave out overrides that change the model, such as backbone, loss and data.image_size."
                 )
         task.load_state_dict(self.weights)
 

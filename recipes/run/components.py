@@ -1,11 +1,12 @@
 """Build an object from its settings, and blame the key when that fails."""
 
 import functools
+import importlib
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import NoneType, UnionType
+from types import ModuleType, NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import torch
@@ -13,6 +14,7 @@ from hydra.utils import get_object
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from ..data.framing import Framing
 from ..errors import UserError
 from .settings import Plan, did_you_mean
 
@@ -56,11 +58,38 @@ def build(key: str, node: Mapping[str, Any], target: Callable[..., Any] | None =
         return call if node.get("_partial_") else call()
 
 
-def build_augment(plan: Plan, trainer: Trainer) -> Any:
-    """The ``augment`` group, writing the dtype that the first convolution computes in."""
-    dtype = _INPUT_DTYPES.get(trainer.precision.split("-")[0], torch.float32)
+def recipe_module(plan: Plan) -> ModuleType:
+    """The ``recipe.py`` of the plan's recipe."""
+    return importlib.import_module(f"..{plan.config['recipe']}.recipe", __package__)
+
+
+def build_data(
+    plan: Plan, trainer: Trainer, framing: Framing, target: Callable[..., Any], **extra: Any
+) -> Any:
+    """The recipe's DataModule, from the ``data`` settings, decoding to the size that ``framing`` gives."""
+    node = plan.config["data"] | {"image_size": list(framing.decoded)}
+    node.pop("oversample", None)
+    data = build("data", node, target, seed=plan.config["seed"], **extra)
+    data.trainer = trainer
+    return data
+
+
+def build_augment(
+    plan: Plan, framing: Framing, precision: str = "32-true", backbone: torch.nn.Module | None = None
+) -> Any:
+    """The ``augment`` group, writing the dtype that the first convolution computes in.
+
+    A ``mean`` or ``std`` of ``auto`` becomes the backbone's, in the plan too, so that checkpoints keep it.
+    """
+    dtype = _INPUT_DTYPES.get(precision.split("-")[0], torch.float32)
     node = plan.config["augment"]
+    node |= {name: getattr(backbone, name, 0.5) for name in ("mean", "std") if node.get(name) == "auto"}
+    if framing.seen != framing.decoded:
+        node = node | {"size": list(framing.seen)}
     augment = build("augment", {"seed": plan.config["seed"], **node}, dtype=dtype)
+    if node.get("crop_area"):  # so that an aspect of 1 distorts nothing, whatever the output's shape
+        height, width = framing.seen
+        augment.crop_aspect = tuple(aspect * width / height for aspect in augment.crop_aspect)
     for name in ("mean", "std"):
         if isinstance(node.get(name), list) and len(node[name]) not in (1, 3):
             raise UserError(

@@ -56,6 +56,18 @@ def new_folder(label: str) -> Path:
                 return path
 
 
+def new_file(path: Path) -> IO[bytes]:
+    """Open ``path`` for writing, or if that exists, the first of ``NAME-2``, ``NAME-3``, … that does not."""
+    stem, numbers = path.stem, itertools.count(2)
+    with _writable(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            try:
+                return path.open("xb")
+            except FileExistsError:
+                path = path.with_stem(f"{stem}-{next(numbers)}")
+
+
 def refuse_if_taken(path: Path) -> None:
     if found := [name for name in _SIGNS_OF_A_RUN if (path / name).exists()]:
         raise _taken(path, found[0])

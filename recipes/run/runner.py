@@ -1,6 +1,5 @@
 """Carry out one job: check everything, claim the folder, train or evaluate, sum up."""
 
-import importlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..errors import UserError
 from .checkpoint import LAST, Saver
+from .components import recipe_module
 from .console import console
 from .folder import CHECKPOINTS, Claim, atomic_copy, refuse_if_taken
 from .journal import Journal
@@ -87,8 +87,7 @@ def _continued_folder(plan: Plan, asked: Path | None) -> Path | None:
 
 def _assemble(plan: Plan, trainer: Trainer) -> Parts:
     torch.manual_seed(plan.config["seed"])
-    recipe = importlib.import_module(f"..{plan.config['recipe']}.recipe", __package__)
-    parts: Parts = recipe.assemble(plan, trainer)
+    parts: Parts = recipe_module(plan).assemble(plan, trainer)
     parts.task.to(memory_format=torch.channels_last)
     if checkpoint := plan.checkpoint:
         if parts.class_names != checkpoint.class_names:

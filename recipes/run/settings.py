@@ -29,7 +29,7 @@ class Plan:
     """Everything that one job is asked to do.
 
     Attributes:
-        command: ``"train"`` or ``"eval"``.
+        command: ``"train"``, ``"eval"`` or ``"preview"``.
         config: The resolved settings as plain dicts. No ``_target_`` in them comes from a checkpoint.
         choices: The option taken from each group.
         checkpoint: What is resumed or evaluated.
@@ -85,10 +85,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def plan(command: str, overrides: Sequence[str]) -> Plan:
     """Work out one job's settings. Nothing is instantiated and nothing is written."""
     typed = {key_of(override): override for override in overrides}
+    source_key = _SOURCE_KEY.get(command, "")
     for other, key in _SOURCE_KEY.items():
         if other != command and key in typed:
-            raise UserError(f"{key}= belongs to {other}. For {command}, write {_SOURCE_KEY[command]}=PATH.")
-    source_key = _SOURCE_KEY[command]
+            instead = f"{source_key}=PATH" if source_key else "recipe=NAME"
+            raise UserError(f"{key}= belongs to {other}. For {command}, write {instead}.")
     with our_configs():
         source = _resolve(_compose([typed[source_key]]))[source_key] if source_key in typed else None
         if source:
@@ -100,10 +101,13 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
             raise UserError("eval needs checkpoint=PATH: a run's folder or a .ckpt file.")
         if "recipe" not in typed and "preset" not in typed:
             recipes = "|".join(groups()["recipe"])
-            raise UserError(f"train needs recipe={recipes}, or resume=PATH to continue a run.")
+            other_way = ", or resume=PATH to continue a run" if source_key else ""
+            raise UserError(f"{command} needs recipe={recipes}{other_way}.")
         outline = _compose([*_selections(overrides), *filter(None, [typed.get("data.root")])])
         if "preset" not in _choices(outline) and _resolve(outline)["data"]["root"] is None:
             overrides = [*overrides, f"preset={outline.recipe}_demo"]
+        if "loss" in outline and "loss" not in typed and any(key.split(".")[0] == "margin" for key in typed):
+            overrides = [*overrides, "loss=margin"]  # no other loss would use it
         composed = _compose(overrides)
         return Plan(command, _resolve(composed), _choices(composed), None)
 
@@ -211,6 +215,11 @@ def _explain(overrides: Sequence[str]) -> str | None:
         if group in groups() and name not in (options := groups()[group]):
             hint = did_you_mean(name, options)
             return f"{group}={name} is not known.{hint}\nChoose from {', '.join(options)}."
+    if recipes := [override for override in selections if key_of(override) == "recipe"]:
+        used = _choices(compose("config", recipes, return_hydra_config=True))
+        for group in map(key_of, selections):
+            if group in groups() and group not in (*used, "preset"):
+                return f"{recipes[-1]} has no {group} group. Its groups are {', '.join(used)}."
     if selections == list(overrides):
         return None
     keys = list(_flat_defaults(_compose(selections)))

@@ -1,7 +1,7 @@
 """What a recipe gives the runner, and the training logic that all recipes share.
 
-A recipe is a package beside ``face`` whose ``recipe.py`` has ``assemble(plan, trainer) -> Parts``,
-with ``configs/recipe/NAME.yaml`` and ``configs/preset/NAME_demo.yaml``.
+A recipe is a package beside ``face`` whose ``recipe.py`` has ``assemble(plan, trainer) -> Parts`` and
+``built_in_images(size)``, with ``configs/recipe/NAME.yaml`` and ``configs/preset/NAME_demo.yaml``.
 """
 
 import math

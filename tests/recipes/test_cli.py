@@ -17,7 +17,7 @@ def shown(capsys, *arguments):
     return OmegaConf.create(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["eval"]])
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["preview"]])
 def test_help_has_examples_keys_and_groups(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([*command, "--help"])
@@ -57,6 +57,8 @@ def test_quoted_paths_and_text_beyond_ascii(capsys, cwd):
         ("data.batchsize=4", "Did you mean data.batch_size?"),
         ("max_epochs=4", "Did you mean trainer.max_epochs?"),
         ("margn=arcface", "Did you mean margin?"),
+        ("loss=svm", "recipe=face has no loss group"),
+        ("augment.size=[0,3]", "augment.size"),
         ("margin=ArcFace", "Did you mean arcface?"),
         ("preset=lwf", "Choose from"),
         ("recipe=faces", "Did you mean face?"),
@@ -113,8 +115,10 @@ def test_a_mistake_is_named_and_leaves_nothing_in_the_way(mistake, words, faces,
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["train"], "recipe=face"),
-        (["train", "data.root=faces"], "recipe=face"),
+        (["train"], "recipe=classify|face"),
+        (["train", "data.root=faces"], "recipe=classify|face"),
+        (["preview"], "preview needs recipe="),
+        (["preview", "checkpoint=run"], "recipe=NAME"),
         (["eval"], "checkpoint=PATH"),
     ],
 )

@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import re
 from pathlib import Path
@@ -25,9 +26,12 @@ def strangers_config(folder, *choices):
 
 @pytest.mark.parametrize(("group", "name"), [pair for pair in OPTIONS if pair[0] not in ("recipe", "preset")])
 def test_a_strangers_app_can_instantiate_every_option(group, name, cwd):
-    if name in ("timm", "wandb", "tensorboard"):
-        pytest.importorskip(name)
+    if name in ("timm", "pretrained", "wandb", "tensorboard"):
+        pytest.importorskip("timm" if name == "pretrained" else name)
     node = strangers_config(cwd, f"{group}={name}")[group]
+    if name == "pretrained":
+        assert node.pretrained is True
+        node.pretrained = False
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(3))], lr=1.0)
     match group:
         case "margin":
@@ -37,10 +41,14 @@ def test_a_strangers_app_can_instantiate_every_option(group, name, cwd):
                 node.m2,
                 node.m3,
             )
+        case "loss":
+            loss = instantiate(node, **({"num_classes": 5, "embedding_size": 5} if name == "margin" else {}))
+            assert loss(torch.randn(3, 5), torch.tensor([4, 0, 2])) > 0
         case "augment":
+            assert set(node) - {"_target_"} == set(inspect.signature(Augment).parameters) - {"dtype", "seed"}
             augment = instantiate(node)
             assert isinstance(augment, Augment)
-            assert augment.eval()(torch.full((2, 3, 7, 5), 255, dtype=torch.uint8)).eq(1).all()
+            assert augment.eval()(torch.full((2, 3, 7, 5), 255, dtype=torch.uint8)).sub(1).abs().max() < 1e-6
         case "backbone":
             with torch.device("meta" if "iresnet" in name else "cpu"):
                 embeddings = instantiate(node, image_size=(40, 32))(torch.zeros(2, 3, 40, 32))
@@ -56,8 +64,9 @@ def test_a_strangers_app_can_instantiate_every_option(group, name, cwd):
 
 
 @pytest.mark.parametrize(("group", "name"), OPTIONS)
-def test_every_option_composes_with_the_recipe(group, name):
-    plan = settings.plan("train", ["recipe=face", "data.root=faces", f"{group}={name}"])
+def test_every_option_composes_with_a_recipe(group, name):
+    recipe = "classify" if group == "loss" or name == "classify_demo" else "face"
+    plan = settings.plan("train", [f"recipe={recipe}", "data.root=faces", f"{group}={name}"])
     plan.require_complete()
     assert plan.choices[group] == name
 
@@ -77,8 +86,9 @@ def test_the_wandb_sweep_composes():
     assert len(margins) == 4
 
 
-def test_the_manual_names_every_key_and_option():
+@pytest.mark.parametrize("recipe", settings.groups()["recipe"])
+def test_the_manual_names_every_key_and_option(recipe):
     words = set(re.findall(r"[\w.]+", (Path(__file__).parents[2] / "docs" / "config.md").read_text()))
-    keys = settings.flatten(settings.plan("train", ["recipe=face"]).config)
+    keys = settings.flatten(settings.plan("train", [f"recipe={recipe}"]).config)
     assert [key for key in keys if "._" not in key and not {key, key.split(".")[-1]} & words] == []
     assert [name for _, name in OPTIONS if name not in words] == []

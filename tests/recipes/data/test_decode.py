@@ -67,3 +67,25 @@ def test_damage_gives_an_image_or_our_error(kind, offset, junk):
     data = encoded(Image.fromarray(RGB), kind)
     with contextlib.suppress(UnreadableImageError):
         assert decode(data[:offset] + junk + data[offset + 2 :], (5, 7)).shape == (5, 7, 3)
+
+
+@pytest.mark.parametrize(
+    ("fit", "white", "grey"),
+    [("crop", (20, 20), (30, 50)), ("pad", (10, 10), (15, 50)), ("stretch", (20, 10), (30, 50))],
+)
+def test_crop_and_pad_keep_a_square_square(fit, white, grey, tmp_path):
+    image = Image.new("L", (200, 60), 100)
+    image.paste(255, (80, 10, 120, 50))
+    image.save(tmp_path / "wide.png")
+    pixels = decode_image(str(tmp_path / "wide.png"), (30, 50), fit)[..., 0]
+    for level, extent in ((180, white), (50, grey)):
+        rows, columns = np.nonzero(pixels > level)
+        assert (np.ptp(rows) + 1, np.ptp(columns) + 1) == pytest.approx(extent, abs=1)
+        assert (rows.mean(), columns.mean()) == pytest.approx((14.5, 24.5), abs=0.6)
+
+
+@pytest.mark.parametrize("fit", ["crop", "pad"])
+def test_a_sliver_still_gives_pixels(fit, tmp_path):
+    Image.new("L", (1, 999), 255).save(tmp_path / "thin.png")
+    pixels = decode_image(str(tmp_path / "thin.png"), (7, 5), fit)
+    assert pixels.shape == (7, 5, 3) and pixels.max() == 255

@@ -152,7 +152,7 @@ def test_a_run_stopped_by_max_steps_goes_on_where_it_was(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("image_size", 112),
+        ("image_size", 112.5),
         ("image_size", (0, 5)),
         ("batch_size", 1),
         ("batch_size", 2.5),

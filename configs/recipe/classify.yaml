@@ -1,0 +1,35 @@
+# @package _global_
+# fulgurite train recipe=classify data.root=PATH
+defaults:
+  - /backbone: pretrained
+  - /loss: cross_entropy
+  - /margin: cosface
+  - /augment: photo
+  - /optimizer: finetune
+  - /schedule: cosine
+  - /trainer: auto
+  - /logger: wandb
+  - _self_
+
+recipe: classify
+
+data:
+  root: null  # a folder for each class; null: the built-in digits, with preset=classify_demo
+  val_root: null
+  image_size: [224, 224]  # height, width
+  fit: crop  # for images of another shape: crop, pad or stretch
+  oversample: 1.143  # with augment.crop_area, images are decoded this much larger: 256 for 224
+  batch_size: 32  # per process
+  num_workers: null
+  holdout: 0.2
+  cache_gib: 2.0
+
+augment:
+  mean: auto  # the backbone's own
+  std: auto
+
+margin:  # for loss=margin
+  scale: 16.0
+
+trainer:
+  gradient_clip_val: 5.0  # the backbone's gradient norm; the head is not clipped

@@ -1,0 +1,44 @@
+"""From embeddings to class scores and a loss."""
+
+from torch import Tensor, nn
+
+from fulgurite import MarginSoftmaxLoss, SVMLoss
+
+from ..errors import UserError
+from ..run.components import build
+from ..run.settings import Plan
+
+
+class LinearHead(nn.Module):
+    """A linear layer under a loss of scores and labels, called as ``MarginSoftmaxLoss`` is."""
+
+    def __init__(self, num_classes: int, embedding_size: int, loss: nn.Module) -> None:
+        super().__init__()
+        self.linear, self.loss = nn.Linear(embedding_size, num_classes), loss
+        nn.init.normal_(self.linear.weight, std=0.01)
+        # One-vs-all starts at its best constant, or the many negatives would drown the one positive.
+        bias = loss.margin * (2 / num_classes - 1) if isinstance(loss, SVMLoss) else 0
+        nn.init.constant_(self.linear.bias, bias)
+
+    def logits(self, embeddings: Tensor) -> Tensor:
+        """``[B, num_classes]``."""
+        return self.linear(embeddings)
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(self.logits(embeddings), labels)
+
+
+Head = LinearHead | MarginSoftmaxLoss
+
+
+def build_head(plan: Plan, num_classes: int) -> Head:
+    """The ``loss`` group; ``loss=margin`` takes its settings from the ``margin`` group."""
+    config = plan.config
+    embedding_size = config["backbone"]["embedding_size"]
+    if plan.choices["loss"] == "margin":
+        node = config["margin"] | config["loss"]
+        return build("margin", node, num_classes=num_classes, embedding_size=embedding_size)
+    smoothing = config["loss"].get("label_smoothing", 0)
+    if isinstance(smoothing, int | float) and not 0 <= smoothing <= 1:  # torch would only say so in mid-run
+        raise UserError(f"loss.label_smoothing={smoothing} must be from 0 to 1.")
+    return LinearHead(num_classes, embedding_size, build("loss", config["loss"]))

@@ -1,0 +1,86 @@
+"""Holding a share of each class out of training, and the record of which images those are."""
+
+import hashlib
+import logging
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from ..data.files import ImageFiles
+from ..data.split_file import SPLIT, reading_split, write_split
+from ..errors import UserError
+
+log = logging.getLogger(__name__)
+
+_FINGERPRINTED_FILES, _FINGERPRINTED_BYTES = 16, 2**20
+
+
+def choose_images(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """A mask ``[N]`` of about ``share`` of each class: at least one image, but never its last."""
+    if not isinstance(share, float) or not 0 < share < 1:
+        raise UserError(f"data.holdout is {share!r}. Give a share between 0 and 1, or set data.val_root.")
+    sizes = np.bincount(labels)
+    quota = np.minimum(np.maximum(1, np.rint(share * sizes)), sizes - 1)
+    order = np.lexsort((np.random.default_rng(seed).permutation(len(labels)), labels))
+    place_in_class = order.argsort() - (sizes.cumsum() - sizes)[labels]
+    return place_in_class < quota[labels]
+
+
+def fingerprint(files: ImageFiles) -> str:
+    """Tells a set that was moved from another whose files have the same names, by reading a few of them."""
+    digest = hashlib.sha256(str(len(files)).encode())
+    for index in np.linspace(0, len(files) - 1, _FINGERPRINTED_FILES).astype(int):
+        with suppress(OSError), Path(files.path(index)).open("rb") as file:  # decoding names what is missing
+            digest.update(file.read(_FINGERPRINTED_BYTES))
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The held-out ``images``, named from the data's folder, and the whole set's ``fingerprint``."""
+
+    images: list[str]
+    fingerprint: str
+
+    @classmethod
+    def drawn(cls, files: ImageFiles, share: float, seed: int) -> Self:
+        held = np.flatnonzero(choose_images(files.labels, share, seed))
+        if not len(held):
+            raise UserError(
+                f"Every class in {files.folder} has one image, so none can be held out.\n"
+                "Add images, or set data.val_root."
+            )
+        return cls([files.name(int(index)) for index in held], fingerprint(files))
+
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        with reading_split(file) as record:
+            if not isinstance(record["images"], list) or set(map(type, record["images"])) != {str}:
+                raise TypeError("an entry has the wrong type")
+            return cls(record["images"], record["fingerprint"])
+
+    def save(self, folder: Path) -> None:
+        if (folder / SPLIT).exists():
+            try:
+                self.load(folder / SPLIT)
+            except UserError:  # the user's own, then
+                raise UserError(
+                    f"The run would overwrite {folder / SPLIT}. Choose another output_dir."
+                ) from None
+        write_split(folder, asdict(self))
+
+    def mask(self, files: ImageFiles) -> np.ndarray:
+        """Which of ``files`` are held out, ``[N]``. Some may be gone: users delete what was mislabelled."""
+        names = set(self.images)
+        held = np.array([files.name(index) in names for index in range(len(files))])
+        if not held.any():
+            raise UserError(
+                f"None of the images that the run held out, such as {self.images[0]}, is in {files.folder}.\n"
+                "Restore them, or set data.val_root."
+            )
+        if gone := len(names) - held.sum():
+            log.warning("%d of the %d held-out images are no longer in %s.", gone, len(names), files.folder)
+        return held

@@ -1,0 +1,57 @@
+"""Put the classification recipe together from its settings."""
+
+from lightning import Trainer
+from torch import Tensor
+
+from fulgurite import GPUAugmentation
+
+from ..data.framing import Framing
+from ..data.split_file import SPLIT
+from ..run.checkpoint import Checkpoint
+from ..run.components import build_augment, build_backbone, build_data
+from ..run.settings import Plan
+from ..run.task import Parts
+from .data import ClassifyData, EarlierRun
+from .digits import load_digits
+from .heads import build_head
+from .task import ClassifyTask
+
+
+def assemble(plan: Plan, trainer: Trainer) -> Parts:
+    """List the files before any download, and build the model before decoding them."""
+    training, framing = plan.command == "train", Framing.of(plan.config)
+    earlier = _earlier_run(plan.checkpoint) if plan.checkpoint else None
+    data = build_data(plan, trainer, framing, ClassifyData, earlier=earlier)
+    data.find(training)
+    backbone = build_backbone(plan, image_size=framing.seen)
+    augment = build_augment(plan, framing, trainer.precision, backbone)
+    head = build_head(plan, len(data.class_names))
+    data.read(training)
+
+    description = f"Validating on {len(data.val_set):,} images."
+    if training:
+        start = "pretrained" if plan.config["backbone"].get("pretrained") else "random"
+        description = (
+            f"Training on {len(data.train_set):,} images of {len(data.class_names):,} classes with "
+            f"loss={plan.choices['loss']}, from {'saved' if earlier else start} weights. {description}"
+        )
+
+    return Parts(
+        task=ClassifyTask(plan.config, backbone, head, data),
+        data=data,
+        callbacks=[GPUAugmentation(augment)],
+        class_names=data.class_names,
+        description=description,
+        save=lambda folder: data.split.save(folder) if data.split else None,
+        unreadable=lambda: data.unreadable,
+    )
+
+
+def built_in_images(size: tuple[int, int]) -> Tensor:
+    """For ``preview``: uint8 ``[N, H, W, 3]``."""
+    return load_digits(size)[0]
+
+
+def _earlier_run(checkpoint: Checkpoint) -> EarlierRun:
+    root, holdout, seed = (checkpoint.values[key] for key in ("data.root", "data.holdout", "seed"))
+    return EarlierRun(checkpoint.class_names, root, holdout, seed, checkpoint.beside(SPLIT))

@@ -1,0 +1,51 @@
+"""A validation's figures, in memory that grows with the images plus the classes, never their product."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchmetrics.functional.classification import multiclass_accuracy
+
+TOP = 5
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What the model made of N validation images.
+
+    Attributes:
+        images: Their indices in the validation set, ``[N]``.
+        labels: Their classes, ``[N]``.
+        ranked: The best ``TOP`` classes, or all if there are fewer, best first: ``[N, K]``.
+        gaps: How far the best class's score is above the right one's, ``[N]``.
+    """
+
+    images: Tensor
+    labels: Tensor
+    ranked: Tensor
+    gaps: Tensor
+
+    @property
+    def best(self) -> Tensor:
+        return self.ranked[:, 0]
+
+    @property
+    def wrong(self) -> Tensor:
+        return self.best != self.labels
+
+
+def accuracies(predictions: Predictions, num_classes: int) -> dict[str, float]:
+    """Top-1; the mean of top-1 over the classes that have images; and top-5, if it could be below 1."""
+    labels, best = predictions.labels, predictions.best
+
+    def accuracy(guesses: Tensor) -> float:
+        return multiclass_accuracy(guesses, labels, num_classes, average="micro", validate_args=False).item()
+
+    # torchmetrics' macro average fills a table of classes × classes, 80 GB for 100,000 of them.
+    sizes = labels.bincount(minlength=num_classes)
+    recalls = labels[~predictions.wrong].bincount(minlength=num_classes)[sizes > 0] / sizes[sizes > 0]
+    figures = {"accuracy": accuracy(best), "balanced_accuracy": recalls.mean().item()}
+    if num_classes > TOP:
+        among = (predictions.ranked == labels[:, None]).any(1)
+        figures["top5_accuracy"] = accuracy(torch.where(among, labels, best))
+    return figures

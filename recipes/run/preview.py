@@ -1,0 +1,74 @@
+"""``fulgurite preview``: what a recipe's augmentation does to a few images. No model, trainer or logger."""
+
+import itertools
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.decode import UnreadableImageError, decode_image
+from ..data.framing import Framing
+from ..data.layouts import existing_path
+from ..data.sampling import sample_images
+from ..errors import UserError
+from .components import build_augment, recipe_module
+from .console import console
+from .folder import new_file, new_folder
+from .pictures import captioned_sheet, to_pixels
+from .settings import Plan
+
+log = logging.getLogger(__name__)
+
+_IMAGES, _DRAWS = 8, 6
+_MOST_TRIED = 4 * _IMAGES
+_ORIGINAL_SIZE = (256, 256)
+
+Example = tuple[str, np.ndarray, np.ndarray]  # a name, the whole image, and what the augmentation is given
+
+
+def preview(plan: Plan) -> None:
+    """Write the sheet, under a name that no file has, and print its path."""
+    config, framing = plan.config, Framing.of(plan.config)
+    with console():
+        augment = build_augment(plan, framing)
+        examples = _built_in(plan, framing) if config["data"]["root"] is None else _from_files(plan, framing)
+        tiles, captions = [], []
+        for name, original, decoded in examples:
+            image = torch.tensor(decoded).permute(2, 0, 1)
+            views = [augment.eval()(image[None]), augment.train()(image.repeat(_DRAWS, 1, 1, 1))]
+            pixels = to_pixels(torch.cat(views), mean=augment.mean, std=augment.std)
+            tiles += [original, *pixels.permute(0, 2, 3, 1).numpy()]
+            captions += [[name], ["evaluation"], *[["training"]] * _DRAWS]
+        height, width = framing.seen
+        title = f"Each original, and what the model sees at {height}×{width}"
+        sheet = captioned_sheet(title, tiles, captions, columns=_DRAWS + 2)
+    folder = Path(config["output_dir"] or new_folder(f"{config['recipe']}-preview"))
+    with new_file(folder / "preview.png") as file:
+        sheet.save(file, format="png")
+    print(file.name)
+
+
+def _built_in(plan: Plan, framing: Framing) -> list[Example]:
+    pixels: Tensor = recipe_module(plan).built_in_images(framing.decoded)
+    chosen = np.random.default_rng(plan.config["seed"]).choice(len(pixels), _IMAGES, replace=False)
+    return [("built in", image, image) for image in pixels.numpy()[chosen]]
+
+
+def _from_files(plan: Plan, framing: Framing) -> list[Example]:
+    root = existing_path(plan.config["data"]["root"], "data.root")
+    examples: list[Example] = []
+    for path in itertools.islice(sample_images(root, plan.config["seed"]), _MOST_TRIED):
+        try:
+            original = decode_image(str(path), _ORIGINAL_SIZE, "pad")
+            decoded = decode_image(str(path), framing.decoded, framing.fit)
+        except UnreadableImageError as error:
+            log.warning("Skipping %s: %s.", path, error)
+            continue
+        examples.append((f"{path.parent.name}/{path.name}", original, decoded))
+        if len(examples) == _IMAGES:
+            break
+    if not examples:
+        raise UserError(f"Found no readable image in {root}. Set data.root to a folder of images.")
+    return examples
