@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from .ops import annotations
 from .ops.annotations import Annotations
 from .ops.augment import augment, augment_packed, check_images, check_output_settings
-from .ops.augment_params import COLOR_START, AugmentParams, PackedParams
+from .ops.augment_params import AugmentParams, PackedParams
 from .ops.backend import working_dtype
 from .ops.canvas import canvas_size
 from .ops.checks import check_number, checked_numbers, checked_pair, checked_range
-from .ops.constants import device_constants
+from .ops.constants import device_constant
 from .ops.elastic import elastic_field
 from .ops.random_boxes import random_boxes
 from .seeding import seeded_generator
+
+Pair = tuple[float, float]
 
 _LARGEST_RADIUS = 10_000
 
@@ -167,7 +169,7 @@ class Augment(nn.Module):
         return before, self.size or before
 
     def _draw(self, images: Tensor, size: tuple[int, int], generator: torch.Generator | None) -> PackedParams:
-        """Draw everything. Launches are the cost here, so the common distortions take only three."""
+        """Draw everything. Launches are the cost here, so the common distortions take only one."""
         if not self.training:
             return self._neutral(images)
         count, channels, height, width = images.shape
@@ -180,11 +182,10 @@ class Augment(nn.Module):
         def uniform(*rows: int) -> Tensor:
             return torch.rand(*rows, count, dtype=dtype, device=device, generator=generator)
 
-        middle, spread = device_constants(self._ranges(channels), dtype, device)
-        table = torch.empty(count, middle.shape[0], dtype=dtype, device=device)
-        table.normal_(0, math.sqrt(0.5), generator=generator)
-        table[:, :COLOR_START].erf_()  # which makes these columns uniform in (-1, 1)
-        table = torch.addcmul(middle, spread, table)
+        geometry = self.degrees, self.max_shift, self.max_zoom, self.flip
+        color = self.color_offset, self.color_gain, self.color_ramp
+        ranges = device_constant(_ranges, dtype, device, *geometry, *color, channels)
+        noise = torch.randn((count, ranges.shape[0]), dtype=dtype, device=device, generator=generator)
         field = window = erase = None
         if self.elastic_amplitude:
             field = elastic_field(count, size, self.elastic_amplitude, self.elastic_radius, device, generator)
@@ -195,31 +196,38 @@ class Augment(nn.Module):
         if self.erase:
             erase = random_boxes(uniform(4), size, self.erase_area, self.erase_aspect)
             erase = erase * (uniform() < self.erase)[:, None]
-        draws = PackedParams(table, field, window, erase)
+        draws = PackedParams(noise, field, window, erase, ranges)
         if self.probability < 1:
             return draws.where(uniform() < self.probability, self._neutral(images))
         return draws
 
     def _neutral(self, images: Tensor) -> PackedParams:
         count, channels, height, width = images.shape
-        rows = (0, 0, 0, 1, 1, 0) + (0,) * 4 * channels, (0, 0, width, height)
-        table, window = device_constants(rows, working_dtype(images), images.device)
-        return PackedParams(
-            table.repeat(count, 1), None, window.repeat(count, 1) if self.resize else None, None
-        )
+        row = device_constant(_neutral_row, working_dtype(images), images.device, channels, height, width)
+        window = row[:, -4:].repeat(count, 1) if self.resize else None
+        return PackedParams(row[:, :-4].repeat(count, 1), window=window)
 
-    def _ranges(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Give the middle and the spread of each column of the table."""
-        zoom_x, zoom_y = self.max_zoom
-        ramp_x, ramp_y = self.color_ramp
-        root = math.sqrt(2)
-        middle = (0, 0, 0, (zoom_x + 1 / zoom_x) / 2, (zoom_y + 1 / zoom_y) / 2, 2 * self.flip - 1)
-        spread = (
-            math.radians(self.degrees),
-            *self.max_shift,
-            (zoom_x - 1 / zoom_x) / 2,
-            (zoom_y - 1 / zoom_y) / 2,
-            float(0 < self.flip < 1),
-        )
-        color = (self.color_offset * root, self.color_gain * root, ramp_y * root, ramp_x * root)
-        return middle + (0,) * 4 * channels, spread + color * channels
+
+def _neutral_row(channels: int, height: int, width: int) -> list[tuple[float, ...]]:
+    """Give the row of the table that changes nothing, followed by the window of the whole image."""
+    return [(0, 0, 0, 1, 1, 0, *(0, 0, 0, 0) * channels, 0, 0, width, height)]
+
+
+def _ranges(
+    degrees: float,
+    shift: Pair,
+    zoom: Pair,
+    flip: float,
+    offset: float,
+    gain: float,
+    ramp: Pair,
+    channels: int,
+) -> list[Pair]:
+    """Give the middle and the spread of each column of the table."""
+    return [
+        (0, math.radians(degrees)),
+        *[(0, most) for most in shift],
+        *[((most + 1 / most) / 2, (most - 1 / most) / 2) for most in zoom],
+        (2 * flip - 1, float(0 < flip < 1)),
+        *[(0, offset), (0, gain), (0, ramp[1]), (0, ramp[0])] * channels,
+    ]

@@ -23,7 +23,7 @@ def test_every_kernel_compiles(capability):
     launched = {
         f"fulgurite.kernels.{path.stem}.{name}"
         for path in Path(kernels.__file__).parent.glob("*.py")
-        for name in re.findall(r"^ +(_\w+)\[\(", path.read_text(), re.MULTILINE)
+        for name in re.findall(r" launch\(\s*(_\w+),", path.read_text(), re.MULTILINE)
     }
     assert set(shared) == launched
     assert max(shared.values()) <= SMALLEST_SHARED_MEMORY

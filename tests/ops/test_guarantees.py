@@ -107,14 +107,41 @@ def test_cuda_graphs(name, device, autocast):
 
 
 @needs_gpu
-def test_a_label_out_of_range_trips_a_worded_assert():
-    code = (
-        "import torch, fulgurite.functional as F;"
-        "print(F.combined_margin(torch.zeros(1, 3).cuda(), torch.tensor([3]).cuda()))"
-    )
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("combined_margin(x, labels)", "a label is not below the number of classes"),
+        ("margin_softmax_loss(x, x, labels)", "a label is not below the number of classes"),
+        ("svm_loss(x, labels)", "a label is not below the number of classes"),
+        ("cscm_weights(x[None, None], x[:1, :1], x[:1, :1], x.repeat(1, 2)[:, :5])", "index of an image"),
+    ],
+)
+def test_an_index_out_of_range_trips_a_worded_assert(monkeypatch, backend, call, words):
+    monkeypatch.setenv("FULGURITE_BACKEND", backend)
+    code = "import torch; from fulgurite.functional import *;"
+    code += f"x, labels = torch.ones(3, 3).cuda(), torch.tensor([0, 3, 1]).cuda(); print({call})"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert run.returncode != 0
-    assert "a label is not below the number of classes" in run.stdout + run.stderr
+    assert words in run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("name", ["CombinedMargin", "MarginSoftmaxLoss", "SVMLoss", "SmoothL1Loss"])
+def test_the_kernels_refuse_a_second_derivative(name, monkeypatch):
+    monkeypatch.setenv("FULGURITE_BACKEND", "triton")
+    call, inputs = make_call(name, "cuda" if torch.cuda.is_available() else "cpu")
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(call(*inputs).sum(), inputs[0], create_graph=True)
+
+
+@needs_gpu
+@each_op
+def test_a_repeated_call_at_another_alignment(name):
+    call, inputs = make_call(name, "cuda", count=16)
+    expected = both_ways(call, inputs)
+    shifted = [x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x.detach()) for x in inputs]
+    shifted = [x.requires_grad_(old.requires_grad) for x, old in zip(shifted, inputs, strict=True)]
+    assert_close(both_ways(call, shifted), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_choice_of_path(monkeypatch):

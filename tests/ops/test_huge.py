@@ -90,5 +90,5 @@ def test_cscm_weights():
         [[1.0, 200, 300, 899, 599], [1, 400, 400, 500, 500], [1, 0, 0, 150, 700]], device="cuda"
     )
     alone = functional.cscm_weights(maps[1:, -1:], labels[1:, -1:], labels[1:, -1:], rois * (rois != 1))[0]
-    assert alone[[0, 2], 0].tolist() == [1, -1]
+    assert alone[:2, 0].tolist() == [1, -1]
     assert torch.equal(functional.cscm_weights(maps, labels, labels, rois)[0][:, -1:], alone)

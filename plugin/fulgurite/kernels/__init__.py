@@ -1,1 +1,29 @@
-"""Triton kernels and their launchers: no checks, no autograd."""
+"""Triton kernels and their launchers: no checks, no autograd.
+
+A module is imported when it is first used as ``kernels.NAME``, so the plain path needs no Triton.
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import augment, cscm, margin, rescale, rival_classes, smooth_l1, svm, target_class, unit_rows
+
+__all__ = [
+    "augment",
+    "cscm",
+    "margin",
+    "rescale",
+    "rival_classes",
+    "smooth_l1",
+    "svm",
+    "target_class",
+    "unit_rows",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f".{name}", __name__)

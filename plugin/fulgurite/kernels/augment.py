@@ -1,18 +1,76 @@
 """Centre or resize, colour, warp, flip, normalise, erase and cast in one gather.
 
-A program owns one tile of one output image, through all channels, so the read positions are worked
-out once. Each output value costs four cached reads and one write. The colour terms are linear, so
-they are applied after the interpolation instead of to its four taps.
+A program owns a few tiles side by side in one output image, and reads that image's draws once for
+them all. Each output value costs four cached reads and one write. Colour and normalisation are linear,
+so they become four coefficients a channel, applied after the interpolation instead of to its taps.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import launch
 from .tiling import ceil_div
 
-TILE_ROWS, TILE_COLUMNS, WARPS = 16, 16, 2
+TILE_ROWS, TILE_COLUMNS, MOST_TILES, WARPS = 8, 16, 8, 2
 _COLOR_START = tl.constexpr(6)  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
+
+# Converting bytes to floats would occupy the slow special-function units. A byte's bits, read as a float,
+# are already its value times 2^-149, so the blend's weights and the contrast make up that factor instead.
+_BYTE_BOOST, _BYTE_REST = tl.constexpr(2.0**120), tl.constexpr(2.0**29 / 255)
+
+
+@triton.jit
+def _draw(table, ranges, column, UNIFORM: tl.constexpr):
+    """Read one draw. With ``ranges``, the table holds standard normal noise that is yet to be shaped."""
+    value = tl.load(table + column)
+    if ranges is not None:
+        if UNIFORM:
+            value = tl.erf(value * 0.7071067811865476)
+        value = tl.load(ranges + 2 * column) + tl.load(ranges + 2 * column + 1) * value
+    return value
+
+
+@triton.jit
+def _coefficients(table, ranges, levels, channel, BYTES: tl.constexpr):
+    """Give the factors of the pixel, of 1, of the row and of the column, and the value of a zero."""
+    gain, bias = 1.0, 0.0
+    if levels is not None:
+        gain, bias = tl.load(levels + 2 * channel), tl.load(levels + 2 * channel + 1)
+    at = _COLOR_START + 4 * channel
+    contrast = gain * (1 + _draw(table, ranges, at + 1, False)) * (_BYTE_REST if BYTES else 1.0)
+    offset = gain * _draw(table, ranges, at, False) + bias
+    return (
+        contrast,
+        offset,
+        gain * _draw(table, ranges, at + 2, False),
+        gain * _draw(table, ranges, at + 3, False),
+        bias,
+    )
+
+
+@triton.jit
+def _coefficient_rows(table, ranges, levels, first, GROUP: tl.constexpr, BYTES: tl.constexpr):
+    rows = ()
+    for member in tl.static_range(GROUP):
+        rows += (_coefficients(table, ranges, levels, first + member, BYTES),)  # type: ignore[assignment]
+    return rows
+
+
+@triton.jit
+def _span(boxes, sample, AXIS: tl.constexpr):
+    box = boxes + 4 * sample + AXIS
+    return tl.load(box).to(tl.float32), tl.load(box + 2).to(tl.float32)
+
+
+@triton.jit
+def _canvas_to_image(window, sample, canvas, image, AXIS: tl.constexpr):
+    """Along one axis: the step and the start that take a canvas position into the whole image."""
+    if window is None:
+        return 1.0, -((canvas - image) >> 1).to(tl.float32)
+    else:
+        start, end = _span(window, sample, AXIS)
+        return tl.div_rn(end - start, canvas.to(tl.float32)), start
 
 
 @triton.jit
@@ -21,48 +79,49 @@ def _clamped(position, side):
 
 
 @triton.jit
-def _on_image(position, window, canvas, image, PADDING: tl.constexpr):
+def _on_image(position, step, start, side, PADDING: tl.constexpr):
     """Along one axis: where in the whole image a canvas position lies, and whether it is to be read."""
-    if window is None:
-        position -= (canvas - image) >> 1
-    else:
-        start, end = tl.load(window).to(tl.float32), tl.load(window + 2).to(tl.float32)
-        position = start + (position + 0.5) * tl.div_rn(end - start, canvas.to(tl.float32)) - 0.5
-    inside = (position >= -0.5) & (position < image - 0.5)
+    position = start + (position + 0.5) * step - 0.5
+    inside = (position >= -0.5) & (position < side - 0.5)
     if PADDING == "reflect":
-        period = tl.maximum(2.0 * (image - 1), 1.0)
+        period = tl.maximum(2.0 * (side - 1), 1.0)
         position = tl.abs(position - period * tl.floor(position / period + 0.5))
-    return _clamped(position, image), inside | (PADDING != "zeros")
+    return _clamped(position, side), inside | (PADDING != "zeros")
 
 
 @triton.jit
-def _taps(position, canvas, image, stride, PADDED: tl.constexpr):
-    """Along one axis: the offsets of both neighbours, whether they lie in the image, and the blend."""
-    low = position.to(tl.int32)
-    blend = position - low.to(tl.float32)
-    high = tl.minimum(low + 1, canvas - 1)
-    margin = (canvas - image) >> 1
-    low, high = low - margin, high - margin
-    has_low, has_high = True, True
+def _first_tap(position, canvas, image):
+    """Along one axis: the first of two neighbours, so that the second is on the canvas, and its share."""
+    first = tl.minimum(position.to(tl.int32), tl.maximum(canvas - 2, 0))
+    return first - ((canvas - image) >> 1), position - first.to(tl.float32)
+
+
+@triton.jit
+def _read(pointer, row, column, height, width, PADDED: tl.constexpr):
     if PADDED:
-        has_low, has_high = (low >= 0) & (low < image), (high >= 0) & (high < image)
-    return low * stride, high * stride, has_low, has_high, blend
-
-
-@triton.jit
-def _covers(box, pixel):
-    return (pixel + 0.5 >= tl.load(box).to(tl.float32)) & (pixel + 0.5 < tl.load(box + 2).to(tl.float32))
-
-
-@triton.jit
-def _read(pointer, has_row, has_column, PADDED: tl.constexpr):
-    if PADDED:
-        return tl.load(pointer, has_row & has_column, 0).to(tl.float32)
+        value = tl.load(pointer, (row >= 0) & (row < height) & (column >= 0) & (column < width), 0)
     else:
-        return tl.load(pointer).to(tl.float32)
+        value = tl.load(pointer)
+    return (
+        value.to(tl.uint32).to(tl.float32, bitcast=True) if value.dtype == tl.uint8 else value.to(tl.float32)
+    )
 
 
-@triton.jit(do_not_specialize=["channels", "image_height", "image_width", "height", "width"])
+@triton.jit
+def _bilinear(
+    corner, top, left, down, across, row_stride, column_stride, height, width, PADDED: tl.constexpr
+):
+    """Blend the pixel at ``corner`` with its neighbours ``down`` and ``across``, by those shares."""
+    whole = _BYTE_BOOST if corner.dtype.element_ty == tl.uint8 else 1.0
+    lower, upper = whole * down, whole - whole * down
+    blend = upper * (1 - across) * _read(corner, top, left, height, width, PADDED)
+    blend += upper * across * _read(corner + column_stride, top, left + 1, height, width, PADDED)
+    corner += row_stride
+    blend += lower * (1 - across) * _read(corner, top + 1, left, height, width, PADDED)
+    return blend + lower * across * _read(corner + column_stride, top + 1, left + 1, height, width, PADDED)
+
+
+@triton.jit(do_not_specialize=["channels", "image_height", "image_width", "height", "width", "tiles"])
 def _augment(
     images,
     output,
@@ -70,18 +129,19 @@ def _augment(
     displacement,
     window,
     erase,
-    gain,
-    bias,
+    ranges,
+    levels,
     channels,
     image_height,
     image_width,
     height,
     width,
+    tiles,
     image_stride,
     channel_stride,
     row_stride,
     column_stride,
-    CHANNEL_GROUP: tl.constexpr,
+    GROUP: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
     PADDING: tl.constexpr,
     PADDED: tl.constexpr,
@@ -89,13 +149,12 @@ def _augment(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    across, down = tl.cdiv(width, COLUMNS), tl.cdiv(height, ROWS)
+    across, down = tl.cdiv(width, tiles * COLUMNS), tl.cdiv(height, ROWS)
     band = tl.program_id(0) // across
     sample = (band // down).to(tl.int64)
+    first_column = tl.program_id(0) % across * tiles * COLUMNS
     cell = tl.arange(0, ROWS * COLUMNS)
     row = band % down * ROWS + cell // COLUMNS
-    out_column = tl.program_id(0) % across * COLUMNS + cell % COLUMNS
-    live = (row < height) & (out_column < width)
     pitch = width
     if WIDE:  # offsets within one image pass 2^31
         pitch = tl.cast(width, tl.int64)
@@ -103,63 +162,76 @@ def _augment(
     plane = pitch * height
 
     table += sample * (_COLOR_START + 4 * channels)
-    angle = tl.load(table)
+    angle, shift_x = _draw(table, ranges, 0, True), _draw(table, ranges, 1, True)
     cos, sin = tl.cos(angle), tl.sin(angle)
-    column = tl.where(tl.load(table + 5) > 0, width - 1 - out_column, out_column)
+    shrink_x, flip = tl.div_rn(1.0, _draw(table, ranges, 3, True)), _draw(table, ranges, 5, True) > 0
     half_width, half_height = width * 0.5, height * 0.5
-    p = (column - half_width - tl.load(table + 1)) * tl.div_rn(1.0, tl.load(table + 3))
-    q = (row - half_height - tl.load(table + 2)) * tl.div_rn(1.0, tl.load(table + 4))
-    u = p * cos + q * sin + half_width
-    v = q * cos - p * sin + half_height
+    q = (row - half_height - _draw(table, ranges, 2, True)) * tl.div_rn(1.0, _draw(table, ranges, 4, True))
+    whole_image: tl.constexpr = window is not None or PADDING != "zeros"
+    source_width, source_height = (image_width, image_height) if whole_image else (width, height)
+    if whole_image:
+        step_x, start_x = _canvas_to_image(window, sample, width, image_width, 0)
+        step_y, start_y = _canvas_to_image(window, sample, height, image_height, 1)
+    if erase is not None:
+        erase_left, erase_right = _span(erase, sample, 0)
+        erase_top, erase_bottom = _span(erase, sample, 1)
+        row_is_erased = (row + 0.5 >= erase_top) & (row + 0.5 < erase_bottom)
     if displacement is not None:
         displacement += sample * 2 * plane
-        u += tl.load(displacement + (row * pitch + column), live, 0).to(tl.float32)
-        v += tl.load(displacement + plane + (row * pitch + column), live, 0).to(tl.float32)
-    if window is None and PADDING == "zeros":
-        inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
-        u, v = _clamped(u, width), _clamped(v, height)
-        x, y, source_width, source_height = u, v, width, height
-    else:
-        x, inside_x = _on_image(
-            u, None if window is None else window + 4 * sample, width, image_width, PADDING
-        )
-        y, inside_y = _on_image(
-            v, None if window is None else window + 4 * sample + 1, height, image_height, PADDING
-        )
-        inside, source_width, source_height = inside_x & inside_y, image_width, image_height
-    left, right, has_left, has_right, across_blend = _taps(
-        x, source_width, image_width, column_stride, PADDED
-    )
-    top, bottom, has_top, has_bottom, down_blend = _taps(y, source_height, image_height, row_stride, PADDED)
-    if erase is not None:
-        erased = _covers(erase + 4 * sample, out_column) & _covers(erase + 4 * sample + 1, row)
 
-    images += sample * image_stride
-    output += sample * channels * plane
-    pixel = row * pitch + out_column
-    for group in range(0, channels, CHANNEL_GROUP):
-        for member in tl.static_range(CHANNEL_GROUP):
-            channel = group + member
-            source = images + tl.cast(channel, tl.int64) * channel_stride
-            upper = _read(source + (top + left), has_top, has_left, PADDED)
-            upper += across_blend * (_read(source + (top + right), has_top, has_right, PADDED) - upper)
-            lower = _read(source + (bottom + left), has_bottom, has_left, PADDED)
-            lower += across_blend * (_read(source + (bottom + right), has_bottom, has_right, PADDED) - lower)
-            value = upper + down_blend * (lower - upper)
+    for group in range(0, channels, GROUP):
+        source = images + sample * image_stride + tl.cast(group, tl.int64) * channel_stride
+        target = output + sample * channels * plane + (group if CHANNELS_LAST else group * plane)
+        terms = _coefficient_rows(table, ranges, levels, group, GROUP, images.dtype.element_ty == tl.uint8)
 
-            color = table + _COLOR_START + 4 * channel
-            contrast = 1 + tl.load(color + 1)
-            if images.dtype.element_ty == tl.uint8:
-                contrast *= 1 / 255
-            value = value * contrast + tl.load(color)
-            value += tl.load(color + 2) * (v - half_height) + tl.load(color + 3) * (u - half_width)
-            value = tl.where(inside, value, 0.0)
-            if gain is not None:
-                value = value * tl.load(gain + channel) + tl.load(bias + channel)
-            if erase is not None:
-                value = tl.where(erased, 0.0, value)
-            place = pixel * channels + channel if CHANNELS_LAST else channel * plane + pixel
-            tl.store(output + place, value, live)
+        for tile in range(tiles):
+            out_column = first_column + tile * COLUMNS + cell % COLUMNS
+            live = (row < height) & (out_column < width)
+            column = tl.where(flip, width - 1 - out_column, out_column)
+            p = (column - half_width - shift_x) * shrink_x
+            u, v = p * cos + q * sin + half_width, q * cos - p * sin + half_height
+            if displacement is not None:
+                u += tl.load(displacement + (row * pitch + column), live, 0).to(tl.float32)
+                v += tl.load(displacement + plane + (row * pitch + column), live, 0).to(tl.float32)
+            if whole_image:
+                x, inside_x = _on_image(u, step_x, start_x, image_width, PADDING)
+                y, inside_y = _on_image(v, step_y, start_y, image_height, PADDING)
+                inside = inside_x & inside_y
+            else:
+                inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
+                u, v = _clamped(u, width), _clamped(v, height)
+                x, y = u, v
+            left, across_share = _first_tap(x, source_width, image_width)
+            top, down_share = _first_tap(y, source_height, image_height)
+            corner = source + (top * row_stride + left * column_stride)
+            pixel = target + (row * pitch + out_column) * (channels if CHANNELS_LAST else 1)
+
+            for member in tl.static_range(GROUP):
+                blend = _bilinear(
+                    corner,
+                    top,
+                    left,
+                    down_share,
+                    across_share,
+                    row_stride,
+                    column_stride,
+                    image_height,
+                    image_width,
+                    PADDED,
+                )
+                contrast, offset, row_ramp, column_ramp, zero = terms[member]
+                value = blend * contrast + (
+                    offset + row_ramp * (v - half_height) + column_ramp * (u - half_width)
+                )
+                value = tl.where(inside, value, zero)
+                if erase is not None:
+                    erased = (
+                        row_is_erased & (out_column + 0.5 >= erase_left) & (out_column + 0.5 < erase_right)
+                    )
+                    value = tl.where(erased, 0.0, value)
+                tl.store(pixel, value, live)
+                corner += channel_stride
+                pixel += 1 if CHANNELS_LAST else plane
 
 
 def augment(images: Tensor, output: Tensor, settings: tuple[Tensor | None, ...], padding: str) -> None:
@@ -168,30 +240,32 @@ def augment(images: Tensor, output: Tensor, settings: tuple[Tensor | None, ...],
     Args:
         images: ``[N, C, h, w]`` with any strides.
         output: ``[N, C, H, W]``.
-        settings: The table, displacement, window, erase box, gain and bias: contiguous, or None.
+        settings: The table, displacement, window, erase box, ranges and levels: contiguous, or None.
         padding: ``"zeros"``, ``"edge"`` or ``"reflect"``.
     """
     count, channels, height, width = output.shape
     _, _, image_height, image_width = images.shape
-    strides = images.stride()
-    span = max(height, image_height) * strides[2] + max(width, image_width) * strides[3]
-    on_zero_canvas = padding == "zeros" and settings[2] is None
-    _augment[(count * ceil_div(height, TILE_ROWS) * ceil_div(width, TILE_COLUMNS),)](
-        images,
-        output,
-        *settings,
-        channels,
-        image_height,
-        image_width,
-        height,
-        width,
-        *strides,
-        CHANNEL_GROUP=channels if channels <= 4 else 1,
-        CHANNELS_LAST=not output.is_contiguous(),
-        PADDING=padding,
-        PADDED=on_zero_canvas and (height > image_height or width > image_width),
-        WIDE=max(span, channels * height * width) >= 2**31,
-        ROWS=TILE_ROWS,
-        COLUMNS=TILE_COLUMNS,
+    image_stride, channel_stride, row_stride, column_stride = images.stride()
+    on_canvas = padding == "zeros" and settings[2] is None
+    tiles = ceil_div(width, TILE_COLUMNS)
+    across = ceil_div(tiles, MOST_TILES)
+    span = max(height, image_height) * row_stride + max(width, image_width) * column_stride
+    # Masked reads also serve a side of 1, whose second tap may lie beyond the image.
+    padded = 1 in (image_height, image_width, height, width) or (
+        on_canvas and (height > image_height or width > image_width)
+    )
+    sizes = channels, image_height, image_width, height, width, ceil_div(tiles, across)
+    variant = (
+        channels if channels <= 4 else 1,
+        not output.is_contiguous(),
+        padding,
+        padded,
+        max(span, channels * height * width) >= 2**31,
+    )
+    launch(
+        _augment,
+        count * ceil_div(height, TILE_ROWS) * across,
+        (images, output, *settings),
+        (*sizes, image_stride, channel_stride, row_stride, column_stride, *variant, TILE_ROWS, TILE_COLUMNS),
         num_warps=WARPS,
     )

@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import KEEP_ASSERTS, launch
 from .tiling import ceil_div
 
-BOXES, BOX_WARPS = 512, 16
+BOXES, BAND_WARPS, BOX_WARPS = 512, 8, 16
 _BAND, _COLUMNS = tl.constexpr(32), tl.constexpr(256)
 _INVALID = tl.constexpr(-1e30)
 
@@ -202,24 +203,18 @@ def cscm_weights(
     """Fill the weights, the positive and the negative labels. All but ``maps`` are contiguous."""
     images, classes, height, width = maps.shape
     table = maps.new_empty(maps.shape, dtype=torch.int32)
-    _count_bands[(images * classes * ceil_div(height, _BAND.value),)](
-        maps, labels, table, classes, height, width, *maps.stride(), fg_threshold, num_warps=8
+    launch(
+        _count_bands,
+        images * classes * ceil_div(height, _BAND.value),
+        (maps, labels, table),
+        (classes, height, width, *maps.stride(), fg_threshold),
+        num_warps=BAND_WARPS,
     )
-    _weigh_boxes[(images * classes,)](
-        table,
-        labels,
-        predictions,
-        rois,
-        image_sizes,
-        *outputs,
-        rois.shape[0],
-        classes,
-        height,
-        width,
-        context_scale,
-        area_sqrt,
-        BOXES,
+    launch(
+        _weigh_boxes,
+        images * classes,
+        (table, labels, predictions, rois, image_sizes, *outputs),
+        (rois.shape[0], classes, height, width, context_scale, area_sqrt, BOXES),
         num_warps=BOX_WARPS,
-        debug=True,  # keeps the asserts, which cost no launch here
-        sanitize_overflow=False,
+        **KEEP_ASSERTS,
     )

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .labels import assert_in_range
+from .launch import KEEP_ASSERTS, launch
 from .tiling import ceil_div
 
 BLOCK = 1024
@@ -66,6 +68,7 @@ def _combined_margin(
     columns = start + tl.arange(0, BLOCK)
     values = tl.load(source + row * row_stride + columns * column_stride, columns < classes).to(tl.float32)
     label = tl.load(labels + row)
+    assert_in_range(label, classes)
     if (label >= start) & (label < tl.minimum(start + BLOCK, classes)):
         target = tl.load(cosine + row * cosine_row_stride + label * cosine_column_stride).to(tl.float32)
         target, slope = margin_and_slope(target, m1, m2, m3, UNIT_SLOPE)
@@ -80,19 +83,11 @@ def combined_margin(
     rows, classes = cosine.shape
     source = cosine if upstream is None else upstream
     output = cosine.new_empty(rows, classes)
-    _combined_margin[(rows * ceil_div(classes, BLOCK),)](
-        source,
-        output,
-        cosine,
-        labels,
-        classes,
-        *source.stride(),
-        *cosine.stride(),
-        m1,
-        m2,
-        m3,
-        UNIT_SLOPE=unit_slope,
-        BACKWARD=upstream is not None,
-        BLOCK=BLOCK,
+    launch(
+        _combined_margin,
+        rows * ceil_div(classes, BLOCK),
+        (source, output, cosine, labels),
+        (classes, *source.stride(), *cosine.stride(), m1, m2, m3, unit_slope, upstream is not None, BLOCK),
+        **KEEP_ASSERTS,
     )
     return output

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import launch
 from .tiling import ceil_div
 
 BLOCK, MOST_PROGRAMS = 4096, 1024
@@ -24,4 +25,4 @@ def _rescale(values, factor, count, BLOCK: tl.constexpr):
 
 def rescale(values: Tensor, factor: Tensor) -> None:
     count = values.numel()
-    _rescale[(min(ceil_div(count, BLOCK), MOST_PROGRAMS),)](values, factor, count, BLOCK)
+    launch(_rescale, min(ceil_div(count, BLOCK), MOST_PROGRAMS), (values, factor), (count, BLOCK))

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import launch
 from .tiling import ceil_div
 
 SAMPLES_A_TILE, CLASSES_A_TILE, DEPTH_A_STEP = 128, 128, 64
@@ -96,24 +97,13 @@ def rivals(
     rows, step = (SAMPLES_A_TILE // 2, DEPTH_A_STEP // 2) if single else (SAMPLES_A_TILE, DEPTH_A_STEP)
     tiles = padded_classes // CLASSES_A_TILE
     tile_results = centers.new_empty(tiles, samples, dtype=torch.float32)
-    _rivals[(tiles * ceil_div(samples, rows),)](
-        embeddings,
-        centers,
-        labels,
-        peaks,
-        terms,
-        tile_results,
-        samples,
-        classes.start,
-        classes.stop - classes.start,
-        padded_classes,
-        depth,
-        scale,
-        FIND_PEAKS=find_peaks,
-        PRECISION="ieee" if single and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32",
-        SAMPLES=rows,
-        CLASSES=CLASSES_A_TILE,
-        DEPTH=step,
+    precision = "ieee" if single and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
+    sizes = samples, classes.start, classes.stop - classes.start, padded_classes, depth
+    launch(
+        _rivals,
+        tiles * ceil_div(samples, rows),
+        (embeddings, centers, labels, peaks, terms, tile_results),
+        (*sizes, scale, find_peaks, precision, rows, CLASSES_A_TILE, step),
         num_warps=WARPS,
         num_stages=STAGES,
     )

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import launch
 from .tiling import ceil_div
 
 BLOCK = 2048
@@ -86,19 +87,9 @@ def smooth_l1(
     count = input.numel()
     weight_count = count if weight is None else weight.numel()
     factor = 1 / count if reduction == "mean" and count else 1.0
-    _smooth_l1[(blocks(count),)](
-        input,
-        target,
-        weight,
-        upstream,
-        losses,
-        gradient,
-        count,
-        weight_count,
-        weight_run,
-        beta,
-        factor,
-        reduction != "none",
-        weight_count != count,
-        BLOCK,
+    launch(
+        _smooth_l1,
+        blocks(count),
+        (input, target, weight, upstream, losses, gradient),
+        (count, weight_count, weight_run, beta, factor, reduction != "none", weight_count != count, BLOCK),
     )

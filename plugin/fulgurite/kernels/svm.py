@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .labels import assert_in_range
+from .launch import KEEP_ASSERTS, launch
 from .tiling import ceil_div, power_of_two
 
 ELEMENTS_A_TILE, NARROWEST_TILE = 2048, 16
@@ -42,6 +44,7 @@ def _hinge(
         tl.float32
     )
     label = tl.load(labels + rows, rows < count, -1)[:, None]
+    assert_in_range(label, classes)
     kept = live if BACKGROUND else live & (label >= 0)
 
     sign = tl.where(columns[None, :] == label, 1.0, -1.0)
@@ -87,18 +90,11 @@ def hinge(
     count, classes = scores.shape
     columns = min(max(power_of_two(classes), NARROWEST_TILE), ELEMENTS_A_TILE)
     rows = ELEMENTS_A_TILE // columns
-    _hinge[(ceil_div(count, rows) * sums_a_row(classes),)](
-        scores,
-        labels,
-        upstream,
-        divisor,
-        sums,
-        gradient,
-        count,
-        classes,
-        *scores.stride(),
-        upstream.stride(0) if upstream is not None and upstream.dim() else 0,
-        *settings,
-        rows,
-        columns,
+    upstream_stride = upstream.stride(0) if upstream is not None and upstream.dim() else 0
+    launch(
+        _hinge,
+        ceil_div(count, rows) * sums_a_row(classes),
+        (scores, labels, upstream, divisor, sums, gradient),
+        (count, classes, *scores.stride(), upstream_stride, *settings, rows, columns),
+        **KEEP_ASSERTS,
     )

@@ -3,10 +3,13 @@
 A program owns one sample, and moves a few rows of D numbers.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .labels import assert_in_range, count_kept
+from .launch import KEEP_ASSERTS, launch
 from .margin import margin_and_slope
 from .unit_rows import inverse_norm, row_tile
 
@@ -51,12 +54,16 @@ def _finish(
     m2,
     m3,
     UNIT_SLOPE: tl.constexpr,
+    MEAN: tl.constexpr,
     WIDTH: tl.constexpr,
+    SCAN: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, WIDTH).to(tl.int64)
     label = tl.load(labels + row)
+    assert_in_range(label, classes)
     kept = (label >= 0) & (label < classes)
+    share = 1.0 / count_kept(labels, tl.num_programs(0), SCAN) if MEAN else 1.0
     live = kept & (columns < width)
     embedding, embedding_inverse = _unit_row(
         embeddings + row * embedding_row_stride, columns, embedding_column_stride, live
@@ -73,11 +80,13 @@ def _finish(
     if peaks is not None:
         target -= tl.load(peaks + row)
     loss, miss = _softplus_and_sigmoid(tl.log(total) - scale * target)  # miss is 1 - p(target)
-    tl.store(losses + row, tl.where(contested, loss, 0.0))
+    tl.store(losses + row, tl.where(contested, share * loss, 0.0))
 
     if slopes is not None:
-        force = tl.where(contested, scale * miss, 0.0)
-        pull = tl.load(pulls + row * padded_width + columns, live, 0) / total - slope * center
+        force = tl.where(contested, share * scale * miss, 0.0)
+        pull = -slope * center
+        if pulls is not None:
+            pull += tl.load(pulls + row * padded_width + columns, live, 0).to(tl.float32) / total
         embedding_gradient = (pull - embedding * tl.sum(pull * embedding, 0)) * (force * embedding_inverse)
         target_gradient = (center * cosine - embedding) * (force * slope * center_inverse)
         place, stored = slopes + row * padded_width + columns, columns < padded_width
@@ -120,13 +129,13 @@ def finish(
     labels: Tensor,
     totals: Tensor,
     peaks: Tensor | None,
-    pulls: Tensor,
+    pulls: Tensor | None,
     slopes: Tensor | None,
-    losses: Tensor,
     scale: float,
     margin: tuple[float, float, float, bool],
-) -> None:
-    """Join the target to its rivals.
+    mean: bool,
+) -> Tensor:
+    """Join the target to its rivals, and give each sample's loss.
 
     Args:
         embeddings: ``[B, D]``.
@@ -137,38 +146,29 @@ def finish(
         pulls: Sum of the rivals' unit centres, weighted by their terms, ``[B, padded D]``.
         slopes: Receives ``[3, B, padded D]``: each loss's gradient for its embedding, that for its
             target's centre, and the vector that a rival's term multiplies to give that for its unit centre.
-        losses: Receives each sample's loss, ``[B]``.
         scale: Multiplies the cosines.
         margin: m1, m2, m3 and whether the slope is 1.
+        mean: Divide the losses and the slopes by the number of samples kept.
     """
     samples, width = embeddings.shape
     padded_width = width if slopes is None else slopes.shape[2]
     _, tile, warps = row_tile(padded_width)
-    _finish[(samples,)](
-        embeddings,
-        centers,
-        labels,
-        totals,
-        peaks,
-        pulls,
-        losses,
-        slopes,
-        samples * padded_width,
-        *centers.shape,
-        padded_width,
-        *embeddings.stride(),
-        *centers.stride(),
-        scale,
-        *margin,
-        WIDTH=tile,
+    losses = torch.empty_like(totals)
+    sizes = samples * padded_width, *centers.shape, padded_width, *embeddings.stride(), *centers.stride()
+    launch(
+        _finish,
+        samples,
+        (embeddings, centers, labels, totals, peaks, pulls, losses, slopes),
+        (*sizes, scale, *margin, mean, tile, LABELS_A_SCAN),
         num_warps=warps,
+        **KEEP_ASSERTS,
     )
+    return losses
 
 
 def add_to_targets(output: Tensor, gradients: Tensor, labels: Tensor) -> None:
     """Add each row of the padded ``gradients`` to its label's row of the contiguous ``output``."""
     samples, padded_width = gradients.shape
     _, tile, warps = row_tile(padded_width)
-    _add_to_targets[(samples,)](
-        output, gradients, labels, samples, *output.shape, padded_width, tile, LABELS_A_SCAN, num_warps=warps
-    )
+    scalars = samples, *output.shape, padded_width, tile, LABELS_A_SCAN
+    launch(_add_to_targets, samples, (output, gradients, labels), scalars, num_warps=warps)

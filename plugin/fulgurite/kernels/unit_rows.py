@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import launch
 from .tiling import ceil_div, power_of_two
 
 ELEMENTS_A_PROGRAM = 2048
@@ -82,23 +83,16 @@ def row_tile(padded_width: int) -> tuple[int, int, int]:
 def normalize(source: Tensor, output: Tensor, copy: Tensor | None = None) -> None:
     """Write unit rows to the contiguous ``output`` and ``copy``, and zeros where those are larger."""
     rows, width, warps = row_tile(output.shape[1])
-    _normalize[(ceil_div(output.shape[0], rows),)](
-        source, output, copy, *source.shape, *output.shape, *source.stride(), rows, width, num_warps=warps
-    )
+    scalars = *source.shape, *output.shape, *source.stride(), rows, width
+    launch(_normalize, ceil_div(output.shape[0], rows), (source, output, copy), scalars, num_warps=warps)
 
 
 def normalize_backward(source: Tensor, unit_gradient: Tensor, output: Tensor) -> None:
     """Turn the padded gradient of the unit rows into that of ``source``."""
     padded_width = unit_gradient.shape[1]
     rows, width, warps = row_tile(padded_width)
-    _normalize_backward[(ceil_div(source.shape[0], rows),)](
-        source,
-        unit_gradient,
-        output,
-        *source.shape,
-        padded_width,
-        *source.stride(),
-        rows,
-        width,
-        num_warps=warps,
+    tensors, scalars = (
+        (source, unit_gradient, output),
+        (*source.shape, padded_width, *source.stride(), rows, width),
     )
+    launch(_normalize_backward, ceil_div(source.shape[0], rows), tensors, scalars, num_warps=warps)

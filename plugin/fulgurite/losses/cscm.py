@@ -124,11 +124,13 @@ class CSCMLoss(nn.Module):
         owns = torch.arange(images, device=scores.device)[:, None] == image_index
         require(owns.any(0), "image_index must name a row of the labels")
 
-        dtype = working_dtype(scores)
+        # A product, unlike index_add, gives the same bits each run. In float64, TF32 and autocast let it be.
+        dtype = torch.float32 if scores.is_mps else torch.float64
         shares = scores.to(dtype) * torch.stack([weights, -weights]).relu().to(dtype)
         with torch.autocast(scores.device.type, enabled=False):
-            sums = owns.to(dtype) @ shares  # unlike index_add, the same bits each run
+            sums = owns.to(dtype) @ shares
         # Rounding can push a sum past 1. Only the value is clamped, so that the gradient lives on.
         sums = sums.detach().clamp(_SMALLEST_SUM, _LARGEST_SUM) + (sums - sums.detach())
         wanted = torch.stack([positive_labels.to(dtype), negative_labels.to(dtype)])
-        return -(wanted * sums.log() + (1 - wanted) * (-sums).log1p()).sum() / max(images, 1)
+        losses = -(wanted * sums.log() + (1 - wanted) * (-sums).log1p())
+        return (losses.sum() / max(images, 1)).to(working_dtype(scores))

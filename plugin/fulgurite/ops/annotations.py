@@ -19,7 +19,7 @@ from .checks import check_tensor
 Annotations = Tensor | Sequence[Tensor]
 Pair = tuple[int, int]
 
-_INVERSION_STEPS = 24
+_INVERSION_STEPS, _DAMPING = 32, 0.7
 _POINTS_AN_EDGE = 33  # an elastic field bends a box's edges, so its corners alone do not bound it
 
 
@@ -150,13 +150,13 @@ def _landing(x: Tensor, y: Tensor, params: AugmentParams, size: Pair) -> tuple[T
 
     out_x, out_y = undo_affine(x, y)
     if params.displacement is not None and x.numel():
-        # The field is indexed by the answer, so iterate. Half steps also settle where the field is steep.
+        # The field is indexed by the answer, so iterate. Damped steps also settle where the field is steep.
         field = params.displacement.float()
         for _ in range(_INVERSION_STEPS):
             grid = torch.stack([out_x * (2 / width) - 1, out_y * (2 / height) - 1], -1)[:, None]
             dx, dy = F.grid_sample(field, grid, padding_mode="border", align_corners=False)[:, :, 0].unbind(1)
             next_x, next_y = undo_affine(x - dx, y - dy)
-            out_x, out_y = out_x.lerp(next_x, 0.5), out_y.lerp(next_y, 0.5)
+            out_x, out_y = out_x.lerp(next_x, _DAMPING), out_y.lerp(next_y, _DAMPING)
     return torch.where(params.flip[:, None] > 0, width - out_x, out_x), out_y
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import kernels
 from .augment_params import AugmentParams, PackedParams, check_params, pack
 from .backend import launcher, use_triton, working_dtype
 from .canvas import PADDINGS, Size, canvas_size, plan_reads
@@ -59,12 +60,12 @@ def augment_packed(
     """Do as :func:`augment` does, for checked images and draws that are already packed."""
     if dtype is None:
         dtype = torch.float32 if images.dtype == torch.uint8 else images.dtype
-    gain, bias = gain_and_bias(mean, std, images, params.table.dtype)
+    levels = gain_and_bias(mean, std, images, params.table.dtype)
     if images.requires_grad:
         images = images.detach()
     if use_triton(images):
-        return _fused(images, size[0], size[1], dtype, *params, gain, bias, padding)
-    output = _plain(images, params, size, gain, bias, padding)
+        return _fused(images, size[0], size[1], dtype, *params, levels, padding)
+    output = _plain(images, params, size, levels, padding)
     return output.to(dtype).contiguous(memory_format=_memory_format(images))
 
 
@@ -94,8 +95,7 @@ def _plain(
     images: Tensor,
     packed: PackedParams,
     size: tuple[int, int],
-    gain: Tensor | None,
-    bias: Tensor | None,
+    levels: Tensor | None,
     padding: str,
 ) -> Tensor:
     params, dtype, (height, width) = packed.unpack(), packed.table.dtype, size
@@ -111,8 +111,8 @@ def _plain(
     offset, contrast, row_ramp, column_ramp = params.color[..., None, None].unbind(2)
     ramps = row_ramp * (reads.v[:, None] - height / 2) + column_ramp * (reads.u[:, None] - width / 2)
     value = (value * (1 + contrast) + offset + ramps).where(reads.inside[:, None], 0)
-    if gain is not None and bias is not None:
-        value = value * gain[:, None, None] + bias[:, None, None]
+    if levels is not None:
+        value = value * levels[:, 0, None, None] + levels[:, 1, None, None]
     if params.erase is not None:
         x1, y1, x2, y2 = params.erase.to(dtype)[..., None, None, None].unbind(1)
         x, y = (torch.arange(side, dtype=dtype, device=images.device) + 0.5 for side in (width, height))
@@ -135,12 +135,10 @@ def _fused(
     displacement: Tensor | None,
     window: Tensor | None,
     erase: Tensor | None,
-    gain: Tensor | None,
-    bias: Tensor | None,
+    ranges: Tensor | None,
+    levels: Tensor | None,
     padding: str,
 ) -> Tensor:
-    from ..kernels import augment as kernel
-
     output = _blank_output(images, height, width, dtype)
-    kernel.augment(images, output, (table, displacement, window, erase, gain, bias), padding)
+    kernels.augment.augment(images, output, (table, displacement, window, erase, ranges, levels), padding)
     return output

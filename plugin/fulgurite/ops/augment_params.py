@@ -38,22 +38,37 @@ class AugmentParams:
 
 
 class PackedParams(NamedTuple):
-    """Contiguous draws. ``table`` is ``[N, 6 + 4 * C]``, and a flip in it is any value above 0."""
+    """Contiguous draws.
+
+    Attributes:
+        table: ``[N, 6 + 4 * C]``; a flip in it is any value above 0.
+        ranges: The middle and the spread of each column, ``[6 + 4 * C, 2]``, if the table is still
+            standard normal noise. The kernel then shapes it, which saves three launches.
+    """
 
     table: Tensor
-    displacement: Tensor | None
-    window: Tensor | None
-    erase: Tensor | None
+    displacement: Tensor | None = None
+    window: Tensor | None = None
+    erase: Tensor | None = None
+    ranges: Tensor | None = None
+
+    def shaped(self) -> "PackedParams":
+        """Give the noise its ranges: uniform for the geometry, and normal for the colours."""
+        if self.ranges is None:
+            return self
+        uniform = torch.erf(self.table[:, :COLOR_START] * 0.5**0.5)
+        noise = torch.cat([uniform, self.table[:, COLOR_START:]], 1)
+        return self._replace(table=self.ranges[:, 0].addcmul(self.ranges[:, 1], noise), ranges=None)
 
     def unpack(self) -> AugmentParams:
-        table = self.table
+        table, optional = self.shaped().table, (self.displacement, self.window, self.erase)
         color = table[:, COLOR_START:].unflatten(1, (-1, 4))
-        return AugmentParams(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5] > 0, color, *self[1:])
+        return AugmentParams(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5] > 0, color, *optional)
 
     def where(self, chosen: Tensor, others: "PackedParams") -> "PackedParams":
         """Keep the draws of the ``chosen`` images, ``[N]``. The rest get those of ``others``, or zeros."""
         fields: list = []
-        for own, other in zip(self, others, strict=True):
+        for own, other in zip(self.shaped(), others, strict=True):
             if own is not None:
                 own = own.where(chosen.view(-1, *[1] * (own.dim() - 1)), 0 if other is None else other)
             fields.append(own)

@@ -15,6 +15,13 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _OLDEST_GPU = 8  # Ampere: the first with bf16 arithmetic
 
 
+def _is_recent(gpu: torch.device) -> bool:
+    return torch.cuda.get_device_properties(gpu).major >= _OLDEST_GPU
+
+
+_is_known_recent = functools.cache(_is_recent)
+
+
 def use_triton(first: Tensor, *others: Tensor) -> bool:
     """Say whether these tensors take the Triton path. Float64 never does."""
     choice = os.environ.get("FULGURITE_BACKEND", "")
@@ -23,11 +30,8 @@ def use_triton(first: Tensor, *others: Tensor) -> bool:
     if choice == "torch" or torch.float64 in [tensor.dtype for tensor in (first, *others)]:
         return False
     if choice == "":
-        return (
-            _HAS_TRITON
-            and first.is_cuda
-            and torch.cuda.get_device_properties(first.device).major >= _OLDEST_GPU
-        )
+        is_recent = _is_recent if torch.compiler.is_compiling() else _is_known_recent
+        return _HAS_TRITON and first.is_cuda and is_recent(first.device)
     if not _HAS_TRITON:
         raise RuntimeError("FULGURITE_BACKEND is 'triton', but Triton is not installed.")
     if not first.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
@@ -38,22 +42,8 @@ def use_triton(first: Tensor, *others: Tensor) -> bool:
     return True
 
 
-def on_its_device(function: Launcher) -> Launcher:
-    """Make the first argument's GPU the current one during the call, since Triton launches there."""
-
-    @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        first = args[0]
-        if first.is_cuda and first.get_device() != torch.cuda.current_device():
-            with torch.cuda.device(first.device):
-                return function(*args)
-        return function(*args)
-
-    return cast(Launcher, call)
-
-
 def launcher(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher]:
-    """Mark a function that launches kernels on the device of its first argument.
+    """Mark a function that launches kernels.
 
     While compiling, the call becomes the custom op ``fulgurite::<name>``. Otherwise it stays a plain
     call, since the dispatcher costs more than a small kernel does.
@@ -64,16 +54,24 @@ def launcher(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launch
     """
 
     def decorate(function: Launcher) -> Launcher:
-        on_device = on_its_device(function)
-        op = torch.library.custom_op(f"fulgurite::{name}", on_device, mutates_args=())
+        op = torch.library.custom_op(f"fulgurite::{name}", function, mutates_args=())
         op.register_fake(fake)
 
         def call(*args: Any) -> Any:
-            return op(*args) if torch.compiler.is_compiling() else on_device(*args)
+            return op(*args) if torch.compiler.is_compiling() else function(*args)
 
         return cast(Launcher, call)
 
     return decorate
+
+
+def refuse_second_derivative() -> None:
+    """Call this first in a fused backward pass, whose result autograd would take for a constant."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError(
+            "Fulgurite's fused kernels have no second derivative. For create_graph=True, "
+            "set FULGURITE_BACKEND=torch."
+        )
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:

@@ -105,8 +105,11 @@ def check_count(name: str, value: int) -> None:
         raise ValueError(f"{name} must be a positive integer, got {value!r}.")
 
 
-def checked_labels(labels: Tensor, rows_name: str, rows: Tensor, classes: int) -> Tensor:
-    """Require one integer below ``classes`` for each row, and return them as contiguous int64."""
+def checked_labels(labels: Tensor, rows_name: str, rows: Tensor, classes: int, fused: bool) -> Tensor:
+    """Require one integer below ``classes`` for each row, and return them as contiguous int64.
+
+    On a GPU, a ``fused`` op's kernel asserts the range itself, which saves three launches.
+    """
     check_tensor("labels", labels)
     if labels.dtype not in _LABEL_DTYPES:
         raise TypeError(f"labels must be integer class indices, got {labels.dtype}. Convert with .long().")
@@ -117,6 +120,8 @@ def checked_labels(labels: Tensor, rows_name: str, rows: Tensor, classes: int) -
         )
     check_device("labels", labels, rows_name, rows)
     labels = labels.long().contiguous()
+    if fused and labels.is_cuda and classes:
+        return labels
     if labels.is_cuda or torch.compiler.is_compiling():
         require(labels < classes, "a label is not below the number of classes. Do they start at 1?")
     elif labels.numel() and (top := int(labels.max())) >= classes:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import kernels
 from .backend import launcher, use_triton, working_dtype
 from .checks import check_device, check_floats, check_number, check_shape, check_tensor, require
 
@@ -198,10 +199,8 @@ def _fused(
     context_scale: float,
     area_sqrt: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from ..kernels import cscm as kernel
-
     results = _blank_results(maps, labels, predictions, rois)
-    kernel.cscm_weights(
+    kernels.cscm.cscm_weights(
         maps, labels, predictions, rois, image_sizes, results, fg_threshold, context_scale, area_sqrt
     )
     return results

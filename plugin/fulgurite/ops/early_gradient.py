@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import on_its_device
+from .. import kernels
 
 
 def wants_early_gradient(needed: bool, dtype: torch.dtype, reduction: str) -> bool:
@@ -28,12 +28,5 @@ def take_early_gradient(ctx: Any, upstream: Tensor) -> Tensor | None:
     gradient = ctx.gradient
     if gradient is not None:
         ctx.gradient = None
-        _rescale(gradient, upstream)
+        kernels.rescale.rescale(gradient, upstream)
     return gradient
-
-
-@on_its_device
-def _rescale(gradient: Tensor, upstream: Tensor) -> None:
-    from ..kernels.rescale import rescale
-
-    rescale(gradient, upstream)

@@ -6,44 +6,48 @@ import torch
 from torch import Tensor
 
 from .checks import check_device, check_number
-from .constants import device_constants
+from .constants import device_constant
 
 Levels = float | Sequence[float] | Tensor | None
+_Numbers = tuple[float, ...]
 
 
-def gain_and_bias(
-    mean: Levels, std: Levels, images: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """Restate (x - mean) / std as x * gain + bias, each ``[C]``."""
+def gain_and_bias(mean: Levels, std: Levels, images: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Restate (x - mean) / std as x * gain + bias: ``[C, 2]``, or None if there is nothing to do."""
     if mean is None and std is None:
-        return None, None
-    mean, std = 0.0 if mean is None else mean, 1.0 if std is None else std
-    if isinstance(mean, Tensor) or isinstance(std, Tensor):
-        gain = 1 / _as_tensor("std", std, images, dtype)
-        return gain, -_as_tensor("mean", mean, images, dtype) * gain
-    means, stds = _per_channel("mean", mean, images.shape[1]), _per_channel("std", std, images.shape[1])
-    rows = tuple([1 / s for s in stds]), tuple([-m / s for m, s in zip(means, stds, strict=True)])
-    gain, bias = device_constants(rows, dtype, images.device)
-    return gain, bias
-
-
-def _per_channel(name: str, value: float | Sequence[float], channels: int) -> list[float]:
-    values = list(value) if isinstance(value, Sequence) else [value]
-    _check_length(name, len(values), channels)
-    for number in values:
-        check_number(name, number, above=0 if name == "std" else -torch.inf)
-    return values * (channels // len(values))
-
-
-def _as_tensor(
-    name: str, value: float | Sequence[float] | Tensor, images: Tensor, dtype: torch.dtype
-) -> Tensor:
+        return None
     channels = images.shape[1]
-    if not isinstance(value, Tensor):
-        return device_constants((tuple(_per_channel(name, value, channels)),), dtype, images.device)[0]
-    _check_length(name, value.numel(), channels)
+    means, stds = _numbers(mean, 0.0), _numbers(std, 1.0)
+    levels = device_constant(_rows, dtype, images.device, means, stds, channels)
+    if isinstance(mean, Tensor):
+        gain = levels[:, 0]
+        levels = torch.stack([gain, -gain * _per_channel("mean", mean, images, dtype)], 1)
+    if isinstance(std, Tensor):
+        levels = levels / _per_channel("std", std, images, dtype)[:, None]
+    return levels
+
+
+def _numbers(value: Levels, neutral: float) -> _Numbers:
+    if type(value) is tuple:
+        return value
+    if value is None or isinstance(value, Tensor):
+        return (neutral,)
+    return tuple(value) if hasattr(value, "__len__") else (value,)  # type: ignore[arg-type]
+
+
+def _rows(means: _Numbers, stds: _Numbers, channels: int) -> list[tuple[float, float]]:
+    for name, values, above in (("mean", means, -torch.inf), ("std", stds, 0)):
+        _check_length(name, len(values), channels)
+        for value in values:
+            check_number(name, value, above=above)
+    pairs = [(means[channel % len(means)], stds[channel % len(stds)]) for channel in range(channels)]
+    return [(1 / std, -mean / std) for mean, std in pairs]
+
+
+def _per_channel(name: str, value: Tensor, images: Tensor, dtype: torch.dtype) -> Tensor:
+    _check_length(name, value.numel(), images.shape[1])
     check_device(name, value, "images", images)
-    return value.detach().to(dtype).flatten().expand(channels)
+    return value.detach().to(dtype).flatten()
 
 
 def _check_length(name: str, count: int, channels: int) -> None:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .backend import launcher, use_triton, working_dtype
+from .. import kernels
+from .backend import launcher, refuse_second_derivative, use_triton, working_dtype
 from .checks import check_choice, check_floats, check_number, checked_labels
 
 _GAP = 1e-4  # keeps acos and the slope finite
@@ -46,8 +46,9 @@ def combined_margin(
     """
     check_floats("cosine", cosine, ("B", "C"))
     margin = checked_margin(m1, m2, m3, slope)
-    labels = checked_labels(labels, "cosine", cosine, cosine.shape[1])
-    if use_triton(cosine):
+    fused = use_triton(cosine)
+    labels = checked_labels(labels, "cosine", cosine, cosine.shape[1], fused)
+    if fused:
         return _FusedMargin.apply(cosine, labels, *margin)
     is_target = torch.arange(cosine.shape[1], device=cosine.device) == labels[:, None]
     target = cosine.where(is_target, 0).sum(1, keepdim=True).to(working_dtype(cosine))
@@ -82,9 +83,7 @@ def with_margin(target: Tensor, margin: Margin) -> Tensor:
 def _launch(
     cosine: Tensor, labels: Tensor, upstream: Tensor | None, m1: float, m2: float, m3: float, unit_slope: bool
 ) -> Tensor:
-    from ..kernels import margin as kernel
-
-    return kernel.combined_margin(cosine, labels, upstream, m1, m2, m3, unit_slope)
+    return kernels.margin.combined_margin(cosine, labels, upstream, m1, m2, m3, unit_slope)
 
 
 class _FusedMargin(torch.autograd.Function):
@@ -97,7 +96,7 @@ class _FusedMargin(torch.autograd.Function):
         return _launch(cosine, labels, None, m1, m2, m3, unit_slope)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         cosine, labels = ctx.saved_tensors
         return _launch(cosine, labels, upstream, *ctx.margin), None, None, None, None, None

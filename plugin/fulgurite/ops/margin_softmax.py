@@ -5,10 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import margin_softmax_passes as passes
-from .backend import use_triton, working_dtype
+from .backend import refuse_second_derivative, use_triton, working_dtype
 from .checks import check_choice, check_device, check_floats, check_number, checked_labels
 from .margin import Margin, checked_margin, with_margin
 from .reduction import REDUCTIONS, reduce_rows
@@ -48,14 +47,13 @@ def margin_softmax_loss(
     check_number("scale", scale, above=0)
     check_choice("reduction", reduction, REDUCTIONS)
     margin = checked_margin(m1, m2, m3, slope)
-    labels = checked_labels(labels, "embeddings", embeddings, centers.shape[0])
-    if use_triton(embeddings, centers) and centers.shape[1] <= _WIDEST_FUSED_ROW:
-        reduced = torch.is_autocast_enabled(embeddings.device.type)
-        wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (embeddings, centers)]
-        losses = _FusedHead.apply(embeddings, centers, labels, float(scale), *margin, reduced, *wanted)
-    else:
-        losses = _plain(embeddings, centers, labels, scale, margin)
-    return reduce_rows(losses, labels, reduction)
+    fused = use_triton(embeddings, centers) and centers.shape[1] <= _WIDEST_FUSED_ROW
+    labels = checked_labels(labels, "embeddings", embeddings, centers.shape[0], fused)
+    if not fused:
+        return reduce_rows(_plain(embeddings, centers, labels, scale, margin), labels, reduction)
+    reduced, learning = torch.is_autocast_enabled(embeddings.device.type), torch.is_grad_enabled()
+    wanted = learning and embeddings.requires_grad, learning and centers.requires_grad
+    return _FusedHead.apply(embeddings, centers, labels, (float(scale), *margin, reduction, reduced, *wanted))
 
 
 def check_head_inputs(embeddings: Tensor, centers: Tensor) -> None:
@@ -90,38 +88,24 @@ def _plain(embeddings: Tensor, centers: Tensor, labels: Tensor, scale: float, ma
 
 class _FusedHead(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        embeddings: Tensor,
-        centers: Tensor,
-        labels: Tensor,
-        scale: float,
-        m1: float,
-        m2: float,
-        m3: float,
-        unit_slope: bool,
-        reduced: bool,
-        for_embeddings: bool,
-        for_centers: bool,
-    ) -> Tensor:
-        losses, slopes, peaks, terms = passes.forward(
-            embeddings, centers, labels, scale, m1, m2, m3, unit_slope, reduced, for_embeddings, for_centers
-        )
+    def forward(ctx: Any, embeddings: Tensor, centers: Tensor, labels: Tensor, settings: tuple) -> Tensor:
+        loss, slopes, peaks, terms = passes.forward(embeddings, centers, labels, *settings)
         ctx.save_for_backward(embeddings, centers, labels, slopes, peaks, terms)
-        ctx.settings = scale, reduced, for_embeddings, for_centers
-        return losses
+        ctx.settings = settings
+        return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         embeddings, centers, labels, slopes, peaks, terms = ctx.saved_tensors
-        scale, reduced, for_embeddings, for_centers = ctx.settings
-        slopes = slopes * upstream[:, None]
-        embedding_gradient = center_gradient = None
-        if for_embeddings:
-            embedding_gradient = slopes[0, :, : embeddings.shape[1]].to(embeddings.dtype, copy=True)
-        if for_centers:
-            center_gradient = passes.center_gradient(
-                embeddings, centers, labels, slopes, peaks, terms, scale, reduced
-            )
-        return embedding_gradient, center_gradient, *[None] * 9
+        scale, *_, reduced, for_embeddings, for_centers = ctx.settings
+        own, target_gradients, pushes = (
+            slopes * (upstream[:, None] if upstream.dim() else upstream)
+        ).unbind()
+        embedding_gradient = own[:, : embeddings.shape[1]] if for_embeddings else None
+        if not for_centers:
+            return embedding_gradient, None, None, None
+        gradient = passes.center_gradient(
+            embeddings, centers, labels, target_gradients, pushes, peaks, terms, scale, reduced
+        )
+        return embedding_gradient, gradient, None, None

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .backend import launcher, use_triton, working_dtype
+from .. import kernels
+from .backend import launcher, refuse_second_derivative, use_triton, working_dtype
 from .checks import check_choice, check_device, check_floats, check_number, check_tensor
 from .early_gradient import take_early_gradient, wants_early_gradient
 from .reduction import REDUCTIONS
@@ -45,9 +45,8 @@ def smooth_l1_loss(
         weight, weight_run = _repeating(weight, input.shape)
     dtype = torch.promote_types(input.dtype, target.dtype) if target.requires_grad else input.dtype
     early = wants_early_gradient(input.requires_grad or target.requires_grad, dtype, reduction)
-    return _FusedSmoothL1.apply(
-        input.contiguous(), target.contiguous(), weight, weight_run, float(beta), reduction, dtype, early
-    )
+    settings = weight_run, float(beta), reduction, dtype
+    return _FusedSmoothL1.apply(input.contiguous(), target.contiguous(), weight, settings, early)
 
 
 def check_smooth_l1_settings(beta: float, reduction: str) -> None:
@@ -120,13 +119,11 @@ def _forward(
     dtype: torch.dtype,
     early: bool,
 ) -> tuple[Tensor, Tensor]:
-    from ..kernels.smooth_l1 import blocks, smooth_l1
-
     losses = input.new_empty(
-        input.shape if reduction == "none" else blocks(input.numel()), dtype=torch.float32
+        input.shape if reduction == "none" else kernels.smooth_l1.blocks(input.numel()), dtype=torch.float32
     )
     gradient = input.new_empty(input.shape if early else 0, dtype=dtype)
-    smooth_l1(
+    kernels.smooth_l1.smooth_l1(
         input,
         target,
         weight,
@@ -150,10 +147,8 @@ def _backward(
     reduction: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    from ..kernels.smooth_l1 import smooth_l1
-
     gradient = input.new_empty(input.shape, dtype=dtype)
-    smooth_l1(
+    kernels.smooth_l1.smooth_l1(
         input, target, weight, weight_run, beta, reduction, gradient=gradient, upstream=upstream.contiguous()
     )
     return gradient
@@ -166,24 +161,21 @@ class _FusedSmoothL1(torch.autograd.Function):
         input: Tensor,
         target: Tensor,
         weight: Tensor | None,
-        weight_run: int,
-        beta: float,
-        reduction: str,
-        dtype: torch.dtype,
+        settings: tuple[int, float, str, torch.dtype],
         early: bool,
     ) -> Tensor:
-        loss, gradient = _forward(input, target, weight, weight_run, beta, reduction, dtype, early)
+        loss, gradient = _forward(input, target, weight, *settings, early)
         ctx.save_for_backward(input, target, weight)
-        ctx.settings = weight_run, beta, reduction, dtype
+        ctx.settings = settings
         ctx.gradient = gradient if early else None
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         input, target, weight = ctx.saved_tensors
         gradient = take_early_gradient(ctx, upstream)
         if gradient is None:
             gradient = _backward(input, target, weight, upstream, *ctx.settings)
         for_input, for_target = ctx.needs_input_grad[:2]
-        return gradient if for_input else None, -gradient if for_target else None, *[None] * 6
+        return gradient if for_input else None, -gradient if for_target else None, None, None, None

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .backend import launcher, use_triton, working_dtype
+from .. import kernels
+from .backend import launcher, refuse_second_derivative, use_triton, working_dtype
 from .checks import check_choice, check_floats, check_number, checked_labels
 from .early_gradient import take_early_gradient, wants_early_gradient
 from .reduction import REDUCTIONS
@@ -41,15 +41,16 @@ def svm_loss(
     """
     check_floats("scores", scores, ("B", "C"))
     check_svm_settings(margin, coefficient, squared, negative_label, reduction)
-    labels = checked_labels(labels, "scores", scores, scores.shape[1])
+    fused = use_triton(scores)
+    labels = checked_labels(labels, "scores", scores, scores.shape[1], fused)
     background = negative_label == "background"
     divisor = None
     if reduction == "mean":
         divisor = labels.new_full((), labels.shape[0]) if background else (labels >= 0).sum()
-    if use_triton(scores):
+    if fused:
         early = wants_early_gradient(scores.requires_grad, scores.dtype, reduction)
         settings = float(margin), float(coefficient), bool(squared), background
-        return _FusedHinge.apply(scores, labels, divisor, *settings, reduction != "none", early)
+        return _FusedHinge.apply(scores, labels, divisor, settings, reduction != "none", early)
 
     x = scores.to(working_dtype(scores))
     is_target = torch.arange(x.shape[1], device=x.device) == labels[:, None]
@@ -91,12 +92,12 @@ def _forward(
     reduce: bool,
     early: bool,
 ) -> tuple[Tensor, Tensor]:
-    from ..kernels.svm import hinge, sums_a_row
-
-    sums = scores.new_empty(scores.shape[0], sums_a_row(scores.shape[1]), dtype=torch.float32)
+    sums = scores.new_empty(scores.shape[0], kernels.svm.sums_a_row(scores.shape[1]), dtype=torch.float32)
     gradient = scores.new_empty(scores.shape if early else 0)
     settings = margin, coefficient, squared, background
-    hinge(scores, labels, settings, divisor=divisor, sums=sums, gradient=gradient if early else None)
+    kernels.svm.hinge(
+        scores, labels, settings, divisor=divisor, sums=sums, gradient=gradient if early else None
+    )
     return sums.sum() if reduce else sums.sum(1), gradient
 
 
@@ -111,10 +112,8 @@ def _backward(
     squared: bool,
     background: bool,
 ) -> Tensor:
-    from ..kernels.svm import hinge
-
     gradient, settings = scores.new_empty(scores.shape), (margin, coefficient, squared, background)
-    hinge(scores, labels, settings, divisor=divisor, gradient=gradient, upstream=upstream)
+    kernels.svm.hinge(scores, labels, settings, divisor=divisor, gradient=gradient, upstream=upstream)
     return gradient
 
 
@@ -125,26 +124,21 @@ class _FusedHinge(torch.autograd.Function):
         scores: Tensor,
         labels: Tensor,
         divisor: Tensor | None,
-        margin: float,
-        coefficient: float,
-        squared: bool,
-        background: bool,
+        settings: tuple[float, float, bool, bool],
         reduce: bool,
         early: bool,
     ) -> Tensor:
-        ctx.settings = margin, coefficient, squared, background
-        loss, gradient = _forward(
-            scores, labels, divisor, margin, coefficient, squared, background, reduce, early
-        )
+        ctx.settings = settings
+        loss, gradient = _forward(scores, labels, divisor, *settings, reduce, early)
         ctx.save_for_backward(scores, labels, divisor)
         ctx.gradient = gradient if early else None
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         scores, labels, divisor = ctx.saved_tensors
         gradient = take_early_gradient(ctx, upstream)
         if gradient is None:
             gradient = _backward(scores, labels, divisor, upstream, *ctx.settings)
-        return gradient, *[None] * 8
+        return gradient, *[None] * 5
