@@ -144,7 +144,7 @@ class ClassifyData(ImageData):
         if self.earlier is None:
             self.split = Holdout.drawn(files, self.holdout, self.seed)
         elif self.earlier.split_file:
-            self.split = Holdout.load(self.earlier.split_file)
+            self.split = Holdout(Holdout.load(self.earlier.split_file).images, fingerprint(files))
         else:
             log.warning(
                 "The checkpoint has no split.json, so the hold-out is drawn from its seed. "

@@ -54,4 +54,6 @@ def built_in_images(size: tuple[int, int]) -> Tensor:
 
 def _earlier_run(checkpoint: Checkpoint) -> EarlierRun:
     root, holdout, seed = (checkpoint.values[key] for key in ("data.root", "data.holdout", "seed"))
+    if checkpoint.values["data.val_root"] is not None:  # nothing was held out of it
+        root = None
     return EarlierRun(checkpoint.class_names, root, holdout, seed, checkpoint.beside(SPLIT))

@@ -151,6 +151,13 @@ def test_eval_maps_classes_by_name_and_matches_a_plain_reference(photos, cwd):
     )
 
 
+def test_eval_holds_nothing_out_of_a_root_that_was_trained_on_whole(photos, cwd, capsys):
+    others = write_photos(cwd / "others", ["9"])
+    folder = train(photos, cwd / "run", f"data.val_root={others}", "trainer.max_steps=1")
+    evaluate(folder, cwd / "out", f"data.root={photos}")
+    assert "Validating on 35 images" in capsys.readouterr().out
+
+
 def test_an_unknown_class_is_named(run, cwd, capsys):
     others = write_photos(cwd / "others", ["9", "Vögel"])
     (others / "Vögel").rename(others / "Vogel")
@@ -187,6 +194,8 @@ def test_resume_reaches_the_unbroken_run_and_keeps_its_hold_out(photos, cwd, cap
     assert main(["train", f"resume={stopped}", "trainer.max_epochs=3", "seed=9"]) == 0
     assert "1 of the 7 held-out images are no longer" in capsys.readouterr().out
     assert held_out(stopped) == held_out(unbroken)
+    evaluate(stopped, cwd / "out", f"data.root={root.rename(cwd / 'moved')}")
+    assert "Validating on 6 images" in capsys.readouterr().out
 
 
 def test_two_processes_give_the_figures_of_one(run, cwd):
