@@ -49,7 +49,7 @@ def test_matches_counting_pixels(device, size, context_scale, fg_threshold, area
     )
 
 
-@pytest.mark.parametrize(("size", "boxes"), [((1100, 6), 30), ((37, 530), 30), ((12, 9), 600)])
+@pytest.mark.parametrize(("size", "boxes"), [((300, 6), 30), ((19, 1030), 30), ((12, 9), 600)])
 def test_more_rows_columns_and_boxes_than_a_tile(device, size, boxes):
     maps, labels, predictions, rois = regions(device, 1, 1, size, boxes)
     check(maps, torch.ones_like(labels), predictions, rois)

@@ -14,7 +14,8 @@ from .launch import KEEP_ASSERTS, launch
 from .tiling import ceil_div
 
 BOXES, BAND_WARPS, BOX_WARPS = 512, 8, 16
-_BAND, _COLUMNS = tl.constexpr(32), tl.constexpr(256)
+BAND, COLUMNS = 16, 256
+_JOINED_BANDS, _JOINED_COLUMNS = tl.constexpr(16), tl.constexpr(1024)
 _INVALID = tl.constexpr(-1e30)
 
 
@@ -31,15 +32,17 @@ def _count_bands(
     row_stride,
     column_stride,
     threshold,
+    BAND: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
-    bands = tl.cdiv(height, _BAND)
+    bands = tl.cdiv(height, BAND)
     plane = (tl.program_id(0) // bands).to(tl.int64)
     if tl.load(labels + plane).to(tl.float32) >= 0.5:
-        rows = (tl.program_id(0) % bands * _BAND + tl.arange(0, _BAND)).to(tl.int64)[:, None]
+        rows = (tl.program_id(0) % bands * BAND + tl.arange(0, BAND)).to(tl.int64)[:, None]
         maps += plane // classes * image_stride + plane % classes * class_stride
-        before = tl.zeros((_BAND, 1), tl.int32)
-        for start in range(0, width, _COLUMNS):
-            columns = (start + tl.arange(0, _COLUMNS)).to(tl.int64)[None, :]
+        before = tl.zeros((BAND, 1), tl.int32)
+        for start in range(0, width, COLUMNS):
+            columns = (start + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
             live = (rows < height) & (columns < width)
             value = tl.load(maps + rows * row_stride + columns * column_stride, live, 0).to(tl.float32)
             above = tl.cumsum((tl.abs(value) >= threshold).to(tl.int32), 0)
@@ -48,13 +51,13 @@ def _count_bands(
 
 
 @triton.jit
-def _join_bands(table, height, width):
+def _join_bands(table, height, width, BAND: tl.constexpr):
     """Make each band's last row count from the top of the map."""
-    for start in range(0, width, _COLUMNS):
-        columns = start + tl.arange(0, _COLUMNS)[None, :]
-        before = tl.zeros((1, _COLUMNS), tl.int32)
-        for first in range(0, height, 32 * _BAND):
-            rows = first + tl.arange(0, 32)[:, None] * _BAND + _BAND - 1
+    for start in range(0, width, _JOINED_COLUMNS):
+        columns = start + tl.arange(0, _JOINED_COLUMNS)[None, :]
+        before = tl.zeros((1, _JOINED_COLUMNS), tl.int32)
+        for first in range(0, height, _JOINED_BANDS * BAND):
+            rows = first + tl.arange(0, _JOINED_BANDS)[:, None] * BAND + BAND - 1
             live = (rows < height) & (columns < width)
             counts = tl.load(table + rows * width + columns, live, 0)
             tl.store(table + rows * width + columns, before + tl.cumsum(counts, 0), live)
@@ -62,18 +65,20 @@ def _join_bands(table, height, width):
 
 
 @triton.jit
-def _count_to(table, width, x, y, valid):
+def _count_to(table, width, x, y, valid, BAND: tl.constexpr):
     """Count the foreground from the map's corner to pixel (x, y), inclusive."""
     valid &= (x >= 0) & (y >= 0)
-    within = y % _BAND
-    joined = tl.load(table + (y - within - 1) * width + x, valid & (y >= _BAND) & (within != _BAND - 1), 0)
+    within = y % BAND
+    joined = tl.load(table + (y - within - 1) * width + x, valid & (y >= BAND) & (within != BAND - 1), 0)
     return joined + tl.load(table + y * width + x, valid, 0)
 
 
 @triton.jit
-def _count_and_area(table, width, x1, y1, x2, y2, valid):
-    count = _count_to(table, width, x2, y2, valid) - _count_to(table, width, x1 - 1, y2, valid)
-    count -= _count_to(table, width, x2, y1 - 1, valid) - _count_to(table, width, x1 - 1, y1 - 1, valid)
+def _count_and_area(table, width, x1, y1, x2, y2, valid, BAND: tl.constexpr):
+    count = _count_to(table, width, x2, y2, valid, BAND) - _count_to(table, width, x1 - 1, y2, valid, BAND)
+    count -= _count_to(table, width, x2, y1 - 1, valid, BAND) - _count_to(
+        table, width, x1 - 1, y1 - 1, valid, BAND
+    )
     return count, (x2 - x1 + 1) * (y2 - y1 + 1)
 
 
@@ -103,21 +108,23 @@ def _density(count, area, AREA_SQRT: tl.constexpr):
 
 
 @triton.jit
-def _score(table, pitch, corners, mine, height, width, context_scale, AREA_SQRT: tl.constexpr):
+def _score(
+    table, pitch, corners, mine, height, width, context_scale, AREA_SQRT: tl.constexpr, BAND: tl.constexpr
+):
     left, right = tl.load(corners, mine, 0).to(tl.float32), tl.load(corners + 2, mine, 0).to(tl.float32)
     top, bottom = tl.load(corners + 1, mine, 0).to(tl.float32), tl.load(corners + 3, mine, 0).to(tl.float32)
     x1, x2, valid_x = _span(left, right, width)
     y1, y2, valid_y = _span(top, bottom, height)
     valid = valid_x & valid_y
     across, down = (x2 - x1).to(tl.float32), (y2 - y1).to(tl.float32)
-    count, area = _count_and_area(table, pitch, x1, y1, x2, y2, valid)
+    count, area = _count_and_area(table, pitch, x1, y1, x2, y2, valid, BAND)
 
     low_x, high_x = _resized(x1, x2, tl.div_rn(across, context_scale), width)
     low_y, high_y = _resized(y1, y2, tl.div_rn(down, context_scale), height)
-    inner_count, inner_area = _count_and_area(table, pitch, low_x, low_y, high_x, high_y, valid)
+    inner_count, inner_area = _count_and_area(table, pitch, low_x, low_y, high_x, high_y, valid, BAND)
     low_x, high_x = _resized(x1, x2, across * context_scale, width)
     low_y, high_y = _resized(y1, y2, down * context_scale, height)
-    outer_count, outer_area = _count_and_area(table, pitch, low_x, low_y, high_x, high_y, valid)
+    outer_count, outer_area = _count_and_area(table, pitch, low_x, low_y, high_x, high_y, valid, BAND)
 
     frame = _density(count - inner_count, area - inner_area, AREA_SQRT)
     return tl.where(valid, frame - _density(outer_count - count, outer_area - area, AREA_SQRT), _INVALID)
@@ -139,6 +146,7 @@ def _weigh_boxes(
     map_width,
     context_scale,
     AREA_SQRT: tl.constexpr,
+    BAND: tl.constexpr,
     BOXES: tl.constexpr,
 ):
     plane = tl.program_id(0)
@@ -159,14 +167,16 @@ def _weigh_boxes(
             )
             height, width = own_height.to(tl.int32), own_width.to(tl.int32)
         plane_table = table + plane.to(tl.int64) * map_height * map_width
-        _join_bands(plane_table, map_height, map_width)
+        _join_bands(plane_table, map_height, map_width, BAND)
         tl.debug_barrier()  # threads go on to read what others wrote
         for start in range(0, count, BOXES):
             boxes = (start + tl.arange(0, BOXES)).to(tl.int64)
             mine = tl.load(rois + 5 * boxes, boxes < count, -1).to(tl.float32) == image
             if tl.max(mine.to(tl.int32), 0) > 0:
                 corners = rois + 5 * boxes + 1
-                score = _score(plane_table, map_width, corners, mine, height, width, context_scale, AREA_SQRT)
+                score = _score(
+                    plane_table, map_width, corners, mine, height, width, context_scale, AREA_SQRT, BAND
+                )
                 tl.store(weights + boxes * classes, score, mine)
                 largest = tl.maximum(largest, tl.max(score, 0))
                 smallest = tl.minimum(smallest, tl.min(tl.where(score == _INVALID, 0.0, score), 0))
@@ -205,16 +215,16 @@ def cscm_weights(
     table = maps.new_empty(maps.shape, dtype=torch.int32)
     launch(
         _count_bands,
-        images * classes * ceil_div(height, _BAND.value),
+        images * classes * ceil_div(height, BAND),
         (maps, labels, table),
-        (classes, height, width, *maps.stride(), fg_threshold),
+        (classes, height, width, *maps.stride(), fg_threshold, BAND, COLUMNS),
         num_warps=BAND_WARPS,
     )
     launch(
         _weigh_boxes,
         images * classes,
         (table, labels, predictions, rois, image_sizes, *outputs),
-        (rois.shape[0], classes, height, width, context_scale, area_sqrt, BOXES),
+        (rois.shape[0], classes, height, width, context_scale, area_sqrt, BAND, BOXES),
         num_warps=BOX_WARPS,
         **KEEP_ASSERTS,
     )

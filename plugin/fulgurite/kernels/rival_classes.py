@@ -60,8 +60,7 @@ def _rivals(
         if peaks is not None:
             cosine -= tl.load(peaks + rows, live, 0)[:, None]
         term = tl.where(is_rival, tl.exp2(cosine * (scale * _LOG2_E)), 0.0)
-        if terms is not None:
-            tl.store(terms + wide_rows * padded_classes + columns[None, :], term, live[:, None])
+        tl.store(terms + wide_rows * padded_classes + columns[None, :], term, live[:, None])
         result = tl.sum(term, 1)
     tl.store(tile_results + tile.to(tl.int64) * samples + rows, result, live)
 

@@ -31,6 +31,7 @@ def _normalize(
     source,
     output,
     copy,
+    inverse_norms,
     count,
     width,
     padded_count,
@@ -43,35 +44,36 @@ def _normalize(
     rows, columns = _tile(ROWS, WIDTH)
     x = tl.load(source + rows * row_stride + columns * column_stride, (rows < count) & (columns < width), 0)
     x = x.to(tl.float32)
-    x *= inverse_norm(tl.sum(x * x, 1))[:, None]
+    inverse = inverse_norm(tl.sum(x * x, 1))[:, None]
+    x *= inverse
     place, live = rows * padded_width + columns, (rows < padded_count) & (columns < padded_width)
     tl.store(output + place, x, live)
     if copy is not None:
         tl.store(copy + place, x, live)
+    if inverse_norms is not None:
+        tl.store(inverse_norms + rows, inverse, rows < padded_count)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _normalize_backward(
-    source,
+    units,
+    inverse_norms,
     unit_gradient,
     output,
     count,
     width,
     padded_width,
-    row_stride,
-    column_stride,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     rows, columns = _tile(ROWS, WIDTH)
-    live = (rows < count) & (columns < width)
-    x = tl.load(source + rows * row_stride + columns * column_stride, live, 0).to(tl.float32)
-    gradient = tl.load(unit_gradient + rows * padded_width + columns, live, 0).to(tl.float32)
-    inverse = inverse_norm(tl.sum(x * x, 1))[:, None]
-    x *= inverse
-    tl.store(
-        output + rows * width + columns, (gradient - x * tl.sum(gradient * x, 1)[:, None]) * inverse, live
+    place, live = rows * padded_width + columns, (rows < count) & (columns < padded_width)
+    unit = tl.load(units + place, live, 0).to(tl.float32)
+    gradient = tl.load(unit_gradient + place, live, 0).to(tl.float32)
+    gradient = (gradient - unit * tl.sum(gradient * unit, 1)[:, None]) * tl.load(
+        inverse_norms + rows, rows < count, 0
     )
+    tl.store(output + rows * width + columns, gradient, live & (columns < width))
 
 
 def row_tile(padded_width: int) -> tuple[int, int, int]:
@@ -80,19 +82,19 @@ def row_tile(padded_width: int) -> tuple[int, int, int]:
     return max(ELEMENTS_A_PROGRAM // width, 1), width, min(max(width // 512, 4), 16)
 
 
-def normalize(source: Tensor, output: Tensor, copy: Tensor | None = None) -> None:
+def normalize(
+    source: Tensor, output: Tensor, copy: Tensor | None = None, inverse_norms: Tensor | None = None
+) -> None:
     """Write unit rows to the contiguous ``output`` and ``copy``, and zeros where those are larger."""
     rows, width, warps = row_tile(output.shape[1])
+    tensors = source, output, copy, inverse_norms
     scalars = *source.shape, *output.shape, *source.stride(), rows, width
-    launch(_normalize, ceil_div(output.shape[0], rows), (source, output, copy), scalars, num_warps=warps)
+    launch(_normalize, ceil_div(output.shape[0], rows), tensors, scalars, num_warps=warps)
 
 
-def normalize_backward(source: Tensor, unit_gradient: Tensor, output: Tensor) -> None:
-    """Turn the padded gradient of the unit rows into that of ``source``."""
-    padded_width = unit_gradient.shape[1]
-    rows, width, warps = row_tile(padded_width)
-    tensors, scalars = (
-        (source, unit_gradient, output),
-        (*source.shape, padded_width, *source.stride(), rows, width),
-    )
-    launch(_normalize_backward, ceil_div(source.shape[0], rows), tensors, scalars, num_warps=warps)
+def normalize_backward(units: Tensor, inverse_norms: Tensor, unit_gradient: Tensor, output: Tensor) -> None:
+    """Turn the padded gradient of the unit rows into that of their source. All are contiguous."""
+    rows, width, warps = row_tile(units.shape[1])
+    tensors = units, inverse_norms, unit_gradient, output
+    scalars = *output.shape, units.shape[1], rows, width
+    launch(_normalize_backward, ceil_div(output.shape[0], rows), tensors, scalars, num_warps=warps)

@@ -54,17 +54,11 @@ def cscm_weights(
     fused = use_triton(maps, rois)
     if not (fused and maps.is_cuda):  # there, the kernel asserts these itself
         _check_values(maps, rois, image_sizes)
-    with torch.no_grad():
-        return (_fused if fused else _plain)(
-            maps,
-            labels.contiguous(),
-            predictions.contiguous(),
-            rois.contiguous(),
-            image_sizes,
-            float(fg_threshold),
-            float(context_scale),
-            bool(area_sqrt),
-        )
+    maps, labels, predictions, rois = [
+        x.detach() if x.requires_grad else x for x in (maps, labels, predictions, rois)
+    ]
+    inputs = maps, labels.contiguous(), predictions.contiguous(), rois.contiguous(), image_sizes
+    return (_fused if fused else _plain)(*inputs, float(fg_threshold), float(context_scale), bool(area_sqrt))
 
 
 def check_cscm_settings(fg_threshold: float, context_scale: float) -> None:

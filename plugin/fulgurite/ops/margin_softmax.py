@@ -89,15 +89,15 @@ def _plain(embeddings: Tensor, centers: Tensor, labels: Tensor, scale: float, ma
 class _FusedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, embeddings: Tensor, centers: Tensor, labels: Tensor, settings: tuple) -> Tensor:
-        loss, slopes, peaks, terms = passes.forward(embeddings, centers, labels, *settings)
-        ctx.save_for_backward(embeddings, centers, labels, slopes, peaks, terms)
+        loss, *results = passes.forward(embeddings, centers, labels, *settings)
+        ctx.save_for_backward(embeddings, centers, labels, *results)
         ctx.settings = settings
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        embeddings, centers, labels, slopes, peaks, terms = ctx.saved_tensors
+        embeddings, centers, labels, slopes, *saved = ctx.saved_tensors
         scale, *_, reduced, for_embeddings, for_centers = ctx.settings
         own, target_gradients, pushes = (
             slopes * (upstream[:, None] if upstream.dim() else upstream)
@@ -106,6 +106,6 @@ class _FusedHead(torch.autograd.Function):
         if not for_centers:
             return embedding_gradient, None, None, None
         gradient = passes.center_gradient(
-            embeddings, centers, labels, target_gradients, pushes, peaks, terms, scale, reduced
+            embeddings, centers, labels, target_gradients, pushes, saved, scale, reduced
         )
         return embedding_gradient, gradient, None, None
