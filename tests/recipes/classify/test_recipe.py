@@ -29,6 +29,7 @@ TINY = (
     "optimizer.lr=0.02",
     "trainer=cpu",
     "trainer.max_epochs=2",
+    "trainer.num_sanity_val_steps=0",
     "logger=csv",
 )
 

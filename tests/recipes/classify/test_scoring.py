@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from fulgurite.recipes.classify import charts
 from fulgurite.recipes.classify.scoring import Predictions, accuracies
-from fulgurite.recipes.data.image_sets import CachedImages
+from fulgurite.recipes.data.files import ImageFiles
+from fulgurite.recipes.data.image_sets import CachedImages, StreamedImages
 
 
 def predictions_of(labels, ranked, gaps=None):
@@ -66,3 +67,11 @@ def test_the_worst_mistakes_come_first(monkeypatch):
     assert title == "Wrong on 3 of 4 images"
     assert [tile.max() for tile in tiles] == [2, 3, 0]
     assert captions[0] == ["true: dog", "pred: cat", "c"]
+
+
+def test_no_mistakes_give_a_title_alone(tmp_path):
+    cached = CachedImages(torch.zeros(1, 5, 3, 3, dtype=torch.uint8), torch.arange(1))
+    streamed = StreamedImages(ImageFiles(tmp_path, [("a.png", "cat")]), (5, 3), "crop", torch.arange(1), 0)
+    predictions = predictions_of(torch.tensor([0]), torch.tensor([[0, 1]]))
+    for images in (cached, streamed):
+        assert charts.worst_mistakes(predictions, ["cat", "dog"], images, ["a.png"]).height < 50
