@@ -6,7 +6,7 @@
 defaults:
   - override /recipe: face
   - override /backbone: iresnet18
-  - override /margin: cosface
+  - override /margin: cosface_mild
   - override /augment: moderate
   - override /optimizer: sgd
   - override /schedule: linear
@@ -15,6 +15,9 @@ defaults:
 data:
   batch_size: 256
 
+optimizer:
+  weight_decay: 2.0e-3
+
 trainer:
-  max_epochs: 40
+  max_epochs: 50
   check_val_every_n_epoch: 10

@@ -38,7 +38,7 @@ def test_the_demo_is_small_and_a_users_faces_get_the_real_model(capsys, cwd):
 def test_a_group_on_the_command_line_replaces_the_presets_whole(capsys):
     config = shown(capsys, "preset=lfw", "margin=arcface", "optimizer=adamw", "trainer=ddp")
     assert (config.margin.m2, config.margin.m3, config.optimizer.lr) == (0.5, 0.0, 1e-3)
-    assert (config.trainer.max_epochs, config.trainer.strategy, config.data.batch_size) == (40, "ddp", 256)
+    assert (config.trainer.max_epochs, config.trainer.strategy, config.data.batch_size) == (50, "ddp", 256)
 
 
 @pytest.mark.parametrize("name", ["a b", "顔", "a,b", "[1] (2) {3}", "2024", "true", "it's", "a=b", "a\\b\\"])

@@ -12,7 +12,7 @@ from torch import Tensor
 from .launch import launch
 from .tiling import ceil_div
 
-TILE_ROWS, TILE_COLUMNS, MOST_TILES, WARPS = 8, 16, 8, 2
+TILE_ROWS, TILE_COLUMNS, MOST_TILES, WARPS = 16, 16, 8, 4
 _COLOR_START = tl.constexpr(6)  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
 
 # Converting bytes to floats would occupy the slow special-function units. A byte's bits, read as a float,

@@ -56,10 +56,8 @@ def _chunks(
 ) -> Iterator[tuple[slice, Tensor, _Classes]]:
     """Yield each chunk's classes, their centres, and their part of ``kept`` or else of one scratch buffer."""
     classes = centers.shape[0]
-    step = (
-        max(_BYTES_A_CHUNK // (max(*embeddings.shape, _DEPTH_TILE) * (2 if reduced else 4)) // _TILE, 1)
-        * _TILE
-    )
+    bytes_a_class = max(*embeddings.shape, _DEPTH_TILE) * (2 if reduced else 4)
+    step = max(_BYTES_A_CHUNK // bytes_a_class // _TILE, 1) * _TILE
     scratch = None if kept.terms.numel() else _blank_classes(embeddings, min(step, classes), reduced)
     for start in range(0, classes, step):
         chunk = slice(start, min(start + step, classes))
