@@ -5,7 +5,6 @@ most of these kernels run. The variant depends only on the scalars, the dtypes a
 a call that repeats those goes straight to it.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 KEEP_ASSERTS = {"debug": True, "sanitize_overflow": False}
 
 _MOST_REMEMBERED = 4096
-_runners: dict[tuple[Any, ...], Callable[..., None]] = {}
+_variants: dict[tuple[Any, ...], Any] = {}
 
 
 def launch(
@@ -28,21 +27,20 @@ def launch(
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, programs, tensors, scalars, **options)
-    addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-    key = (
-        id(kernel),
-        device,
-        programs,
-        scalars,
-        *options.values(),
-        *[None if tensor is None else tensor.dtype for tensor in tensors],
-        *[(address or 0) % 16 for address in addresses],
-    )
-    if runner := _runners.get(key):
-        return runner(*addresses, *scalars, stream=triton.runtime.driver.active.get_current_stream(device))
-    compiled = kernel[(programs,)](*tensors, *scalars, **options)
-    if device >= 0 and compiled is not None:  # the interpreter compiles nothing
-        if len(_runners) >= _MOST_REMEMBERED:
-            _runners.clear()
-        _runners[key] = compiled[programs, 1, 1]
+    key = [id(kernel), device, scalars, *options.values()]
+    key += [None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors]
+    variant = _variants.get(tuple(key))
+    if variant is not None:
+        stream = triton.runtime.driver.active.get_current_stream(device)
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        no_hooks = None, None, None  # called as torch.compile's own code calls a Triton kernel
+        variant.run(
+            programs, 1, 1, stream, variant.function, variant.packed_metadata, *no_hooks, *addresses, *scalars
+        )
+        return None
+    variant = kernel[(programs,)](*tensors, *scalars, **options)
+    if device >= 0 and variant is not None:  # the interpreter compiles nothing
+        if len(_variants) >= _MOST_REMEMBERED:
+            _variants.clear()
+        _variants[tuple(key)] = variant
     return None
