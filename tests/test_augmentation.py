@@ -1,6 +1,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,8 +109,20 @@ def test_autocast_and_half_change_nothing(device):
         ({"elastic_radius": 0}, "elastic_radius must be above 0"),
         ({"std": (1, 0, 1)}, "std must be above 0"),
         ({"size": (3, 112, 112)}, "size must be"),
+        ({"resize": "false"}, "resize must be True or False"),
+        ({"seed": "x"}, "seed must be a number"),
     ],
 )
 def test_senseless_settings_are_named(setting, words):
     with pytest.raises((ValueError, TypeError), match=words):
         Augment(**setting)
+
+
+def test_settings_may_be_arrays():
+    augment = Augment(size=np.array([8, 6]), mean=torch.tensor([0.5, 0.25]).view(2, 1, 1), std=np.float32(2))
+    assert (augment.size, augment.mean, augment.std) == ((8, 6), (0.5, 0.25), (2,))
+
+
+def test_images_that_look_channels_last_warn():
+    with pytest.warns(UserWarning, match="permute"):
+        Augment()(torch.zeros(1, 32, 32, 3))

@@ -13,7 +13,7 @@ from .ops.augment import augment, augment_packed, check_images, check_output_set
 from .ops.augment_params import AugmentParams, PackedParams
 from .ops.backend import working_dtype
 from .ops.canvas import canvas_size
-from .ops.checks import check_number, checked_numbers, checked_pair, checked_range
+from .ops.checks import check_flag, check_number, checked_numbers, checked_pair, checked_range
 from .ops.constants import device_constant
 from .ops.elastic import elastic_field
 from .ops.random_boxes import random_boxes
@@ -91,6 +91,9 @@ class Augment(nn.Module):
         check_number("elastic_amplitude", elastic_amplitude, at_least=0)
         check_number("elastic_radius", elastic_radius, above=0, at_most=_LARGEST_RADIUS)
         check_output_settings(dtype, padding)
+        check_flag("resize", resize)
+        if seed is not None:
+            check_number("seed", seed)
         self.size = None if size is None else canvas_size(size, ())
         self.degrees = degrees
         self.max_shift = checked_pair("max_shift", max_shift, at_least=0)

@@ -43,6 +43,8 @@ def test_predict_is_topk_of_the_logits_in_chunks(monkeypatch, k):
 def test_senseless_settings_are_named():
     with pytest.raises(ValueError, match="num_classes must be a positive integer"):
         MarginSoftmaxLoss(0, 8)
+    with pytest.raises(TypeError, match=r"scale must be a plain number.*not learned"):
+        MarginSoftmaxLoss(3, 8, scale=nn.Parameter(torch.tensor(16.0)))
     with pytest.raises(ValueError, match="k must be at most 3"):
         MarginSoftmaxLoss(3, 8).predict(torch.zeros(1, 8), 4)
 

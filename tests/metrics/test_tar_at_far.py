@@ -62,3 +62,7 @@ def test_refuses_unusable_rates(fars):
 def test_refuses_pairs_of_one_kind(outcome):
     with pytest.raises(ValueError, match="both kinds"):
         TARAtFAR()(torch.rand(7), torch.full((7,), outcome))
+
+
+def test_a_float32_rate_means_its_digits():
+    assert TARAtFAR(torch.tensor([0.01, 0.3])).fars == (0.01, 0.3)

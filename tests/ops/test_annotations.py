@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fulgurite import Augment
+from fulgurite.ops import elastic
 
 IMAGE = 41, 58
 AFFINE = {"degrees": 30, "max_shift": 4, "max_zoom": 1.3, "flip": 0.5}
@@ -109,3 +110,35 @@ def test_bad_annotations_are_named():
         augment.move_points([torch.zeros(1, 2)], params, IMAGE)
     with pytest.raises(ValueError, match="masks must have shape"):
         augment.move_masks(torch.zeros(IMAGE), params)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.bool, torch.float16])
+def test_masks_keep_any_dtype(dtype):
+    augment, masks = Augment(flip=1), torch.randint(40_000, (2, 3, 5))
+    moved = augment.move_masks(masks.to(dtype), augment.sample(masks[:, None].float()))
+    assert moved.dtype == dtype
+    assert moved.tolist() == masks.flip(2).to(dtype).tolist()
+
+
+def test_a_box_of_no_height_keeps_its_width():
+    params = Augment().sample(coordinate_images(1, "cpu"))
+    assert Augment().move_boxes(torch.tensor([[1, 2, 8, 2]]), params, IMAGE).tolist() == [[1, 2, 8, 2]]
+
+
+def test_torchs_default_dtype_changes_nothing():
+    """Lightning's "-true" precisions change it within a step."""
+    images, boxes = coordinate_images(1, "cpu"), torch.tensor([[5.0, 6, 30, 31]])
+
+    def moved():
+        elastic._band.cache_clear()
+        augment = Augment(**AFFINE, **ELASTIC, crop_area=(0.5, 1), erase=1, mean=0.3, seed=0)
+        params = augment.sample(images)
+        return augment(images, params), augment.move_boxes(boxes, params, IMAGE)
+
+    expected = moved()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        results = moved()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(results, expected, atol=0, rtol=0)

@@ -73,6 +73,16 @@ def test_many_chunks_and_sample_tiles(device, monkeypatch, autocast, scale):
     check(embeddings, centers, labels, autocast, scale=scale, m2=0.5)
 
 
+def test_more_labels_than_a_program_scans(device, monkeypatch):
+    monkeypatch.setattr("fulgurite.kernels.target_class.MOST_SCANNED", 4)
+    monkeypatch.setattr("fulgurite.ops.margin_softmax.MOST_SCANNED", 4)
+    embeddings, centers, labels = problem(9, 3, 7, device)
+    expected = references.margin_softmax(embeddings, centers, labels, torch.full((9,), 1 / 7))
+    loss = margin_softmax_loss(embeddings, centers.requires_grad_(), labels)
+    assert relative_error(loss, expected[0].sum() / 7) < 1e-4
+    assert relative_error(torch.autograd.grad(loss, centers)[0], expected[2]) < 1e-4
+
+
 def test_more_samples_than_a_tile(device):
     check(*problem(67, 5, 7, device), m3=0.4)
 
@@ -142,7 +152,7 @@ def test_a_zero_embedding_gives_the_loss_of_a_guess(device):
 
 @needs_gpu
 @each_precision
-@pytest.mark.parametrize("shape", [(512, 20_011, 512), (1100, 7, 130), (33, 140_000, 96), (3, 50, 5000)])
+@pytest.mark.parametrize("shape", [(512, 20_011, 512), (5000, 7, 130), (33, 140_000, 96), (3, 50, 5000)])
 def test_full_sizes(autocast, shape):
     check(*problem(*shape, "cuda"), autocast, m2=0.5)
 

@@ -135,9 +135,9 @@ class GPUAugmentation(Callback):
             self._interceptors.pop().remove()
 
     def _keep_coordinates(self, original: Any, cast: Any) -> Any:
-        """Undo the Trainer's precision cast for boxes and points: bfloat16 turns 1203 into 1200."""
-        for kind, key in self._followers:
-            if kind != "masks" and cast is not original:
+        """Undo the Trainer's precision cast for what follows the images: bfloat16 turns 1203 into 1200."""
+        for _, key in self._followers:
+            if cast is not original:
                 with suppress(MissingKeyError):  # a transfer hook may yet put it there
                     cast = replace(cast, key, read(original, key))
         return cast

@@ -11,6 +11,7 @@ from torch import Tensor
 from .labels import assert_in_range, count_kept
 from .launch import KEEP_ASSERTS, launch
 from .margin import margin_and_slope
+from .tiling import MOST_SCANNED
 from .unit_rows import inverse_norm, row_tile
 
 LABELS_A_SCAN = 512
@@ -169,6 +170,10 @@ def finish(
 def add_to_targets(output: Tensor, gradients: Tensor, labels: Tensor) -> None:
     """Add each row of the padded ``gradients`` to its label's row of the contiguous ``output``."""
     samples, padded_width = gradients.shape
+    if samples > MOST_SCANNED:
+        for part in zip(gradients.split(MOST_SCANNED), labels.split(MOST_SCANNED), strict=True):
+            add_to_targets(output, *part)
+        return
     _, tile, warps = row_tile(padded_width)
     scalars = samples, *output.shape, padded_width, tile, LABELS_A_SCAN
     launch(_add_to_targets, samples, (output, gradients, labels), scalars, num_warps=warps)

@@ -1,5 +1,7 @@
 """Launch arithmetic in plain Python; Triton's own versions cost microseconds a call."""
 
+MOST_SCANNED = 4096  # labels, where every program reads them all: the work grows with their square
+
 
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)

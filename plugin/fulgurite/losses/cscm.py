@@ -13,7 +13,8 @@ _SMALLEST_SUM, _LARGEST_SUM = 1e-30, 1 - 1e-7
 class CSCMWeighting(nn.Module):
     """:func:`fulgurite.functional.cscm_weights` during a range of training calls, and all ones outside it.
 
-    Calls in eval mode are not counted. The count is in the state dict.
+    Calls in eval mode are not counted. The count is in the state dict. Keep the call out of
+    compiled and activation-checkpointed regions, which would repeat or freeze the count.
 
     Args:
         start_batch: The first training call that is weighted, counting from 0.
@@ -36,7 +37,7 @@ class CSCMWeighting(nn.Module):
         check_number("start_batch", start_batch, at_least=0)
         if stop_batch is not None:
             check_number("stop_batch", stop_batch, at_least=start_batch)
-        check_cscm_settings(fg_threshold, context_scale)
+        check_cscm_settings(fg_threshold, context_scale, area_sqrt)
         self.start_batch, self.stop_batch = start_batch, stop_batch
         self.fg_threshold, self.context_scale, self.area_sqrt = fg_threshold, context_scale, area_sqrt
         self.batches_seen = 0  # not a buffer: reading one would wait for the GPU

@@ -18,8 +18,8 @@ class CombinedMargin(nn.Module):
 
     def __init__(self, *, m1: float = 1.0, m2: float = 0.0, m3: float = 0.0, slope: str = "clamped") -> None:
         super().__init__()
-        checked_margin(m1, m2, m3, slope)
-        self.m1, self.m2, self.m3, self.slope = m1, m2, m3, slope
+        self.m1, self.m2, self.m3, _ = checked_margin(m1, m2, m3, slope)
+        self.slope = slope
 
     def forward(self, cosine: Tensor, labels: Tensor) -> Tensor:
         return combined_margin(cosine, labels, m1=self.m1, m2=self.m2, m3=self.m3, slope=self.slope)
@@ -55,10 +55,9 @@ class MarginSoftmaxLoss(nn.Module):
         check_count("embedding_size", embedding_size)
         check_number("scale", scale, above=0)
         check_choice("reduction", reduction, REDUCTIONS)
-        checked_margin(m1, m2, m3, slope)
-        self.num_classes, self.embedding_size = num_classes, embedding_size
-        self.scale, self.m1, self.m2, self.m3, self.slope = scale, m1, m2, m3, slope
-        self.reduction = reduction
+        self.m1, self.m2, self.m3, _ = checked_margin(m1, m2, m3, slope)
+        self.num_classes, self.embedding_size = int(num_classes), int(embedding_size)
+        self.scale, self.slope, self.reduction = float(scale), slope, reduction
         self.centers = nn.Parameter(torch.empty(num_classes, embedding_size))
         self.reset_parameters()
 

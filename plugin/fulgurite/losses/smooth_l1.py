@@ -11,7 +11,7 @@ class SmoothL1Loss(nn.Module):
     def __init__(self, *, beta: float = 1.0, reduction: str = "mean") -> None:
         super().__init__()
         check_smooth_l1_settings(beta, reduction)
-        self.beta, self.reduction = beta, reduction
+        self.beta, self.reduction = float(beta), reduction
 
     def forward(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
         return smooth_l1_loss(input, target, beta=self.beta, weight=weight, reduction=self.reduction)

@@ -19,7 +19,7 @@ class SVMLoss(nn.Module):
     ) -> None:
         super().__init__()
         check_svm_settings(margin, coefficient, squared, negative_label, reduction)
-        self.margin, self.coefficient, self.squared = margin, coefficient, squared
+        self.margin, self.coefficient, self.squared = float(margin), float(coefficient), bool(squared)
         self.negative_label, self.reduction = negative_label, reduction
 
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor:

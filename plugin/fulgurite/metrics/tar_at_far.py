@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,8 @@ class TARAtFAR(PairMetric):
 
     def __init__(self, fars: float | Sequence[float] = (1e-1, 1e-2, 1e-3), **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.fars = (float(fars),) if isinstance(fars, int | float | str) else tuple(map(float, fars))
+        # By way of its digits, a float32 0.01 stays one in a hundred.
+        self.fars = tuple(float(str(far)) for far in np.atleast_1d(np.asarray(fars)))
         if not self.fars or not all(0 < far < 1 for far in self.fars):
             raise ValueError(f"fars must be rates between 0 and 1, such as 1e-3, but are {fars!r}.")
 

@@ -29,9 +29,9 @@ class VerificationAccuracy(PairMetric):
 
     def __init__(self, folds: int = 10, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not isinstance(folds, int) or folds < 2:
+        if not hasattr(folds, "__index__") or folds < 2:
             raise ValueError(f"folds must be a whole number of at least 2, but is {folds!r}.")
-        self.folds = folds
+        self.folds = int(folds)
 
     def _evaluate(self, scores: Tensor, same: Tensor) -> dict[str, Tensor]:
         if len(scores) < self.folds:

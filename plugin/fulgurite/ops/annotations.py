@@ -20,6 +20,11 @@ Annotations = Tensor | Sequence[Tensor]
 Pair = tuple[int, int]
 
 _INVERSION_STEPS, _DAMPING = 32, 0.7
+_SIGNED = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+}  # few ops take these
 _POINTS_AN_EDGE = 33  # an elastic field bends a box's edges, so its corners alone do not bound it
 
 
@@ -120,17 +125,22 @@ def _boxes(boxes: Tensor, params: AugmentParams, image_size: Pair, size: Pair, *
     """Bound the moved outline of each box's readable part. A box with no such part gets no area."""
     height, width = size
     x, y = _on_canvas(boxes[..., 0::2].flatten(1), boxes[..., 1::2].flatten(1), params, image_size, size)
+    gone = torch.zeros_like(boxes[..., :1], dtype=torch.bool)
     if not reads_whole_image(params, padding):
+        gone = ((x[:, 1::2] <= 0) | (x[:, 0::2] >= width) | (y[:, 1::2] <= 0) | (y[:, 0::2] >= height))[
+            ..., None
+        ]
         x, y = x.clamp(0, width), y.clamp(0, height)
     x1, x2, y1, y2 = x[:, 0::2, None], x[:, 1::2, None], y[:, 0::2, None], y[:, 1::2, None]
-    steps = torch.linspace(0, 1, 2 if params.displacement is None else _POINTS_AN_EDGE, device=boxes.device)
+    count = 2 if params.displacement is None else _POINTS_AN_EDGE
+    steps = torch.linspace(0, 1, count, dtype=boxes.dtype, device=boxes.device)
     along_x, along_y = x1.lerp(x2, steps), y1.lerp(y2, steps)
     x = torch.cat([along_x, along_x, x1.expand_as(along_y), x2.expand_as(along_y)], 2)
     y = torch.cat([y1.expand_as(along_x), y2.expand_as(along_x), along_y, along_y], 2)
     moved_x, moved_y = _landing(x.flatten(1), y.flatten(1), params, size)
     outline = torch.stack([moved_x.clamp(0, width).view_as(x), moved_y.clamp(0, height).view_as(y)], -1)
     low, high = outline.amin(2), outline.amax(2)
-    return torch.cat([low, high.where((x2 > x1) & (y2 > y1), low)], -1)
+    return torch.cat([low, low.where(gone, high)], -1)
 
 
 def _landing(x: Tensor, y: Tensor, params: AugmentParams, size: Pair) -> tuple[Tensor, Tensor]:
@@ -170,6 +180,8 @@ def _masks(masks: Tensor, params: AugmentParams, size: Pair, padding: str) -> Te
     planes = masks.detach().reshape(count, masks.shape[1:-2].numel(), *masks.shape[-2:])
     if not planes.numel():
         return masks.new_zeros(*masks.shape[:-2], *size)
-    reads = plan_reads(planes, params, size, padding, torch.float32)
+    reads = plan_reads(
+        planes.view(_SIGNED.get(masks.dtype, masks.dtype)), params, size, padding, torch.float32
+    )
     moved = reads.pick((reads.y + 0.5).long(), (reads.x + 0.5).long())
-    return moved.masked_fill(~reads.inside[:, None], 0).view(*masks.shape[:-2], *size)
+    return moved.masked_fill(~reads.inside[:, None], 0).view(masks.dtype).view(*masks.shape[:-2], *size)

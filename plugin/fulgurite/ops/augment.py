@@ -1,5 +1,6 @@
 """Pad, crop or resize, colour, warp, flip, normalise and erase a batch of images."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -74,10 +75,16 @@ def check_images(images: Tensor) -> None:
     if images.dim() != 4 or 0 in images.shape[1:]:
         raise ValueError(
             f"images must have shape [N, C, H, W] with at least one pixel, got {list(images.shape)}. "
-            "Add a missing axis with images[None] or images[:, None]."
+            "Add a missing axis with images[None], or merge extra ones with flatten."
         )
     if images.dtype != torch.uint8 and images.dtype not in FLOAT_DTYPES:
         raise TypeError(f"images must be uint8 or floating point, got {images.dtype}. Convert with .to().")
+    if not torch.compiler.is_compiling() and images.shape[3] <= 4 and images.shape[1] > 16:
+        warnings.warn(
+            f"images of shape {list(images.shape)} are read as [N, C, H, W]. If the channels come last, "
+            "pass images.permute(0, 3, 1, 2).",
+            stacklevel=3,
+        )
 
 
 def check_output_settings(dtype: torch.dtype | None, padding: str) -> None:

@@ -35,7 +35,8 @@ def canvas_size(size: Size, image_size: Sequence[int]) -> tuple[int, int]:
     """Turn a ``size`` argument into a height and a width."""
     if size is None:
         return image_size[0], image_size[1]
-    sides = list(size) if isinstance(size, Sequence) else [size, size]
+    plain = size.tolist() if hasattr(type(size), "tolist") else size  # type: ignore[union-attr]
+    sides = list(plain) if isinstance(plain, Sequence) else [plain, plain]
     if len(sides) != 2 or not all(hasattr(type(side), "__index__") and side > 0 for side in sides):
         raise ValueError(f"size must be a positive integer or a (height, width) pair of them, got {size!r}.")
     return operator.index(sides[0]), operator.index(sides[1])

@@ -56,6 +56,11 @@ def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
 
 
+def check_flag(name: str, value: bool) -> None:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+
+
 def check_number(
     name: str,
     value: float,
@@ -65,8 +70,13 @@ def check_number(
     at_most: float = math.inf,
 ) -> None:
     """Require a finite number within the given bounds."""
-    if isinstance(value, str) or not hasattr(type(value), "__float__"):
-        raise TypeError(f"{name} must be a number, got {value!r}.")
+    if not isinstance(value, (float, int)):
+        if isinstance(value, Tensor) and (value.requires_grad or value.dim() or not value.is_cpu):
+            raise TypeError(
+                f"{name} must be a plain number: it is one for the whole batch, and is not learned."
+            )
+        if isinstance(value, str) or not hasattr(type(value), "__float__"):
+            raise TypeError(f"{name} must be a number, got {value!r}.")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}.")
     if value < at_least:
@@ -79,7 +89,7 @@ def check_number(
 
 def checked_numbers(name: str, value: float | Sequence[float], **bounds: float) -> tuple[float, ...]:
     """Give one number, or a list or array of them, as a tuple; ``bounds`` are :func:`check_number`'s."""
-    plain = value.tolist() if hasattr(value, "tolist") else value
+    plain = value.flatten().tolist() if hasattr(value, "flatten") else value
     values: list = list(plain) if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
     for number in values:
         check_number(name, number, **bounds)

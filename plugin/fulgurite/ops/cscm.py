@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import kernels
 from .backend import launcher, use_triton, working_dtype
-from .checks import check_device, check_floats, check_number, check_shape, check_tensor, require
+from .checks import check_device, check_flag, check_floats, check_number, check_shape, check_tensor, require
 
 _LONGEST_SIDE = 2**15  # so that a map's pixels can be counted in 32 bits
 
@@ -43,7 +43,7 @@ def cscm_weights(
     check_floats("maps", maps, ("B", "C", "H", "W"))
     check_regions(labels, rois)
     check_floats("predictions", predictions)
-    check_cscm_settings(fg_threshold, context_scale)
+    check_cscm_settings(fg_threshold, context_scale, area_sqrt)
     for name, tensor in (("labels", labels), ("predictions", predictions)):
         check_shape(name, tensor, maps.shape[:2], "maps", maps)
     if max(maps.shape[2:]) > _LONGEST_SIDE:
@@ -61,7 +61,8 @@ def cscm_weights(
     return (_fused if fused else _plain)(*inputs, float(fg_threshold), float(context_scale), bool(area_sqrt))
 
 
-def check_cscm_settings(fg_threshold: float, context_scale: float) -> None:
+def check_cscm_settings(fg_threshold: float, context_scale: float, area_sqrt: bool) -> None:
+    check_flag("area_sqrt", area_sqrt)
     check_number("fg_threshold", fg_threshold, at_least=0, at_most=1)
     check_number("context_scale", context_scale, above=1)
 

@@ -45,7 +45,9 @@ def blur(planes: Tensor, radius: float, gain: float) -> Tensor:
 
 def _window(radius: float, gain: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     reach = math.ceil(3 * radius)
-    weights = torch.exp(-0.5 * (torch.arange(-reach, reach + 1, device=device) / radius).square())
+    weights = torch.exp(
+        -0.5 * (torch.arange(-reach, reach + 1, dtype=torch.float32, device=device) / radius).square()
+    )
     return (weights * (gain / weights.sum())).to(dtype)
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.tiling import MOST_SCANNED
 from . import margin_softmax_passes as passes
 from .backend import refuse_second_derivative, use_triton, working_dtype
 from .checks import check_choice, check_device, check_floats, check_number, checked_labels
@@ -53,7 +54,9 @@ def margin_softmax_loss(
         return reduce_rows(_plain(embeddings, centers, labels, scale, margin), labels, reduction)
     reduced, learning = torch.is_autocast_enabled(embeddings.device.type), torch.is_grad_enabled()
     wanted = learning and embeddings.requires_grad, learning and centers.requires_grad
-    return _FusedHead.apply(embeddings, centers, labels, (float(scale), *margin, reduction, reduced, *wanted))
+    own = "none" if labels.shape[0] > MOST_SCANNED else reduction
+    loss = _FusedHead.apply(embeddings, centers, labels, (float(scale), *margin, own, reduced, *wanted))
+    return loss if own == reduction else reduce_rows(loss, labels, reduction)
 
 
 def check_head_inputs(embeddings: Tensor, centers: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import kernels
 from .backend import launcher, refuse_second_derivative, use_triton, working_dtype
-from .checks import check_choice, check_floats, check_number, checked_labels
+from .checks import check_choice, check_flag, check_floats, check_number, checked_labels
 from .early_gradient import take_early_gradient, wants_early_gradient
 from .reduction import REDUCTIONS
 
@@ -68,8 +68,7 @@ def check_svm_settings(
 ) -> None:
     check_number("margin", margin, at_least=0)
     check_number("coefficient", coefficient, at_least=0)
-    if squared not in (True, False):
-        raise TypeError(f"squared must be True or False, got {squared!r}.")
+    check_flag("squared", squared)
     check_choice("negative_label", negative_label, ("ignore", "background"))
     check_choice("reduction", reduction, REDUCTIONS)
 
