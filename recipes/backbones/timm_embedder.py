@@ -13,7 +13,7 @@ def _create_trunk(name: str, image_size: tuple[int, int], pretrained: bool) -> n
         import timm
     except ImportError:
         raise UserError(
-            f"The backbone {name} needs timm: pip install 'fulgurite[timm]'\n"
+            f"The backbone {name} needs timm. In Fulgurite's folder, run: pip install '.[timm]'\n"
             "Or start a new run without it: backbone=iresnet18, or backbone=small for small images."
         ) from None
 

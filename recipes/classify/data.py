@@ -94,9 +94,8 @@ class ClassifyData(ImageData):
         else:
             self.class_names = self._train_files.class_names if self._train_files else digits.CLASS_NAMES
         if self._val_files:
-            self.val_labels = self._relabel(self._val_files.class_names, self._val_files.folder)[
-                self._val_files.labels
-            ]
+            model_labels = self._relabel(self._val_files.class_names, self._val_files.folder)
+            self.val_labels = model_labels[self._val_files.labels]
 
     def read(self, training: bool) -> None:
         """Check and decode what ``find`` listed, without writing anything."""

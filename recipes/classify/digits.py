@@ -1,6 +1,6 @@
 """The built-in set: the 1,797 handwritten digits that come with scikit-learn.
 
-They are the test part of E. Alpaydin and C. Kaynak's Optical Recognition of Handwritten Digits.
+They are the test part of E. Alpaydin's Optical Recognition of Handwritten Digits, from the UCI repository.
 """
 
 import numpy as np

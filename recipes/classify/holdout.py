@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from ..data.files import ImageFiles
-from ..data.split_file import SPLIT, reading_split, write_split
+from ..data.split_file import reading_split, write_split
 from ..errors import UserError
 
 log = logging.getLogger(__name__)
@@ -63,14 +63,7 @@ class Holdout:
             return cls(record["images"], record["fingerprint"])
 
     def save(self, folder: Path) -> None:
-        if (folder / SPLIT).exists():
-            try:
-                self.load(folder / SPLIT)
-            except UserError:  # the user's own, then
-                raise UserError(
-                    f"The run would overwrite {folder / SPLIT}. Choose another output_dir."
-                ) from None
-        write_split(folder, asdict(self))
+        write_split(folder, asdict(self), self.load)
 
     def mask(self, files: ImageFiles) -> np.ndarray:
         """Which of ``files`` are held out, ``[N]``. Some may be gone: users delete what was mislabelled."""

@@ -53,6 +53,11 @@ class ClassifyTask(Task):
         # Each row is filled by one rank and is zero on the others, so no image counts twice.
         reduce, data = self.trainer.strategy.reduce, self.data
         ranked, gaps = (reduce(table, reduce_op="sum").cpu() for table in (self._ranked, self._gaps))
+        if not gaps.isfinite().all():  # a ranking of NaNs would pass for a poor accuracy
+            self.report = Report(
+                lines=["Nothing was scored, as some scores are not finite. Lower optimizer.lr."]
+            )
+            return
         seen = ranked.any(1).nonzero()[:, 0]  # trainer.limit_val_batches leaves rows of zeros
         predictions = Predictions(seen, self._labels.cpu()[seen], ranked[seen], gaps[seen])
         figures = accuracies(predictions, len(data.class_names))

@@ -10,6 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..errors import UserError
+from ..run.folder import CONFIG, HISTORY
 from .decode import IMAGE_SUFFIXES
 from .files import ImageFiles
 from .tables import Row, read_rows, whole_number
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 TRAIN_FOLDERS = ("train", "training")
 VALIDATION_FOLDERS = ("val", "valid", "validation", "test", "testing")
+_SPLIT_FOLDERS = (*TRAIN_FOLDERS, *VALIDATION_FOLDERS)
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini"}
 _LIST_ROW = "Each line needs an image's path and then its label, such as: alice/001.jpg 7"
 
@@ -40,6 +42,12 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(visible, key=lambda entry: entry.name)
 
 
+def is_our_output(folder: Path, entries: list[os.DirEntry[str]]) -> bool:
+    """Whether a run or a preview wrote this folder. After ``data.root=.``, ``outputs/`` lies in the data."""
+    is_run = {CONFIG, HISTORY} <= {entry.name for entry in entries}
+    return is_run or bool(re.search(r"-preview-\d{8}-\d{6}", folder.name))
+
+
 def find_splits(root: Path) -> tuple[Path | None, Path | None]:
     """The training and the validation part of ``root``. Without such folders, all of it is for training."""
     if not root.is_dir():
@@ -51,6 +59,9 @@ def find_splits(root: Path) -> tuple[Path | None, Path | None]:
     )
     # A class may be called Val, or train. Its folder holds images, where a split's holds folders.
     if any(entry.is_dir() for part in (train, validation) if part for entry in visible_entries(part)):
+        if others := [path.name for name, path in folders.items() if name not in _SPLIT_FOLDERS]:
+            used = " and ".join(f"{part.name}/" for part in (train, validation) if part)
+            log.info("Reading only %s in %s, and not its other folders, such as %s/.", used, root, others[0])
         return train, validation
     return root, None
 
@@ -65,6 +76,13 @@ def find_images(source: Path) -> ImageFiles:
 def require_classes(files: ImageFiles, source: Path) -> ImageFiles:
     """Refuse a set with nothing to tell apart, which mostly means a path one level too high or too low."""
     if len(files.class_names) >= 2:
+        if source.is_dir() and all(name.lower() in _SPLIT_FOLDERS for name in files.class_names):
+            first = source / files.class_names[0]
+            raise UserError(
+                f"The images in {' and '.join(files.class_names)} of {source} have no labels.\n"
+                f"Put them in a folder a class, such as {first / 'alice' / '001.jpg'}, "
+                "or set data.root to a text list of 'path label' lines."
+            )
         return files
     found = f"only one class ({files.class_names[0]})" if files.class_names else "no labelled images"
     cure = _LIST_ROW
@@ -95,7 +113,10 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
     """Names of the files below ``folder``. Links are followed, unless they lead back to a folder above."""
     if folder.is_symlink() and any(parent.resolve().is_relative_to(folder.resolve()) for parent in above):
         return
-    for entry in visible_entries(folder):
+    entries = visible_entries(folder)
+    if is_our_output(folder, entries):
+        return
+    for entry in entries:
         if entry.is_dir():
             yield from _walk(Path(entry), f"{prefix}/{entry.name}", (*above, folder))
         else:
@@ -107,10 +128,11 @@ def read_label_list(file: Path) -> Iterator[tuple[str, str]]:
     labels: dict[str, str] = {}
     first: Row | None = None
     any_exists = False
-    for row in tqdm(read_rows(file), desc=f"Reading {file.name}", unit="line", delay=1, leave=False):
+    rows = tqdm(read_rows(file), desc=f"Reading {file.name}", unit="line", delay=1, leave=False)
+    for place, row in enumerate(rows):
         paths, rest = row.split_paths()
         if not paths and first is None:
-            row.skip_as_title()
+            row.skip_as_title(place, _LIST_ROW)
             continue
         if len(paths) != 1 or not rest:
             raise row.error(_LIST_ROW)

@@ -97,9 +97,8 @@ class ImageData(LightningDataModule):
             index for index, _ in decode_all(files, self.image_size, self.fit, self.tally, self._workers())
         ]
         readable = files.select(np.isin(np.arange(len(files)), kept))
-        return StreamedImages(
-            readable, self.image_size, self.fit, torch.arange(len(kept)), self.tally.allowed
-        ), kept
+        labels = torch.arange(len(kept))
+        return StreamedImages(readable, self.image_size, self.fit, labels, self.tally.allowed), kept
 
     def steps_per_epoch(self, world_size: int) -> int:
         return len(ShuffledBatches(len(self.train_set), self.batch_size, world_size=world_size))

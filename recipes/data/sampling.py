@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .decode import IMAGE_SUFFIXES
-from .layouts import find_splits, read_label_list, visible_entries
+from .layouts import find_splits, is_our_output, read_label_list, visible_entries
 
 _LIST_ROWS = 50_000
 
@@ -33,6 +33,8 @@ def _in_turns(folder: Path, rng: random.Random, visited: set[Path]) -> Iterator[
         return
     visited.add(folder.resolve())
     entries = visible_entries(folder)
+    if len(visited) > 1 and is_our_output(folder, entries):
+        return
     rng.shuffle(entries)
     unfinished: deque[Iterator[Path]] = deque()
     for entry in entries:

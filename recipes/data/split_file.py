@@ -1,7 +1,7 @@
 """``split.json``, in which a run records what it held out, for ``resume`` and ``eval`` to read back."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,15 @@ def replace_text(file: Path, text: str) -> None:
     partial.replace(file)
 
 
-def write_split(folder: Path, record: Mapping[str, Any]) -> None:
-    replace_text(folder / SPLIT, json.dumps({"version": VERSION, **record}) + "\n")
+def write_split(folder: Path, record: Mapping[str, Any], load: Callable[[Path], object]) -> None:
+    """Replace only a file that ``load`` reads: any other of that name is the user's own."""
+    file = folder / SPLIT
+    if file.exists():
+        try:
+            load(file)
+        except UserError:
+            raise UserError(f"The run would overwrite {file}. Choose another output_dir.") from None
+    replace_text(file, json.dumps({"version": VERSION, **record}) + "\n")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from .decode import IMAGE_SUFFIXES
 log = logging.getLogger(__name__)
 
 MAX_LINE_LENGTH = 2000
+MAX_TITLES = 10
 
 _SEPARATORS = ' \t\xa0,;|"'
 _SUFFIX = f"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
@@ -34,7 +35,12 @@ class Row:
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.file}, line {self.number}: {self.text[:200]!r}\n{problem}")
 
-    def skip_as_title(self) -> None:
+    def skip_as_title(self, rows_above: int, form: str) -> None:
+        """A long run of titles is a list in some other form than ``form`` describes."""
+        if rows_above >= MAX_TITLES:
+            raise self.error(
+                f"No line up to here is an entry. A path ends in a suffix, such as .jpg.\n{form}"
+            )
         log.info("Taking line %d of %s as a title or header: %r", self.number, self.file, self.text[:200])
 
     def split_paths(self) -> tuple[list[str], str]:

@@ -30,9 +30,8 @@ class ScoreCounts:
 
     def rates(self) -> tuple[np.ndarray, np.ndarray]:
         """The false and the true accept rate, as the threshold falls bin by bin."""
-        return self.different[::-1].cumsum() / self.different.sum(), self.same[
-            ::-1
-        ].cumsum() / self.same.sum()
+        far, tar = (count[::-1].cumsum() / count.sum() for count in (self.different, self.same))
+        return far, tar
 
 
 def roc_curve(counts: Mapping[str, ScoreCounts]) -> Image:

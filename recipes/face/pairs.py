@@ -68,7 +68,7 @@ def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
     finder = _ImageFinder(folders)
     pairs: list[Pair] = []
     promised = None
-    for row in read_rows(file):
+    for place, row in enumerate(read_rows(file)):
         paths, rest = row.split_paths()
         numbers = [whole_number(word[0]) for word in row.words()]
         if paths:
@@ -83,7 +83,7 @@ def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
         elif len(numbers) <= 2 and all(numbers):  # "folds pairs" or "pairs", counted for each outcome
             promised = 2 * math.prod(filter(None, numbers))
         else:
-            row.skip_as_title()
+            row.skip_as_title(place, _FORMS)
     if not pairs:
         raise UserError(f"{file} holds no pairs.\n{_FORMS}")
     if promised is not None and len(pairs) not in (promised, promised // 2):

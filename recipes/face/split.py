@@ -53,7 +53,7 @@ class Split:
 
     def save(self, folder: Path) -> None:
         """Write ``split.json``, which ``load`` reads, and the same pairs as a pair list, ``pairs.txt``."""
-        write_split(folder, {"identities": self.identities, "pairs": self.pairs})
+        write_split(folder, {"identities": self.identities, "pairs": self.pairs}, self.load)
         lines = "".join(f"{first}\t{second}\t{same:d}\n" for first, second, same in self.pairs)
         replace_text(folder / "pairs.txt", lines)
 

@@ -9,7 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from ..errors import UserError
-from .folder import CHECKPOINTS, atomic_copy, atomic_write
+from .folder import CHECKPOINTS, CONFIG, atomic_copy, atomic_write
 from .task import Task
 
 FORMAT = 1
@@ -28,13 +28,19 @@ class Checkpoint:
     weights: dict[str, torch.Tensor]
 
     @property
-    def run_folder(self) -> Path | None:
-        """The folder of the run that wrote it; None for a file that was copied elsewhere."""
-        return self.path.parent.parent if self.path.parent.name == CHECKPOINTS else None
+    def own_folder(self) -> Path | None:
+        """The folder that resuming may write to. None for a copy, even in some other ``checkpoints/``."""
+        config = self.beside(CONFIG)
+        if config is None or self.path.name not in (LAST, BEST):
+            return None
+        return (
+            config.parent if f"recipe: {self.recipe}".encode() in config.read_bytes().splitlines() else None
+        )
 
     def beside(self, name: str) -> Path | None:
         """A file that the run left in its folder, if both are there."""
-        return self.run_folder / name if self.run_folder and (self.run_folder / name).exists() else None
+        file = self.path.parent.parent / name
+        return file if self.path.parent.name == CHECKPOINTS and file.exists() else None
 
     def load_into(self, task: Task) -> None:
         """Copy the weights, or name the first one that the settings give another shape."""

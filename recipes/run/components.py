@@ -54,6 +54,8 @@ def build(key: str, node: Mapping[str, Any], target: Callable[..., Any] | None =
                 raise UserError(f"{key}.{name} is not a setting.{did_you_mean(name, parameters)}")
             if name in parameters and not _fits(value, parameters[name].annotation):
                 raise UserError(f"{key}.{name}={value} must be {_describe(parameters[name].annotation)}.")
+            if name in parameters and parameters[name].annotation is float:
+                values[name] = float(value)  # so that 4 and 4.0 give one and the same warning
         call = functools.partial(target, **(values | extra))
         return call if node.get("_partial_") else call()
 

@@ -90,7 +90,9 @@ def _build_logger(plan: Plan, folder: Path) -> Logger | None:
         return None
     extra = {"save_dir": str(folder / str(node["save_dir"]))} if "save_dir" in node else {}
     if choice == "tensorboard" and not importlib.util.find_spec("tensorboard"):
-        raise UserError("logger=tensorboard needs an extra: pip install 'fulgurite[tensorboard]'")
+        raise UserError(
+            "logger=tensorboard needs an extra. In Fulgurite's folder, run: pip install '.[tensorboard]'"
+        )
     if choice == "wandb":
         if node["offline"] and not importlib.util.find_spec("wandb"):
             print("wandb is not installed, so this run logs to its folder only.")
@@ -99,9 +101,8 @@ def _build_logger(plan: Plan, folder: Path) -> Logger | None:
         extra["name"] = str(node["name"] or "/".join(folder.parts[-2 if folder.name.isdigit() else -1 :]))
     logger = build("logger", node | extra)
     if isinstance(logger, WandbLogger):
-        logger._wandb_init.pop(
-            "anonymous", None
-        )  # Lightning always passes it, and wandb warns that it is gone
+        # Lightning always passes it, and wandb warns that it is gone.
+        logger._wandb_init.pop("anonymous", None)
     return None if isinstance(logger, CSVLogger) else logger
 
 

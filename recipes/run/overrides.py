@@ -1,6 +1,7 @@
 """Turn what the user typed into Hydra overrides, one list for each job."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from importlib.resources import files
@@ -28,6 +29,11 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def expand_home(path: str) -> Path:
+    """As a shell does it: ``~name`` stays as it is if there is no such user, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def quote(text: str) -> str:
     """Spell any text as a Hydra string."""
     return QuotedString(text, Quote.single).with_quotes()
@@ -51,7 +57,7 @@ def _variants(argument: str, parser: OverridesParser, multirun: bool) -> list[st
         raise UserError(f"{key} has no effect here. To choose where a run goes, set output_dir=PATH.")
     if key_of(key) in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
         # Hydra's grammar gives meaning to commas, brackets and digits, and refuses letters beyond ASCII.
-        several = multirun and key_of(key) != "output_dir" and not Path(value).expanduser().exists()
+        several = multirun and key_of(key) != "output_dir" and not expand_home(value).exists()
         return [f"{key}={quote(path)}" for path in (value.split(",") if several else [value])]
     try:
         override = parser.parse_overrides([argument])[0]

@@ -81,7 +81,7 @@ def _threads(count: int | None) -> Iterator[None]:
 
 def _continued_folder(plan: Plan, asked: Path | None) -> Path | None:
     """The resumed run's own folder, unless the user asked for another."""
-    own = plan.checkpoint.run_folder if plan.command == "train" and plan.checkpoint else None
+    own = plan.checkpoint.own_folder if plan.command == "train" and plan.checkpoint else None
     return own if own and (asked is None or asked.resolve() == own.resolve()) else None
 
 

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UserError
-from .overrides import CONFIG_DIR, PATH_KEYS, key_of, our_configs
+from .overrides import CONFIG_DIR, PATH_KEYS, expand_home, key_of, our_configs
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
@@ -109,6 +109,7 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
         if "loss" in outline and "loss" not in typed and any(key.split(".")[0] == "margin" for key in typed):
             overrides = [*overrides, "loss=margin"]  # no other loss would use it
         composed = _compose(overrides)
+        _refuse_ignored(overrides, composed)
         return Plan(command, _resolve(composed), _choices(composed), None)
 
 
@@ -130,6 +131,7 @@ def _from_checkpoint(command: str, overrides: Sequence[str], checkpoint: "Checkp
     inherited = [f"{group}={name}" for group, name in choices.items() if group not in typed]
     after = _compose([*inherited, *_selections(overrides)])
     composed = _compose([*inherited, *overrides])
+    _refuse_ignored([*inherited, *overrides], composed)
     if composed.get("recipe") != checkpoint.recipe:
         raise UserError(f"{checkpoint.path} was trained with recipe={checkpoint.recipe}. Leave recipe= out.")
 
@@ -137,10 +139,10 @@ def _from_checkpoint(command: str, overrides: Sequence[str], checkpoint: "Checkp
     with open_dict(composed):
         for key, value in values.items():
             group = key.split(".")[0]
-            if (
-                key in old
-            ):  # a new option wins where it differs from the old one: trainer=cpu keeps max_epochs
+            if key in old:  # a new option wins only where it differs: trainer=cpu keeps max_epochs
                 stands = key in new and new[key] == old[key]
+            elif group == "logger":  # wandb's further arguments can name a host or a program to start
+                stands = False
             else:  # added with +, for the old option alone
                 stands = _choices(after).get(group) == _choices(before).get(group)
             if stands and not any(f"{key}.".startswith(f"{other}.") for other in set(typed) - set(groups())):
@@ -192,7 +194,7 @@ def _resolve(composed: DictConfig) -> dict[str, Any]:
     try:
         for key in PATH_KEYS:
             if path := OmegaConf.select(composed, key):
-                OmegaConf.update(composed, key, str(Path(str(path)).expanduser().absolute()))
+                OmegaConf.update(composed, key, str(expand_home(str(path)).absolute()))
             elif path == "":
                 raise UserError(f"{key}= is empty. Give a path, or leave the key out.")
         return _job_part(composed, resolve=True)
@@ -205,6 +207,24 @@ def _compose(overrides: Sequence[str]) -> DictConfig:
         return compose("config", list(overrides), return_hydra_config=True)
     except (HydraException, MissingConfigException, OmegaConfBaseException, ValueError) as error:
         raise UserError(_explain(overrides) or "\n".join(str(error).strip().splitlines()[:2])) from error
+
+
+def _refuse_ignored(overrides: Sequence[str], composed: DictConfig) -> None:
+    """Refuse what Hydra accepts and no recipe would act on. Components check the keys added within them."""
+    selected = composed.hydra.runtime.choices  # a user's own groups too, such as +experiment=mine
+    for override in overrides:
+        key, value = key_of(override), override.partition("=")[2]
+        if key in groups() and value.startswith("["):
+            raise UserError(f"{key} takes one option. To run several, write: -m {key}={value.strip('[]')}")
+        interpolated = any(f"${{{key}}}" in other for other in overrides)
+        if not override.startswith("+") or key in selected or interpolated:
+            continue
+        defaults = _compose(
+            [other for other in overrides if key_of(other) in (*selected, "hydra.searchpath")]
+        )
+        if key.split(".")[0] not in defaults:
+            hint = did_you_mean(key, filter(_PLAIN_KEY.fullmatch, _flat_defaults(defaults)))
+            raise UserError(f"{key} is not a setting, so nothing would read {override}.{hint}")
 
 
 def _explain(overrides: Sequence[str]) -> str | None:
@@ -226,7 +246,9 @@ def _explain(overrides: Sequence[str]) -> str | None:
     for key in (key_of(override) for override in overrides if not override.startswith("+")):
         if key != "hydra.searchpath" and key not in groups() and key not in keys:
             hint = did_you_mean(key, [*filter(_PLAIN_KEY.fullmatch, keys), *groups()])
-            return (
-                f"{key} is not a setting.{hint}\n--cfg job lists them; +{key}=… adds one that is not listed."
-            )
+            if key in ("backbone.name", "backbone.pretrained"):
+                hint = " It comes with backbone=timm and backbone=pretrained."
+            elif key.split(".")[0] in ("trainer", "optimizer", "logger"):
+                hint += f" For a further argument of its class, write +{key}=…"
+            return f"{key} is not a setting.{hint}\n--cfg job lists the settings."
     return None

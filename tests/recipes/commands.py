@@ -53,6 +53,10 @@ def refusal(capsys, *arguments):
     return message
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def metrics(folder, prefix=""):
     figures = json.loads((folder / "metrics.json").read_text())
     return {name: value for name, value in figures.items() if name.startswith(prefix)}

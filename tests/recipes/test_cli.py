@@ -41,6 +41,14 @@ def test_a_group_on_the_command_line_replaces_the_presets_whole(capsys):
     assert (config.trainer.max_epochs, config.trainer.strategy, config.data.batch_size) == (50, "ddp", 256)
 
 
+def test_a_users_own_group_and_an_interpolated_key_can_be_added(capsys, cwd):
+    (cwd / "experiment").mkdir()
+    (cwd / "experiment" / "mine.yaml").write_text("# @package _global_\nseed: 7\n")
+    own = [f"hydra.searchpath=['file://{cwd}']", "+experiment=mine", "+rate=0.5", "optimizer.lr=${rate}"]
+    config = shown(capsys, "recipe=face", *own)
+    assert (config.seed, config.optimizer.lr) == (7, 0.5)
+
+
 @pytest.mark.parametrize("name", ["a b", "顔", "a,b", "[1] (2) {3}", "2024", "true", "it's", "a=b", "a\\b\\"])
 def test_paths_are_taken_as_typed(name, capsys, cwd):
     assert shown(capsys, "recipe=face", f"data.root={name}").data.root == str(cwd / name)
@@ -65,7 +73,12 @@ def test_quoted_paths_and_text_beyond_ascii(capsys, cwd):
         ("+trainer.max_epoch=1", "Did you mean max_epochs?"),
         ("+trainer.logger=false", "set by the recipe"),
         ("+margin.m4=1", "margin.m4 is not a setting"),
+        ("+max_epochs=4", "Did you mean trainer.max_epochs?"),
+        ("+model.depth=4", "nothing would read"),
+        ("backbone.name=resnet18", "backbone=timm"),
         ("margin=arcface,cosface", "Add -m"),
+        ("margin=[arcface,cosface]", "-m margin=arcface,cosface"),
+        ("data.root=~no-such-user/faces", "~no-such-user/faces does not exist"),
         ("data.image_size=[3,", "Cannot read"),
         ("faces", "KEY=VALUE"),
         ("--gpu", "KEY=VALUE"),
@@ -141,7 +154,7 @@ def test_missing_extras_name_their_install_command(faces, capsys, monkeypatch, c
     ):
         monkeypatch.setitem(sys.modules, module, None)
         assert importlib.util.find_spec(module) is None
-        assert f"pip install 'fulgurite[{module}]'" in refusal(capsys, *line, *choice)
+        assert f"pip install '.[{module}]'" in refusal(capsys, *line, *choice)
     assert not list(cwd.iterdir())
 
 

@@ -92,5 +92,5 @@ def test_timm_mistakes_are_named(name, size, message):
 
 def test_missing_timm_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(UserError, match=r"fulgurite\[timm\]"):
+    with pytest.raises(UserError, match=r"\.\[timm\]"):
         TimmEmbedder("resnet18")

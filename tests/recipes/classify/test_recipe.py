@@ -248,3 +248,21 @@ def test_a_timm_model_brings_its_statistics_and_is_fetched_once(photos, cwd, cap
 def test_a_mistake_is_named_and_leaves_nothing(mistakes, words, photos, cwd, capsys):
     assert words in refusal(capsys, "train", *TINY, f"data.root={photos}", *mistakes.split())
     assert not list(cwd.iterdir())
+
+
+def test_scores_that_are_not_finite_give_no_accuracy(run, cwd, capsys):
+    content = checkpoint(run)
+    content["state_dict"]["head.linear.bias"][3] = torch.nan
+    torch.save(content, "diverged.ckpt")
+    assert evaluate("diverged.ckpt", cwd / "out") == {}
+    assert "not finite" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("loss", ["svm", "margin"])
+def test_mixed_precision_trains_resumes_and_evaluates_on_a_gpu_if_there_is_one(loss, photos, cwd):
+    machine = [f"trainer={'gpu' if torch.cuda.is_available() else 'cpu'}", "trainer.precision=bf16-mixed"]
+    folder = train(photos, cwd / "run", f"loss={loss}", "trainer.max_steps=2", *machine)
+    assert main(["train", f"resume={folder}", "trainer.max_steps=4"]) == 0
+    assert checkpoint(folder)["optimizer_states"][0]["state"][0]["step"] == 4
+    again = evaluate(folder, cwd / "out", *machine)["val/accuracy"]
+    assert again == pytest.approx(metrics(folder)["val/accuracy"], abs=0.15)  # one image of seven

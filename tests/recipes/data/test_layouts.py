@@ -101,3 +101,24 @@ def test_a_root_one_level_off_is_explained(tmp_path):
         require_classes(find_images(tmp_path), tmp_path)
     with pytest.raises(UserError, match="no labelled images"):
         require_classes(find_images(tmp_path / "faces/al"), tmp_path / "faces/al")
+
+
+def test_split_folders_of_unlabelled_images_are_not_two_classes(tmp_path):
+    write_people(tmp_path, {"Train": 3, "test": 2})
+    with pytest.raises(UserError, match="have no labels"):
+        require_classes(find_images(find_splits(tmp_path)[0]), tmp_path)
+
+
+def test_folders_beside_the_splits_are_said_to_be_left_out(tmp_path, caplog):
+    write_people(tmp_path, {"bus": 2})
+    write_people(tmp_path / "train", {"steam": 2, "diesel": 2})
+    with caplog.at_level("INFO"):
+        assert find_splits(tmp_path) == (tmp_path / "train", None)
+    assert "only train/" in caplog.text and "bus/" in caplog.text
+
+
+def test_a_list_in_another_form_is_refused_and_not_echoed_as_titles(tmp_path, caplog):
+    (tmp_path / "list.txt").write_text("".join(f"cat/photo{number} 0\n" for number in range(500)))
+    with caplog.at_level("INFO"), pytest.raises(UserError, match=r"line 11: .*\n.*suffix"):
+        find_images(tmp_path / "list.txt")
+    assert len(caplog.records) == 10

@@ -22,7 +22,7 @@ def test_the_built_in_set_is_learned(cwd, capsys):
     assert main(["train", "recipe=face", "logger=csv", *quick]) == 0
     (run,) = cwd.glob("outputs/face-*")
     before, after = metrics(run)["untrained/accuracy"], metrics(run)["val/accuracy"]
-    assert before < 0.7 and after > 0.85
+    assert before < 0.7 and after > 0.8  # 0.86 to 0.88 over seeds on a CPU; a GPU draws and rounds otherwise
     assert f"{before:.4f} before training, {after:.4f} after" in capsys.readouterr().out
 
 

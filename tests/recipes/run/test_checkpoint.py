@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fulgurite.recipes.face.scoring import Scorer
+from fulgurite.recipes.run import settings
 from fulgurite.recipes.run.task import Report
 
 from ..commands import checkpoint, metrics, refusal, train
@@ -75,3 +76,13 @@ def test_files_that_are_not_ours_are_refused_by_name(line, trained, capsys, cwd)
 def test_weights_of_another_shape_are_named(trained, capsys):
     message = refusal(capsys, "eval", f"checkpoint={trained}", "backbone.width=5")
     assert "[4, 3, 3, 3] in the file and [5, 3, 3, 3] in the model" in message
+
+
+def test_a_checkpoint_cannot_pass_further_arguments_to_the_logger(trained, cwd):
+    content = checkpoint(trained)
+    saved = content["fulgurite"]["settings"]
+    saved["choices"]["logger"] = "wandb"
+    saved["values"] |= {"logger.project": "kept", "logger.settings.x_executable": "a-program"}
+    torch.save(content, "edited.ckpt")
+    logger = settings.plan("train", ["resume=edited.ckpt", "+logger.notes=typed"]).config["logger"]
+    assert (logger["project"], logger["notes"], logger.get("settings")) == ("kept", "typed", None)

@@ -2,14 +2,13 @@ import time
 
 import pytest
 
+from fulgurite.recipes.cli import main
+from fulgurite.recipes.data.layouts import find_images
+from fulgurite.recipes.data.sampling import sample_images
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.run.folder import Claim, atomic_write
 
-from ..commands import TINY, metrics, refusal, train
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from ..commands import TINY, contents, metrics, refusal, train, write_faces
 
 
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
@@ -50,7 +49,16 @@ def test_a_failed_start_in_the_users_folder_keeps_their_files_and_blocks_nothing
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_a_users_pair_list_is_not_replaced_by_the_split(faces, tmp_path, capsys):
-    (tmp_path / "pairs.txt").write_text("mine")
-    assert "pairs.txt" in refusal(capsys, "train", *TINY, f"data.root={faces}", f"output_dir={tmp_path}")
-    assert contents(tmp_path) == {tmp_path / "pairs.txt": b"mine"}
+@pytest.mark.parametrize("name", ["pairs.txt", "split.json"])
+def test_a_users_file_is_not_replaced_by_the_split(name, faces, tmp_path, capsys):
+    (tmp_path / name).write_text('{"version": 1}')
+    assert name in refusal(capsys, "train", *TINY, f"data.root={faces}", f"output_dir={tmp_path}")
+    assert contents(tmp_path) == {tmp_path / name: b'{"version": 1}'}
+
+
+def test_outputs_inside_the_data_are_never_taken_for_images(cwd):
+    write_faces(cwd)
+    assert main(["preview", "recipe=face", "data.root=.", "data.image_size=9"]) == 0
+    assert main(["train", *TINY, "data.root=.", "trainer.max_steps=1"]) == 0
+    assert len(list(cwd.glob("outputs/**/*.png"))) == 4
+    assert len(find_images(cwd)) == len(list(sample_images(cwd, 0))) == 60

@@ -17,7 +17,7 @@ def test_sweeps_expand_in_hydras_grammar(cwd):
     )
     assert sorted(jobs) == [
         [f"margin={margin}", f"seed={seed}", "data.root='a,b'", "data.image_size=[3,5]"]
-        for margin in ("combined", "cosface")
+        for margin in ("combined", "cosface", "cosface_mild")
         for seed in (0, 1)
     ]
     assert expand(["data.root=c,d"], multirun=True) == [["data.root='c'"], ["data.root='d'"]]

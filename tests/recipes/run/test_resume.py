@@ -7,7 +7,7 @@ from fulgurite.recipes.cli import main
 from fulgurite.recipes.face.task import FaceTask
 from fulgurite.recipes.run import settings
 
-from ..commands import TINY, checkpoint, history, metrics, refusal, train, write_faces
+from ..commands import TINY, checkpoint, contents, history, metrics, refusal, train, write_faces
 
 pytestmark = pytest.mark.usefixtures("cwd")
 
@@ -123,3 +123,14 @@ def test_other_identities_are_refused(copied, trained, tmp_path, capsys):
     message = refusal(capsys, "train", f"resume={copied}", f"data.root={others}", f"data.val_root={others}")
     assert "Resume on the same data" in message
     assert_same_run(copied, trained)
+
+
+@pytest.mark.parametrize(("in_a_run", "name"), [(False, "last.ckpt"), (True, "borrowed.ckpt")])
+def test_a_copy_in_another_checkpoints_folder_overwrites_nothing_there(in_a_run, name, trained, copied, cwd):
+    if not in_a_run:
+        (copied / "config.yaml").write_text("project: mine\n")
+    copy = shutil.copy(trained / "checkpoints" / "last.ckpt", copied / "checkpoints" / name)
+    before = contents(copied)
+    assert main(["train", f"resume={copy}", "trainer.max_steps=11", "trainer.max_epochs=3"]) == 0
+    assert contents(copied) == before
+    assert [metrics(run)["step"] for run in cwd.glob("outputs/*")] == [11]
