@@ -62,6 +62,7 @@ def main() -> None:
         labels, target = torch.randint(columns, (rows,), device="cuda"), torch.randn_like(scores)
         compare_losses(f"SVM, {rows}×{columns}", stock_svm, svm_loss, scores, labels)
         compare_losses(f"smooth L1, {rows}×{columns}", stock_smooth_l1, smooth_l1_loss, scores, target)
+    del scores, target
     compare_cscm()
 
 

@@ -134,6 +134,9 @@ def _from_checkpoint(command: str, overrides: Sequence[str], checkpoint: "Checkp
     _refuse_ignored([*inherited, *overrides], composed)
     if composed.get("recipe") != checkpoint.recipe:
         raise UserError(f"{checkpoint.path} was trained with recipe={checkpoint.recipe}. Leave recipe= out.")
+    loss = _choices(composed).get("loss", "margin")
+    if loss != "margin" and any(key.split(".")[0] == "margin" for key in typed):
+        raise UserError(f"{checkpoint.path} was trained with loss={loss}, which has no margin to set.")
 
     old, new = _flat_defaults(before), _flat_defaults(after)
     with open_dict(composed):

@@ -83,6 +83,21 @@ def test_more_labels_than_a_program_scans(device, monkeypatch):
     assert relative_error(torch.autograd.grad(loss, centers)[0], expected[2]) < 1e-4
 
 
+@each_precision
+@pytest.mark.parametrize("largest_early", [0, 10**6])
+def test_the_mean_with_and_without_an_early_gradient(device, monkeypatch, autocast, largest_early):
+    monkeypatch.setattr("fulgurite.ops.margin_softmax._LARGEST_EARLY", largest_early)
+    *inputs, labels = problem(5, 21, 19, device)
+    with torch.autocast(device.type, autocast, enabled=autocast is not None):
+        loss = margin_softmax_loss(*[x.requires_grad_() for x in inputs], labels, m2=0.5)
+    expected = references.margin_softmax(*inputs, labels, torch.full((5,), 1 / 4), m2=0.5)[1:]
+    for factor in (-3, 1):
+        for result, wanted in zip(
+            torch.autograd.grad(factor * loss, inputs, retain_graph=True), expected, strict=True
+        ):
+            assert relative_error(result, factor * wanted) < (2e-2 if autocast else 1e-4)
+
+
 def test_more_samples_than_a_tile(device):
     check(*problem(67, 5, 7, device), m3=0.4)
 

@@ -1,7 +1,7 @@
-"""Let a loss that is bound by memory write its gradient during the forward pass.
+"""Let a loss write its gradient during the forward pass, while its inputs are at hand.
 
-The inputs are then read once instead of twice. The backward pass hands that gradient over, after a
-kernel that touches it only if the incoming gradient is not 1.
+The backward pass hands that gradient over, after a kernel that touches it only if the incoming
+gradient is not 1.
 """
 
 from typing import Any

@@ -10,10 +10,14 @@ from ..kernels.tiling import MOST_SCANNED
 from . import margin_softmax_passes as passes
 from .backend import refuse_second_derivative, use_triton, working_dtype
 from .checks import check_choice, check_device, check_floats, check_number, checked_labels
+from .early_gradient import take_early_gradient, wants_early_gradient
 from .margin import Margin, checked_margin, with_margin
 from .reduction import REDUCTIONS, reduce_rows
 
 _WIDEST_FUSED_ROW = 2**15  # the kernels hold a whole row in registers
+# Up to this many numbers in the centres a step waits for Python, most of all on autograd's thread. So their
+# gradient is formed in the forward pass, at the risk of one more pass over it to rescale it.
+_LARGEST_EARLY = 2**26
 
 
 def margin_softmax_loss(
@@ -55,7 +59,10 @@ def margin_softmax_loss(
     reduced, learning = torch.is_autocast_enabled(embeddings.device.type), torch.is_grad_enabled()
     wanted = learning and embeddings.requires_grad, learning and centers.requires_grad
     own = "none" if labels.shape[0] > MOST_SCANNED else reduction
-    loss = _FusedHead.apply(embeddings, centers, labels, (float(scale), *margin, own, reduced, *wanted))
+    early = wants_early_gradient(wanted[1] and centers.numel() <= _LARGEST_EARLY, centers.dtype, own)
+    loss = _FusedHead.apply(
+        embeddings, centers, labels, (float(scale), *margin, own, reduced, *wanted), early
+    )
     return loss if own == reduction else reduce_rows(loss, labels, reduction)
 
 
@@ -91,10 +98,14 @@ def _plain(embeddings: Tensor, centers: Tensor, labels: Tensor, scale: float, ma
 
 class _FusedHead(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, embeddings: Tensor, centers: Tensor, labels: Tensor, settings: tuple) -> Tensor:
-        loss, *results = passes.forward(embeddings, centers, labels, *settings)
-        ctx.save_for_backward(embeddings, centers, labels, *results)
-        ctx.settings = settings
+    def forward(
+        ctx: Any, embeddings: Tensor, centers: Tensor, labels: Tensor, settings: tuple, early: bool
+    ) -> Tensor:
+        inputs = embeddings, centers, labels
+        loss, slopes, *saved = passes.forward(*inputs, *settings)
+        ctx.settings, scale, reduced = settings, settings[0], settings[-3]
+        ctx.gradient = passes.center_gradient(*inputs, slopes, saved, scale, reduced) if early else None
+        ctx.save_for_backward(*inputs, slopes, *saved)
         return loss
 
     @staticmethod
@@ -102,13 +113,8 @@ class _FusedHead(torch.autograd.Function):
         refuse_second_derivative()
         embeddings, centers, labels, slopes, *saved = ctx.saved_tensors
         scale, *_, reduced, for_embeddings, for_centers = ctx.settings
-        own, target_gradients, pushes = (
-            slopes * (upstream[:, None] if upstream.dim() else upstream)
-        ).unbind()
-        embedding_gradient = own[:, : embeddings.shape[1]] if for_embeddings else None
-        if not for_centers:
-            return embedding_gradient, None, None, None
-        gradient = passes.center_gradient(
-            embeddings, centers, labels, target_gradients, pushes, saved, scale, reduced
-        )
-        return embedding_gradient, gradient, None, None
+        slopes = slopes * (upstream[:, None] if upstream.dim() else upstream)
+        gradient = take_early_gradient(ctx, upstream)
+        if for_centers and gradient is None:
+            gradient = passes.center_gradient(embeddings, centers, labels, slopes, saved, scale, reduced)
+        return slopes[0, :, : embeddings.shape[1]] if for_embeddings else None, gradient, None, None, None

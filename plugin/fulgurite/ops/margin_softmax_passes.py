@@ -155,16 +155,16 @@ def center_gradient(
     embeddings: Tensor,
     centers: Tensor,
     labels: Tensor,
-    target_gradients: Tensor,
-    pushes: Tensor,
+    slopes: Tensor,
     saved: list[Tensor],
     scale: float,
     reduced: bool,
 ) -> Tensor:
-    """Form the centres' gradient from the last two slopes, already multiplied by the upstream gradient."""
+    """Form the centres' gradient from :func:`forward`'s results. It is linear in each sample's slopes."""
     if not embeddings.shape[0]:
         return centers.new_zeros(centers.shape)
     gradient, peaks, kept = centers.new_empty(centers.shape), saved[0], _Classes(*saved[1:])
+    _, target_gradients, pushes = slopes.contiguous().unbind()
     if reduced:
         pushes = pushes.bfloat16()
     else:
@@ -174,5 +174,5 @@ def center_gradient(
             kernels.unit_rows.normalize(rows, units, None, inverse_norms)
             kernels.rival_classes.rivals(unit, units, labels, chunk, scale, peaks=shift, terms=terms)
         kernels.unit_rows.normalize_backward(units, inverse_norms, _product(terms.T, pushes), gradient[chunk])
-    kernels.target_class.add_to_targets(gradient, target_gradients.contiguous(), labels)
+    kernels.target_class.add_to_targets(gradient, target_gradients, labels)
     return gradient

@@ -191,6 +191,8 @@ def test_resume_reaches_the_unbroken_run_and_keeps_its_hold_out(photos, cwd, cap
         checkpoint(stopped)["state_dict"], checkpoint(unbroken)["state_dict"], rtol=0, atol=0
     )
 
+    assert "has no margin to set" in refusal(capsys, "train", f"resume={stopped}", "margin=arcface")
+
     (root / held_out(stopped)[0]).unlink()
     assert main(["train", f"resume={stopped}", "trainer.max_epochs=3", "seed=9"]) == 0
     assert "1 of the 7 held-out images are no longer" in capsys.readouterr().out
