@@ -22,6 +22,10 @@ VALIDATION_FOLDERS = ("val", "valid", "validation", "test", "testing")
 _SPLIT_FOLDERS = (*TRAIN_FOLDERS, *VALIDATION_FOLDERS)
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini"}
 _LIST_ROW = "Each line needs an image's path and then its label, such as: alice/001.jpg 7"
+_LIST_COLUMNS = (
+    "path|(image|img|file|imagefile)(path|name)?",
+    "label|class(name|id)?|identity|person|category",
+)
 
 
 def existing_path(value: str, key: str) -> Path:
@@ -128,7 +132,9 @@ def read_label_list(file: Path) -> Iterator[tuple[str, str]]:
     labels: dict[str, str] = {}
     first: Row | None = None
     any_exists = False
-    rows = tqdm(read_rows(file), desc=f"Reading {file.name}", unit="line", delay=1, leave=False)
+    rows = tqdm(
+        read_rows(file, _LIST_COLUMNS), desc=f"Reading {file.name}", unit="line", delay=1, leave=False
+    )
     for place, row in enumerate(rows):
         paths, rest = row.split_paths()
         if not paths and first is None:

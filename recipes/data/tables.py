@@ -2,12 +2,14 @@
 
 Names may hold spaces and commas without quotes, so no single delimiter splits a row. A path is known
 instead by the image suffix that ends it, and any run of separators and quotes parts two cells.
+Only a header that puts the columns in another order, or adds some, makes the file a strict table.
 """
 
+import csv
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import UserError
@@ -54,8 +56,57 @@ class Row:
         return list(_WORD.finditer(self.text))
 
 
-def read_rows(file: Path) -> Iterator[Row]:
-    """The lines of a UTF-8 file, less the empty ones and the comments, which start with ``# ``."""
+@dataclass(frozen=True)
+class _Header:
+    """A header of ``width`` cells that names the wanted columns at ``places``."""
+
+    delimiter: str
+    width: int
+    places: list[int]
+
+    def in_order(self, row: Row, line: str) -> Row:
+        cells = _cells(line, self.delimiter)
+        if not max(self.places) < len(cells) <= self.width:
+            raise row.error(
+                f"The header has {self.width} columns, and this line {len(cells)}. "
+                "Fill in the cells, and put quotes around any that holds the separator."
+            )
+        return replace(row, text='\t"'.join(cells[place] for place in self.places).strip(_SEPARATORS))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _find_header(line: str, columns: Sequence[str]) -> _Header | None:
+    """None unless the line names each column exactly once, in a layout other than the usual one."""
+    for delimiter in ",;\t|":
+        names = [re.sub(r"[\W_]", "", cell).lower() for cell in _cells(line, delimiter)]
+        found = [[i for i, name in enumerate(names) if re.fullmatch(column, name)] for column in columns]
+        if columns and all(len(places) == 1 for places in found):
+            places = [place for (place,) in found]
+            usual = places == [i for i, name in enumerate(names) if name] == list(range(len(columns)))
+            return None if usual else _Header(delimiter, len(names), places)
+    return None
+
+
+def read_rows(file: Path, columns: Sequence[str] = ()) -> Iterator[Row]:
+    """The lines of a UTF-8 file, less the empty ones and the comments, which start with ``# ``.
+
+    Args:
+        file: The list.
+        columns: For each column in its usual order, a pattern of the names that a header may give it,
+            in lower case and without punctuation. Under such a header, rows hold just those, in that order.
+    """
+    header = None
+    for place, (row, line) in enumerate(_read_lines(file)):
+        if header:
+            yield header.in_order(row, line)
+        elif place > MAX_TITLES or not (header := _find_header(line, columns)):
+            yield row
+
+
+def _read_lines(file: Path) -> Iterator[tuple[Row, str]]:
     try:
         with file.open(encoding="utf-8-sig") as stream:
             for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_LENGTH + 2), ""), start=1):
@@ -67,7 +118,7 @@ def read_rows(file: Path) -> Iterator[Row]:
                         f"The line has over {MAX_LINE_LENGTH:,} characters. Write one entry a line."
                     )
                 if row.text and not f"{row.text} ".startswith("# "):
-                    yield row
+                    yield row, line
     except UnicodeError:
         raise UserError(f"{file} is not UTF-8 text. Save a list as UTF-8, and unpack an archive.") from None
     except OSError as error:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 PAIRS_OF_EACH_KIND = 3000  # as in LFW
 _FORMS = "A pair is written 'path path 1' (0 for different people), 'name 1 2' or 'name 1 other_name 2'."
+_COLUMNS = ("first|(path|file|image|img)[1a]", "second|(path|file|image|img)[2b]", "(is)?same|match|label")
 _OUTCOMES = {
     "1": True,
     "true": True,
@@ -68,7 +69,7 @@ def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
     finder = _ImageFinder(folders)
     pairs: list[Pair] = []
     promised = None
-    for place, row in enumerate(read_rows(file)):
+    for place, row in enumerate(read_rows(file, _COLUMNS)):
         paths, rest = row.split_paths()
         numbers = [whole_number(word[0]) for word in row.words()]
         if paths:
