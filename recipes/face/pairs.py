@@ -71,13 +71,14 @@ def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
     promised = None
     for place, row in enumerate(read_rows(file, _COLUMNS)):
         paths, rest = row.split_paths()
-        numbers = [whole_number(word[0]) for word in row.words()]
         if paths:
             outcome = _OUTCOMES.get(rest.lower(), _OUTCOMES.get(str(whole_number(rest))))
             if len(paths) != 2 or outcome is None:
                 raise row.error(_FORMS)
             pairs.append(Pair(finder.by_path(row, paths[0]), finder.by_path(row, paths[1]), outcome))
-        elif readings := _lfw_readings(row):
+            continue
+        numbers = [whole_number(word[0]) for word in row.words()]
+        if readings := _lfw_readings(row):
             pairs.append(finder.by_numbers(row, readings))
         elif pairs or ((promised or finder.knows(row)) and any(numbers)):
             raise row.error(_FORMS)

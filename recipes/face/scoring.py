@@ -69,9 +69,8 @@ class Scorer:
         folds = min(_FOLDS, len(same))
         metric = VerificationAccuracy(folds, sync_on_compute=False)
         metric.update(scores, same)
-        accuracy, std, threshold = (
-            metric.compute()[name].item() for name in ("accuracy", "std", "threshold")
-        )
+        result = metric.compute()
+        accuracy, std, threshold = (result[name].item() for name in ("accuracy", "std", "threshold"))
         report.metrics |= {"accuracy": accuracy, "accuracy_std": std, "threshold": threshold}
         report.lines.append(
             f"Pair accuracy {accuracy:.4f} ± {std:.4f} ({folds} folds) at cosine threshold {threshold:.3f}"

@@ -1,6 +1,7 @@
 """Compose a job's settings from the config groups, a checkpoint and the overrides, in rising priority."""
 
 import difflib
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class Plan:
             raise UserError(f"seed={seed} must be a whole number from 0 to {2**32 - 1}.")
 
 
+@functools.cache
 def groups() -> dict[str, list[str]]:
     """The options of each config group."""
     found: dict[str, list[str]] = {}
