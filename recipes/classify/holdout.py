@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from ..data.files import ImageFiles
-from ..data.split_file import reading_split, write_split
+from ..data.split_file import check_share, reading_split, write_split
 from ..errors import UserError
 
 log = logging.getLogger(__name__)
@@ -20,8 +20,7 @@ _FINGERPRINTED_FILES, _FINGERPRINTED_BYTES = 16, 2**20
 
 def choose_images(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
     """A mask ``[N]`` of about ``share`` of each class: at least one image, but never its last."""
-    if not isinstance(share, float) or not 0 < share < 1:
-        raise UserError(f"data.holdout is {share!r}. Give a share between 0 and 1, or set data.val_root.")
+    check_share(share)
     sizes = np.bincount(labels)
     quota = np.minimum(np.maximum(1, np.rint(share * sizes)), sizes - 1)
     order = np.lexsort((np.random.default_rng(seed).permutation(len(labels)), labels))

@@ -100,9 +100,6 @@ class ImageData(LightningDataModule):
         labels = torch.arange(len(kept))
         return StreamedImages(readable, self.image_size, self.fit, labels, self.tally.allowed), kept
 
-    def steps_per_epoch(self, world_size: int) -> int:
-        return len(ShuffledBatches(len(self.train_set), self.batch_size, world_size=world_size))
-
     def train_dataloader(self) -> ImageLoader:
         if self.batch_size < 2:
             raise UserError("data.batch_size is 1, but BatchNorm cannot train on fewer than 2 images.")

@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..run.folder import atomic_write
 
 SPLIT = "split.json"
 VERSION = 1
 
 
-def replace_text(file: Path, text: str) -> None:
-    """Write beside ``file`` and rename, since a resumed run rewrites the split that it depends on."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f"{file.name}.partial")
-    partial.write_text(text, encoding="utf-8", errors="surrogateescape")
-    partial.replace(file)
+def check_share(share: float) -> None:
+    if not isinstance(share, float) or not 0 < share < 1:
+        raise UserError(f"data.holdout is {share!r}. Give a share between 0 and 1, or set data.val_root.")
 
 
 def write_split(folder: Path, record: Mapping[str, Any], load: Callable[[Path], object]) -> None:
@@ -28,7 +26,8 @@ def write_split(folder: Path, record: Mapping[str, Any], load: Callable[[Path], 
             load(file)
         except UserError:
             raise UserError(f"The run would overwrite {file}. Choose another output_dir.") from None
-    replace_text(file, json.dumps({"version": VERSION, **record}) + "\n")
+    with atomic_write(file) as stream:  # a resumed run rewrites the split that it depends on
+        stream.write(json.dumps({"version": VERSION, **record}).encode() + b"\n")
 
 
 @contextmanager

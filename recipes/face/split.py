@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from ..data.files import ImageFiles
-from ..data.split_file import reading_split, replace_text, write_split
+from ..data.split_file import check_share, reading_split, write_split
 from ..errors import UserError
+from ..run.folder import atomic_write
 from .pairs import Pair
 
 MAX_IDENTITIES = 1000
@@ -19,8 +20,7 @@ def choose_identities(files: ImageFiles, share: float, seed: int) -> list[str]:
 
     Those with one image and those with several are drawn apart, so that there are always same pairs.
     """
-    if not isinstance(share, float) or not 0 < share < 1:
-        raise UserError(f"data.holdout is {share!r}. Give a share between 0 and 1, or set data.val_root.")
+    check_share(share)
     sizes = np.bincount(files.labels)
     shuffled = np.random.default_rng(seed).permutation(len(sizes))
     several, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
@@ -55,7 +55,8 @@ class Split:
         """Write ``split.json``, which ``load`` reads, and the same pairs as a pair list, ``pairs.txt``."""
         write_split(folder, {"identities": self.identities, "pairs": self.pairs}, self.load)
         lines = "".join(f"{first}\t{second}\t{same:d}\n" for first, second, same in self.pairs)
-        replace_text(folder / "pairs.txt", lines)
+        with atomic_write(folder / "pairs.txt") as stream:
+            stream.write(lines.encode(errors="surrogateescape"))
 
     @classmethod
     def load(cls, file: Path) -> "Split":

@@ -25,7 +25,7 @@ _SIGNS_OF_A_RUN = (CONFIG, METRICS, HISTORY, CHECKPOINTS)
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Write beside ``path`` and rename, so that a crash leaves the old file or the new, never half of one."""
     partial = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("wb") as file:
             yield file

@@ -61,16 +61,17 @@ class Task(LightningModule):
     def is_last_step(self) -> bool:
         """Whether training ends with the batch just finished."""
         trainer = self.trainer
-        last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        return last_epoch or trainer.should_stop or trainer.global_step == trainer.max_steps
+        return self._ends_last_epoch() or trainer.should_stop or trainer.global_step == trainer.max_steps
 
     def is_logging_step(self) -> bool:
         """Whether this batch's figures are read back to the host; the last of a run always are."""
         trainer = self.trainer
         number = trainer.fit_loop.total_batch_idx + 1
         every = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
-        last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        return number % every == 0 or last_epoch or self._step + 1 == trainer.max_steps
+        return number % every == 0 or self._ends_last_epoch() or self._step + 1 == trainer.max_steps
+
+    def _ends_last_epoch(self) -> bool:
+        return self.trainer.is_last_batch and self.trainer.current_epoch + 1 == self.trainer.max_epochs
 
     def batch_picture(self, batch: Any) -> Image:
         """A sheet of the augmented images that the model is about to see."""

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fulgurite.recipes.data.loaders import ShuffledBatches
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.data import FaceData
 
@@ -33,7 +34,8 @@ def test_train_and_test_folders_with_their_pair_list(lfw, caplog):
     assert verification.identities.tolist() == [0, 0, 0, 1, 1, 2]
     assert verification.pairs.tolist() == [[0, 1], [3, 4], [2, 3], [0, 4]]
     assert verification.same.tolist() == [True, True, False, False]
-    assert [data.steps_per_epoch(devices) for devices in (1, 3, 20)] == [12, 4, 1]
+    shards = [ShuffledBatches(len(data.train_set), data.batch_size, world_size=size) for size in (1, 3, 20)]
+    assert [len(batches) for batches in shards] == [12, 4, 1]
     data.prepare(True)
     data.prepare(False)
     data.save_split(lfw)
