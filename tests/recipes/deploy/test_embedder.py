@@ -125,7 +125,10 @@ def test_mistakes_are_named(embed, images, landmarks, words):
         embed(images, landmarks)
 
 
-def test_the_docs_examples_run(trained, cwd):
+def test_the_docs_examples_run(trained, cwd, monkeypatch):
+    monkeypatch.setattr(
+        "torch.cuda.is_available", lambda: False
+    )  # the run is on the CPU, and a GPU uses TF32
     (cwd / "outputs").mkdir()
     (cwd / "outputs/RUN").symlink_to(trained)
     for name in "ab":

@@ -60,6 +60,7 @@ def test_bare_weights_measure_as_their_run_does(trained, cwd):
     common = [
         f"data.root={write_faces(cwd / 'others', 5, prefix='other')}",
         "logger=csv",
+        "trainer=cpu",
         "data.batch_size=8",
     ]
     assert main(["eval", f"checkpoint={trained}", "output_dir=run", *common]) == 0
