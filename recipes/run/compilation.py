@@ -1,20 +1,12 @@
 """Train a backbone under ``torch.compile``, which fuses its normalisations, activations and sums."""
 
-import logging
 from collections.abc import Callable
-from importlib.util import find_spec
-from typing import Any
 
 import torch
-from lightning import Callback, Trainer
 from torch import Tensor, nn
 
 from ..backbones.iresnet import IResNet, ResidualBlock
-from ..errors import UserError
 
-log = logging.getLogger(__name__)
-
-_STEPS_THAT_REPAY_IT = 5000
 _MOST_VARIANTS = 32  # IResNet's blocks have 8 shapes, which is just torch's limit
 
 
@@ -38,20 +30,3 @@ def _compiled_while_training(
 ) -> Callable[[Tensor], Tensor]:
     compiled = torch.compile(eager, dynamic=False)
     return lambda x: compiled(x) if module.training else eager(x)
-
-
-class Compilation(Callback):
-    """Follows the ``compile`` key, whose null leaves the choice to the device and the run's length."""
-
-    def __init__(self, wanted: object) -> None:
-        if wanted is not None and type(wanted) is not bool:
-            raise UserError(f"compile={wanted} must be true, false or null.")
-        self.wanted = wanted
-
-    def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        steps = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
-        pays = task.device.type == "cuda" and find_spec("triton") and steps >= _STEPS_THAT_REPAY_IT
-        synced = any(isinstance(module, nn.SyncBatchNorm) for module in task.modules())  # breaks the graphs
-        if self.wanted or (self.wanted is None and pays and not synced):
-            log.info("Compiling the backbone, so the first step is slow. compile=false leaves that out.")
-            compile_for_training(task.backbone)

@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import UserError
-from .compilation import Compilation
+from .acceleration import Acceleration
 from .components import blame, build
 from .finetuning import Finetuning, pretrained_part
 from .pictures import contact_sheet
@@ -69,14 +69,14 @@ class Task(LightningModule):
         self._reference_batch = reference = config.get("reference_batch")
         if reference is not None and (type(reference) is not int or reference < 1):
             raise UserError(f"reference_batch={reference} must be a whole number above 0, or null.")
-        self._compilation = Compilation(config.get("compile", False))
+        self._acceleration = Acceleration(config)
         self._finetuning: Finetuning | None = None
         if "finetune" in config:
             part = pretrained_part(config, backbone)
             self._finetuning = build("finetune", config["finetune"], Finetuning, part=part)
 
     def configure_callbacks(self) -> list[Callback]:
-        return [self._compilation, *filter(None, [self._finetuning])]
+        return [self._acceleration, *filter(None, [self._finetuning])]
 
     def is_last_step(self) -> bool:
         """Whether training ends with the batch just finished."""
