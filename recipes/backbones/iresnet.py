@@ -5,6 +5,7 @@ import math
 from torch import Tensor, nn
 
 from ..errors import UserError
+from .fused_iresnet import can_fuse, fused_trunk
 
 BLOCKS_PER_STAGE = {
     18: (2, 2, 2, 2),
@@ -50,7 +51,12 @@ class IResNet(nn.Module):
         embedding_size: Width of the output.
         image_size: ``(H, W)``. The last feature map is flattened, not pooled, so this sizes ``fc``.
         dropout: Probability of dropping a feature before ``fc``.
+
+    Attributes:
+        fused: Whether training takes the fused kernels where it can. They skip the blocks' forward hooks.
     """
+
+    fused = False
 
     def __init__(
         self,
@@ -81,7 +87,14 @@ class IResNet(nn.Module):
     def stem(self, images: Tensor) -> Tensor:
         return self.prelu(self.bn1(self.conv1(images)))
 
+    def blocks(self) -> list[ResidualBlock]:
+        stages = self.layer1, self.layer2, self.layer3, self.layer4
+        return [block for stage in stages for block in stage if isinstance(block, ResidualBlock)]
+
     def forward(self, images: Tensor) -> Tensor:
-        x = self.layer4(self.layer3(self.layer2(self.layer1(self.stem(images)))))
+        if self.fused and can_fuse(self, images):
+            x = fused_trunk(self, images)
+        else:
+            x = self.bn2(self.layer4(self.layer3(self.layer2(self.layer1(self.stem(images))))))
         # flatten() gives channel, row, column order in any memory format, as published weights expect.
-        return self.features(self.fc(self.dropout(self.bn2(x).flatten(1))))
+        return self.features(self.fc(self.dropout(x.flatten(1))))

@@ -1,4 +1,4 @@
-"""Choose how the backbone runs in training."""
+"""Choose how the backbone runs in training: fused, compiled, replayed from CUDA graphs, or as it is."""
 
 import logging
 from collections.abc import Mapping
@@ -8,27 +8,53 @@ from typing import Any
 from lightning import Callback, Trainer
 from torch import nn
 
+from fulgurite.ops.backend import use_triton
+
+from ..backbones.iresnet import IResNet
 from ..errors import UserError
 from .compilation import compile_for_training
+from .cuda_graphs import replay_in_training
 
 log = logging.getLogger(__name__)
 
-_STEPS_THAT_REPAY_IT = 5000
+_STEPS_THAT_REPAY_COMPILING = 5000
+_LARGEST_REPLAYED_BATCH = 256  # larger ones hide their launches, and a graph never lends out its memory
 
 
 class Acceleration(Callback):
-    """Follows the ``compile`` key, whose null leaves the choice to the device and the run's length."""
+    """Follows the keys ``fuse``, ``compile`` and ``cuda_graphs``, whose null leaves the choice to the run."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        wanted = config.get("compile", False)
-        if wanted is not None and type(wanted) is not bool:
-            raise UserError(f"compile={wanted} must be true, false or null.")
-        self.wanted = wanted
+        self.fuse, self.compile, self.cuda_graphs = (
+            _switch(config, key) for key in ("fuse", "compile", "cuda_graphs")
+        )
+        self._config = config
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        backbone, on_gpu = task.backbone, task.device.type == "cuda"
+        synced = any(isinstance(module, nn.SyncBatchNorm) for module in task.modules())
+        frozen = self._config.get("finetune", {}).get("keep_statistics")
+        fused = False
+        if isinstance(backbone, IResNet):
+            wanted = self.fuse or (self.fuse is None and not self.compile)
+            fused = backbone.fused = wanted and not (synced or frozen) and use_triton(backbone.conv1.weight)
+
         steps = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
-        pays = task.device.type == "cuda" and find_spec("triton") and steps >= _STEPS_THAT_REPAY_IT
-        synced = any(isinstance(module, nn.SyncBatchNorm) for module in task.modules())  # breaks the graphs
-        if self.wanted or (self.wanted is None and pays and not synced):
+        pays = on_gpu and find_spec("triton") and steps >= _STEPS_THAT_REPAY_COMPILING and not synced
+        if not fused and (self.compile or (self.compile is None and pays)):
             log.info("Compiling the backbone, so the first step is slow. compile=false leaves that out.")
-            compile_for_training(task.backbone)
+            compile_for_training(backbone)
+
+        small = fused and self._config["data"]["batch_size"] <= _LARGEST_REPLAYED_BATCH
+        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and small and trainer.world_size == 1)):
+            if synced:
+                raise UserError("cuda_graphs=true cannot capture trainer.sync_batchnorm. Leave one out.")
+            replay_in_training(backbone)
+
+
+def _switch(config: Mapping[str, Any], key: str) -> bool | None:
+    """A recipe without the key does without."""
+    value = config.get(key, False)
+    if value is not None and type(value) is not bool:
+        raise UserError(f"{key}={value} must be true, false or null.")
+    return value

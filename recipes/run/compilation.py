@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..backbones.iresnet import IResNet, ResidualBlock
+from ..backbones.iresnet import IResNet
 
 _MOST_VARIANTS = 32  # IResNet's blocks have 8 shapes, which is just torch's limit
 
@@ -17,8 +17,7 @@ def compile_for_training(backbone: nn.Module) -> None:
     """
     regions = [(backbone, "forward")]
     if isinstance(backbone, IResNet):
-        blocks = (module for module in backbone.modules() if isinstance(module, ResidualBlock))
-        regions = [(backbone, "stem"), *((block, "forward") for block in blocks)]
+        regions = [(backbone, "stem"), *((block, "forward") for block in backbone.blocks())]
         torch._dynamo.config.optimize_ddp = False  # it would cut the blocks, which already overlap with DDP
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
     for module, name in regions:

@@ -14,6 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fulgurite import Augment, CenterSGD, MarginSoftmaxLoss, functional
+from fulgurite.recipes.backbones.fused_iresnet import fused_trunk
+from fulgurite.recipes.backbones.iresnet import IResNet
 
 from ..ops.calls import CALLS, both_ways, make_call
 
@@ -51,6 +53,11 @@ def train_heads():
             optimizer.step()
 
 
+def train_a_backbone():
+    net = IResNet(18, embedding_size=2, image_size=(5, 3)).bfloat16()
+    fused_trunk(net, torch.randn(2, 3, 5, 3).bfloat16()).sum().backward()
+
+
 def main(capability):
     shared = {}
     build = triton.JITFunction.run
@@ -73,6 +80,7 @@ def main(capability):
             module.use_triton = lambda *tensors: True
     launch_everything()
     train_heads()
+    train_a_backbone()
     print(json.dumps(shared))
 
 

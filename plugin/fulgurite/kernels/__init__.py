@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from . import (
         augment,
+        batch_norm,
+        batch_norm_backward,
         center_update,
         cscm,
         margin,
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "augment",
+    "batch_norm",
+    "batch_norm_backward",
     "center_update",
     "cscm",
     "margin",

@@ -6,15 +6,13 @@ neighbours, so the centres are read from memory once. Both operands are padded t
 loop has no masks.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .launch import launch
-from .tiling import DEPTH_TILE, TILE, ceil_div
+from .tiling import DEPTH_TILE, TILE, ceil_div, multiprocessors
 
 CLASSES_A_BLOCK = 512
 WARPS, STAGES, PROGRAMS_A_MULTIPROCESSOR = 4, 3, 2
@@ -109,12 +107,6 @@ def _keep_nearest(terms, block_sums, classes, padded_classes, GROUP: tl.constexp
     tl.store(block_sums + tl.program_id(0), tl.sum(best, 0))
 
 
-@functools.cache
-def _resident_programs(device: int) -> int:
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if device >= 0 else 1
-    return multiprocessors * PROGRAMS_A_MULTIPROCESSOR
-
-
 def rivals(
     embeddings: Tensor,
     centers: Tensor,
@@ -148,7 +140,7 @@ def rivals(
     single, count = centers.dtype == torch.float32, classes.stop - classes.start
     rows, step = (TILE // 2, DEPTH_TILE // 2) if single else (TILE, DEPTH_TILE)
     parts = ceil_div(samples, rows)
-    lanes = max(_resident_programs(centers.get_device()) // parts, 1)
+    lanes = max(multiprocessors(centers.get_device()) * PROGRAMS_A_MULTIPROCESSOR // parts, 1)
     results = centers.new_empty(lanes, samples, dtype=torch.float32)
     precision = "ieee" if single and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
     pieces, rest = divmod(TILE * depth, _PIECE.value)
