@@ -5,14 +5,17 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import Step, compare, print_header
+from contest import open_contest, parse_options, shared_options
+from timing import DEVICE, Step
 from torch import Tensor
+from torchvision.transforms import InterpolationMode, v2
 
 from fulgurite import Augment
 
-STRENGTHS = {"degrees": 15, "max_shift": 8, "max_zoom": 1.1, "flip": 0.5}
-COLOR = {"color_offset": 0.05, "color_gain": 0.15, "color_ramp": 1e-3}
+DEGREES, SHIFT, ZOOM = 15, 8, 1.1
+OFFSET, GAIN, RAMP = 0.05, 0.15, 1e-3
 AMPLITUDE, RADIUS = 5.0, 4
+ALPHA = 2 * math.sqrt(3) * AMPLITUDE * RADIUS  # the libraries' strength for a field that moves pixels as far
 
 
 def stock_augment(images: Tensor, elastic: bool) -> Tensor:
@@ -22,12 +25,13 @@ def stock_augment(images: Tensor, elastic: bool) -> Tensor:
     columns = torch.arange(width, device=device) - width / 2
     offset, gain, row_ramp, column_ramp = torch.randn(4, count, channels, 1, 1, device=device)
     colored = (
-        images / 255 * (1 + 0.15 * gain) + 0.05 * offset + 1e-3 * (row_ramp * rows + column_ramp * columns)
+        images / 255 * (1 + GAIN * gain) + OFFSET * offset + RAMP * (row_ramp * rows + column_ramp * columns)
     )
 
     angle, shift_x, shift_y, zoom_x, zoom_y, side = torch.rand(6, count, 1, 1, device=device) * 2 - 1
-    angle = angle * math.radians(15)
-    p, q = (side.sign() * columns - 8 * shift_x) / (1 + zoom_x / 10), (rows - 8 * shift_y) / (1 + zoom_y / 10)
+    angle = angle * math.radians(DEGREES)
+    p = (side.sign() * columns - SHIFT * shift_x) / (1 + (ZOOM - 1) * zoom_x)
+    q = (rows - SHIFT * shift_y) / (1 + (ZOOM - 1) * zoom_y)
     u, v = p * angle.cos() + q * angle.sin(), q * angle.cos() - p * angle.sin()
     if elastic:
         window = (-0.5 * (torch.arange(-3 * RADIUS, 3 * RADIUS + 1, device=device) / RADIUS) ** 2).softmax(0)
@@ -45,22 +49,73 @@ def stock(images: Tensor, elastic: bool, *, compiled: bool) -> Step:
     )
 
 
+def with_kornia(images: Tensor, elastic: bool, *, draws_on_device: bool) -> Step:
+    """Kornia draws on the host unless it is moved. Which is faster depends on the work."""
+    from kornia import augmentation
+
+    side, window = images.shape[-1], 6 * RADIUS + 1
+    field = augmentation.RandomElasticTransform((window, window), (RADIUS, RADIUS), (ALPHA / side,) * 2, p=1)
+    pipeline = torch.nn.Sequential(
+        augmentation.ColorJiggle(brightness=OFFSET, contrast=GAIN, p=1),
+        augmentation.RandomAffine(DEGREES, translate=(SHIFT / side,) * 2, scale=(1 / ZOOM, ZOOM), p=1),
+        *([field] if elastic else []),
+        augmentation.RandomHorizontalFlip(p=0.5),
+        augmentation.Normalize(mean=0.5, std=0.5),
+    )
+    if draws_on_device:
+        pipeline.to(images.device)
+    return lambda: pipeline(images / 255).bfloat16()
+
+
+def with_torchvision(images: Tensor, elastic: bool) -> Step:
+    """Less work than the others do: all images of the batch get the same draw."""
+    shift = (SHIFT / images.shape[-1],) * 2
+    pipeline = v2.Compose(
+        [
+            v2.ToDtype(torch.float32, scale=True),
+            v2.ColorJitter(brightness=OFFSET, contrast=GAIN),
+            v2.RandomAffine(DEGREES, shift, (1 / ZOOM, ZOOM), interpolation=InterpolationMode.BILINEAR),
+            *([v2.ElasticTransform(ALPHA, RADIUS)] if elastic else []),
+            v2.RandomHorizontalFlip(p=0.5),
+            v2.Normalize(mean=[0.5], std=[0.5], inplace=True),
+        ]
+    )
+    return lambda: pipeline(images).bfloat16()
+
+
 def ours(images: Tensor, elastic: bool) -> Step:
-    field = {"elastic_amplitude": AMPLITUDE * elastic, "elastic_radius": RADIUS}
-    return partial(Augment(**STRENGTHS, **COLOR, **field, mean=0.5, std=0.5, dtype=torch.bfloat16), images)
+    augment = Augment(
+        degrees=DEGREES,
+        max_shift=SHIFT,
+        max_zoom=ZOOM,
+        flip=0.5,
+        color_offset=OFFSET,
+        color_gain=GAIN,
+        color_ramp=RAMP,
+        elastic_amplitude=AMPLITUDE * elastic,
+        elastic_radius=RADIUS,
+        mean=0.5,
+        std=0.5,
+        dtype=torch.bfloat16,
+    )
+    return partial(augment, images)
 
 
 def main() -> None:
-    print_header()
-    for count, side in ((512, 112), (256, 224)):
-        images = torch.randint(256, (count, 3, side, side), dtype=torch.uint8, device="cuda")
-        for elastic in (False, True):
-            contenders = {
-                "plain torch": partial(stock, images, elastic, compiled=False),
-                "plain torch, compiled": partial(stock, images, elastic, compiled=True),
-                "Fulgurite": partial(ours, images, elastic),
-            }
-            compare(f"{'elastic' if elastic else 'affine'}, {count}×3×{side}²", contenders, calls=30)
+    options = parse_options(shared_options(__doc__))
+    with open_contest(options, ["torchvision", "kornia"]) as contest:
+        for count, side in [(4, 32)] if options.toy else [(512, 112), (256, 224)]:
+            images = torch.randint(256, (count, 3, side, side), dtype=torch.uint8, device=DEVICE)
+            for elastic in (False, True):
+                contenders = {
+                    "Plain torch": partial(stock, images, elastic, compiled=False),
+                    "Kornia, host draws": partial(with_kornia, images, elastic, draws_on_device=False),
+                    "Kornia, GPU draws": partial(with_kornia, images, elastic, draws_on_device=True),
+                    "torchvision v2, one draw": partial(with_torchvision, images, elastic),
+                    "torch.compile": partial(stock, images, elastic, compiled=True),
+                    "Fulgurite": partial(ours, images, elastic),
+                }
+                contest.compare(f"{'Elastic' if elastic else 'Affine'}, {count}×3×{side}²", contenders)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
 """An ArcFace head's forward, backward and SGD step: ``python scripts/bench_head.py [classes ...]``."""
 
-import sys
+import math
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import Step, compare, print_header
-from torch import Tensor
+from contest import open_contest, parse_options, shared_options
+from timing import DEVICE, Step
+from torch import Tensor, nn
 
 from fulgurite import CenterSGD, MarginSoftmaxLoss
 from fulgurite.functional import margin_softmax_loss
 
 BATCH = WIDTH = 512
 MOST_DENSE = 3_000_000  # classes; the peers would soon outgrow 80 GB
+TOY_MOST_DENSE = 500
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -24,30 +26,22 @@ def stock_loss(embeddings: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(64 * torch.cos(angle + 0.5).where(is_target, cosine), labels)
 
 
-def training_step(loss: Loss, classes: int) -> Step:
-    embeddings = torch.randn(BATCH, WIDTH, device="cuda", requires_grad=True)
-    centers = torch.empty(classes, WIDTH, device="cuda").normal_(std=0.01).requires_grad_()
-    labels = torch.randint(classes, (BATCH,), device="cuda")
-    optimizer = torch.optim.SGD([centers], lr=0.1, momentum=0.9, weight_decay=5e-4, fused=True)
+def random_centers(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, device=DEVICE).normal_(std=0.01))
+
+
+def fused_sgd(centers: Tensor) -> torch.optim.SGD:
+    return torch.optim.SGD([centers], lr=0.1, momentum=0.9, weight_decay=5e-4, fused=True)
+
+
+def training_step(
+    head: Callable[[Tensor, Tensor], Tensor], optimizer: torch.optim.Optimizer, classes: int
+) -> Step:
+    embeddings = torch.randn(BATCH, WIDTH, device=DEVICE, requires_grad=True)
+    labels = torch.randint(classes, (BATCH,), device=DEVICE)
 
     def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            value = loss(embeddings, centers, labels)
-        value.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def center_sgd_step(classes: int, sample_rate: float = 1.0) -> Step:
-    with torch.device("cuda"):
-        head = MarginSoftmaxLoss.arcface(classes, WIDTH, sample_rate=sample_rate)
-        embeddings, labels = torch.randn(BATCH, WIDTH, requires_grad=True), torch.randint(classes, (BATCH,))
-    optimizer = CenterSGD(head, lr=0.1, momentum=0.9, weight_decay=5e-4)
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
             value = head(embeddings, labels)
         value.backward()
         optimizer.step()
@@ -56,19 +50,49 @@ def center_sgd_step(classes: int, sample_rate: float = 1.0) -> Step:
     return step
 
 
-def main() -> None:
-    print_header()
-    losses: dict[str, Loss] = {
-        "plain torch": stock_loss,
-        "plain torch, compiled": torch.compile(stock_loss, dynamic=False),
-        "Fulgurite, torch's SGD": partial(margin_softmax_loss, m2=0.5),
+def function_step(loss: Loss, classes: int) -> Step:
+    centers = random_centers(classes, WIDTH)
+    return training_step(
+        lambda embeddings, labels: loss(embeddings, centers, labels), fused_sgd(centers), classes
+    )
+
+
+def metric_learning_step(classes: int) -> Step:
+    from pytorch_metric_learning.losses import ArcFaceLoss
+
+    # It would draw its centres on the host, which takes seconds.
+    head = ArcFaceLoss(classes, WIDTH, margin=math.degrees(0.5), scale=64, weight_init_func=lambda _: None)
+    head.W = random_centers(WIDTH, classes)
+    return training_step(head, fused_sgd(head.W), classes)
+
+
+def center_sgd_step(classes: int, sample_rate: float = 1.0) -> Step:
+    with DEVICE:
+        head = MarginSoftmaxLoss.arcface(classes, WIDTH, sample_rate=sample_rate)
+    return training_step(head, CenterSGD(head, lr=0.1, momentum=0.9, weight_decay=5e-4), classes)
+
+
+def contenders(classes: int, *, dense: bool) -> dict[str, Callable[[], Step]]:
+    ours = {"Fulgurite, CenterSGD": partial(center_sgd_step, classes)}
+    if not dense:
+        return {"Fulgurite, sample_rate=0.1": partial(center_sgd_step, classes, 0.1), **ours}
+    return {
+        "Plain torch": partial(function_step, stock_loss, classes),
+        "pytorch-metric-learning": partial(metric_learning_step, classes),
+        "torch.compile": lambda: function_step(torch.compile(stock_loss, dynamic=False), classes),
+        "Fulgurite, torch's SGD": partial(function_step, partial(margin_softmax_loss, m2=0.5), classes),
+        **ours,
     }
-    for classes in [int(word) for word in sys.argv[1:]] or [93_431, 360_232, 1_000_064, 10_000_000]:
-        contenders = {name: partial(training_step, loss, classes) for name, loss in losses.items()}
-        if classes > MOST_DENSE:
-            contenders = {"Fulgurite, CenterSGD, sample_rate=0.1": partial(center_sgd_step, classes, 0.1)}
-        contenders["Fulgurite, CenterSGD"] = partial(center_sgd_step, classes)
-        compare(f"{classes:,} classes", contenders, calls=5)
+
+
+def main() -> None:
+    parser = shared_options(__doc__)
+    parser.add_argument("classes", type=int, nargs="*", default=[93_431, 360_232, 1_000_064, 10_000_000])
+    options = parse_options(parser, classes=[100, 2 * TOY_MOST_DENSE])
+    with open_contest(options, ["pytorch-metric-learning"]) as contest:
+        for classes in options.classes:
+            dense = classes <= (TOY_MOST_DENSE if options.toy else MOST_DENSE)
+            contest.compare(f"{classes:,} classes", contenders(classes, dense=dense))
 
 
 if __name__ == "__main__":

@@ -1,21 +1,23 @@
 """Images a second from a RecordIO file of JPEGs, beside a DataLoader that treats them one by one.
 
-python scripts/bench_loader.py [--root FOLDER] [--workers 16] [--batch-size 512] [--batches 400]
+python scripts/bench_loader.py [--root FOLDER] [--workers 16] [--batch-size 512] [--batches 150]
 """
 
-import argparse
 import io
 import itertools
 import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from contest import open_contest, parse_options, shared_options
 from PIL import Image
+from timing import Figures
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
@@ -95,43 +97,48 @@ def workers_cpu_seconds() -> float:
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
-def measure(loader: Iterable, batches: int, warm_up: int) -> tuple[float, float, float]:
-    """Images a second, and an image's milliseconds of CPU in this process and in the workers."""
-    endless = itertools.chain.from_iterable(itertools.repeat(loader))
-    clocks = (time.perf_counter, time.process_time, workers_cpu_seconds)
+def measure(build: Callable[[], Iterable], batches: int, warm_up: int) -> Figures:
+    """The mean over ``batches``. The first call is the wait for the first batch, as the workers start."""
+    endless = itertools.chain.from_iterable(itertools.repeat(build()))
+    started = time.perf_counter()
+    next(endless)
+    first = time.perf_counter() - started
     for _ in itertools.islice(endless, warm_up):
         pass
+    clocks = (time.perf_counter, time.process_time, workers_cpu_seconds)
     before = [clock() for clock in clocks]
     images = sum(len(labels) for _, labels in itertools.islice(endless, batches))
-    wall, own, workers = (clock() - start for clock, start in zip(clocks, before, strict=True))
-    return images / wall, 1e3 * own / images, 1e3 * workers / images
+    wall, own, workers = (1000 * (clock() - start) for clock, start in zip(clocks, before, strict=True))
+    return {
+        "ms": wall / batches,
+        "first_call_s": first,
+        "images": images // batches,
+        "main_cpu_ms": own / images,
+        "worker_cpu_ms": workers / images,
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = shared_options(__doc__.splitlines()[0])
     parser.add_argument("--root", type=Path, help="RecordIO or class folders; by default, generated JPEGs")
-    parser.add_argument("--images", type=int, default=100_000, help="how many to generate")
+    parser.add_argument("--images", type=int, default=120_000, help="how many to generate")
     parser.add_argument("--workers", type=int, default=min(16, available_cores()))
     parser.add_argument("--batch-size", type=int, default=512)
-    parser.add_argument("--batches", type=int, default=400, help="how many to time")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    parser.add_argument("--batches", type=int, default=150, help="how many to time")
+    options = parse_options(parser, images=100, workers=1, batch_size=8, batches=4)
+    with (
+        open_contest(options, ["torchvision", "pillow"], needs_gpu=False) as contest,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         if options.root is None:
             write_generated_records(Path(scratch), options.images, max(2, options.images // 50))
         root = options.root or Path(scratch)
         files = find_images(find_splits(root)[0] or root)
         size = np.mean([len(files.encoded(i)) for i in range(0, len(files), len(files) // 1000 + 1)])
-        print(
-            f"{len(files):,} images of {size / 1e3:.1f} kB, batch {options.batch_size}, "
-            f"{options.workers} workers on {available_cores()} cores, pinned: {torch.cuda.is_available()}\n"
-        )
-        print("| Loader | Images a second | CPU ms an image: main | workers |\n|---|---|---|---|")
-        for name, build in (("One by one, float32", plain_loader), ("Fulgurite, uint8", our_loader)):
-            loader = build(files, options.batch_size, options.workers)
-            rate, own, workers = measure(loader, options.batches, warm_up=3 * options.workers + 1)
-            print(f"| {name} | {rate:,.0f} | {own:.4f} | {workers:.3f} |", flush=True)
-            del loader
-            time.sleep(1)  # for its workers to end
+        work = f"{options.batch_size} images of {size / 1e3:.1f} kB, {options.workers} workers"
+        for name, loader in (("One by one, float32", plain_loader), ("Fulgurite, uint8", our_loader)):
+            build = partial(loader, files, options.batch_size, options.workers)
+            contest.enter(work, name, partial(measure, build, options.batches, 3 * options.workers))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import Step, compare, print_header
+from contest import Contest, open_contest, parse_options, shared_options
+from timing import DEVICE, Step
 from torch import Tensor
 
 from fulgurite.functional import cscm_weights, smooth_l1_loss, svm_loss
@@ -15,7 +16,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def stock_svm(scores: Tensor, labels: Tensor) -> Tensor:
-    is_target = labels[:, None] == torch.arange(scores.shape[1], device="cuda")
+    is_target = labels[:, None] == torch.arange(scores.shape[1], device=scores.device)
     return F.relu(1 - scores.where(is_target, -scores)).square().sum() / len(scores)
 
 
@@ -27,20 +28,27 @@ def both_ways(loss: Loss, first: Tensor, second: Tensor) -> Step:
     return lambda: torch.autograd.grad(loss(first, second), first)
 
 
-def compare_losses(work: str, stock: Loss, ours: Loss, first: Tensor, second: Tensor) -> None:
-    losses = {
-        "plain torch": stock,
-        "plain torch, compiled": torch.compile(stock, dynamic=False),
-        "Fulgurite": ours,
-    }
-    compare(work, {name: partial(both_ways, loss, first, second) for name, loss in losses.items()}, calls=20)
+def compare_losses(contest: Contest, rows: int, columns: int) -> None:
+    scores = torch.randn(rows, columns, device=DEVICE, requires_grad=True)
+    labels, target = torch.randint(columns, (rows,), device=DEVICE), torch.randn_like(scores)
+    cases: list[tuple[str, Loss, Loss, Tensor]] = [
+        ("SVM", stock_svm, svm_loss, labels),
+        ("Smooth L1", stock_smooth_l1, smooth_l1_loss, target),
+    ]
+    for work, stock, ours, second in cases:
+        contenders = {
+            "Plain torch": partial(both_ways, stock, scores, second),
+            "torch.compile": partial(both_ways, torch.compile(stock, dynamic=False), scores, second),
+            "Fulgurite": partial(both_ways, ours, scores, second),
+        }
+        contest.compare(f"{work}, {rows}×{columns}", contenders)
 
 
-def compare_cscm() -> None:
+def compare_cscm(contest: Contest, height: int, width: int, boxes: int) -> None:
     """No library has this op, so the peers are our own plain path."""
-    maps = F.interpolate(0.1 * torch.randn(1, 20, 22, 29, device="cuda"), (688, 917), mode="bilinear")
-    labels = (torch.arange(20, device="cuda") % 7 == 0).float()[None]
-    corners = torch.rand(2000, 2, 2, device="cuda").sort(1).values * torch.tensor([916, 687], device="cuda")
+    maps = F.interpolate(0.1 * torch.randn(1, 20, 22, 29, device=DEVICE), (height, width), mode="bilinear")
+    labels = (torch.arange(20, device=DEVICE) % 7 == 0).float()[None]
+    corners = torch.rand(boxes, 2, 2, device=DEVICE).sort(1).values * maps.new_tensor([width - 1, height - 1])
     step = partial(cscm_weights, maps, labels, torch.rand_like(labels), F.pad(corners.flatten(1), (1, 0)))
 
     def on_path(backend: str, call: Step) -> Step:
@@ -48,22 +56,19 @@ def compare_cscm() -> None:
         return call
 
     contenders = {
-        "plain torch": partial(on_path, "torch", step),
-        "plain torch, compiled": partial(on_path, "torch", torch.compile(step, dynamic=False)),
+        "Plain torch": partial(on_path, "torch", step),
+        "torch.compile": partial(on_path, "torch", torch.compile(step, dynamic=False)),
         "Fulgurite": partial(on_path, "", step),
     }
-    compare("CSCM, 20×688×917, 2,000 boxes", contenders, calls=20)
+    contest.compare(f"CSCM, 20×{height}×{width}, {boxes:,} boxes", contenders)
 
 
 def main() -> None:
-    print_header()
-    for rows, columns in ((256, 1000), (4096, 32768)):
-        scores = torch.randn(rows, columns, device="cuda", requires_grad=True)
-        labels, target = torch.randint(columns, (rows,), device="cuda"), torch.randn_like(scores)
-        compare_losses(f"SVM, {rows}×{columns}", stock_svm, svm_loss, scores, labels)
-        compare_losses(f"smooth L1, {rows}×{columns}", stock_smooth_l1, smooth_l1_loss, scores, target)
-    del scores, target
-    compare_cscm()
+    options = parse_options(shared_options(__doc__))
+    with open_contest(options) as contest:
+        for rows, columns in [(8, 10)] if options.toy else [(256, 1000), (4096, 32768)]:
+            compare_losses(contest, rows, columns)
+        compare_cscm(contest, *((24, 32, 10) if options.toy else (688, 917, 2000)))
 
 
 if __name__ == "__main__":

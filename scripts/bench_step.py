@@ -6,23 +6,29 @@ face recipe inside Lightning, with its logging steps.
 """
 
 import argparse
-import gc
+import io
 import itertools
+import os
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from bench_augment import stock_augment
 from bench_head import WIDTH, stock_loss
-from bench_loader import write_generated_records
+from bench_loader import SIZE, write_generated_records
+from contest import open_contest, parse_options, shared_options
 from lightning import Callback
+from PIL import Image
+from timing import DEVICE, ON_GPU, Figures, peak_gib, settled_clock
 from torch import Tensor
 
 from fulgurite.recipes.backbones import IResNet
+from fulgurite.recipes.data.layouts import find_images
+from fulgurite.recipes.data.recordio.writer import write_records
 from fulgurite.recipes.run import settings
 from fulgurite.recipes.run.compilation import compile_for_training
 from fulgurite.recipes.run.console import console
@@ -31,43 +37,52 @@ from fulgurite.recipes.run.runner import assemble_parts
 from fulgurite.recipes.run.tracker import Tracker
 from fulgurite.recipes.run.trainer import build_trainer
 
-ON_GPU = torch.cuda.is_available()  # a CPU only shows that the script works
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-
 
 @dataclass(eq=False)
 class Stopwatch(Callback):
-    """Told of the end of each step, it waits for the device after the warm-up and after the last."""
+    """It waits for the device only at the start, after the first step, the warm-up and the timed steps."""
 
     warmup: int
     timed: int
     steps: int = 0
-    marks: list[float] = field(default_factory=list)
+    marks: dict[int, float] = field(default_factory=dict)
+
+    def start(self) -> None:
+        self.marks[0] = settled_clock()
 
     def tick(self) -> None:
         self.steps += 1
-        if self.steps in (self.warmup, self.warmup + self.timed):
-            if ON_GPU:
-                torch.cuda.synchronize()
-            self.marks.append(time.perf_counter())
+        if self.steps in (1, self.warmup, self.warmup + self.timed):
+            self.marks[self.steps] = settled_clock()
 
-    def on_train_batch_end(self, *_: object) -> None:
+    def on_train_start(self, trainer: Any, _: object) -> None:
+        """A logging step does more, whose first time belongs in the warm-up."""
+        self._usual_interval, trainer.log_every_n_steps = trainer.log_every_n_steps, max(1, self.warmup)
+        self.start()
+
+    def on_train_batch_end(self, trainer: Any, *_: object) -> None:
         self.tick()
+        if self.steps >= self.warmup:
+            trainer.log_every_n_steps = self._usual_interval
 
-    def step_milliseconds(self) -> float:
-        return 1000 * (self.marks[1] - self.marks[0]) / self.timed
+    def figures(self) -> Figures:
+        seconds = self.marks[self.warmup + self.timed] - self.marks[self.warmup]
+        return {"ms": 1000 * seconds / self.timed, "first_call_s": self.marks[1] - self.marks[0]}
 
 
-def host_batch(options: argparse.Namespace) -> tuple[Tensor, Tensor]:
+def host_batch(images: int, classes: int) -> tuple[Tensor, Tensor]:
     """As the loader gives it."""
-    pixels = torch.randint(256, (options.batch, 112, 112, 3), dtype=torch.uint8, pin_memory=ON_GPU)
-    return pixels.permute(0, 3, 1, 2), torch.randint(options.classes, (options.batch,), pin_memory=ON_GPU)
+    pixels = torch.randint(256, (images, *SIZE, 3), dtype=torch.uint8, pin_memory=ON_GPU)
+    return pixels.permute(0, 3, 1, 2), torch.randint(classes, (images,), pin_memory=ON_GPU)
 
 
-def stock(options: argparse.Namespace, watch: Stopwatch, *, tuned: bool, compiled: str = "") -> None:
+def stock(
+    options: argparse.Namespace, batch_size: int, watch: Stopwatch, *, tuned: bool, compiled: str = ""
+) -> None:
     """Stock torch: float16 in NCHW or, ``tuned``, bfloat16 in channels-last with fused SGD."""
     layout = torch.channels_last if tuned else torch.contiguous_format
-    dtype = torch.bfloat16 if tuned else torch.float16
+    half = torch.bfloat16 if tuned else torch.float16
+    dtype = half if ON_GPU else torch.float32  # most CPUs only emulate half precision
     backbone = IResNet(options.depth).to(DEVICE, memory_format=layout)
     centers = torch.empty(options.classes, WIDTH, device=DEVICE).normal_(std=0.01).requires_grad_()
     optimizer = torch.optim.SGD(
@@ -82,11 +97,12 @@ def stock(options: argparse.Namespace, watch: Stopwatch, *, tuned: bool, compile
     if compiled:
         augment, loss = (torch.compile(function, dynamic=False) for function in (augment, loss))
         compile_for_training(backbone) if compiled == "blocks" else backbone.compile(dynamic=False)
-    batch = host_batch(options)
+    batch = host_batch(batch_size, options.classes)
+    watch.start()
     for _ in range(watch.warmup + watch.timed):
         images, labels = (part.to(DEVICE, non_blocking=True) for part in batch)
         images = augment(images)
-        with torch.autocast(DEVICE.type, dtype):
+        with torch.autocast(DEVICE.type, half, enabled=ON_GPU):
             value = loss(backbone(images), centers, labels)
         scaler.scale(value).backward()
         scaler.unscale_(optimizer)
@@ -97,19 +113,23 @@ def stock(options: argparse.Namespace, watch: Stopwatch, *, tuned: bool, compile
         watch.tick()
 
 
-def ours(options: argparse.Namespace, watch: Stopwatch, *, compiled: bool, streamed: bool = False) -> None:
-    """What ``fulgurite train`` puts together, without validation and files."""
-    steps = watch.warmup + watch.timed
-    overrides = f"""recipe=face backbone=iresnet{options.depth} margin=arcface augment=moderate
-        compile={compiled} data.batch_size={options.batch} data.holdout=0 data.bins=[] data.cache_gib=0
-        trainer.max_steps={steps} trainer.limit_val_batches=0 trainer.num_sanity_val_steps=0""".split()
-    plan = settings.plan("train", [*overrides, f"data.root={quote(str(options.records))}"])
+def ours(
+    options: argparse.Namespace, batch_size: int, watch: Stopwatch, *, keys: str = "", streamed: bool = False
+) -> None:
+    """What ``fulgurite train`` puts together, without validation and files. ``keys`` are more overrides."""
+    steps = watch.warmup + watch.timed + 1  # a run's last step always logs, so it is not timed
+    overrides = f"""recipe=face backbone=iresnet{options.depth} margin=arcface augment=moderate compile=false
+        data.batch_size={batch_size} data.holdout=0 data.bins=[] data.cache_gib=0 trainer.max_steps={steps}
+        trainer.limit_val_batches=0 trainer.num_sanity_val_steps=0 {keys}""".split()
+    plan = settings.plan("train", [*overrides, f"data.root={quote(str(options.records / 'identities'))}"])
     with console():
         trainer = build_trainer(plan.config["trainer"])
         parts = assemble_parts(plan, trainer)
         assert len(parts.class_names) == options.classes
-        if not streamed:
-            parts.data.train_dataloader = lambda: Repeated(host_batch(options), steps)
+        if streamed:
+            parts.data.train_set = parts.data.load(find_images(options.records / "photos"))
+        else:
+            parts.data.train_dataloader = lambda: Repeated(host_batch(batch_size, options.classes), steps)
         trainer.callbacks += [*parts.callbacks, Tracker(parts.unreadable, progress=False), watch]
         trainer.fit(parts.task, datamodule=parts.data)
 
@@ -126,51 +146,69 @@ class Repeated:
         return itertools.repeat(self.batch, self.times)
 
 
-CONTENDERS: dict[str, Callable[[argparse.Namespace, Stopwatch], None]] = {
+Train = Callable[[argparse.Namespace, int, Stopwatch], None]
+
+CONTENDERS: dict[str, Train] = {
     "Stock, float16, NCHW, eager": partial(stock, tuned=False),
     "Stock, bfloat16, channels-last, eager": partial(stock, tuned=True),
     "Stock, compiled by block": partial(stock, tuned=True, compiled="blocks"),
     "Stock, compiled whole": partial(stock, tuned=True, compiled="whole"),
-    "Fulgurite, compile=false": partial(ours, compiled=False),
-    "Fulgurite": partial(ours, compiled=True),
-    "Fulgurite, from RecordIO": partial(ours, compiled=True, streamed=True),
+    "Fulgurite, fuse=false compile=true": partial(ours, keys="++fuse=false compile=true"),
+    "Fulgurite": ours,
+    "Fulgurite, from RecordIO": partial(ours, streamed=True),
 }
+SMALL_BATCH_CONTENDERS: dict[str, Train] = {
+    "Stock, compiled by block": partial(stock, tuned=True, compiled="blocks"),
+    "Fulgurite, cuda_graphs=false": partial(ours, keys="++cuda_graphs=false"),
+    "Fulgurite, cuda_graphs=true": partial(ours, keys="++cuda_graphs=true"),
+}
+ONLY_WITH_ALL = ("Stock, compiled whole", "Fulgurite, fuse=false compile=true")
+
+
+def write_training_sets(options: argparse.Namespace) -> None:
+    """Write one set that sizes the head and one to stream. A real JPEG for each identity would take GBs.
+
+    The second has twice the images that are used, so that the workers decode ahead until the last step.
+    """
+    blank = io.BytesIO()
+    Image.new("L", SIZE).save(blank, "JPEG", optimize=True)
+    identities = zip(range(options.classes), itertools.repeat(blank.getvalue()))
+    write_records(options.records / "identities", identities, SIZE)
+    images = 2 * (options.warmup + options.steps) * options.batch
+    write_generated_records(options.records / "photos", images, min(options.classes, max(2, images // 50)))
+
+
+def measure(train: Train, options: argparse.Namespace, batch_size: int) -> Figures:
+    watch = Stopwatch(options.warmup, options.steps)
+    train(options, batch_size, watch)
+    return {**watch.figures(), "peak_gib": peak_gib(), "images": batch_size}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, value in {"depth": 50, "classes": 360_232, "batch": 512, "warmup": 20, "steps": 100}.items():
-        parser.add_argument(f"--{name}", type=int, default=value)
-    parser.add_argument("--skip", nargs="*", default=[], help="leave out the rows that hold these words")
-    options = parser.parse_args()
+    parser = shared_options(__doc__)
+    sizes = {"depth": 50, "classes": 360_232, "batch": 512, "small-batch": 128, "warmup": 10, "steps": 40}
+    for name, value in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=value, help=f"default: {value}")
+    parser.add_argument("--all", action="store_true", help=f"add the rows {' and '.join(ONLY_WITH_ALL)}")
+    options = parse_options(parser, depth=18, classes=20, batch=3, small_batch=2, warmup=1, steps=1)
+    if options.batch == options.small_batch:
+        cases = {options.batch: CONTENDERS | SMALL_BATCH_CONTENDERS}
+    else:
+        cases = {options.batch: CONTENDERS, options.small_batch: SMALL_BATCH_CONTENDERS}
     torch.backends.cudnn.benchmark = True
 
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        open_contest(options, ["lightning"], needs_gpu=False) as contest,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         options.records = Path(folder)
-        images = max(options.classes, (options.warmup + options.steps) * options.batch)
-        write_generated_records(options.records, images, options.classes)
-        for name, train in CONTENDERS.items():
-            if not any(word in name for word in options.skip):
-                rows.append(measure(name, partial(train, options), Stopwatch(options.warmup, options.steps)))
-
-    print(f"\n{torch.cuda.get_device_name() if ON_GPU else 'CPU'}, torch {torch.__version__}\n")
-    print("| Contender | ms | Images a second | Against the first | Peak GiB |\n" + "|---" * 5 + "|")
-    for name, milliseconds, peak in rows:
-        speed, gain = 1000 * options.batch / milliseconds, rows[0][1] / milliseconds
-        print(f"| {name} | {milliseconds:.1f} | {speed:,.0f} | {gain:.2f}× | {peak:.1f} |")
-
-
-def measure(name: str, train: Callable[[Stopwatch], None], watch: Stopwatch) -> tuple[str, float, float]:
-    torch.compiler.reset()
-    gc.collect()
-    if ON_GPU:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    train(watch)
-    print(f"{name}: {watch.step_milliseconds():.1f} ms", flush=True)
-    peak = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else float("nan")
-    return name, watch.step_milliseconds(), peak
+        os.environ["XDG_CACHE_HOME"] = folder  # the records' index would stay in the user's cache
+        write_training_sets(options)
+        for batch_size, contenders in cases.items():
+            work = f"IResNet-{options.depth}, {options.classes:,} classes, batch {batch_size}"
+            for name, train in contenders.items():
+                if options.all or name not in ONLY_WITH_ALL:
+                    contest.enter(work, name, partial(measure, train, options, batch_size))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from timing import Step, compare, print_header
+from contest import open_contest, parse_options, shared_options
+from timing import DEVICE, ON_GPU, Step
 from torch import Tensor, nn
 from torchvision.models import vgg16
 from torchvision.ops import roi_pool
@@ -16,36 +17,38 @@ from fulgurite.recipes.wsddn.batches import Batch
 from fulgurite.recipes.wsddn.model.regions import Regions, Tags
 from fulgurite.recipes.wsddn.views import View
 
-SIZE, BOXES, CLASSES, PRESENT = (688, 917), 2000, 20, (2, 9, 15)
+CLASSES, PRESENT = 20, (2, 9, 15)
+PRECISION = "bf16-mixed" if ON_GPU else "32-true"  # most CPUs only emulate half precision
 OURS = (
     "recipe=wsddn data.root=. backbone=vgg16 backbone.pretrained=false backbone.dilated=false "
     "model.pooling=max model.dropout=0.5 cscm=learned cscm.start_batch=0 refinement=none"
 )
 
 
-def random_boxes_and_labels() -> tuple[Tensor, Tensor]:
+def random_boxes_and_labels(count: int) -> tuple[Tensor, Tensor]:
     """Boxes as fractions of the image."""
     torch.manual_seed(0)
     labels = torch.zeros(1, CLASSES)
     labels[0, PRESENT] = 1
-    return torch.rand(BOXES, 2, 2).sort(1).values.flatten(1), labels
+    return torch.rand(count, 2, 2).sort(1).values.flatten(1), labels
 
 
-def stock_step(*, tuned: bool) -> Step:
+def stock_step(size: tuple[int, int], count: int, *, tuned: bool) -> Step:
     """Plain WSDDN without CSCM; ``tuned`` adds bf16, channels-last and the fused optimizer."""
     layout = torch.channels_last if tuned else torch.contiguous_format
-    vgg = vgg16(num_classes=2 * CLASSES).to("cuda", memory_format=layout)
+    with DEVICE:
+        vgg = vgg16(num_classes=2 * CLASSES).to(memory_format=layout)
     trunk = nn.Sequential(*(layer for place, layer in enumerate(vgg.features) if place not in (23, 30)))
     trunk[:10].requires_grad_(False)
     optimizer = torch.optim.SGD(
         [p for p in vgg.parameters() if p.requires_grad], 1e-6, 0.9, fused=tuned or None
     )
-    boxes, labels = (x.cuda() for x in random_boxes_and_labels())
-    cells = boxes * boxes.new_tensor(SIZE[::-1] * 2) / 8
-    image = torch.randn(1, 3, *SIZE).to("cuda", memory_format=layout)
+    boxes, labels = (x.to(DEVICE) for x in random_boxes_and_labels(count))
+    cells = boxes * boxes.new_tensor(size[::-1] * 2) / 8
+    image = torch.randn(1, 3, *size).to(DEVICE, memory_format=layout)
 
     def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16, enabled=tuned):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=tuned and ON_GPU):
             logits = vgg.classifier(roi_pool(trunk(image).float(), [cells], 7).flatten(1)).float()
         scores = logits[:, :CLASSES].softmax(1) * logits[:, CLASSES:].softmax(0)
         F.binary_cross_entropy(scores.sum(0, keepdim=True).clamp(1e-6, 1 - 1e-6), labels).backward()
@@ -55,21 +58,20 @@ def stock_step(*, tuned: bool) -> Step:
     return step
 
 
-def our_step() -> Step:
+def our_step(size: tuple[int, int], count: int) -> Step:
     """The recipe's own parts, from uint8 pixels to the optimizer's step."""
-    model = build_model(settings.plan("train", OURS.split()), CLASSES, "bf16-mixed")
-    modules = nn.ModuleList([model.extractor.trunk, model.detector]).to(
-        "cuda", memory_format=torch.channels_last
-    )
+    model = build_model(settings.plan("train", OURS.split()), CLASSES, PRECISION)
+    modules = nn.ModuleList([model.extractor.trunk, model.detector])
+    modules.to(DEVICE).to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD([p for p in modules.parameters() if p.requires_grad], 1e-6, 0.9, fused=True)
-    boxes, labels = random_boxes_and_labels()
-    view, pixels = View(Path(), SIZE, False), torch.randint(256, (3 * SIZE[0] * SIZE[1],), dtype=torch.uint8)
-    regions = Regions(boxes[None], torch.ones(1, BOXES, dtype=torch.bool), [BOXES])
-    batch = Batch([0], [[view]], 0, {view.path: [SIZE]}, pixels, regions, Tags.of(labels), {})
-    batch = batch.to(torch.device("cuda"))
+    boxes, labels = random_boxes_and_labels(count)
+    view, pixels = View(Path(), size, False), torch.randint(256, (3 * size[0] * size[1],), dtype=torch.uint8)
+    regions = Regions(boxes[None], torch.ones(1, count, dtype=torch.bool), [count])
+    batch = Batch([0], [[view]], 0, {view.path: [size]}, pixels, regions, Tags.of(labels), {})
+    batch = batch.to(DEVICE)
 
     def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
             seen = model.extractor(batch, [view])
             loss = model.detector(seen.features, seen.regions, batch.tags)["loss"]
         loss.backward()
@@ -79,11 +81,17 @@ def our_step() -> Step:
     return step
 
 
-if __name__ == "__main__":
-    print_header()
+def main() -> None:
+    options = parse_options(shared_options(__doc__))
+    size, count = ((32, 48), 4) if options.toy else ((688, 917), 2000)
     contenders = {
-        "fp32 eager, no CSCM": partial(stock_step, tuned=False),
-        "bf16, channels-last, fused SGD, no CSCM": partial(stock_step, tuned=True),
-        "Fulgurite, with CSCM": our_step,
+        "Plain WSDDN, float32, as the public trainers run": partial(stock_step, size, count, tuned=False),
+        "Plain WSDDN, bfloat16, channels-last, fused SGD": partial(stock_step, size, count, tuned=True),
+        "Fulgurite, with CSCM": partial(our_step, size, count),
     }
-    compare("WSDDN step, VGG16", contenders, calls=5)
+    with open_contest(options, ["torchvision"]) as contest:
+        contest.compare(f"VGG16, {size[0]}×{size[1]}, {count:,} boxes", contenders)
+
+
+if __name__ == "__main__":
+    main()
