@@ -7,5 +7,6 @@ defaults:
 output_dir: null  # null: a new folder under outputs/
 seed: 0
 cpu_threads: null  # null: torch's default
+checkpoint_minutes: 15  # train: the longest time between checkpoints; null: no timer
 resume: null  # train: a run folder or .ckpt file to continue
 checkpoint: null  # eval and predict: a run folder or .ckpt file

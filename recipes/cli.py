@@ -4,11 +4,12 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from omegaconf import OmegaConf
 
-from .errors import UserError
-from .run import overrides, settings
+from .errors import Stopped, UserError
+from .run import launch, overrides, settings, shortages, signals
 from .run.multirun import run_jobs
 
 COMMANDS = {
@@ -35,7 +36,7 @@ common keys (--cfg job shows all):
   data.holdout  data.fit  backbone.name  backbone.pretrained  augment.crop_area  augment.erase
   data.images  data.proposals  data.group_by  data.negative_tags  data.scales
   data.bins  data.query  data.gallery  mirror  weights  compile
-  head.sharded  head.sample_rate  head.warmup_epochs  margin.scale
+  head.sharded  head.sample_rate  head.warmup_epochs  margin.scale  checkpoint_minutes
   optimizer.lr  trainer.max_epochs  trainer.devices  trainer.precision  logger.offline""",
     ),
     "eval": (
@@ -130,22 +131,49 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command is None:
         parser.print_help()
         return 2 if rest else 0
+    launch.follow_first_rank()
+    with signals.handled():
+        try:
+            return _run(arguments, rest)
+        except Stopped as stop:
+            if stop.message:
+                _say(stop.message)
+            return stop.status
+        except KeyboardInterrupt:
+            return 130
+        except Exception as error:
+            if signals.has_cut_in():
+                return 128 + signals.received()
+            if not isinstance(error, UserError):
+                raise
+            if not launch.hand_over(str(error)):
+                _say(f"error: {error}")
+            return 1
+
+
+def _say(words: str) -> None:
+    with suppress(OSError):  # the log may be on the disk that is full
+        print(words, file=sys.stderr, flush=True)
+
+
+def _run(arguments: argparse.Namespace, rest: Sequence[str]) -> int:
+    jobs = overrides.expand([*arguments.overrides, *rest], multirun=arguments.multirun)
+    plans = [settings.plan(arguments.command, job) for job in jobs]
+    if arguments.cfg:
+        print(*(OmegaConf.to_yaml(plan.config) for plan in plans), sep="---\n", end="")
+        return 0
+    for plan in plans:
+        plan.require_complete()
+    if arguments.multirun:
+        return run_jobs(jobs, plans)
     try:
-        jobs = overrides.expand([*arguments.overrides, *rest], multirun=arguments.multirun)
-        plans = [settings.plan(arguments.command, job) for job in jobs]
-        if arguments.cfg:
-            print(*(OmegaConf.to_yaml(plan.config) for plan in plans), sep="---\n", end="")
-            return 0
-        for plan in plans:
-            plan.require_complete()
-        if arguments.multirun:
-            return run_jobs(jobs, plans)
         _carry_out(plans[0])
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    except UserError:
+        raise
+    except Exception as error:
+        if words := shortages.explain(error, arguments.command, plans[0].config):
+            raise UserError(words) from error
+        raise
     return 0
 
 

@@ -55,7 +55,8 @@ class ClassifyTask(Task):
         ranked, gaps = (reduce(table, reduce_op="sum").cpu() for table in (self._ranked, self._gaps))
         if not gaps.isfinite().all():  # a ranking of NaNs would pass for a poor accuracy
             self.report = Report(
-                lines=["Nothing was scored, as some scores are not finite. Lower optimizer.lr."]
+                lines=["Nothing was scored, as some scores are not finite. Lower optimizer.lr."],
+                is_finite=False,
             )
             return
         seen = ranked.any(1).nonzero()[:, 0]  # trainer.limit_val_batches leaves rows of zeros

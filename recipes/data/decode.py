@@ -97,6 +97,8 @@ def _opened(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
         raise UnreadableImageError(f"it claims more than {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise UnreadableImageError("it is empty, or not an image") from None
+    except MemoryError:  # no fault of this image
+        raise
     except Exception as error:  # Pillow's decoders answer damage with a dozen kinds of exception
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
 

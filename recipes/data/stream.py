@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..errors import UserError
+from ..run.signals import shelter_worker
 from .image_sets import StreamedImages
 
 _PREFETCH = 2  # batches a worker
@@ -111,6 +112,7 @@ class BatchStream:
             sampler=_Slots(weakref.proxy(self), slots),
             collate_fn=tuple,  # leaves the labels an array, which travels in the message itself
             num_workers=self.workers,
+            worker_init_fn=shelter_worker,
             prefetch_factor=_PREFETCH,
             persistent_workers=self.persistent,
             generator=torch.Generator(),  # leaves the global random state alone

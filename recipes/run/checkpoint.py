@@ -1,18 +1,20 @@
 """The checkpoint file: Lightning's dictionary, plus a ``"fulgurite"`` entry that says what was trained."""
 
+import json
+import os
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from ..errors import UserError
 from .bare_weights import BARE_NAMES, bare_weights, recognise
-from .folder import CHECKPOINTS, CONFIG, atomic_copy, atomic_write
+from .folder import CHECKPOINTS, CONFIG, START, atomic_write
+from .shortages import is_out_of_memory
 
 FORMAT = 2
 _ASSUMED_BY_FORMAT_1 = {
@@ -25,6 +27,8 @@ _ASSUMED_BY_FORMAT_1 = {
     "finetune.keep_statistics": False,
 }
 LAST, BEST = "last.ckpt", "best.ckpt"
+_NEEDED_TO_RESUME = ("global_step", "loops", "optimizer_states", "batches_per_epoch")
+_START_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Checkpoint:
 
     A bare one is a backbone's state dict, such as arcface_torch's ``backbone.pt``. It has no classes, and
     of the settings only what its keys and shapes tell, or ``export`` noted in it.
+
+    Attributes:
+        about: The ``"fulgurite"`` entry.
+        step: The optimizer steps taken. None if the file lacks what resuming needs.
     """
 
     path: Path
@@ -42,6 +50,8 @@ class Checkpoint:
     values: dict[str, Any]
     weights: dict[str, torch.Tensor]
     is_bare: bool = False
+    about: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
 
     @property
     def own_folder(self) -> Path | None:
@@ -105,11 +115,23 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise UserError(
             f"There is no checkpoint at {path}. Give a run's folder, a .ckpt file or a backbone.pt."
         )
-    try:  # torch before 1.6 wrote no archives, and only those can be mapped
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    try:
+        is_archive = zipfile.is_zipfile(path)  # torch before 1.6 wrote none, and only those can be mapped
+        if is_archive and os.environ.get("LOCAL_RANK", "0") == "0":  # the others read only their share
+            _verify(path)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # damage surfaces as any of a dozen types
+        if is_out_of_memory(error) and zipfile.is_zipfile(path):
+            raise UserError(f"The machine is out of memory for opening {path}.") from error
         cure = f"Try the run's other checkpoint ({LAST} or {BEST})"
-        if path.suffix != ".ckpt":
+        if (
+            path.name in (LAST, BEST)
+            and (other := path.with_name(BEST if path.name == LAST else LAST)).exists()
+        ):
+            cure = f"Try the run's other checkpoint, {other}"
+        if path.suffix != ".ckpt" and not isinstance(error, zipfile.BadZipFile):
             cure = "Save the model's state_dict() rather than the model"
         if path.suffix in (".onnx", ".params"):
             cure = "ONNX and MXNet models are not read. Give the backbone.pt or the run that it came from"
@@ -126,7 +148,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 choices["backbone"], values = option, noted
         weights = {f"backbone.{name}": weight for name, weight in weights.items()}
         return Checkpoint(path, "face", [], choices, values, weights, is_bare=True)
-    about = content.get("fulgurite") if isinstance(content, dict) else None
+    about: Any = content.get("fulgurite") if isinstance(content, dict) else None
     match about:
         case {"format": int(version)} if version > FORMAT:
             raise UserError(f"{path} has format {version}; this release reads {FORMAT}. Upgrade fulgurite.")
@@ -135,13 +157,48 @@ def read_checkpoint(path: Path) -> Checkpoint:
             "class_names": list(names),
             "settings": {"choices": dict(choices), "values": dict(values)},
         } if "state_dict" in content:
-            return Checkpoint(path, recipe, names, choices, values, content["state_dict"])
+            step = content["global_step"] if all(key in content for key in _NEEDED_TO_RESUME) else None
+            weights = content["state_dict"]
+            return Checkpoint(path, recipe, names, choices, values, weights, about=about, step=step)
     raise UserError(
         f"{path} was not written by `fulgurite train`. Give a run's {LAST} or {BEST}, or a backbone.pt."
     )
 
 
-def _lowest_format(values: dict[str, Any]) -> int:
+def _verify(path: Path) -> None:
+    """Stream the file past its checksums, which torch writes but never compares."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.CRC:  # torch can be told to leave them out
+                with archive.open(entry) as stream:
+                    while stream.read(2**20):
+                        pass
+
+
+def write_start(folder: Path, recipe: str, settings: Mapping[str, Any]) -> None:
+    """Note a new run's settings, so that it can be resumed before it has a checkpoint."""
+    with atomic_write(folder / START) as file:
+        file.write(json.dumps({"version": _START_VERSION, "recipe": recipe, **settings}).encode())
+
+
+def read_start(folder: Path) -> Checkpoint | None:
+    """The settings, without weights, of a run that ended before its first ``last.ckpt``."""
+    path = folder / START
+    if not path.is_file() or (folder / CHECKPOINTS / LAST).exists():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        content = None
+    match content:
+        case {"version": int(version)} if version > _START_VERSION:
+            raise UserError(f"{path} has version {version}. Upgrade fulgurite.")
+        case {"recipe": str(recipe), "choices": dict(choices), "values": dict(values)}:
+            return Checkpoint(path, recipe, [], choices, values, {}, step=0)
+    raise UserError(f"{path} is damaged, and the run has no checkpoint. Start it again in an empty folder.")
+
+
+def lowest_format(values: dict[str, Any]) -> int:
     """Releases that read only format 1 would ignore these settings, and not say so."""
     return 1 if all(values.get(key, value) == value for key, value in _ASSUMED_BY_FORMAT_1.items()) else 2
 
@@ -161,40 +218,3 @@ class AtomicCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)
-
-
-class Saver(Callback):
-    """Writes ``last.ckpt`` after every validation, and ``best.ckpt`` when the task's monitor is highest.
-
-    Saving only between steps, never in the epoch-end hooks, keeps a stop in mid-epoch resumable.
-    """
-
-    def __init__(self, recipe: str, class_names: list[str], settings: dict[str, Any]) -> None:
-        self.folder = Path()  # set on the first rank, which alone writes, once the run has claimed one
-        version = _lowest_format(settings["values"])
-        self._about = {"format": version, "recipe": recipe, "class_names": class_names, "settings": settings}
-        self._best: float | None = None
-
-    def on_save_checkpoint(self, trainer: Trainer, task: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["fulgurite"] = self._about | {"best": self._best}
-
-    def on_load_checkpoint(self, trainer: Trainer, task: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if (self.folder / CHECKPOINTS / BEST).exists():
-            self._best = checkpoint["fulgurite"].get("best")
-
-    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
-        if not trainer.sanity_checking:
-            self._save(trainer, task.report.metrics.get(task.monitor))
-
-    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
-        if not trainer.enable_validation and (trainer.is_last_batch or task.is_last_step()):
-            self._save(trainer, None)
-
-    def _save(self, trainer: Trainer, score: float | None) -> None:
-        is_best = self._best is None or (score is not None and score >= self._best)
-        if is_best:
-            self._best = score
-        last = self.folder / CHECKPOINTS / LAST
-        trainer.save_checkpoint(last, weights_only=False)
-        if is_best and trainer.is_global_zero:
-            atomic_copy(last, last.with_name(BEST))

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shlex
 import shutil
 import tempfile
 import time
@@ -11,9 +12,11 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import UserError
+from .shortages import full_disk
 
 CONFIG, METRICS, HISTORY = "config.yaml", "metrics.json", "metrics.csv"
 CHECKPOINTS, PICTURES, TABLES = "checkpoints", "pictures", "tables"
+START, UNDONE = "start.json", "metrics-undone.csv"
 _SIGNS_OF_A_RUN = (CONFIG, METRICS, HISTORY, CHECKPOINTS)
 
 
@@ -21,15 +24,42 @@ _SIGNS_OF_A_RUN = (CONFIG, METRICS, HISTORY, CHECKPOINTS)
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Write beside ``path`` and rename, so that a crash leaves the old file or the new, never half of one."""
     partial = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with naming(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            partial.unlink()
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Report a full disk as an ``OSError`` with this path, whatever the writer has made of it."""
+    try:
+        yield
+    except Exception as error:
+        if full := full_disk(error):
+            raise OSError(full.errno, full.strerror, str(path)) from error
+        raise
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what a kill in mid-write left beside a run's files."""
+    for place in ("", CHECKPOINTS, PICTURES, TABLES):
+        for partial in (folder / place).glob(".*.partial"):
+            partial.unlink(missing_ok=True)
+
+
+def resume_command(folder: Path) -> str | None:
+    """What continues the run in ``folder``, spelt for a shell, if anything does."""
+    if not (folder / CHECKPOINTS / "last.ckpt").exists() and not (folder / START).exists():
+        return None
+    return f"fulgurite train resume={shlex.quote(str(folder))}"
 
 
 def atomic_copy(source: Path, path: Path) -> None:
@@ -129,16 +159,13 @@ class Claim:
         if self._created:
             shutil.rmtree(self.path, ignore_errors=True)
             return
-        for name in {CONFIG, HISTORY} - self._found:
+        for name in {CONFIG, HISTORY, START} - self._found:
             (self.path / name).unlink(missing_ok=True)
 
 
 def _taken(path: Path, sign: str) -> UserError:
-    cure = (
-        f", or continue that run with: fulgurite train resume={path}"
-        if any(path.glob("*/last.ckpt"))
-        else "."
-    )
+    command = resume_command(path)
+    cure = f", or continue that run with: {command}" if command else "."
     return UserError(f"output_dir {path} already holds a run ({sign}).\nChoose another output_dir{cure}")
 
 
@@ -147,4 +174,5 @@ def writable(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another output_dir.") from error
+        cure = "Free some space, or choose" if full_disk(error) else "Choose"
+        raise UserError(f"Cannot write to {path}: {error.strerror}. {cure} another output_dir.") from error

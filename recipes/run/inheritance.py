@@ -64,6 +64,14 @@ def inherit(
             f"{checkpoint.path} holds only a backbone's weights, and no run to resume. Start from them:\n"
             f"fulgurite train preset=finetune weights={checkpoint.path} data.root=PATH"
         )
+    if command == "train" and checkpoint.step is None:
+        raise UserError(
+            f"{checkpoint.path} lacks the optimizer's state or the run's position, so it cannot be resumed.\n"
+            "Give a checkpoint as `fulgurite train` wrote it."
+        )
+    asked = [override.partition("=")[2] for override in overrides if key_of(override) == "recipe"]
+    if asked and asked[-1] != checkpoint.recipe:
+        raise _of_another_recipe(checkpoint, asked[-1])
     if "weights" in typed:
         raise UserError(f"weights= starts a new run. This command takes those of {checkpoint.path}.")
     if command != "train":
@@ -79,7 +87,7 @@ def inherit(
     composed = compose([*inherited, *overrides])
     refuse_ignored([*inherited, *overrides], composed)
     if composed.get("recipe") != checkpoint.recipe:
-        raise UserError(f"{checkpoint.path} was trained with recipe={checkpoint.recipe}. Leave recipe= out.")
+        raise _of_another_recipe(checkpoint, composed.get("recipe"))
     loss = choices_of(composed).get("loss", "margin")
     if loss != "margin" and any(key.split(".")[0] == "margin" for key in typed):
         raise UserError(f"{checkpoint.path} was trained with loss={loss}, which has no margin to set.")
@@ -103,6 +111,13 @@ def inherit(
         if key in config["data"] and f"data.{key}" not in typed:
             config["data"][key] = None
     return config, choices_of(composed)
+
+
+def _of_another_recipe(checkpoint: "Checkpoint", asked: str) -> UserError:
+    return UserError(
+        f"{checkpoint.path} was trained with recipe={checkpoint.recipe}, not {asked}.\n"
+        f"Leave recipe= out, and any preset of {asked}, or give a checkpoint of that recipe."
+    )
 
 
 def with_pretrained_backbone(overrides: Sequence[str], composed: DictConfig) -> DictConfig:

@@ -1,13 +1,11 @@
 """Where a run's figures, pictures and tables go: always into its folder, and to the chosen logger."""
 
-import csv
 import importlib.util
-import io
 import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +15,11 @@ from omegaconf import OmegaConf
 from PIL.Image import Image
 
 from ..errors import UserError
+from . import wandb_resume
+from .checkpoint import LAST
 from .components import blame, build
-from .folder import CONFIG, HISTORY, METRICS, PICTURES, TABLES, atomic_write
+from .folder import CONFIG, METRICS, PICTURES, TABLES, atomic_write
+from .history import History
 from .overlays import Overlay, wandb_boxes
 from .settings import Plan
 from .spreadsheet import Cell, to_csv
@@ -27,32 +28,59 @@ _LOGIN_SECONDS = 120
 
 
 class Journal:
-    """Lives on the first rank only."""
+    """Lives on the first rank only. With ``continues``, the folder holds an earlier part of this run."""
 
-    def __init__(self, folder: Path, plan: Plan) -> None:
+    def __init__(self, folder: Path, plan: Plan, *, continues: bool = False) -> None:
         self.folder = folder
-        self._logger = _build_logger(plan, folder)
+        checkpoint = plan.checkpoint if continues else None
+        noted = checkpoint.about if checkpoint else {}
+        self._history = (
+            History(folder, checkpoint.step or 0, noted.get("history_rows"))
+            if checkpoint
+            else History(folder)
+        )
+        self._rows_in_logger = 0
+        save_dir = folder / str((plan.config.get("logger") or {}).get("save_dir", ""))
+        parts = wandb_resume.earlier_parts(save_dir) if continues else []
+        self._wandb_id = wandb_resume.run_id(noted.get("wandb_id"), parts)
+        self._logger = _build_logger(plan, folder, self._wandb_id)
         config = plan.config | {"output_dir": str(folder)}
         self._write(CONFIG, OmegaConf.to_yaml(config))
         if self._logger:
             with blame("logger"):
                 self._logger.log_hyperparams(config | {"choices": plan.choices})
-        self._columns: list[str] = []
+        if isinstance(self._logger, WandbLogger):
+            run = self._logger.experiment
+            run.define_metric(wandb_resume.ROW, hidden=True)
+            if continues:
+                held = wandb_resume.rows_held(run, parts) if run.id == self._wandb_id else 0
+                self._catch_up(self._history.count if held is None else held, _repeats_itself(plan))
+            self._wandb_id = run.id
+
+    def position(self) -> dict[str, Any]:
+        """What a checkpoint has to note, for the resumed run to continue these records."""
+        return {"history_rows": self._history.count, "wandb_id": self._wandb_id}
 
     def log(self, figures: Mapping[str, float], step: int) -> None:
-        """Add a row to the CSV, after those of the run that this one resumes."""
-        row = {"step": step, **figures}
-        if not set(row) <= set(self._columns):
-            columns, rows = self._read_history()
-            self._columns = list(dict.fromkeys([*columns, *row]))
-            writer = csv.DictWriter(text := io.StringIO(), self._columns)
-            writer.writeheader()
-            writer.writerows(rows)
-            self._write(HISTORY, text.getvalue())
-        with (self.folder / HISTORY).open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self._columns).writerow(row)
+        self._history.add({"step": step, **figures})
+        if self._history.count > self._rows_in_logger:
+            self._send(figures, step, self._history.count)
+
+    def _send(self, figures: Mapping[str, float], step: int, row: int) -> None:
         if self._logger:
-            self._logger.log_metrics(dict(figures), step)
+            number = {wandb_resume.ROW: row} if isinstance(self._logger, WandbLogger) else {}
+            self._logger.log_metrics({**figures, **number}, step)
+
+    def _catch_up(self, held: int, repeats_itself: bool) -> None:
+        """Send wandb the rows that a kill lost. It cannot give back those beyond the checkpoint."""
+        for row, figures in enumerate(self._history.figures()[held:], held + 1):
+            step = int(figures.pop("step", 0))
+            self._send(figures, step, row)
+        if held > self._history.count and repeats_itself:
+            self._rows_in_logger = held
+            print("wandb already has figures from after the checkpoint, so those are not sent again.")
+        elif held > self._history.count:
+            print("wandb keeps its figures from after the checkpoint, so it will show those steps twice.")
 
     def show(self, name: str, picture: Image, step: int) -> None:
         with atomic_write(self.folder / PICTURES / f"{name}.png") as file:
@@ -84,23 +112,26 @@ class Journal:
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}
         self._write(METRICS, json.dumps(finite, indent=2) + "\n")
 
-    def close(self, *, succeeded: bool) -> None:
-        if self._logger:
-            self._logger.finalize("success" if succeeded else "failed")
-        if isinstance(self._logger, WandbLogger):
-            self._logger.experiment.finish(exit_code=int(not succeeded))
+    def close(self, exit_code: int) -> None:
+        """After a failure, such as a full disk, the logger's own must not hide it."""
+        with suppress(*([Exception] if exit_code else [])):
+            if self._logger:
+                self._logger.finalize("failed" if exit_code else "success")
+            if isinstance(self._logger, WandbLogger):
+                self._logger.experiment.finish(exit_code=exit_code)
 
     def _write(self, name: str, text: str) -> None:
         with atomic_write(self.folder / name) as file:
             file.write(text.encode())
 
-    def _read_history(self) -> tuple[list[str], list[dict[str, Any]]]:
-        if not (self.folder / HISTORY).exists():
-            return [], []
-        with (self.folder / HISTORY).open(newline="", encoding="utf-8-sig") as file:
-            reader = csv.DictReader(file)
-            rows = [{name: value for name, value in row.items() if name is not None} for row in reader]
-            return list(reader.fieldnames or []), rows
+
+def _repeats_itself(plan: Plan) -> bool:
+    """Whether the steps after the checkpoint will be the ones that the interrupted run took."""
+    if plan.checkpoint is None:
+        return False
+    before, now = plan.checkpoint.values, plan.saved()["values"]
+    changed = {key.split(".")[0] for key in now if key in before and now[key] != before[key]}
+    return plan.checkpoint.path.name == LAST and changed <= {"logger", "checkpoint_minutes"}
 
 
 @contextmanager
@@ -115,7 +146,7 @@ def _staging_in(folder: Path) -> Iterator[None]:
             del os.environ["WANDB_DATA_DIR"]
 
 
-def _build_logger(plan: Plan, folder: Path) -> Logger | None:
+def _build_logger(plan: Plan, folder: Path, wandb_id: str | None) -> Logger | None:
     node, choice = plan.config.get("logger"), plan.choices.get("logger")
     if node is None:
         return None
@@ -130,6 +161,8 @@ def _build_logger(plan: Plan, folder: Path) -> Logger | None:
             return None
         _prepare_wandb(offline=node["offline"])
         extra["name"] = str(node["name"] or "/".join(folder.parts[-2 if folder.name.isdigit() else -1 :]))
+        if wandb_id and not (node.get("id") or node.get("version")):
+            extra["id"] = wandb_id
     logger = build("logger", node | extra)
     if isinstance(logger, WandbLogger):
         # Lightning always passes it, and wandb warns that it is gone.

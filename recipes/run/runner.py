@@ -1,24 +1,32 @@
 """Carry out one job: check everything, claim the folder, train or evaluate, sum up."""
 
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from ..errors import UserError
-from .checkpoint import LAST, Saver
+from ..errors import Stopped, UserError
+from . import shortages, signals
+from .checkpoint import LAST, write_start
 from .components import recipe_module
 from .console import console
-from .folder import CHECKPOINTS, Claim, atomic_copy, refuse_if_taken
+from .divergence import Diverged, DivergenceGuard
+from .folder import CHECKPOINTS, Claim, atomic_copy, refuse_if_taken, remove_leftovers, resume_command
 from .journal import Journal
+from .launch import together
+from .saver import Saver
 from .settings import Plan
 from .task import Parts
 from .tracker import Tracker
 from .trainer import build_trainer
+
+_KILLED_IN_WANDB = 255  # the exit code that it shows as stopped by the user, not as failed
 
 
 def run(plan: Plan) -> None:
@@ -33,38 +41,87 @@ def run(plan: Plan) -> None:
 
         parts = assemble_parts(plan, trainer)
         tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
-        saver = Saver(plan.config["recipe"], parts.class_names, plan.saved())
-        callbacks = [*parts.callbacks, tracker, *([saver] if plan.command == "train" else [])]
-        trainer.callbacks += callbacks  # type: ignore[attr-defined]
+        saver = Saver(plan, parts.class_names)
+        watchers = [DivergenceGuard(), tracker, saver] if plan.command == "train" else [tracker]
+        trainer.callbacks += [*parts.callbacks, *watchers]  # type: ignore[attr-defined]
         if not trainer.is_global_zero:
-            _execute(plan, trainer, parts)
+            try:
+                _execute(plan, trainer, parts)
+            except Diverged:  # the first rank says so
+                raise Stopped(1) from None
             return
 
         label = plan.config["recipe"] + ("" if plan.command == "train" else f"-{plan.command}")
         claim = None if continued else Claim(asked, label)
         saver.folder = folder = claim.path if claim else continued or Path()
-        succeeded = False
         try:
-            parts.save(folder)
-            tracker.journal = Journal(folder, plan)
-            print(parts.description)
-            print(
-                f"{trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}", flush=True
-            )
-            _execute(plan, trainer, parts)
-            if plan.command == "train" and plan.checkpoint and tracker.steps_taken == 0:
-                print("That run had finished. To go on, raise trainer.max_epochs, max_steps or max_time.")
-                if claim:
-                    atomic_copy(plan.checkpoint.path, folder / CHECKPOINTS / LAST)
-            tracker.save_metrics()
-            succeeded = True
-        finally:
+            _lead(plan, trainer, parts, tracker, saver, continues=claim is None)
+        except BaseException as error:
+            status = _signal_status(error)
             if tracker.journal:
-                tracker.journal.close(succeeded=succeeded)
-            if claim and not succeeded and tracker.steps_taken == 0:
+                tracker.journal.close(_KILLED_IN_WANDB if status else 1)
+            # A scheduler's SIGTERM is followed by resume=, and anything else by a corrected command.
+            is_preempted = status == 128 + signal.SIGTERM and plan.command == "train"
+            if claim and tracker.steps_taken == 0 and saver.saved_step is None and not is_preempted:
                 claim.give_up()
+            _raise_with_the_way_on(error, plan, saver)
+        if tracker.journal:
+            tracker.journal.close(0)
     lines = [*tracker.summary(parts.task), f"Results in {folder}"]
     print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
+
+
+def _lead(
+    plan: Plan, trainer: Trainer, parts: Parts, tracker: Tracker, saver: Saver, *, continues: bool
+) -> None:
+    """The first rank's work, in the folder that it holds."""
+    folder, resumed = saver.folder, plan.checkpoint if plan.command == "train" else None
+    if continues:
+        remove_leftovers(folder)
+    if plan.restarts:
+        print(f"{plan.restarts} has no checkpoint yet, so the run starts again from its first step.")
+    if plan.command == "train" and not resumed:
+        write_start(folder, plan.config["recipe"], plan.saved())
+    parts.save(folder)
+    tracker.journal = Journal(folder, plan, continues=continues)
+    saver.position = tracker.journal.position
+    print(parts.description)
+    if resumed:
+        print(f"Resuming from step {resumed.step}.")
+    print(f"{trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}", flush=True)
+    _execute(plan, trainer, parts)
+    if resumed and tracker.steps_taken == 0 and saver.saved_step is None:
+        print("That run had finished. To go on, raise trainer.max_epochs, max_steps or max_time.")
+        if not continues:
+            atomic_copy(resumed.path, folder / CHECKPOINTS / LAST)
+    tracker.save_metrics()
+
+
+def _signal_status(error: BaseException) -> int:
+    """130 or 143 if the error comes of a signal, else 0."""
+    if isinstance(error, Stopped):
+        return error.status if error.status > 128 else 0
+    is_a_consequence = signals.has_cut_in() or isinstance(error, BrokenPipeError)
+    return 128 + signals.received() if signals.received() and is_a_consequence else 0
+
+
+def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: Saver) -> NoReturn:
+    """Add what is saved, and the command that continues from it. A bug keeps its traceback."""
+    way_on = ""
+    if plan.command == "train" and (command := resume_command(saver.folder)):
+        step = saver.saved_step
+        if step is None and plan.checkpoint:
+            step = plan.checkpoint.step
+        saved = "There is no checkpoint yet" if step is None else f"{LAST} holds step {step}"
+        way_on = f"{saved}. Continue with: {command}"
+    if status := _signal_status(error):
+        raise Stopped(status, f"Stopped by {signal.Signals(status - 128).name}. {way_on}".strip()) from None
+    words = (
+        str(error) if isinstance(error, UserError) else shortages.explain(error, plan.command, plan.config)
+    )
+    if not words or not way_on:
+        raise error
+    raise UserError(f"{words}\n{way_on}") from error
 
 
 @contextmanager
@@ -81,7 +138,7 @@ def threads(count: int | None) -> Iterator[None]:
 
 def _continued_folder(plan: Plan, asked: Path | None) -> Path | None:
     """The resumed run's own folder, unless the user asked for another."""
-    own = plan.checkpoint.own_folder if plan.command == "train" and plan.checkpoint else None
+    own = plan.checkpoint.own_folder if plan.command == "train" and plan.checkpoint else plan.restarts
     return own if own and (asked is None or asked.resolve() == own.resolve()) else None
 
 
@@ -100,17 +157,20 @@ def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:
                 "Resume on the same data, or start a new run."
             )
         checkpoint.load_into(parts.task)
+        if plan.command == "train":  # mapped, they would keep the file on the disk after it is replaced
+            checkpoint.weights.clear()
         parts.task.keeps_optimizer_state = plan.choices["optimizer"] == checkpoint.choices.get("optimizer")
     return parts
 
 
 def _execute(plan: Plan, trainer: Trainer, parts: Parts) -> None:
     try:
-        if plan.command == "train":
-            resumed = plan.checkpoint.path if plan.checkpoint else None
-            trainer.fit(parts.task, datamodule=parts.data, ckpt_path=resumed)
-        else:
-            trainer.validate(parts.task, datamodule=parts.data, verbose=False)
+        with together(trainer, lambda who: shortages.killed(who, plan.command, plan.config)):
+            if plan.command == "train":
+                resumed = plan.checkpoint.path if plan.checkpoint else None
+                trainer.fit(parts.task, datamodule=parts.data, ckpt_path=resumed)
+            else:
+                trainer.validate(parts.task, datamodule=parts.data, verbose=False)
     except (MisconfigurationException, ValueError) as error:
         # Some settings can only be judged against the number of batches, which Lightning does as it starts.
         if isinstance(error, MisconfigurationException) or "val_check_interval" in str(error):

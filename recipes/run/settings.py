@@ -41,12 +41,14 @@ class Plan:
         config: The resolved settings as plain dicts. No ``_target_`` in them comes from a checkpoint.
         choices: The option taken from each group.
         checkpoint: What is resumed, evaluated or predicted with.
+        restarts: The folder of a resumed run that had no checkpoint yet.
     """
 
     command: str
     config: dict[str, Any]
     choices: dict[str, str]
     checkpoint: "Checkpoint | None"
+    restarts: Path | None = None
 
     def saved(self) -> dict[str, Any]:
         """The settings as a checkpoint carries them: option names, and plain values under dotted keys."""
@@ -62,6 +64,9 @@ class Plan:
                 raise UserError(f"{key}={value} cannot be saved: use numbers, lists and text without '${{'.")
         if (threads := self.config["cpu_threads"]) is not None and (type(threads) is not int or threads < 1):
             raise UserError(f"cpu_threads={threads} must be a whole number above 0, or null.")
+        minutes = self.config["checkpoint_minutes"]
+        if minutes is not None and (type(minutes) not in (int, float) or not minutes >= 0):
+            raise UserError(f"checkpoint_minutes={minutes} must be a number from 0 up, or null for no timer.")
         if not isinstance(seed := self.config["seed"], int) or not 0 <= seed < 2**32:
             raise UserError(f"seed={seed} must be a whole number from 0 to {2**32 - 1}.")
 
@@ -81,8 +86,10 @@ def _shared_settings(command: str, overrides: Sequence[str]) -> Plan:
     typed = {key_of(override): override for override in overrides}
     source_key = _SOURCE_KEY.get(command, "")
     if source := source_key in typed and resolved(compose([typed[source_key]]))[source_key]:
-        from .checkpoint import read_checkpoint
+        from .checkpoint import read_checkpoint, read_start
 
+        if command == "train" and (start := read_start(Path(source))):
+            return Plan(command, *inherit(command, overrides, start), None, restarts=Path(source))
         checkpoint = read_checkpoint(Path(source))
         return Plan(command, *inherit(command, overrides, checkpoint), checkpoint)
     if source_key == "checkpoint":

@@ -37,12 +37,14 @@ class Report:
         lines: The same in words, with the reason for anything left out.
         pictures: Drawn on demand, since most validations need none.
         tables: Rows that share their keys. None stands for what could not be measured.
+        is_finite: Whether the model's outputs were.
     """
 
     metrics: dict[str, float] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
     pictures: dict[str, Callable[[], Image]] = field(default_factory=dict)
     tables: dict[str, list[dict[str, str | float | None]]] = field(default_factory=dict)
+    is_finite: bool = field(default=True, kw_only=True)
 
 
 class Task(LightningModule):
@@ -77,6 +79,11 @@ class Task(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         return [self._acceleration, *filter(None, [self._finetuning])]
+
+    @property
+    def step_in_hand(self) -> int:
+        """The optimizer step, from 1, that this batch belongs to."""
+        return self._step + 1
 
     def is_last_step(self) -> bool:
         """Whether training ends with the batch just finished."""
@@ -128,7 +135,7 @@ class Task(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._resumed = checkpoint
-        # Without validation it is saved before the batch counts as completed. Lightning loses count on that.
+        # Between steps it is saved before the batch counts as completed. Lightning loses count on that.
         counters = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         for counter in (counters["total"], counters["current"]):
             counter["completed"] = counter["processed"]

@@ -1,6 +1,5 @@
 """The callback that reads figures off a running task, shows progress and writes the summary."""
 
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ import torch
 from lightning import Callback, Trainer
 from tqdm import tqdm
 
-from ..errors import UserError
+from . import signals
 from .journal import Journal
 from .overlays import BoxReport
 from .task import Report, Task
@@ -59,17 +58,13 @@ class Tracker(Callback):
     ) -> None:
         self.steps_taken += 1
         self._images += len(batch[0]) * trainer.world_size
-        self._bar.update(trainer.global_step - self._bar.n)
+        if not signals.received():  # Ctrl-C may have closed the pipe, and the save is still to come
+            self._bar.update(trainer.global_step - self._bar.n)
         if not task.is_logging_step():
             return
         scalars = torch.stack([value.detach().float() for value in outputs.values()])
         figures = dict(zip(outputs, trainer.strategy.reduce(scalars).tolist(), strict=True))
         figures["loss"] *= trainer.accumulate_grad_batches  # Lightning has divided it
-        if not math.isfinite(figures["loss"]):
-            raise UserError(
-                f"The loss is {figures['loss']} at step {trainer.global_step}. "
-                "Lower optimizer.lr, or raise schedule.warmup_epochs."
-            )
         figures["images_per_second"] = self._images / (self._seconds + time.perf_counter() - self._since)
         figures["lr"] = self._lr
         self._images, self._seconds, self._since = 0, 0.0, time.perf_counter()
@@ -94,7 +89,8 @@ class Tracker(Callback):
         self._validation_bar = self._new_bar(desc="Validating", total=total, unit="batch", delay=2)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        self._validation_bar.update()
+        if not signals.received():
+            self._validation_bar.update()
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         self._validation_bar.close()
@@ -112,7 +108,8 @@ class Tracker(Callback):
             for name, rows in task.report.tables.items():
                 self.journal.save_table(name, rows)
             training = trainer.state.fn == "fit"
-            if training and (score := task.report.metrics.get(task.monitor)) is not None:
+            score = task.report.metrics.get(task.monitor)
+            if training and score is not None and not signals.received():
                 epoch, step = trainer.current_epoch + 1, trainer.global_step
                 tqdm.write(f"Epoch {epoch}, step {step}: validation {task.monitor} {score:.4f}")
             if not training or trainer.should_stop or time.perf_counter() - self._drawn > _PICTURE_SECONDS:

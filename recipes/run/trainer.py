@@ -44,6 +44,12 @@ def precision_of(node: Mapping[str, Any]) -> str | int:
     return "32-true"
 
 
+def _leave_sigterm_to_us(trainer: Any) -> None:
+    """Lightning's handler starts a collective in mid-step, and its check waits for the GPU at every step."""
+    trainer._signal_connector._sigterm_notifier_fn = lambda *_: None
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
 def build_trainer(node: Mapping[str, Any]) -> Trainer:
     """A Trainer without loggers, callbacks or bar: the run adds its own once it has checked the data."""
     # The spawning strategies would keep the results in their child processes, and compute the same.
@@ -69,6 +75,7 @@ def build_trainer(node: Mapping[str, Any]) -> Trainer:
         enable_checkpointing=False,
         use_distributed_sampler=False,
     )
+    _leave_sigterm_to_us(trainer)
     if TorchElasticEnvironment.detect() and trainer.world_size == 1 < int(os.environ.get("WORLD_SIZE", 1)):
         raise UserError(
             f"torchrun started {os.environ['WORLD_SIZE']} processes, but each would train alone.\n"

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..data.decode import UnreadableImageError, decode_upright
+from ..run.signals import shelter_worker
 from .model.regions import Regions, Tags
 from .photos import Photo
 from .views import View
@@ -87,6 +88,7 @@ class PhotoReader:
             batch_size=None,
             sampler=orders,
             num_workers=min(self.workers, sum(map(bool, orders)) // 2),
+            worker_init_fn=shelter_worker,
             pin_memory=self.pin,
             generator=torch.Generator(),  # leaves the global random state alone
         )

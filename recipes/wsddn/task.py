@@ -60,7 +60,8 @@ class DetectionTask(Task):
         val, found = self._gather(self._found, "val")
         if not all(np.isfinite(each.top_scores).all() for each in found):
             self.report = Report(
-                lines=["Nothing was scored, as some scores are not finite. Lower optimizer.lr."]
+                lines=["Nothing was scored, as some scores are not finite. Lower optimizer.lr."],
+                is_finite=False,
             )
             return
         fitting = trainer.state.fn == "fit"
