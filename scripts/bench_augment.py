@@ -49,8 +49,8 @@ def stock(images: Tensor, elastic: bool, *, compiled: bool) -> Step:
     )
 
 
-def with_kornia(images: Tensor, elastic: bool, *, draws_on_device: bool) -> Step:
-    """Kornia draws on the host unless it is moved. Which is faster depends on the work."""
+def with_kornia(images: Tensor, elastic: bool, *, noise_on_device: bool = False) -> Step:
+    """Kornia draws on the host, even the elastic noise, unless that module is moved to the device."""
     from kornia import augmentation
 
     side, window = images.shape[-1], 6 * RADIUS + 1
@@ -62,8 +62,8 @@ def with_kornia(images: Tensor, elastic: bool, *, draws_on_device: bool) -> Step
         augmentation.RandomHorizontalFlip(p=0.5),
         augmentation.Normalize(mean=0.5, std=0.5),
     )
-    if draws_on_device:
-        pipeline.to(images.device)
+    if noise_on_device:
+        field.to(images.device)
     return lambda: pipeline(images / 255).bfloat16()
 
 
@@ -107,10 +107,11 @@ def main() -> None:
         for count, side in [(4, 32)] if options.toy else [(512, 112), (256, 224)]:
             images = torch.randint(256, (count, 3, side, side), dtype=torch.uint8, device=DEVICE)
             for elastic in (False, True):
+                moved = partial(with_kornia, images, elastic, noise_on_device=True)
                 contenders = {
                     "Plain torch": partial(stock, images, elastic, compiled=False),
-                    "Kornia, host draws": partial(with_kornia, images, elastic, draws_on_device=False),
-                    "Kornia, GPU draws": partial(with_kornia, images, elastic, draws_on_device=True),
+                    "Kornia": partial(with_kornia, images, elastic),
+                    **({"Kornia, noise on the GPU": moved} if elastic else {}),
                     "torchvision v2, one draw": partial(with_torchvision, images, elastic),
                     "torch.compile": partial(stock, images, elastic, compiled=True),
                     "Fulgurite": partial(ours, images, elastic),

@@ -143,9 +143,9 @@ def test_a_toy_run_outlives_a_failing_contender(docs, tmp_path, monkeypatch, cap
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("FULGURITE_BACKEND", raising=False)
     before, data = contents(docs), tmp_path / "data"
-    assert bench.main(["augment", "--toy", "--data", str(data), "--skip", "compile", "GPU draws"]) == 1
+    assert bench.main(["augment", "--toy", "--data", str(data), "--skip", "compile", "noise"]) == 1
 
-    assert "FAILED: augment: Affine, 4×3×32²: Kornia, host draws: ImportError" in capsys.readouterr().err
+    assert "FAILED: augment: Affine, 4×3×32²: Kornia: ImportError" in capsys.readouterr().err
     results = load(data / "augment.json")
     assert results.finished and results.toy and results.device == "CPU" and "torch" in results.versions
     measured = [row.contender for row in results.rows if row.ms and row.first_call_s]
