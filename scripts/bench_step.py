@@ -32,6 +32,7 @@ from fulgurite.recipes.data.recordio.writer import write_records
 from fulgurite.recipes.run import settings
 from fulgurite.recipes.run.compilation import compile_for_training
 from fulgurite.recipes.run.console import console
+from fulgurite.recipes.run.divergence import DivergenceGuard
 from fulgurite.recipes.run.overrides import quote
 from fulgurite.recipes.run.runner import assemble_parts
 from fulgurite.recipes.run.tracker import Tracker
@@ -130,7 +131,8 @@ def ours(
             parts.data.train_set = parts.data.load(find_images(options.records / "photos"))
         else:
             parts.data.train_dataloader = lambda: Repeated(host_batch(batch_size, options.classes), steps)
-        trainer.callbacks += [*parts.callbacks, Tracker(parts.unreadable, progress=False), watch]
+        watchers = [DivergenceGuard(), Tracker(parts.unreadable, progress=False), watch]
+        trainer.callbacks += [*parts.callbacks, *watchers]
         trainer.fit(parts.task, datamodule=parts.data)
 
 
