@@ -58,7 +58,7 @@ _HOMES = (
 )  # the quickest to import first
 
 
-def __getattr__(name: str) -> object:
+def _load(name: str) -> object:
     if name == "functional":
         return import_module(".functional", __name__)
     for home in _HOMES if name in __all__ else ():
@@ -66,6 +66,10 @@ def __getattr__(name: str) -> object:
             globals()[name] = value
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:
