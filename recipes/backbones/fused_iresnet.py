@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fulgurite.ops.backend import use_triton
 from fulgurite.ops.batch_norm import is_fusable, join_and_normalize, normalize_and_activate
+from fulgurite.ops.stem import stem
 
 if TYPE_CHECKING:
     from .iresnet import IResNet
@@ -29,16 +30,22 @@ def can_fuse(net: "IResNet", images: Tensor) -> bool:
 
 def fused_trunk(net: "IResNet", images: Tensor) -> Tensor:
     """Give the last map, after ``net.bn2``."""
-    branch, norm = net.conv1(images), net.bn1
-    ending: dict[str, Any] = {"prelu": net.prelu}
-    for block in net.blocks():
-        shortcut = _shortcut(block)
-        normal, skip = join_and_normalize(branch, norm, block.bn1, strided=bool(shortcut), **ending)
+    blocks = net.blocks()
+    normal, skip = stem(images, net.conv1, net.bn1, net.prelu, blocks[0].bn1)
+    for block, following in zip(blocks, [*blocks[1:], None], strict=True):
         hidden = normalize_and_activate(block.conv1(normal), block.bn2, block.prelu)
-        branch, norm, ending = block.conv2(hidden), block.bn3, {"skip": skip}
-        if shortcut:  # its stride has been taken already
-            ending = {"skip": F.conv2d(skip, shortcut[0].weight), "skip_norm": shortcut[1]}
-    return join_and_normalize(branch, norm, net.bn2, **ending)[0]
+        skip_norm = None
+        if shortcut := _shortcut(block):  # its stride has been taken already
+            skip, skip_norm = F.conv2d(skip, shortcut[0].weight), shortcut[1]
+        normal, skip = join_and_normalize(
+            block.conv2(hidden),
+            block.bn3,
+            net.bn2 if following is None else following.bn1,
+            skip=skip,
+            skip_norm=skip_norm,
+            strided=following is not None and bool(_shortcut(following)),
+        )
+    return normal
 
 
 def _shortcut(block: nn.Module) -> list[Any]:

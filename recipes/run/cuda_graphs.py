@@ -49,7 +49,7 @@ class _Capture:
         learning = {name: p for name, p in backbone.named_parameters() if p.requires_grad}
         self.parameters, self.images, self.batches = list(learning.values()), images.clone(), 0
         # Stand-ins on the same memory keep the capture's stream away from the real ones' gradient hooks.
-        stand_ins = {name: nn.Parameter(p.detach()) for name, p in learning.items()}
+        stand_ins: dict[str, Tensor] = {name: nn.Parameter(p.detach()) for name, p in learning.items()}
         mixed = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
 
         def forward() -> Tensor:

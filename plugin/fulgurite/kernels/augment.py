@@ -10,14 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import launch
+from .sampling import BYTE_REST, bilinear, box_span, canvas_to_image, clamped, first_tap, on_image
 from .tiling import ceil_div
 
 TILE_ROWS, TILE_COLUMNS, MOST_TILES, WARPS = 16, 16, 8, 4
 _COLOR_START = tl.constexpr(6)  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
-
-# Converting bytes to floats would occupy the slow special-function units. A byte's bits, read as a float,
-# are already its value times 2^-149, so the blend's weights and the contrast make up that factor instead.
-_BYTE_BOOST, _BYTE_REST = tl.constexpr(2.0**120), tl.constexpr(2.0**29 / 255)
 
 
 @triton.jit
@@ -38,7 +35,7 @@ def _coefficients(table, ranges, levels, channel, BYTES: tl.constexpr):
     if levels is not None:
         gain, bias = tl.load(levels + 2 * channel), tl.load(levels + 2 * channel + 1)
     at = _COLOR_START + 4 * channel
-    contrast = gain * (1 + _draw(table, ranges, at + 1, False)) * (_BYTE_REST if BYTES else 1.0)
+    contrast = gain * (1 + _draw(table, ranges, at + 1, False)) * (BYTE_REST if BYTES else 1.0)
     offset = gain * _draw(table, ranges, at, False) + bias
     return (
         contrast,
@@ -58,67 +55,9 @@ def _coefficient_rows(table, ranges, levels, first, GROUP: tl.constexpr, BYTES: 
 
 
 @triton.jit
-def _span(boxes, sample, AXIS: tl.constexpr):
-    box = boxes + 4 * sample + AXIS
-    return tl.load(box).to(tl.float32), tl.load(box + 2).to(tl.float32)
-
-
-@triton.jit
-def _canvas_to_image(window, sample, canvas, image, AXIS: tl.constexpr):
-    """Along one axis: the step and the start that take a canvas position into the whole image."""
-    if window is None:
-        return 1.0, -((canvas - image) >> 1).to(tl.float32)
-    else:
-        start, end = _span(window, sample, AXIS)
-        return tl.div_rn(end - start, canvas.to(tl.float32)), start
-
-
-@triton.jit
-def _clamped(position, side):
-    return tl.minimum(tl.where(position > 0, position, 0.0), side - 1.0)  # NaN becomes 0
-
-
-@triton.jit
-def _on_image(position, step, start, side, PADDING: tl.constexpr):
-    """Along one axis: where in the whole image a canvas position lies, and whether it is to be read."""
-    position = start + (position + 0.5) * step - 0.5
-    inside = (position >= -0.5) & (position < side - 0.5)
-    if PADDING == "reflect":
-        period = tl.maximum(2.0 * (side - 1), 1.0)
-        position = tl.abs(position - period * tl.floor(position / period + 0.5))
-    return _clamped(position, side), inside | (PADDING != "zeros")
-
-
-@triton.jit
-def _first_tap(position, canvas, image):
-    """Along one axis: the first of two neighbours, so that the second is on the canvas, and its share."""
-    first = tl.minimum(position.to(tl.int32), tl.maximum(canvas - 2, 0))
-    return first - ((canvas - image) >> 1), position - first.to(tl.float32)
-
-
-@triton.jit
-def _read(pointer, row, column, height, width, PADDED: tl.constexpr):
-    if PADDED:
-        value = tl.load(pointer, (row >= 0) & (row < height) & (column >= 0) & (column < width), 0)
-    else:
-        value = tl.load(pointer)
-    return (
-        value.to(tl.uint32).to(tl.float32, bitcast=True) if value.dtype == tl.uint8 else value.to(tl.float32)
-    )
-
-
-@triton.jit
-def _bilinear(
-    corner, top, left, down, across, row_stride, column_stride, height, width, PADDED: tl.constexpr
-):
-    """Blend the pixel at ``corner`` with its neighbours ``down`` and ``across``, by those shares."""
-    whole = _BYTE_BOOST if corner.dtype.element_ty == tl.uint8 else 1.0
-    lower, upper = whole * down, whole - whole * down
-    blend = upper * (1 - across) * _read(corner, top, left, height, width, PADDED)
-    blend += upper * across * _read(corner + column_stride, top, left + 1, height, width, PADDED)
-    corner += row_stride
-    blend += lower * (1 - across) * _read(corner, top + 1, left, height, width, PADDED)
-    return blend + lower * across * _read(corner + column_stride, top + 1, left + 1, height, width, PADDED)
+def _displacements(field, plane, pitch, row, column, flip, height, width):
+    at, live = row * pitch + tl.where(flip, width - 1 - column, column), (row < height) & (column < width)
+    return tl.load(field + at, live, 0), tl.load(field + plane + at, live, 0)
 
 
 @triton.jit(do_not_specialize=["channels", "image_height", "image_width", "height", "width", "tiles"])
@@ -170,11 +109,11 @@ def _augment(
     whole_image: tl.constexpr = window is not None or PADDING != "zeros"
     source_width, source_height = (image_width, image_height) if whole_image else (width, height)
     if whole_image:
-        step_x, start_x = _canvas_to_image(window, sample, width, image_width, 0)
-        step_y, start_y = _canvas_to_image(window, sample, height, image_height, 1)
+        step_x, start_x = canvas_to_image(window, sample, width, image_width, 0)
+        step_y, start_y = canvas_to_image(window, sample, height, image_height, 1)
     if erase is not None:
-        erase_left, erase_right = _span(erase, sample, 0)
-        erase_top, erase_bottom = _span(erase, sample, 1)
+        erase_left, erase_right = box_span(erase, sample, 0)
+        erase_top, erase_bottom = box_span(erase, sample, 1)
         row_is_erased = (row + 0.5 >= erase_top) & (row + 0.5 < erase_bottom)
     if displacement is not None:
         displacement += sample * 2 * plane
@@ -183,6 +122,9 @@ def _augment(
         source = images + sample * image_stride + tl.cast(group, tl.int64) * channel_stride
         target = output + sample * channels * plane + (group if CHANNELS_LAST else group * plane)
         terms = _coefficient_rows(table, ranges, levels, group, GROUP, images.dtype.element_ty == tl.uint8)
+        if displacement is not None:
+            first = first_column + cell % COLUMNS
+            dx, dy = _displacements(displacement, plane, pitch, row, first, flip, height, width)
 
         for tile in range(tiles):
             out_column = first_column + tile * COLUMNS + cell % COLUMNS
@@ -190,37 +132,30 @@ def _augment(
             column = tl.where(flip, width - 1 - out_column, out_column)
             p = (column - half_width - shift_x) * shrink_x
             u, v = p * cos + q * sin + half_width, q * cos - p * sin + half_height
-            if displacement is not None:
-                u += tl.load(displacement + (row * pitch + column), live, 0).to(tl.float32)
-                v += tl.load(displacement + plane + (row * pitch + column), live, 0).to(tl.float32)
+            if displacement is not None:  # read a tile ahead, as the gather would have to wait for it
+                u, v, coming = u + dx.to(tl.float32), v + dy.to(tl.float32), out_column + COLUMNS
+                dx, dy = _displacements(displacement, plane, pitch, row, coming, flip, height, width)
             if whole_image:
-                x, inside_x = _on_image(u, step_x, start_x, image_width, PADDING)
-                y, inside_y = _on_image(v, step_y, start_y, image_height, PADDING)
+                x, inside_x = on_image(u, step_x, start_x, image_width, PADDING)
+                y, inside_y = on_image(v, step_y, start_y, image_height, PADDING)
                 inside = inside_x & inside_y
             else:
                 inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
-                u, v = _clamped(u, width), _clamped(v, height)
+                u, v = clamped(u, width), clamped(v, height)
                 x, y = u, v
-            left, across_share = _first_tap(x, source_width, image_width)
-            top, down_share = _first_tap(y, source_height, image_height)
+            left, across_share = first_tap(x, source_width, image_width)
+            top, down_share = first_tap(y, source_height, image_height)
             corner = source + (top * row_stride + left * column_stride)
             pixel = target + (row * pitch + out_column) * (channels if CHANNELS_LAST else 1)
 
+            taps, blends = (top, left, down_share, across_share), ()
+            for _ in tl.static_range(GROUP):  # all reads first, since none may overtake a write
+                blend = bilinear(corner, taps, row_stride, column_stride, image_height, image_width, PADDED)
+                blends += (blend,)  # type: ignore[assignment]
+                corner += channel_stride
             for member in tl.static_range(GROUP):
-                blend = _bilinear(
-                    corner,
-                    top,
-                    left,
-                    down_share,
-                    across_share,
-                    row_stride,
-                    column_stride,
-                    image_height,
-                    image_width,
-                    PADDED,
-                )
                 contrast, offset, row_ramp, column_ramp, zero = terms[member]
-                value = blend * contrast + (
+                value = blends[member] * contrast + (
                     offset + row_ramp * (v - half_height) + column_ramp * (u - half_width)
                 )
                 value = tl.where(inside, value, zero)
@@ -230,7 +165,6 @@ def _augment(
                     )
                     value = tl.where(erased, 0.0, value)
                 tl.store(pixel, value, live)
-                corner += channel_stride
                 pixel += 1 if CHANNELS_LAST else plane
 
 

@@ -28,7 +28,7 @@ from .batch_norm_tiles import (
 )
 from .launch import launch
 
-MEASURE, APPLY, JOIN = Pace(64, 1, 4, 4), Pace(64, 1, 4, 4), Pace(32, 1, 4, 4)
+MEASURE, APPLY, JOIN = Pace(64, 3, 4, 3), Pace(128, 1, 8, 8), Pace(32, 3, 4, 3)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ from .batch_norm_tiles import (
 )
 from .launch import launch
 
-SUM, SEND, BOTH = Pace(32, 1, 4, 4), Pace(32, 1, 4, 4), Pace(16, 1, 4, 4)
+SUM, SEND, BOTH = Pace(64, 3, 4, 2), Pace(64, 1, 4, 4), Pace(16, 4, 4, 2)
 
 
 class Layer(NamedTuple):
@@ -169,12 +169,20 @@ def _run(
     if inner is None:
         launch(_flow, programs, (gradient, *outer, *[None] * 4), scalars, num_warps=pace.warps)
         return None
-    activated, norm = inner.slopes is not None, inner.norm
-    partial = norm.new_empty((2 + activated) * lanes, channels)
+    activated = inner.slopes is not None
+    partial = inner.norm.new_empty(2 + activated, lanes, channels)
     launch(_flow, programs, (gradient, *outer, *inner, partial), scalars, num_warps=pace.warps)
-    sums = Sums(norm.new_empty(2, channels), norm.new_empty(2 + activated, channels))
-    programs = channels // SUMMED_CHANNELS.value
-    launch(_settle, programs, (partial, norm, *sums), (rows, lanes, channels, activated))
+    return settle(partial, inner.norm, rows)
+
+
+def settle(partial: Tensor, norm: Tensor, rows: int) -> Sums:
+    """Add up the lanes' sums over ``rows`` values a channel, ``[2 or 3, lanes, C]``."""
+    count, lanes, channels = partial.shape
+    sums, programs = (
+        Sums(norm.new_empty(2, channels), norm.new_empty(count, channels)),
+        channels // SUMMED_CHANNELS.value,
+    )
+    launch(_settle, programs, (partial, norm, *sums), (rows, lanes, channels, count == 3))
     return sums
 
 

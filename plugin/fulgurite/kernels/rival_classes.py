@@ -16,13 +16,7 @@ from .tiling import DEPTH_TILE, TILE, ceil_div, multiprocessors
 
 CLASSES_A_BLOCK = 512
 WARPS, STAGES, PROGRAMS_A_MULTIPROCESSOR = 4, 3, 2
-_PIECE = tl.constexpr(16384)  # numbers that a program copies at once
 _LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _copy(source, copy, places, live):
-    tl.store(copy + places, tl.load(source + places, live).to(tl.float32), live)
 
 
 @triton.jit(do_not_specialize=["samples", "first_class", "classes"])
@@ -32,7 +26,6 @@ def _rivals(
     labels,
     peaks,
     terms,
-    copy,
     results,
     scale,
     samples,
@@ -41,7 +34,6 @@ def _rivals(
     padded_classes,
     depth,
     GROUP: tl.constexpr,
-    ONE_PIECE: tl.constexpr,
     PRECISION: tl.constexpr,
     SAMPLES: tl.constexpr,
     CLASSES: tl.constexpr,
@@ -61,7 +53,7 @@ def _rivals(
 
     tl.assume(depth > 0)
     # Flattened, the next tile's loads are under way while this one's terms are written.
-    for tile in tl.range(lane, padded_classes // CLASSES, lanes, flatten=copy is None or ONE_PIECE):
+    for tile in tl.range(lane, padded_classes // CLASSES, lanes, flatten=True):
         columns = tile * CLASSES + tl.arange(0, CLASSES)
         cosine = tl.zeros((SAMPLES, CLASSES), tl.float32)
         for at in range(0, depth, DEPTH):
@@ -78,13 +70,6 @@ def _rivals(
             result += tl.sum(term, 1)
             places = rows[:, None] * padded_classes + columns[None, :]
             tl.store(terms + first_row * padded_classes + places, term, live[:, None])
-        if copy is not None:  # the programs that share these centres each take a share
-            first, count = tile * CLASSES * depth, CLASSES * depth
-            if ONE_PIECE:
-                _copy(centers, copy, first + part * _PIECE + tl.arange(0, _PIECE), part < count // _PIECE)
-            else:
-                for start in range(part * CLASSES * DEPTH, count, parts * CLASSES * DEPTH):
-                    _copy(centers, copy, first + start + tl.arange(0, CLASSES * DEPTH), start < count)
     tl.store(results + lane.to(tl.int64) * samples + first_row + rows, result, live)
 
 
@@ -117,7 +102,6 @@ def rivals(
     *,
     peaks: Tensor | None = None,
     terms: Tensor | None = None,
-    copy: Tensor | None = None,
 ) -> Tensor:
     """Sum exp(scale · (cosine − peak)) over each sample's rivals, or find their largest cosine.
 
@@ -131,7 +115,6 @@ def rivals(
         peaks: Subtracted from each sample's cosines, ``[B]``; none by default.
         terms: Receives the terms, ``[B, padded classes]``, with zeros where there is no rival. Without
             it, the largest cosines are found instead.
-        copy: Receives ``centers`` in its own dtype. They are in the cache here, so it costs one write.
 
     Returns:
         Partial results, float32 ``[parts, B]``, to sum or to take the maximum of.
@@ -143,25 +126,11 @@ def rivals(
     lanes = max(multiprocessors(centers.get_device()) * PROGRAMS_A_MULTIPROCESSOR // parts, 1)
     results = centers.new_empty(lanes, samples, dtype=torch.float32)
     precision = "ieee" if single and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
-    pieces, rest = divmod(TILE * depth, _PIECE.value)
-    one_piece = copy is not None and pieces <= parts and not rest
     launch(
         _rivals,
         lanes * parts,
-        (embeddings, centers, labels, peaks, terms, copy, results),
-        (
-            samples,
-            classes.start // group,
-            count,
-            padded_classes,
-            depth,
-            group,
-            one_piece,
-            precision,
-            rows,
-            TILE,
-            step,
-        ),
+        (embeddings, centers, labels, peaks, terms, results),
+        (samples, classes.start // group, count, padded_classes, depth, group, precision, rows, TILE, step),
         (scale,),
         num_warps=WARPS,
         num_stages=STAGES,

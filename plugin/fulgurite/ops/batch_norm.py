@@ -63,13 +63,15 @@ def _channels_last(source: Tensor) -> Tensor:
     return source.contiguous(memory_format=torch.channels_last)
 
 
-def _table(norm: Any, source: Tensor, sums: Tensor | None = None) -> Tensor:
-    """Take this batch's statistics, from its partial ``sums`` if they are at hand."""
-    forward = kernels.batch_norm
+def settle(norm: Any, sums: Tensor, rows: int) -> Tensor:
+    """Turn the partial moments of ``rows`` values a channel into a table, and the running statistics."""
     state = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
-    sums = forward.moments(source) if sums is None else sums
-    rows = source.numel() // source.shape[1]
-    return forward.settle(sums, rows, state, float(norm.momentum), float(norm.eps))
+    return kernels.batch_norm.settle(sums, rows, state, float(norm.momentum), float(norm.eps))
+
+
+def _table(norm: Any, source: Tensor, sums: Tensor | None = None) -> Tensor:
+    sums = kernels.batch_norm.moments(source) if sums is None else sums
+    return settle(norm, sums, source.numel() // source.shape[1])
 
 
 def _backward(gradient: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:

@@ -206,11 +206,9 @@ class FusedWalk(Walk):
 
     def _sums(self, chunk: slice, with_pulls: bool) -> tuple[Tensor, Tensor | None]:
         units, terms = self._units(chunk), self._block(chunk)
-        coarse = (
-            torch.empty_like(units, dtype=terms.dtype) if with_pulls and units.dtype != terms.dtype else None
-        )
-        total = self._rivals(chunk, units, peaks=self.peaks, terms=terms, copy=coarse)
-        return total, _product(terms, units if coarse is None else coarse) if with_pulls else None
+        total = self._rivals(chunk, units, peaks=self.peaks, terms=terms)
+        product = _product if units.dtype == terms.dtype else kernels.rival_pulls.pulls
+        return total, product(terms, units) if with_pulls else None
 
 
 def padded_units(rows: Tensor, dtype: torch.dtype) -> Tensor:

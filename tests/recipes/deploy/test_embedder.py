@@ -126,9 +126,7 @@ def test_mistakes_are_named(embed, images, landmarks, words):
 
 
 def test_the_docs_examples_run(trained, cwd, monkeypatch):
-    monkeypatch.setattr(
-        "torch.cuda.is_available", lambda: False
-    )  # the run is on the CPU, and a GPU uses TF32
+    monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)  # on a GPU, results would vary by batch
     (cwd / "outputs").mkdir()
     (cwd / "outputs/RUN").symlink_to(trained)
     for name in "ab":
