@@ -1,19 +1,167 @@
+"""Every page of the manual: its Python runs, its commands compose, and its links lead somewhere."""
+
+import json
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+from hydra import compose, initialize_config_dir
+from lightning import Trainer
 
-ROOT = Path(__file__).parents[1]
+from fulgurite import functional
+from fulgurite.recipes.cli import main
+from fulgurite.recipes.run import settings
+
+from . import manual
+from .manual import PAGES, ROOT
+from .test_package import PACKAGES
+
+# The pages whose Python needs more than an empty folder, and the test that runs it.
+RUN_APART = {
+    "CONTRIBUTING.md": "tests/test_docs.py::test_the_contributors_op_and_recipe_work",
+    "docs/config.md": "tests/test_docs.py::test_the_hydra_app_gets_its_parts",
+    "docs/export.md": "tests/recipes/deploy/test_export.py::test_the_docs_example_gives_the_embedders_cosine",
+    "docs/predict.md": "tests/recipes/deploy/test_embedder.py::test_the_docs_examples_run",
+}
+SELF_CONTAINED = [page for page in PAGES if manual.blocks(page, "python") and page not in RUN_APART]
+COMMANDS = {" ".join(arguments): arguments for page in PAGES for arguments in manual.commands(page)}
+
+CONTRIBUTORS_CHECK = """
+import os, torch, fulgurite.kernels.squared_relu
+from fulgurite.ops.squared_relu import squared_relu
+from fulgurite.recipes.cli import main
+
+x = torch.randn(3, 700, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+for os.environ["FULGURITE_BACKEND"] in ("triton", "torch"):
+    torch.testing.assert_close(y := squared_relu(x), x.relu() ** 2)
+    torch.testing.assert_close(torch.autograd.grad(3 * y.sum(), x)[0], 6 * x.relu())
+main("train recipe=parity backbone.width=8 trainer=cpu logger=csv output_dir=run".split())
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def execute(page, **given):
+    """Run each Python block by itself, as a reader would paste it, and give the names that each made."""
+    scopes = []
+    for number, code in enumerate(manual.blocks(page, "python"), 1):
+        scopes.append({"__name__": __name__, **given})
+        exec(compile(code, f"{page}, block {number}", "exec"), scopes[-1])
+    return scopes
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_block_escapes_the_tests_under_another_name(page):
+    assert manual.languages(page) <= {"python", "sh", "bash", "yaml", "toml", "json", "csv", "text"}
+    assert len(manual.blocks(page, "python")) == manual.read(page).count("```python")
+
+
+@pytest.mark.parametrize("page", SELF_CONTAINED)
+def test_the_examples_run(page):
+    assert execute(page)
+
+
+@pytest.mark.parametrize(("page", "test"), RUN_APART.items())
+def test_a_page_that_is_run_apart_has_its_test(page, test):
+    file, name = test.split("::")
+    body = manual.read(file).partition(f"\ndef {name}(")[2].partition("\n\n\n")[0]
+    assert f'{Path(page).name}"' in body
+    assert manual.blocks(page, "python")
+
+
+def test_the_hydra_app_gets_its_parts(tmp_path):
+    (app,) = manual.blocks("docs/config.md", "yaml")
+    (tmp_path / "app.yaml").write_text(app)
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        (made,) = execute("docs/config.md", config=compose("app"))
+    assert made["head"].m2 == 0.5
+    assert made["scheduler"].optimizer.param_groups[0]["params"][0] is made["head"].centers
+
+
+def test_the_verifier_measures_pairs():
+    verifier = execute("docs/metrics.md")[0]["Verifier"](torch.nn.Identity())
+    pairs = [(torch.ones(4), torch.ones(4) * (1 if n % 2 else -1), n % 2, n) for n in range(40)]
+    trainer = Trainer(accelerator="cpu", logger=False)
+    (figures,) = trainer.validate(verifier, torch.utils.data.DataLoader(pairs, batch_size=8))
+    assert figures["accuracy"] == 1
+
+
+def test_the_contributors_op_and_recipe_work(tmp_path):
+    """Each block goes to the path in its opening comments, in a copy of the package."""
+    for folder, package in PACKAGES.items():
+        shutil.copytree(ROOT / folder, tmp_path / package)
+    for code in manual.blocks("CONTRIBUTING.md", "python", "yaml"):
+        folder, name = re.search(rf"^# ({'|'.join(PACKAGES)})/(\S+)$", code, re.MULTILINE).groups()
+        file = tmp_path / PACKAGES[folder] / name
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(code, encoding="utf-8")
+    done = subprocess.run(
+        [sys.executable, "-c", CONTRIBUTORS_CHECK], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0 and "error:" not in done.stderr, done.stderr
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["val/accuracy"] > 0.7
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    """One of each recipe, with its default settings and no weights."""
+    files = []
+    for recipe in sorted(settings.groups()["recipe"], key=lambda name: name != "face"):  # the likeliest first
+        saved = settings.plan("train", [f"recipe={recipe}", "data.root=photos"]).saved()
+        about = {"format": 1, "recipe": recipe, "class_names": [], "settings": saved}
+        files.append(tmp_path_factory.mktemp(recipe) / "last.ckpt")
+        position = {"global_step": 1, "batches_per_epoch": 1, "loops": {}, "optimizer_states": []}
+        torch.save({"state_dict": {}, "fulgurite": about, **position}, files[-1])
+    return files
+
+
+def composes(arguments, checkpoints):
+    """Whether the real command takes these settings, with some recipe's checkpoint where it names one."""
+    source = re.compile(r"^(checkpoint|resume|weights)=.*")
+    for file in checkpoints if any(map(source.match, arguments)) else [None]:
+        typed = [f"{found[1]}={file}" if (found := source.match(word)) else word for word in arguments]
+        if main([*typed, "--cfg", "job"]) == 0:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_the_command_composes(line, checkpoints):
+    assert composes(COMMANDS[line], checkpoints)
 
 
 @pytest.mark.parametrize(
-    "page", ["README", "docs/augment", "docs/margins", "docs/losses", "docs/cscm", "docs/scale"]
+    "line", ["train preset=ms1m", "train recipe=face data.rot=faces", "predict checkpoint=RUN input=a topk=2"]
 )
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(
-        r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(encoding="utf-8"), re.DOTALL
-    )
-    assert examples
-    for example in examples:
-        exec(example, {"__name__": __name__})
+def test_a_wrong_command_would_be_noticed(line, checkpoints):
+    assert not composes(line.split(), checkpoints)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_resolve(page):
+    broken = []
+    for link in manual.links(page):
+        path, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / path if path else ROOT / page
+        if not target.exists() or (anchor and anchor not in manual.anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_links_every_page():
+    linked = {link.partition("#")[0] for link in manual.links("README.md")}
+    assert {page for page in PAGES if Path(page).parent.name == "docs"} - linked == set()
+
+
+@pytest.mark.parametrize("op", [name for name in functional.__all__ if name.islower()])
+def test_every_op_has_a_page_with_its_formula(op):
+    (page,) = [page for page in PAGES if manual.read(page).startswith(f"# `{op}`")]
+    assert "formula" in manual.anchors(page)
+    assert Path(page).name in manual.links("docs/ops.md")
