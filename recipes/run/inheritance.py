@@ -69,9 +69,9 @@ def inherit(
             f"{checkpoint.path} lacks the optimizer's state or the run's position, so it cannot be resumed.\n"
             "Give a checkpoint as `fulgurite train` wrote it."
         )
-    asked = [override.partition("=")[2] for override in overrides if key_of(override) == "recipe"]
-    if asked and asked[-1] != checkpoint.recipe:
-        raise _of_another_recipe(checkpoint, asked[-1])
+    naming = [override for override in overrides if key_of(override) in ("recipe", "preset")]
+    if naming and (asked := _recipe_named_by(naming)) not in (None, checkpoint.recipe):
+        raise _of_another_recipe(checkpoint, asked)
     if "weights" in typed:
         raise UserError(f"weights= starts a new run. This command takes those of {checkpoint.path}.")
     if command != "train":
@@ -113,7 +113,15 @@ def inherit(
     return config, choices_of(composed)
 
 
-def _of_another_recipe(checkpoint: "Checkpoint", asked: str) -> UserError:
+def _recipe_named_by(overrides: Sequence[str]) -> str | None:
+    """None for a preset that composes only on top of a recipe, or with a user's search path."""
+    try:
+        return compose(overrides).get("recipe")
+    except UserError:
+        return None
+
+
+def _of_another_recipe(checkpoint: "Checkpoint", asked: str | None) -> UserError:
     return UserError(
         f"{checkpoint.path} was trained with recipe={checkpoint.recipe}, not {asked}.\n"
         f"Leave recipe= out, and any preset of {asked}, or give a checkpoint of that recipe."

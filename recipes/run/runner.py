@@ -107,13 +107,7 @@ def _signal_status(error: BaseException) -> int:
 
 def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: Saver) -> NoReturn:
     """Add what is saved, and the command that continues from it. A bug keeps its traceback."""
-    way_on = ""
-    if plan.command == "train" and (command := resume_command(saver.folder)):
-        step = saver.saved_step
-        if step is None and plan.checkpoint:
-            step = plan.checkpoint.step
-        saved = "There is no checkpoint yet" if step is None else f"{LAST} holds step {step}"
-        way_on = f"{saved}. Continue with: {command}"
+    way_on = _way_on(plan, saver) if plan.command == "train" else ""
     if status := _signal_status(error):
         raise Stopped(status, f"Stopped by {signal.Signals(status - 128).name}. {way_on}".strip()) from None
     words = (
@@ -122,6 +116,16 @@ def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: Saver) -> No
     if not words or not way_on:
         raise error
     raise UserError(f"{words}\n{way_on}") from error
+
+
+def _way_on(plan: Plan, saver: Saver) -> str:
+    step, command = saver.saved_step, resume_command(saver.folder)
+    if step is None and plan.checkpoint:
+        if plan.checkpoint.path.name != LAST:  # the folder's is then of another step
+            return ""
+        step = plan.checkpoint.step
+    saved = "There is no checkpoint yet" if step is None else f"{LAST} holds step {step}"
+    return f"{saved}. Continue with: {command}" if command else ""
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from .composition import flatten
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DEVICE = re.compile(r"(CUDA|HIP|MPS|XPU).{0,20}out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
 _HOST = re.compile(r"can't allocate memory|not enough memory|Cannot allocate memory|bad_alloc")
-_SHARED = re.compile(r"signal: Bus error|shared memory|/torch_\w+>.*No space left")
+_SHARED = re.compile(r"signal: Bus error|/torch_\w+>.*No space left")
 _WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly$)")
 
 _ON_THE_DEVICE = ("data.batch_size", "data.image_size", "data.scales", "test.scales", "data.max_proposals")

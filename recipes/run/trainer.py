@@ -1,6 +1,7 @@
 """Build Lightning's Trainer from the ``trainer`` settings."""
 
 import os
+import signal
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,8 @@ def precision_of(node: Mapping[str, Any]) -> str | int:
 
 def _leave_sigterm_to_us(trainer: Any) -> None:
     """Lightning's handler starts a collective in mid-step, and its check waits for the GPU at every step."""
-    trainer._signal_connector._sigterm_notifier_fn = lambda *_: None
+    if callable(signal.getsignal(signal.SIGTERM)):  # which Lightning calls after its own
+        trainer._signal_connector._sigterm_notifier_fn = lambda *_: None
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 

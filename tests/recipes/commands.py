@@ -73,10 +73,15 @@ def checkpoint(folder, name="last"):
 
 
 def wandb_records(folder):
-    """The records of the folder's one offline run: 32 KiB blocks of fragments, after a 7-byte header."""
+    """The records of the folder's one offline run."""
+    (file,) = folder.glob("wandb/offline-run-*/run-*.wandb")
+    return records_in(file)
+
+
+def records_in(file):
+    """A ``.wandb`` file is 32 KiB blocks of fragments, after a 7-byte header."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    (file,) = folder.glob("wandb/offline-run-*/run-*.wandb")
     data, place, pending, records = file.read_bytes(), 7, b"", []
     while place + 7 <= len(data):
         if (room := -place % 32768) and room < 7:
@@ -85,7 +90,7 @@ def wandb_records(folder):
         _, length, kind = struct.unpack_from("<IHB", data, place)
         pending += data[place + 7 : place + 7 + length]
         place += 7 + length
-        if kind in (1, 4):
+        if kind in (1, 4) and place <= len(data):
             records.append(Record.FromString(pending))
             pending = b""
     return records

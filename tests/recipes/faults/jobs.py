@@ -1,0 +1,94 @@
+"""Start the command line as a job of its own, and compare what it leaves with an unbroken run."""
+
+import csv
+import multiprocessing
+import os
+import shlex
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from fulgurite.recipes.cli import main
+
+from ..commands import checkpoint, metrics
+from . import saboteur
+
+RECIPES = ("face", "classify", "wsddn")
+
+_FORKS = multiprocessing.get_context("forkserver")  # imports torch once, which is most of a tiny run
+_FORKS.set_forkserver_preload(
+    [
+        *(f"fulgurite.recipes.{recipe}.recipe" for recipe in RECIPES),
+        *("fulgurite.recipes.run.runner", "torch._dynamo"),
+        *filter(find_spec, ["wandb"]),
+    ]
+)
+
+
+class Ended(NamedTuple):
+    status: int
+    output: str
+
+
+@contextmanager
+def ending_group(process):
+    """Whatever becomes of the test, nothing of its job stays."""
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def job(line, **fault):
+    """Returns once all of the job's processes have closed their output, so none is left behind."""
+    reader, writer = _FORKS.Pipe(duplex=False)
+    process = _FORKS.Process(target=saboteur.run_forked, args=(line, fault, writer))
+    process.start()
+    writer.close()
+    with ending_group(process), reader, open(reader.fileno(), encoding="utf-8", closefd=False) as stream:
+        output = stream.read()
+        process.join()
+    assert "Traceback" not in output, output
+    return Ended(process.exitcode, output)
+
+
+@contextmanager
+def started(command):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as process:  # noqa: SIM117
+        with ending_group(process):
+            yield process
+
+
+def printed_command(output):
+    """The arguments of the command that a stopped run offers, as a shell would split them."""
+    return shlex.split(output.rpartition("Continue with: fulgurite ")[2].splitlines()[0])
+
+
+def resume(folder, *overrides):
+    assert main(["train", f"resume={folder}", *overrides]) == 0
+
+
+def rows(folder, name="metrics.csv"):
+    with (folder / name).open() as file:
+        return [
+            {column: cell for column, cell in row.items() if cell and "per_second" not in column}
+            for row in csv.DictReader(file)
+        ]
+
+
+def assert_same_run(resumed, unbroken):
+    for name in ("last", "best"):
+        ours, theirs = checkpoint(resumed, name), checkpoint(unbroken, name)
+        assert ours["global_step"] == theirs["global_step"]
+        torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], rtol=0, atol=0)
+    speed = {"train/images_per_second": 0}
+    assert metrics(resumed) | speed == metrics(unbroken) | speed
+    assert rows(resumed) == rows(unbroken)
+    assert not [*resumed.rglob(".*.partial"), *resumed.glob("start.json")]

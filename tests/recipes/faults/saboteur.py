@@ -1,0 +1,136 @@
+"""Runs the real command line, with a fault at an exact place in it.
+
+As a script it takes the fault from ``$FAULT``, so that the ranks which Lightning starts have it too.
+A fault is ``{"at": PLACE, "n": NUMBER, "do": ACTION}``, with ``"rank"`` to strike only one of them.
+"""
+
+import itertools
+import json
+import multiprocessing
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from lightning.pytorch.strategies.launchers import subprocess_script
+from PIL import Image
+
+from fulgurite.recipes import UserError, cli
+from fulgurite.recipes.classify import charts as classify_charts
+from fulgurite.recipes.face import charts as face_charts
+from fulgurite.recipes.run import saver, signals, task
+from fulgurite.recipes.wsddn import insight
+from fulgurite.recipes.wsddn.results import drawing
+
+RUN_CODE = str(Path(saver.__file__).parent)
+
+
+def send(name, target):
+    """From outside the job, as a terminal or a scheduler does."""
+    subprocess.run(["sh", "-c", f"kill -s {name} -- {target}"], check=True, start_new_session=True)
+
+
+def act(action):
+    match action.split():
+        case ["kill"]:
+            os.killpg(0, signal.SIGKILL)
+        case ["die"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+        case ["signal", name, whom]:
+            send(name, {"group": -os.getpgrp(), "self": os.getpid(), "leader": os.getpgrp()}[whom])
+            while not signals.received():
+                time.sleep(0.01)
+        case ["insist"]:
+            while True:
+                send("INT", os.getpid())
+                time.sleep(0.1)
+        case ["kill", "worker"]:
+            os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+            while True:  # until the loader notices
+                time.sleep(0.01)
+        case ["limit", size]:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
+        case ["refuse"]:
+            raise UserError("This rank alone met a bad file.")
+
+
+def before(owner, name, call):
+    original = getattr(owner, name)
+
+    def wrapper(*arguments, **options):
+        call(*arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, wrapper)
+
+
+def plant(at, n=1, do="kill", rank=None):
+    if rank is not None and rank != int(os.environ.get("LOCAL_RANK", 0)):
+        return
+    count = itertools.count(1)
+
+    def reach(*_):
+        if next(count) == n:
+            act(do)
+
+    def reach_call(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(RUN_CODE):
+            reach()
+
+    def write_half(content, file, save=torch.save):
+        save(content, file)
+        if next(count) == n:
+            file.truncate(file.tell() // 2)
+            act(do)
+
+    match at:
+        case "start":
+            before(task.Task, "on_fit_start", reach)
+        case "batch":
+            before(task.Task, "on_train_batch_start", reach)
+        case "validation":  # its batches, counted over the run
+            before(
+                task.Task, "on_validation_batch_start", lambda it, *_: it.trainer.sanity_checking or reach()
+            )
+        case "save":
+            torch.save = write_half
+        case "copy":
+            before(saver, "atomic_copy", reach)
+        case "call":  # of any function of the runner, once the run has its folder
+            before(task.Task, "on_fit_start", lambda *_: sys.setprofile(reach_call))
+            before(task.Task, "on_fit_end", lambda *_: print(f"calls: {next(count)}"))
+
+
+def skip_charts(replace=setattr):
+    """They take most of a tiny run's time."""
+    sheets = [(module, "captioned_sheet") for module in (classify_charts, insight, drawing)]
+    for module, name in [(face_charts, "chart"), (classify_charts, "chart"), *sheets]:
+        replace(module, name, lambda *_, **__: Image.new("RGB", (1, 1)))
+
+
+def run(line, fault):
+    skip_charts()
+    if fault:
+        plant(**fault)
+    sys.exit(cli.main(line))
+
+
+def run_forked(line, fault, output):
+    """As a job of its own that prints into the pipe ``output``."""
+    os.setsid()
+    for stream in (1, 2):
+        os.dup2(output.fileno(), stream)
+    sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, encoding="utf-8", closefd=False) for stream in (1, 2))
+    os.environ.update(FAULT=json.dumps(fault), OMP_NUM_THREADS="1")
+    subprocess_script._basic_subprocess_cmd = lambda: [sys.executable, __file__, *line]
+    multiprocessing.set_start_method(None, force=True)  # the loaders' usual one
+    torch.set_num_threads(1)
+    run(line, fault)
+
+
+if __name__ == "__main__":
+    run(sys.argv[1:], json.loads(os.environ["FAULT"]))

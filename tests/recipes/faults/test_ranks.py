@@ -1,0 +1,30 @@
+"""Two ranks, with a sharded head: a save needs both, at the same step."""
+
+from ..commands import checkpoint
+from .jobs import assert_same_run, job, printed_command
+
+
+def ranks(line, **fault):
+    return job([*line, "trainer.devices=2"], **fault)
+
+
+def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(line, folder, cwd):
+    overrides = ("data.batch_size=4", "checkpoint_minutes=0")
+    assert ranks(line("face", cwd / "unbroken", *overrides)).status == 0
+    status, output = ranks(line("face", folder, *overrides), at="batch", n=3, do="signal TERM self", rank=1)
+    assert (status, output.count("Stopped by"), checkpoint(folder)["global_step"]) == (143, 1, 3)
+    status, output = ranks(printed_command(output), at="validation", n=2, do="signal INT group", rank=0)
+    assert (status, output.count("Stopped by"), checkpoint(folder)["global_step"]) == (130, 1, 5)
+    assert ranks(printed_command(output)).status == 0
+    assert_same_run(folder, cwd / "unbroken")
+
+
+def test_one_ranks_error_is_the_only_one_and_comes_last(line, folder):
+    status, output = ranks(line("classify", folder), at="batch", n=2, do="refuse", rank=1)
+    assert (status, output.count("error: ")) == (1, 1)
+    assert output.splitlines()[-2] == "error: This rank alone met a bad file."
+
+
+def test_a_killed_rank_is_named(line, folder):
+    status, output = ranks(line("wsddn", folder), at="batch", n=2, do="die", rank=1)
+    assert status == 1 and "error: Rank 1 was killed" in output and "data.batch_size (now 4)" in output

@@ -1,0 +1,102 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fulgurite.recipes.run import wandb_resume
+
+from ..commands import checkpoint, records_in
+from .jobs import job, resume, rows
+
+pytest.importorskip("wandb")
+
+
+def parts(folder):
+    return sorted(folder.glob("wandb/offline-run-*/run-*.wandb"), key=lambda file: file.parent.name)
+
+
+def ids(folder):
+    return [part.stem for part in parts(folder)]
+
+
+def losses_in_wandb(folder):
+    logged = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for part in parts(folder)
+        for record in records_in(part)
+    ]
+    return [(row["trainer/global_step"], row["train/loss"]) for row in logged if "train/loss" in row]
+
+
+def losses(folder):
+    return [(int(row["step"]), float(row["train/loss"])) for row in rows(folder) if "train/loss" in row]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "batch", "action"),
+    [
+        ("face", 8, "kill"),
+        ("classify", 5, "signal TERM group"),
+        ("wsddn", 3, "kill"),
+    ],
+)
+def test_a_resumed_run_is_the_same_run_with_each_step_once(recipe, batch, action, line, unbroken, folder):
+    assert job(line(recipe, folder, "logger=wandb"), at="batch", n=batch, do=action).status != 0
+    resume(folder)
+    first, second = ids(folder)
+    assert first == second == f"run-{checkpoint(folder)['fulgurite']['wandb_id']}"
+    assert losses_in_wandb(folder) == losses(unbroken(recipe))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "steps", "words"),
+    [([], [], "not sent again"), (["optimizer.lr=0.01"], [6, 7], "those steps twice")],
+)
+def test_steps_beyond_the_checkpoint_are_sent_again_only_if_they_differ(
+    overrides, steps, words, line, folder, capsys
+):
+    assert job(line("face", folder, "logger=wandb"), at="batch", n=8, do="refuse").status == 1
+    resume(folder, *overrides)
+    assert [step for step, _ in losses_in_wandb(folder)] == [*range(1, 8), *steps, 8, 9, 10]
+    assert words in capsys.readouterr().out
+
+
+@pytest.fixture
+def finished(unbroken, folder):
+    return shutil.copytree(unbroken("face", "logger=wandb"), folder, symlinks=True)
+
+
+def test_a_log_cut_off_anywhere_is_completed(finished):
+    (part,) = parts(finished)
+    part.write_bytes(part.read_bytes()[: part.read_bytes().rindex(b"train/loss")])
+    assert 0 < len(losses_in_wandb(finished)) <= 10
+    resume(finished, "trainer.max_epochs=3")
+    assert losses_in_wandb(finished) == losses(finished)
+
+
+def test_a_checkpoint_without_the_id_finds_it_in_the_folder(finished):
+    content = checkpoint(finished)
+    for key in ("wandb_id", "history_rows", "validation_due"):
+        del content["fulgurite"][key]
+    del content["fulgurite"]["settings"]["values"]["checkpoint_minutes"]
+    torch.save(content, finished / "checkpoints" / "last.ckpt")
+    resume(finished, "trainer.max_epochs=3")
+    assert len(set(ids(finished))) == 1 and losses_in_wandb(finished) == losses(finished)
+
+
+def test_the_id_outlives_wandbs_files_but_another_folder_is_another_run(finished, cwd):
+    before = ids(finished)
+    shutil.rmtree(finished / "wandb")
+    resume(finished, "trainer.max_steps=11", "trainer.max_epochs=3")
+    assert ids(finished) == before and [step for step, _ in losses_in_wandb(finished)] == [11]
+    resume(finished, "trainer.max_steps=12", f"output_dir={cwd / 'fork'}")
+    assert ids(cwd / "fork") != before
+
+
+@pytest.mark.parametrize(
+    ("summary", "held"), [({"history_row": 7}, 7), ({}, 0), ({"trainer/global_step": 40}, None)]
+)
+def test_online_the_servers_summary_says_what_arrived(summary, held):
+    assert wandb_resume.rows_held(SimpleNamespace(id="a", offline=False, summary=summary), []) == held
