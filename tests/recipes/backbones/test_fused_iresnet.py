@@ -38,8 +38,11 @@ def one_step(net, images):
 def test_a_step_equals_the_plain_one_in_float64(walks):
     net, images = fused_net((11, 7)), torch.randn(8, 3, 11, 7, device=DEVICE)
     exact = copy.deepcopy(net).double()
-    for found, wanted in zip(one_step(net, images), one_step(exact, images.double()), strict=True):
-        assert relative_error(found, wanted) < 1e-4
+    embeddings, gradients, statistics = map(
+        relative_error, one_step(net, images), one_step(exact, images.double())
+    )
+    assert embeddings < 2e-5 and statistics < 2e-5
+    assert gradients < 2e-3  # a PReLU's input within rounding of 0 may take either slope
     assert len(walks) == 1
     assert list(net.state_dict()) == list(IResNet(18).state_dict())
 
