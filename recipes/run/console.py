@@ -43,9 +43,12 @@ def console() -> Iterator[None]:
             warnings.filterwarnings("ignore", pattern)
         for name, level in _LEVELS.items():
             logging.getLogger(name).setLevel(level)
+        # On a full disk, each line of wandb's debug log would print a traceback.
+        raises, logging.raiseExceptions = logging.raiseExceptions, False
         try:
             yield
         finally:
+            logging.raiseExceptions = raises
             logging.getLogger("fulgurite").removeHandler(handler)
             for name, level in levels.items():
                 logging.getLogger(name).setLevel(level)

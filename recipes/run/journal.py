@@ -55,6 +55,7 @@ class Journal:
             if continues:
                 held = wandb_resume.rows_held(run, parts) if run.id == self._wandb_id else 0
                 self._catch_up(self._history.count if held is None else held, _repeats_itself(plan))
+                wandb_resume.mend(parts)
             self._wandb_id = run.id
 
     def position(self) -> dict[str, Any]:

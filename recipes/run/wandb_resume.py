@@ -5,6 +5,7 @@ row therefore carries its number, and a resumed run looks up the last one that a
 """
 
 import json
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ _ENDS_A_RECORD = (1, 4)
 
 def earlier_parts(save_dir: Path) -> list[Path]:
     """The log file of each earlier sitting, the oldest first."""
-    files = save_dir.glob("wandb/*run-*/run-*.wandb")
+    found = save_dir.glob("wandb/*run-*/run-*")
+    files = [file for file in found if file.suffix in (".wandb", ".empty")]
     return sorted(files, key=lambda file: file.parent.name.removeprefix("offline-"))
 
 
@@ -29,6 +31,18 @@ def run_id(noted: object, parts: list[Path]) -> str | None:
     if isinstance(noted, str) and re.fullmatch(r"[\w.=-]+", noted):
         return noted
     return parts[-1].stem.removeprefix("run-") if parts else None
+
+
+def mend(parts: list[Path]) -> None:
+    """Cut a killed sitting's log back to its last whole record, or ``wandb sync`` stops at that file."""
+    for part in parts:
+        if not part.parent.name.startswith("offline-"):
+            continue
+        end = max((end for _, end in _records(part)), default=0)
+        if not end:
+            part.rename(part.with_suffix(".empty"))
+        elif end < part.stat().st_size:
+            os.truncate(part, end)
 
 
 def rows_held(run: Any, parts: list[Path]) -> int | None:
@@ -49,7 +63,7 @@ def _history(part: Path) -> Iterator[dict[str, str]]:
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
     from wandb.proto import wandb_internal_pb2
 
-    for data in _records(part):
+    for data, _ in _records(part):
         try:
             record = wandb_internal_pb2.Record.FromString(data)  # type: ignore[attr-defined]
         except DecodeError:
@@ -57,8 +71,8 @@ def _history(part: Path) -> Iterator[dict[str, str]]:
         yield {item.key or ".".join(item.nested_key): item.value_json for item in record.history.item}
 
 
-def _records(part: Path) -> Iterator[bytes]:
-    """The whole records of a LevelDB log, which a kill cuts off anywhere. wandb has no public reader."""
+def _records(part: Path) -> Iterator[tuple[bytes, int]]:
+    """The whole records of a LevelDB log, and where each ends. wandb has no public reader."""
     pending, place = b"", _FILE_HEADER
     with part.open("rb") as file:
         while block := file.read(_BLOCK):
@@ -69,6 +83,6 @@ def _records(part: Path) -> Iterator[bytes]:
                     return
                 pending += block[place - length : place]
                 if kind in _ENDS_A_RECORD:
-                    yield pending
+                    yield pending, file.tell() - len(block) + place
                     pending = b""
             place = 0

@@ -9,12 +9,12 @@ def ranks(line, **fault):
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(line, folder, cwd):
-    overrides = ("data.batch_size=4", "checkpoint_minutes=0")
-    assert ranks(line("face", cwd / "unbroken", *overrides)).status == 0
-    status, output = ranks(line("face", folder, *overrides), at="batch", n=3, do="signal TERM self", rank=1)
-    assert (status, output.count("Stopped by"), checkpoint(folder)["global_step"]) == (143, 1, 3)
+    overrides = ("data.batch_size=7", "data.holdout=0.25")  # rank 0 has two validation batches, rank 1 one
+    assert ranks(line("face", cwd / "unbroken", *overrides, "checkpoint_minutes=0")).status == 0
+    status, output = ranks(line("face", folder, *overrides), at="batch", n=2, do="signal TERM self", rank=1)
+    assert (status, output.count("Stopped by"), checkpoint(folder)["global_step"]) == (143, 1, 2)
     status, output = ranks(printed_command(output), at="validation", n=2, do="signal INT group", rank=0)
-    assert (status, output.count("Stopped by"), checkpoint(folder)["global_step"]) == (130, 1, 5)
+    assert (status, output.count("Stopped by"), checkpoint(folder)["global_step"]) == (130, 1, 3)
     assert ranks(printed_command(output)).status == 0
     assert_same_run(folder, cwd / "unbroken")
 

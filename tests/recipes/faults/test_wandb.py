@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ def parts(folder):
 
 
 def ids(folder):
-    return [part.stem for part in parts(folder)]
+    return [part.name.rpartition("-")[2] for part in folder.glob("wandb/offline-run-*")]
 
 
 def losses_in_wandb(folder):
@@ -46,7 +47,8 @@ def test_a_resumed_run_is_the_same_run_with_each_step_once(recipe, batch, action
     assert job(line(recipe, folder, "logger=wandb"), at="batch", n=batch, do=action).status != 0
     resume(folder)
     first, second = ids(folder)
-    assert first == second == f"run-{checkpoint(folder)['fulgurite']['wandb_id']}"
+    assert first == second == checkpoint(folder)["fulgurite"]["wandb_id"]
+    assert all(map(records_in, parts(folder)))  # `wandb sync` would stop at an empty one
     assert losses_in_wandb(folder) == losses(unbroken(recipe))
 
 
@@ -63,16 +65,24 @@ def test_steps_beyond_the_checkpoint_are_sent_again_only_if_they_differ(
     assert words in capsys.readouterr().out
 
 
+def test_on_a_full_disk_wandb_adds_no_traceback(line, folder):
+    status, output = job(line("face", folder, "logger=wandb"), at="batch", n=7, do="limit 3000")
+    assert status == 1 and output.splitlines()[-3].startswith("error: Cannot write")
+
+
 @pytest.fixture
 def finished(unbroken, folder):
     return shutil.copytree(unbroken("face", "logger=wandb"), folder, symlinks=True)
 
 
-def test_a_log_cut_off_anywhere_is_completed(finished):
+def test_a_log_cut_off_in_a_record_is_mended_and_completed(finished):
     (part,) = parts(finished)
-    part.write_bytes(part.read_bytes()[: part.read_bytes().rindex(b"train/loss")])
-    assert 0 < len(losses_in_wandb(finished)) <= 10
+    ends = [end for _, end in wandb_resume._records(part)]
+    last = max(place for place, record in enumerate(records_in(part)) if "train/loss" in str(record.history))
+    os.truncate(part, ends[last] - 3)
+    assert len(losses_in_wandb(finished)) == 9
     resume(finished, "trainer.max_epochs=3")
+    assert part.stat().st_size == ends[last - 1]
     assert losses_in_wandb(finished) == losses(finished)
 
 
