@@ -54,12 +54,6 @@ def _coefficient_rows(table, ranges, levels, first, GROUP: tl.constexpr, BYTES: 
     return rows
 
 
-@triton.jit
-def _displacements(field, plane, pitch, row, column, flip, height, width):
-    at, live = row * pitch + tl.where(flip, width - 1 - column, column), (row < height) & (column < width)
-    return tl.load(field + at, live, 0), tl.load(field + plane + at, live, 0)
-
-
 @triton.jit(do_not_specialize=["channels", "image_height", "image_width", "height", "width", "tiles"])
 def _augment(
     images,
@@ -122,9 +116,6 @@ def _augment(
         source = images + sample * image_stride + tl.cast(group, tl.int64) * channel_stride
         target = output + sample * channels * plane + (group if CHANNELS_LAST else group * plane)
         terms = _coefficient_rows(table, ranges, levels, group, GROUP, images.dtype.element_ty == tl.uint8)
-        if displacement is not None:
-            first = first_column + cell % COLUMNS
-            dx, dy = _displacements(displacement, plane, pitch, row, first, flip, height, width)
 
         for tile in range(tiles):
             out_column = first_column + tile * COLUMNS + cell % COLUMNS
@@ -132,9 +123,9 @@ def _augment(
             column = tl.where(flip, width - 1 - out_column, out_column)
             p = (column - half_width - shift_x) * shrink_x
             u, v = p * cos + q * sin + half_width, q * cos - p * sin + half_height
-            if displacement is not None:  # read a tile ahead, as the gather would have to wait for it
-                u, v, coming = u + dx.to(tl.float32), v + dy.to(tl.float32), out_column + COLUMNS
-                dx, dy = _displacements(displacement, plane, pitch, row, coming, flip, height, width)
+            if displacement is not None:
+                u += tl.load(displacement + (row * pitch + column), live, 0).to(tl.float32)
+                v += tl.load(displacement + plane + (row * pitch + column), live, 0).to(tl.float32)
             if whole_image:
                 x, inside_x = on_image(u, step_x, start_x, image_width, PADDING)
                 y, inside_y = on_image(v, step_y, start_y, image_height, PADDING)

@@ -18,7 +18,7 @@ from .batch_norm_tiles import CHANNELS, MEAN, MOST_LANES, SCALE, SHIFT
 from .launch import launch
 from .tiling import ceil_div, multiprocessors, round_up
 
-LINES, WARPS, STAGES, RESIDENT = 4, 4, 3, 4  # a tile's lines, and the programs a multiprocessor
+LINES, WARPS, STAGES, RESIDENT = 4, 4, 3, 6  # a tile's lines, and the programs a multiprocessor
 WINDOW = 4  # its side, and the channels of a pixel
 _COLUMNS, _TAPS = tl.constexpr(16), tl.constexpr(WINDOW**3)
 
