@@ -18,7 +18,6 @@ from .cuda_graphs import replay_in_training
 log = logging.getLogger(__name__)
 
 _STEPS_THAT_REPAY_COMPILING = 5000
-_LARGEST_REPLAYED_BATCH = 256  # larger ones hide their launches, and a graph never lends out its memory
 
 
 class Acceleration(Callback):
@@ -45,8 +44,10 @@ class Acceleration(Callback):
             log.info("Compiling the backbone, so the first step is slow. compile=false leaves that out.")
             compile_for_training(backbone)
 
-        small = fused and self._config["data"]["batch_size"] <= _LARGEST_REPLAYED_BATCH
-        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and small and trainer.world_size == 1)):
+        alone = (
+            trainer.world_size == 1
+        )  # a replay gives all gradients at once, too late to overlap DDP's sums
+        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused and alone)):
             if synced:
                 raise UserError("cuda_graphs=true cannot capture trainer.sync_batchnorm. Leave one out.")
             replay_in_training(backbone)

@@ -1,4 +1,4 @@
-"""Replay a backbone's training passes from CUDA graphs, for batches too small to hide the launches.
+"""Replay a backbone's training passes from CUDA graphs, which spares the host a thousand launches.
 
 ``torch.cuda.make_graphed_callables`` does not fit a run that is under way: its rehearsals move BatchNorm's
 statistics, and its gradients are the graph's own buffers, which the next batch overwrites as they accumulate.
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 _REHEARSALS = 2  # in which cuDNN chooses its kernels and Triton builds its own
+_CROWDED = 0.4  # of the device's memory
 
 
 def replay_in_training(backbone: nn.Module) -> None:
@@ -27,19 +28,27 @@ class _Replayer:
 
     def __call__(self, images: Tensor) -> Tensor:
         learns = self._backbone.training and torch.is_grad_enabled()
-        if self._is_capturing or not learns or torch.is_anomaly_enabled():
+        if self._is_capturing:
             return self._eager(images)
+        if not learns or torch.is_anomaly_enabled():
+            return self._without_graphs(images)
         modes = [module.training for module in self._modules]
-        if self._capture is None or modes != self._modes:  # fine-tuning thaws a part in mid-run
+        # Fine-tuning thaws a part in mid-run, and a resumed run can start on an epoch's short last batch.
+        if self._capture is None or modes != self._modes or len(images) > len(self._capture.images):
             self._capture, self._modes, self._is_capturing = None, modes, True
             try:
                 self._capture = _Capture(self._backbone, images)
             finally:
                 self._is_capturing = False
-        capture = self._capture
-        if (images.shape, images.dtype) != (capture.images.shape, capture.images.dtype):
-            return self._eager(images)
-        return _Replay.apply(capture, images, *capture.parameters)
+        if (images.shape, images.dtype) != (self._capture.images.shape, self._capture.images.dtype):
+            return self._without_graphs(images)
+        return _Replay.apply(self._capture, images, *self._capture.parameters)
+
+    def _without_graphs(self, images: Tensor) -> Tensor:
+        """Graphs never lend out their memory, so on a crowded device they go, to be captured again."""
+        if self._capture is not None and self._capture.memory_share > _CROWDED:
+            self._capture = None
+        return self._eager(images)
 
 
 class _Capture:
@@ -77,6 +86,8 @@ class _Capture:
             with torch.cuda.graph(self.backward, self.forward.pool(), **options):
                 self.gradients = backward(output, self.upstream)
         self.output = output.detach()
+        capacity = torch.cuda.get_device_properties(images.device).total_memory
+        self.memory_share = torch.cuda.memory_reserved(images.device) / capacity
         torch.cuda.current_stream().wait_stream(stream)
         for buffer, before in statistics:
             buffer.copy_(before)

@@ -23,7 +23,6 @@ def _repeatable(monkeypatch):
     ("settings", "run", "wanted"),
     [
         ({}, {}, {"fused", "replayed"}),
-        ({"data": {"batch_size": 512}}, {}, {"fused"}),
         ({}, {"world_size": 8}, {"fused"}),
         ({"cuda_graphs": True}, {"world_size": 8}, {"fused", "replayed"}),
         ({"cuda_graphs": False, "compile": False}, {}, {"fused"}),
@@ -42,7 +41,7 @@ def test_what_a_long_run_on_a_gpu_gets(monkeypatch, settings, run, wanted):
         net = IResNet(18)
     task = SimpleNamespace(backbone=net, modules=net.modules, device=torch.device("cuda"))
     usual = {"estimated_stepping_batches": 6000, "global_step": 0, "accumulate_grad_batches": 1}
-    config = {"fuse": None, "compile": None, "cuda_graphs": None, "data": {"batch_size": 128}} | settings
+    config = {"fuse": None, "compile": None, "cuda_graphs": None} | settings
     acceleration.Acceleration(config).on_train_start(SimpleNamespace(**usual | {"world_size": 1} | run), task)
     assert taken | ({"fused"} if net.fused else set()) == wanted
 
@@ -62,7 +61,7 @@ def fused_net(**settings):
 def test_replays_give_the_same_bits_through_accumulation_freezing_and_a_short_batch():
     eager = fused_net(dropout=0.3)
     replay_in_training(replayed := copy.deepcopy(eager))
-    batches = [torch.randn(size, 3, 19, 17, device="cuda") for size in (6, 6, 6, 4, 6, 6, 6, 6)]
+    batches = [torch.randn(size, 3, 19, 17, device="cuda") for size in (5, 6, 6, 4, 6, 6, 6, 6)]
     for net in (eager, replayed):
         optimizer = torch.optim.SGD(net.parameters(), lr=1e-3, momentum=0.9)
         for step, images in enumerate(batches):
@@ -77,6 +76,20 @@ def test_replays_give_the_same_bits_through_accumulation_freezing_and_a_short_ba
     assert replayed.forward._capture.batches == 2
     torch.testing.assert_close(replayed.state_dict(), eager.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(replayed.eval()(images), eager.eval()(images))
+
+
+@needs_gpu
+def test_a_crowded_device_gets_the_graphs_memory_back_for_evaluation(monkeypatch):
+    monkeypatch.setattr("fulgurite.recipes.run.cuda_graphs._CROWDED", 0)
+    replay_in_training(net := fused_net())
+    images, reserved = torch.randn(2048, 3, 19, 17, device="cuda"), []
+    for _ in range(2):
+        net.train()(images).sum().backward()
+        reserved.append(torch.cuda.memory_reserved())
+        with torch.no_grad():
+            net.eval()(images[:2])
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() < reserved[-1] - 2**29
 
 
 @needs_gpu
