@@ -181,8 +181,9 @@ def write_start(folder: Path, recipe: str, settings: Mapping[str, Any]) -> None:
         file.write(json.dumps({"version": _START_VERSION, "recipe": recipe, **settings}).encode())
 
 
-def read_start(folder: Path) -> Checkpoint | None:
+def read_start(source: Path) -> Checkpoint | None:
     """The settings, without weights, of a run that ended before its first ``last.ckpt``."""
+    folder = source.parent.parent if source.parts[-2:] == (CHECKPOINTS, LAST) else source
     path = folder / START
     if not path.is_file() or (folder / CHECKPOINTS / LAST).exists():
         return None

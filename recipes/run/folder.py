@@ -17,7 +17,7 @@ from .shortages import full_disk
 CONFIG, METRICS, HISTORY = "config.yaml", "metrics.json", "metrics.csv"
 CHECKPOINTS, PICTURES, TABLES = "checkpoints", "pictures", "tables"
 START, UNDONE = "start.json", "metrics-undone.csv"
-_SIGNS_OF_A_RUN = (CONFIG, METRICS, HISTORY, CHECKPOINTS)
+_SIGNS_OF_A_RUN = (CONFIG, METRICS, HISTORY, CHECKPOINTS, START)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from .checkpoint import LAST, write_start
 from .components import recipe_module
 from .console import console
 from .divergence import Diverged, DivergenceGuard
-from .folder import CHECKPOINTS, Claim, atomic_copy, refuse_if_taken, remove_leftovers, resume_command
+from .folder import CHECKPOINTS, START, Claim, atomic_copy, refuse_if_taken, remove_leftovers, resume_command
 from .journal import Journal
 from .launch import together
 from .saver import Saver
@@ -80,6 +80,8 @@ def _lead(
         remove_leftovers(folder)
     if plan.restarts:
         print(f"{plan.restarts} has no checkpoint yet, so the run starts again from its first step.")
+    if resumed and (folder / CHECKPOINTS / LAST).exists():
+        (folder / START).unlink(missing_ok=True)
     if plan.command == "train" and not resumed:
         write_start(folder, plan.config["recipe"], plan.saved())
     parts.save(folder)

@@ -89,7 +89,7 @@ def _shared_settings(command: str, overrides: Sequence[str]) -> Plan:
         from .checkpoint import read_checkpoint, read_start
 
         if command == "train" and (start := read_start(Path(source))):
-            return Plan(command, *inherit(command, overrides, start), None, restarts=Path(source))
+            return Plan(command, *inherit(command, overrides, start), None, restarts=start.path.parent)
         checkpoint = read_checkpoint(Path(source))
         return Plan(command, *inherit(command, overrides, checkpoint), checkpoint)
     if source_key == "checkpoint":

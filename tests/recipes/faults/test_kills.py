@@ -49,7 +49,7 @@ def test_a_kill_between_the_two_checkpoints_loses_neither(timer, line, unbroken,
 def test_a_run_killed_before_any_checkpoint_starts_again(recipe, line, unbroken, folder, capsys):
     assert job(line(recipe, folder), at="batch", n=2).status == KILLED
     assert "continue that run with: fulgurite train resume=" in refusal(capsys, *line(recipe, folder))
-    resume(folder)
+    resume(folder / "checkpoints" / "last.ckpt" if recipe == "face" else folder)
     assert "no checkpoint yet" in capsys.readouterr().out
     assert_same_run(folder, unbroken(recipe))
 
