@@ -122,6 +122,7 @@ def run(line, fault):
 def run_forked(line, fault, output):
     """As a job of its own that prints into the pipe ``output``."""
     os.setsid()
+    signal.alarm(900)  # a job that hangs fails its test
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
     sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, encoding="utf-8", closefd=False) for stream in (1, 2))

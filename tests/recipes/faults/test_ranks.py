@@ -1,5 +1,10 @@
 """Two ranks, with a sharded head: a save needs both, at the same step."""
 
+from lightning import Trainer
+
+from fulgurite.recipes.run import settings
+from fulgurite.recipes.run.trainer import build_trainer
+
 from ..commands import checkpoint
 from .jobs import assert_same_run, job, printed_command
 
@@ -28,3 +33,13 @@ def test_one_ranks_error_is_the_only_one_and_comes_last(line, folder):
 def test_a_killed_rank_is_named(line, folder):
     status, output = ranks(line("wsddn", folder), at="batch", n=2, do="die", rank=1)
     assert status == 1 and "error: Rank 1 was killed" in output and "data.batch_size (now 4)" in output
+
+
+def test_lightnings_own_broadcast_after_each_step_is_off(monkeypatch):
+    """It reads a flag back from the device, and so waits for the whole step."""
+    sent = []
+    monkeypatch.setattr("torch.distributed.broadcast", lambda *_, **__: sent.append(True))
+    ours = build_trainer(settings.plan("train", ["recipe=face", "trainer=cpu"]).config["trainer"])
+    for trainer, broadcasts in ((ours, 0), (Trainer(accelerator="cpu", logger=False), 1)):
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor()
+        assert len(sent) == broadcasts
