@@ -10,10 +10,14 @@ if TYPE_CHECKING:
 __all__ = ["Embedder", "UserError"]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     """Import torch only for those who ask for a model, so that the command's help comes at once."""
     if name != "Embedder":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .deploy.embedder import Embedder
 
     return Embedder
+
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = _load

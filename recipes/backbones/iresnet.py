@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
@@ -53,7 +54,7 @@ class IResNet(nn.Module):
         dropout: Probability of dropping a feature before ``fc``.
 
     Attributes:
-        fused: Whether training takes the fused kernels where it can. They skip the blocks' forward hooks.
+        fused: Whether training takes the fused kernels where it can. Only if :meth:`is_standard`.
     """
 
     fused = False
@@ -70,7 +71,7 @@ class IResNet(nn.Module):
         if depth not in BLOCKS_PER_STAGE:
             depths = ", ".join(map(str, BLOCKS_PER_STAGE))
             raise UserError(f"There is no IResNet of depth {depth!r}. Choose one of {depths}.")
-        blocks = BLOCKS_PER_STAGE[depth]
+        self.depth, blocks = depth, BLOCKS_PER_STAGE[depth]
         self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(64)
         self.prelu = nn.PReLU(64)
@@ -88,8 +89,20 @@ class IResNet(nn.Module):
         return self.prelu(self.bn1(self.conv1(images)))
 
     def blocks(self) -> list[ResidualBlock]:
-        stages = self.layer1, self.layer2, self.layer3, self.layer4
-        return [block for stage in stages for block in stage if isinstance(block, ResidualBlock)]
+        return [module for module in self.modules() if isinstance(module, ResidualBlock)]
+
+    def is_standard(self) -> bool:
+        """Whether the trunk is as this class builds it. The fused kernels know no other."""
+        if type(self) is not IResNet:
+            return False
+        with torch.device("meta"):
+            built = IResNet(self.depth)
+        trunk = "conv1", "bn1", "prelu", "layer1", "layer2", "layer3", "layer4", "bn2"
+        ours, theirs = (
+            [(type(part), part.extra_repr()) for name in trunk for part in net.get_submodule(name).modules()]
+            for net in (self, built)
+        )
+        return ours == theirs
 
     def forward(self, images: Tensor) -> Tensor:
         if self.fused and can_fuse(self, images):

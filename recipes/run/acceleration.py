@@ -27,16 +27,24 @@ class Acceleration(Callback):
         self.fuse, self.compile, self.cuda_graphs = (
             _switch(config, key) for key in ("fuse", "compile", "cuda_graphs")
         )
+        if self.fuse and self.compile:
+            raise UserError("fuse=true and compile=true are two ways to run the backbone. Leave one out.")
         self._config = config
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         backbone, on_gpu = task.backbone, task.device.type == "cuda"
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in task.modules())
         frozen = self._config.get("finetune", {}).get("keep_statistics")
-        fused = False
-        if isinstance(backbone, IResNet):
-            wanted = self.fuse or (self.fuse is None and not self.compile)
-            fused = backbone.fused = wanted and not (synced or frozen) and use_triton(backbone.conv1.weight)
+        wanted = self.fuse or (self.fuse is None and not self.compile)
+        fits = isinstance(backbone, IResNet) and backbone.is_standard() and use_triton(backbone.conv1.weight)
+        if fused := wanted and fits and not frozen:
+            backbone.fused = True
+            log.info("Training through fused kernels. fuse=false leaves that out.")
+        elif self.fuse:
+            log.warning(
+                "fuse=true has no effect: it takes an IResNet on an NVIDIA GPU since Ampere, without "
+                "finetune.keep_statistics, trainer.sync_batchnorm or float64."
+            )
 
         steps = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
         pays = on_gpu and find_spec("triton") and steps >= _STEPS_THAT_REPAY_COMPILING and not synced
@@ -50,6 +58,7 @@ class Acceleration(Callback):
         if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused and alone)):
             if synced:
                 raise UserError("cuda_graphs=true cannot capture trainer.sync_batchnorm. Leave one out.")
+            log.info("Replaying the backbone from CUDA graphs. cuda_graphs=false leaves that out.")
             replay_in_training(backbone)
 
 

@@ -4,6 +4,7 @@
 statistics, and its gradients are the graph's own buffers, which the next batch overwrites as they accumulate.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,11 +34,10 @@ class _Replayer:
         if not learns or torch.is_anomaly_enabled():
             return self._without_graphs(images)
         modes = [module.training for module in self._modules]
-        # Fine-tuning thaws a part in mid-run, and a resumed run can start on an epoch's short last batch.
-        if self._capture is None or modes != self._modes or len(images) > len(self._capture.images):
+        if self._capture is None or modes != self._modes:  # fine-tuning thaws a part in mid-run
             self._capture, self._modes, self._is_capturing = None, modes, True
             try:
-                self._capture = _Capture(self._backbone, images)
+                self._capture = _Capture(self._backbone, images, _capture_stream(images.device))
             finally:
                 self._is_capturing = False
         if (images.shape, images.dtype) != (self._capture.images.shape, self._capture.images.dtype):
@@ -46,15 +46,25 @@ class _Replayer:
 
     def _without_graphs(self, images: Tensor) -> Tensor:
         """Graphs never lend out their memory, so on a crowded device they go, to be captured again."""
-        if self._capture is not None and self._capture.memory_share > _CROWDED:
+        if self._capture is not None and _share_in_use(images.device) > _CROWDED:
             self._capture = None
         return self._eager(images)
+
+
+def _share_in_use(device: torch.device) -> float:
+    return torch.cuda.memory_reserved(device) / torch.cuda.get_device_properties(device).total_memory
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, as cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 class _Capture:
     """The two graphs, and the tensors that they read and write. Making it leaves no trace in the run."""
 
-    def __init__(self, backbone: nn.Module, images: Tensor) -> None:
+    def __init__(self, backbone: nn.Module, images: Tensor, stream: torch.cuda.Stream) -> None:
         learning = {name: p for name, p in backbone.named_parameters() if p.requires_grad}
         self.parameters, self.images, self.batches = list(learning.values()), images.clone(), 0
         # Stand-ins on the same memory keep the capture's stream away from the real ones' gradient hooks.
@@ -71,7 +81,6 @@ class _Capture:
 
         statistics = [(buffer, buffer.clone()) for buffer in backbone.buffers()]
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream(images.device)
         stream.wait_stream(torch.cuda.current_stream())
         # The loader's thread goes on pinning memory, which a capture's usual mode forbids.
         options: dict[str, Any] = {"stream": stream, "capture_error_mode": "thread_local"}
@@ -86,8 +95,6 @@ class _Capture:
             with torch.cuda.graph(self.backward, self.forward.pool(), **options):
                 self.gradients = backward(output, self.upstream)
         self.output = output.detach()
-        capacity = torch.cuda.get_device_properties(images.device).total_memory
-        self.memory_share = torch.cuda.memory_reserved(images.device) / capacity
         torch.cuda.current_stream().wait_stream(stream)
         for buffer, before in statistics:
             buffer.copy_(before)

@@ -93,4 +93,6 @@ def _cure(command: str, config: Mapping[str, Any], *, on_host: bool) -> str:
     cure = f"Lower {', '.join(named[:-1])}{' or ' * (len(named) > 1)}{''.join(named[-1:])}."
     if trains:
         cure += "\nRaising trainer.accumulate_grad_batches makes up for a smaller batch."
+    if trains and not on_host and config.get("cuda_graphs", False) is not False:
+        cure += " cuda_graphs=false can save some too."
     return cure

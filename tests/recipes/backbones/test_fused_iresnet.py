@@ -73,3 +73,29 @@ def test_evaluation_frozen_norms_and_tracing_stay_plain(walks):
 def test_synchronised_norms_stay_plain(walks):
     nn.SyncBatchNorm.convert_sync_batchnorm(fused_net((5, 4)))(torch.randn(2, 3, 5, 4, device=DEVICE))
     assert not walks
+
+
+class OwnStem(IResNet):
+    def stem(self, images):
+        return super().stem(images).relu()
+
+
+class OwnBlock(iresnet.ResidualBlock):
+    pass
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: OwnStem(18),
+        lambda net: net.layer2.append(nn.Dropout2d()) and net,
+        lambda net: setattr(net.layer3[1], "prelu", nn.PReLU()) or net,
+        lambda net: setattr(net, "conv1", nn.Conv2d(3, 64, 3, stride=2, padding=1, bias=False)) or net,
+        lambda net: net.layer4.add_module("1", OwnBlock(512, 512, 1)) or net,
+        nn.SyncBatchNorm.convert_sync_batchnorm,
+    ],
+)
+def test_a_changed_trunk_is_not_taken_for_the_standard_one(change):
+    with torch.device("meta"):
+        net = IResNet(18, embedding_size=7, image_size=(9, 30), dropout=0.1)
+        assert net.is_standard() and not change(net).is_standard()

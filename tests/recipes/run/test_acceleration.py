@@ -10,7 +10,7 @@ from fulgurite.recipes.run import acceleration
 from fulgurite.recipes.run.cuda_graphs import replay_in_training
 
 from ...support import needs_gpu
-from ..commands import TINY, checkpoint, refusal
+from ..commands import TINY, checkpoint, refusal, train
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +51,17 @@ def test_a_switch_takes_no_other_value(capsys, faces, cwd, key):
     assert f"{key}=fast must be" in refusal(capsys, "train", *TINY, f"data.root={faces}", f"{key}=fast")
 
 
+def test_fusing_and_compiling_exclude_each_other(capsys, faces, cwd):
+    assert "Leave one out" in refusal(
+        capsys, "train", *TINY, f"data.root={faces}", "fuse=true", "compile=true"
+    )
+
+
+def test_fusion_that_cannot_be_had_is_reported(caplog, faces, tmp_path):
+    train(faces, tmp_path, "fuse=true", "trainer.max_steps=1")
+    assert "fuse=true has no effect" in caplog.text
+
+
 def fused_net(**settings):
     net = IResNet(18, embedding_size=5, image_size=(19, 17), **settings)
     net.fused = True
@@ -58,10 +69,10 @@ def fused_net(**settings):
 
 
 @needs_gpu
-def test_replays_give_the_same_bits_through_accumulation_freezing_and_a_short_batch():
+def test_replays_give_the_same_bits_through_accumulation_freezing_and_another_shape():
     eager = fused_net(dropout=0.3)
     replay_in_training(replayed := copy.deepcopy(eager))
-    batches = [torch.randn(size, 3, 19, 17, device="cuda") for size in (5, 6, 6, 4, 6, 6, 6, 6)]
+    batches = [torch.randn(size, 3, 19, 17, device="cuda") for size in (6, 6, 6, 4, 6, 6, 6, 6)]
     for net in (eager, replayed):
         optimizer = torch.optim.SGD(net.parameters(), lr=1e-3, momentum=0.9)
         for step, images in enumerate(batches):
@@ -83,13 +94,14 @@ def test_a_crowded_device_gets_the_graphs_memory_back_for_evaluation(monkeypatch
     monkeypatch.setattr("fulgurite.recipes.run.cuda_graphs._CROWDED", 0)
     replay_in_training(net := fused_net())
     images, reserved = torch.randn(2048, 3, 19, 17, device="cuda"), []
-    for _ in range(2):
+    for _ in range(6):
         net.train()(images).sum().backward()
         reserved.append(torch.cuda.memory_reserved())
         with torch.no_grad():
             net.eval()(images[:2])
         torch.cuda.empty_cache()
         assert torch.cuda.memory_reserved() < reserved[-1] - 2**29
+    assert reserved[-1] <= reserved[2] + 2**24
 
 
 @needs_gpu
@@ -115,4 +127,5 @@ def test_a_run_ends_alike_with_and_without_graphs(faces, tmp_path, extra):
     settings += [f"data.root={faces}", "trainer.benchmark=false", *extra.split()]
     for graphs in ("true", "false"):
         assert main(["train", *settings, f"cuda_graphs={graphs}", f"output_dir={tmp_path / graphs}"]) == 0
-    torch.testing.assert_close(*(checkpoint(tmp_path / graphs)["state_dict"] for graphs in ("true", "false")))
+    weights = [checkpoint(tmp_path / graphs)["state_dict"] for graphs in ("true", "false")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
