@@ -3,6 +3,7 @@
 A program owns a few tiles side by side in one output image, and reads that image's draws once for
 them all. Each output value costs four cached reads and one write. Colour and normalisation are linear,
 so they become four coefficients a channel, applied after the interpolation instead of to its taps.
+Waiting for the first read of each cache line would be most of the time, so a program asks for its rows ahead.
 """
 
 import triton
@@ -13,7 +14,9 @@ from .launch import launch
 from .sampling import BYTE_REST, bilinear, box_span, canvas_to_image, clamped, first_tap, on_image
 from .tiling import ceil_div
 
-TILE_ROWS, TILE_COLUMNS, MOST_TILES, WARPS = 16, 16, 8, 4
+TILE_ROWS, TILE_COLUMNS, MOST_TILES, WARPS = 16, 16, 32, 4
+REGISTERS = 72  # a thread; left to itself, ptxas saves some by making the reads wait for each other
+PREFETCH = "prefetch.global.L1 [$1];"
 _COLOR_START = tl.constexpr(6)  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
 
 
@@ -81,6 +84,7 @@ def _augment(
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):
     across, down = tl.cdiv(width, tiles * COLUMNS), tl.cdiv(height, ROWS)
     band = tl.program_id(0) // across
@@ -115,6 +119,15 @@ def _augment(
     for group in range(0, channels, GROUP):
         source = images + sample * image_stride + tl.cast(group, tl.int64) * channel_stride
         target = output + sample * channels * plane + (group if CHANNELS_LAST else group * plane)
+        if (
+            PREFETCH is not None
+        ):  # where the tiles would read without a warp, so that few reads wait for memory
+            near = tl.minimum(first_column + cell % COLUMNS * tiles, width - 1)
+            near = tl.where(flip, width - 1 - near, near)
+            coming = source + (tl.minimum(row, height - 1) * row_stride + near * column_stride)
+            for _ in tl.static_range(GROUP):
+                tl.inline_asm_elementwise(PREFETCH, "=r,l", [coming], tl.int32, False, 1)
+                coming += channel_stride
         terms = _coefficient_rows(table, ranges, levels, group, GROUP, images.dtype.element_ty == tl.uint8)
 
         for tile in range(tiles):
@@ -187,10 +200,22 @@ def augment(images: Tensor, output: Tensor, settings: tuple[Tensor | None, ...],
         padded,
         max(span, channels * height * width) >= 2**31,
     )
+    prefetch = PREFETCH if on_canvas and not padded and images.is_cuda else None
     launch(
         _augment,
         count * ceil_div(height, TILE_ROWS) * across,
         (images, output, *settings),
-        (*sizes, image_stride, channel_stride, row_stride, column_stride, *variant, TILE_ROWS, TILE_COLUMNS),
+        (
+            *sizes,
+            image_stride,
+            channel_stride,
+            row_stride,
+            column_stride,
+            *variant,
+            TILE_ROWS,
+            TILE_COLUMNS,
+            prefetch,
+        ),
         num_warps=WARPS,
+        maxnreg=REGISTERS,
     )
