@@ -15,7 +15,7 @@ from .sampling import BYTE_REST, bilinear, box_span, canvas_to_image, clamped, f
 from .tiling import ceil_div
 
 TILE_ROWS, TILE_COLUMNS, MOST_TILES, WARPS = 16, 16, 32, 4
-REGISTERS = 72  # a thread; left to itself, ptxas saves some by making the reads wait for each other
+REGISTERS = 72  # for each thread. Left to itself, ptxas saves some by making the reads wait for each other
 PREFETCH = "prefetch.global.L1 [$1];"
 _COLOR_START = tl.constexpr(6)  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
 
@@ -119,9 +119,7 @@ def _augment(
     for group in range(0, channels, GROUP):
         source = images + sample * image_stride + tl.cast(group, tl.int64) * channel_stride
         target = output + sample * channels * plane + (group if CHANNELS_LAST else group * plane)
-        if (
-            PREFETCH is not None
-        ):  # where the tiles would read without a warp, so that few reads wait for memory
+        if PREFETCH is not None:  # the pixels that these tiles would read if nothing were warped
             near = tl.minimum(first_column + cell % COLUMNS * tiles, width - 1)
             near = tl.where(flip, width - 1 - near, near)
             coming = source + (tl.minimum(row, height - 1) * row_stride + near * column_stride)
