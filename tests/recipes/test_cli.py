@@ -1,5 +1,7 @@
 import math
+import shlex
 import sys
+from importlib import metadata
 
 import pytest
 from omegaconf import OmegaConf
@@ -23,6 +25,27 @@ def test_help_has_examples_keys_and_groups(command, capsys):
     assert stop.value.code == 0
     text = capsys.readouterr().out
     assert all(word in text for word in ("examples:", "data.root", "margin=adaface|arcface|", "iresnet200"))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_helps_examples_can_be_pasted_into_a_shell(command):
+    examples = [line for line in COMMANDS[command][1].splitlines() if line.startswith("  fulgurite ")]
+    assert examples
+    for line in examples:
+        _, name, *words = shlex.split(line, comments=True)
+        assert name == command and all("=" in word or word == "-m" for word in words), line
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert stop.value.code == 0
+    assert capsys.readouterr().out == f"fulgurite {metadata.version('fulgurite')}\n"
+
+
+def test_a_flag_without_a_command_is_named(capsys):
+    assert main(["--gpu"]) == 2
+    assert "--gpu is not a command" in capsys.readouterr().err
 
 
 def test_the_demo_is_small_and_a_users_faces_get_the_real_model(capsys, cwd):
