@@ -9,4 +9,4 @@ seed: 0
 cpu_threads: null  # null: torch's default
 checkpoint_minutes: 15  # train: the longest time between checkpoints; null: no timer
 resume: null  # train: a run folder or .ckpt file to continue
-checkpoint: null  # eval and predict: a run folder or .ckpt file
+checkpoint: null  # eval, predict and export: a run folder, a .ckpt file or a backbone.pt

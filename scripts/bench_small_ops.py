@@ -47,7 +47,7 @@ def compare_losses(contest: Contest, rows: int, columns: int) -> None:
 def compare_cscm(contest: Contest, height: int, width: int, boxes: int) -> None:
     """No library has this op, so the peers are our own plain path."""
     maps = F.interpolate(0.1 * torch.randn(1, 20, 22, 29, device=DEVICE), (height, width), mode="bilinear")
-    labels = (torch.arange(20, device=DEVICE) % 7 == 0).float()[None]
+    labels = (torch.arange(20, device=DEVICE) % 7 == 0).float()[None]  # three classes are present
     corners = torch.rand(boxes, 2, 2, device=DEVICE).sort(1).values * maps.new_tensor([width - 1, height - 1])
     step = partial(cscm_weights, maps, labels, torch.rand_like(labels), F.pad(corners.flatten(1), (1, 0)))
 

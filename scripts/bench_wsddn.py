@@ -37,9 +37,10 @@ def stock_step(size: tuple[int, int], count: int, *, tuned: bool) -> Step:
     """Plain WSDDN without CSCM; ``tuned`` adds bf16, channels-last and the fused optimizer."""
     layout = torch.channels_last if tuned else torch.contiguous_format
     with DEVICE:
-        vgg = vgg16(num_classes=2 * CLASSES).to(memory_format=layout)
+        vgg = vgg16(num_classes=2 * CLASSES).to(memory_format=layout)  # both streams in one layer
+    # Without its last two poolings, the stride is 8.
     trunk = nn.Sequential(*(layer for place, layer in enumerate(vgg.features) if place not in (23, 30)))
-    trunk[:10].requires_grad_(False)
+    trunk[:10].requires_grad_(False)  # conv1 and conv2, as in the recipe
     optimizer = torch.optim.SGD(
         [p for p in vgg.parameters() if p.requires_grad], 1e-6, 0.9, fused=tuned or None
     )

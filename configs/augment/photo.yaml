@@ -13,7 +13,7 @@ elastic_radius: 8.0
 size: null  # null: the images'
 resize: false
 crop_area: [0.4, 1.0]
-crop_aspect: [1.0, 1.0]
+crop_aspect: [1.0, 1.0]  # in the recipes, relative to the output's shape
 padding: reflect
 erase: 0.25
 erase_area: [0.02, 0.2]

@@ -14,7 +14,7 @@ recipe: face
 mirror: true  # false: no image is ever mirrored, in training or when it is embedded
 weights: null  # to start from: a backbone.pt, a .ckpt file or a run's folder
 fuse: null  # an IResNet's norms, PReLUs and additions; null: on CUDA, unless compile=true
-compile: null  # a backbone that is not fused; null: on CUDA, for runs of 5,000 steps or more
+compile: null  # a backbone that is not fused; null: on CUDA, for runs of 5,000 batches or more
 cuda_graphs: null  # null: for a fused backbone on one GPU
 reference_batch: null  # the images a step that optimizer.lr is meant for; it is then scaled to this run's
 

@@ -1,5 +1,6 @@
 # @package _global_
 # fulgurite train recipe=wsddn data.root=PATH
+# docs/wsddn.md explains these keys, and those of the cscm and refinement groups.
 defaults:
   - /backbone: dinov2
   - /cscm: learned

@@ -48,14 +48,8 @@ __all__ = [
     "functional",
 ]
 
-_HOMES = (
-    "functional",
-    "augmentation",
-    "losses",
-    "optim",
-    "metrics",
-    "callbacks",
-)  # the quickest to import first
+# Where a public name is looked for, the quickest to import first.
+_HOMES = ("functional", "augmentation", "losses", "optim", "metrics", "callbacks")
 
 
 def _load(name: str) -> object:

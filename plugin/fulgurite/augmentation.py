@@ -116,7 +116,7 @@ class Augment(nn.Module):
         self.erase_area = checked_range("erase_area", erase_area, at_most=1)
         self.erase_aspect = checked_range("erase_aspect", erase_aspect)
         self.probability = probability
-        self._draws = 0
+        self._draws = 0  # batches drawn so far from the stream of its own seed
 
     def sample(self, images: Tensor, *, generator: torch.Generator | None = None) -> AugmentParams:
         """Draw for ``[N, C, H, W]`` images, without reading them. In eval mode the draws change nothing."""
@@ -226,11 +226,11 @@ def _ranges(
     ramp: Pair,
     channels: int,
 ) -> list[Pair]:
-    """Give the middle and the spread of each column of the table."""
+    """Give the middle and the spread of each column of :class:`PackedParams`' table."""
     return [
         (0, math.radians(degrees)),
         *[(0, most) for most in shift],
         *[((most + 1 / most) / 2, (most - 1 / most) / 2) for most in zoom],
-        (2 * flip - 1, float(0 < flip < 1)),
+        (2 * flip - 1, float(0 < flip < 1)),  # above 0, which mirrors, with probability flip
         *[(0, offset), (0, gain), (0, ramp[1]), (0, ramp[0])] * channels,
     ]

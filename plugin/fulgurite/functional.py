@@ -1,4 +1,4 @@
-"""The ops as functions. CUDA tensors take fused Triton kernels, and all others plain torch."""
+"""The ops as functions. Tensors on a GPU since Ampere take fused Triton kernels, and others plain torch."""
 
 from .ops.augment import augment
 from .ops.augment_params import AugmentParams

@@ -76,8 +76,8 @@ class GPUAugmentation(Callback):
 
         self._run_seed = 0
         self._restored_seed: int | None = None
-        self._place = 0
-        self._evaluated = 0
+        self._place = 0  # among the Trainer's GPUAugmentations, so that two of them draw differently
+        self._evaluated = 0  # batches drawn for outside training
         self._interceptors: list[Interceptor] = []
 
     @property

@@ -28,6 +28,7 @@ from .batch_norm_tiles import (
 )
 from .launch import launch
 
+# For moments, apply and join below.
 MEASURE, APPLY, JOIN = Pace(64, 3, 4, 3), Pace(128, 1, 8, 8), Pace(32, 3, 4, 3)
 
 

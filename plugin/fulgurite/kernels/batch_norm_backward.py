@@ -30,6 +30,7 @@ from .batch_norm_tiles import (
 )
 from .launch import launch
 
+# For sum_up, send_back and send_back_and_sum_up below.
 SUM, SEND, BOTH = Pace(64, 3, 4, 2), Pace(64, 1, 4, 4), Pace(16, 4, 4, 2)
 
 

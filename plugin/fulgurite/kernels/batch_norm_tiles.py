@@ -4,6 +4,9 @@ A program owns 64 channels and every n-th tile of rows; the programs that share 
 programs move through memory together, upwards or downwards. A pass that starts where the last one ended
 finds its first tiles in the cache. Each lane leaves one partial sum a channel, which a second, tiny kernel
 adds up in a fixed order.
+
+A norm's *table* is ``[4, C]``: the batch's mean and inverse deviation, and the scale and shift that apply it.
+A map's *corners* are ``map[:, :, ::2, ::2]``, all that a strided 1×1 shortcut reads.
 """
 
 from typing import NamedTuple

@@ -16,7 +16,7 @@ from .tiling import ceil_div
 BOXES, BAND_WARPS, BOX_WARPS = 512, 8, 16
 BAND, COLUMNS = 16, 256
 _JOINED_BANDS, _JOINED_COLUMNS = tl.constexpr(16), tl.constexpr(1024)
-_INVALID = tl.constexpr(-1e30)
+_INVALID = tl.constexpr(-1e30)  # the score that marks an invalid box until it gets its weight
 
 
 @triton.jit(do_not_specialize=["classes", "height", "width"])

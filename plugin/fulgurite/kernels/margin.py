@@ -13,7 +13,7 @@ from .tiling import ceil_div
 
 BLOCK = 1024
 _PI = tl.constexpr(3.141592653589793)
-_GAP = tl.constexpr(1e-4)
+_GAP = tl.constexpr(1e-4)  # keeps acos and the slope finite; the plain path has the same
 
 
 @triton.jit

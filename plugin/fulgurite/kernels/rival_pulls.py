@@ -16,7 +16,7 @@ from .launch import launch
 from .tiling import TILE, ceil_div, multiprocessors
 
 CLASSES = 64
-_ROOMY_SHARED_BYTES = 200 * 1024
+_ROOMY_SHARED_BYTES = 200 * 1024  # of a multiprocessor: Hopper has more, and Ampere less
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 

@@ -106,6 +106,7 @@ def _forward(
     if next_norm is not None:
         next_scale, next_shift = _column(next_norm, SCALE), _column(next_norm, SHIFT)
     else:
+        # The moments are taken about the first pixel, as in batch_norm: every column of the sample is that.
         _, y, x = _tile(tiles * 0, height, width, LINES)
         sample = tl.dot(weights, _patches(images, 0, y * 0, x * 0, padded_height, padded_width))
         if norm is not None:

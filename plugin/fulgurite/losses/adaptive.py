@@ -229,7 +229,8 @@ class ElasticFaceLoss(MarginSoftmaxLoss):
 
 def _norms(head: MarginSoftmaxLoss, embeddings: Tensor, labels: Tensor) -> Tensor:
     """``[B]``. What an ignored row holds, be it NaN, reaches neither these nor their gradient."""
-    labels = checked_labels(labels, "embeddings", embeddings, head.num_classes, True)
+    # On a GPU, the loss that follows asserts the labels' range.
+    labels = checked_labels(labels, "embeddings", embeddings, head.num_classes, fused=True)
     rows = embeddings.to(working_dtype(embeddings)).where(labels[:, None] >= 0, 1)
     return torch.linalg.vector_norm(rows, dim=1)
 

@@ -19,6 +19,7 @@ from ..seeding import seeded_generator
 _DEVIATION = 0.01
 _SCORES_A_CHUNK = 2**24
 _MOST_DRAWN_WHOLE = 2**28  # numbers; a larger sharded head draws only its own, once it knows its rank
+# Attributes of a module: our own list of its sharded parameters, and the list that DDP reads.
 _SHARDED, _IGNORED = "_sharded_parameters", "_ddp_params_and_buffers_to_ignore"
 
 
@@ -49,7 +50,7 @@ class ClassCenters(nn.Module):
             self._settle()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A module pickled whole before heads had shards or sub-centres lacks their attributes."""
+        """A head that an earlier release pickled whole may lack the attributes of shards and sub-centres."""
         super().__setstate__(
             {"sub_centers": 1, "sharded": False, "_shard": Shard(state["num_classes"], 1)} | state
         )

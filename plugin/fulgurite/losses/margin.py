@@ -103,14 +103,17 @@ class MarginSoftmaxLoss(ClassCenters):
 
     @classmethod
     def arcface(cls, num_classes: int, embedding_size: int, *, m2: float = 0.5, **settings: Any) -> Self:
+        """ArcFace: the target's cosine becomes cos(θ + m2)."""
         return cls(num_classes, embedding_size, m2=m2, **settings)
 
     @classmethod
     def cosface(cls, num_classes: int, embedding_size: int, *, m3: float = 0.4, **settings: Any) -> Self:
+        """CosFace: the target's cosine becomes cos θ − m3."""
         return cls(num_classes, embedding_size, m3=m3, **settings)
 
     @classmethod
     def sphereface(cls, num_classes: int, embedding_size: int, *, m1: float = 1.35, **settings: Any) -> Self:
+        """SphereFace: the target's cosine becomes cos(m1·θ)."""
         return cls(num_classes, embedding_size, m1=m1, **settings)
 
     def forward(
@@ -131,6 +134,7 @@ class MarginSoftmaxLoss(ClassCenters):
         return self._local_loss(embeddings, labels, Rows(self.centers, self.sub_centers), margin, penalty)
 
     def _offsets(self, embeddings: Tensor, labels: Tensor) -> Offsets:
+        """What a head with a margin for each sample overrides."""
         return Offsets(self.m2, self.m3)
 
     def _margin(
@@ -159,7 +163,7 @@ class MarginSoftmaxLoss(ClassCenters):
         margin, penalty = self._margin(embeddings, labels, m2, m3)
         ledger = self._ledger(shard)
         if shard.ranks > 1 or self.sample_rate < 1:
-            labels = checked_labels(labels, "embeddings", embeddings, self.num_classes, False)
+            labels = checked_labels(labels, "embeddings", embeddings, self.num_classes, fused=False)
         if shard.ranks == 1:
             return self._local_loss(embeddings, labels, self._rows(labels), margin, penalty, ledger)
 

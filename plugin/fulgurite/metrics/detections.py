@@ -175,9 +175,8 @@ def _is_first(values: np.ndarray) -> np.ndarray:
 def _array(values: Any) -> np.ndarray:
     if not isinstance(values, Tensor):
         return np.asarray(values)
-    return (values.cpu().double() if values.is_floating_point() else values).numpy(
-        force=True
-    )  # NumPy has no bf16
+    # Floats go through float64, as NumPy has no bfloat16.
+    return (values.cpu().double() if values.is_floating_point() else values).numpy(force=True)
 
 
 def _is_fractional(values: np.ndarray) -> bool:

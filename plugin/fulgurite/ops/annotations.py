@@ -20,11 +20,8 @@ Annotations = Tensor | Sequence[Tensor]
 Pair = tuple[int, int]
 
 _INVERSION_STEPS, _DAMPING = 32, 0.7
-_SIGNED = {
-    torch.uint16: torch.int16,
-    torch.uint32: torch.int32,
-    torch.uint64: torch.int64,
-}  # few ops take these
+# Few of torch's ops take the wide unsigned dtypes, so such masks move as signed ones with the same bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _POINTS_AN_EDGE = 33  # an elastic field bends a box's edges, so its corners alone do not bound it
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import kernels
 from .backend import refuse_second_derivative
 
-_CHANNELS_A_PROGRAM = 64
+_CHANNELS_A_PROGRAM = 64  # CHANNELS of kernels.batch_norm_tiles, which cannot be imported without Triton
 
 
 def is_fusable(norm: nn.Module) -> bool:
@@ -131,7 +131,7 @@ class _Junction(torch.autograd.Function):
         for_input, *for_skip_norm = (
             (gradient, None, None) if skip is None else _backward(gradient, skip, skip_table)
         )
-        return (
+        return (  # for the four inputs, norm and PReLU, skip_norm, and next_norm
             *(for_branch, for_input if ctx.needs_input_grad[1] else None, None, None),
             *(*sums.gradients.unbind(), None)[:3],
             *for_skip_norm,

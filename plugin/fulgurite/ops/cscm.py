@@ -30,7 +30,7 @@ def cscm_weights(
         maps: Class maps at the boxes' resolution, each divided by its maximum, ``[B, C, H, W]``.
         labels: A class is present in an image at 0.5 or more, ``[B, C]``.
         predictions: The model's probability of each class, ``[B, C]``: how far a weight may move from 1.
-        rois: Image index and inclusive pixel corners x1, y1, x2, y2, in any order, ``[R, 5]``.
+        rois: Image index and inclusive pixel corners x1, y1, x2, y2, ``[R, 5]``. Rows may be in any order.
         image_sizes: In a padded batch, each image's own height and width, ``[B, 2]``.
         fg_threshold: A pixel is foreground if its absolute value is at least this.
         context_scale: Size ratio of the outer box to the box, and of the box to the inner one.

@@ -1,4 +1,7 @@
-"""Cross-entropy over scaled cosines with a margin, from embeddings and class centres."""
+"""Cross-entropy over scaled cosines with a margin, from embeddings and class centres.
+
+docs/architecture.md explains the words that the head's files share: rivals, terms, pulls, pushes and so on.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -40,8 +43,8 @@ def margin_softmax_loss(
     """Give the cross-entropy of ``scale * combined_margin(cosines)``; on a GPU, without the logits.
 
     Args:
-        embeddings: ``[B, D]``, of any length.
-        centers: One row a class, ``[C, D]``, of any length.
+        embeddings: ``[B, D]``, normalised or not.
+        centers: One row a class, ``[C, D]``, normalised or not.
         labels: ``[B]``; a negative one ignores its row.
         scale: Multiplies the cosines.
         m1: Multiplies the target's angle; see :func:`combined_margin`.
@@ -140,8 +143,8 @@ class _Settings(NamedTuple):
     m3: float
     unit_slope: bool
     reduction: str
-    reduced: bool
-    for_embeddings: bool
+    reduced: bool  # precision: the call is under autocast
+    for_embeddings: bool  # whether a gradient is wanted for them
     for_centers: bool
 
 
@@ -154,6 +157,8 @@ def _center_gradient(
 
 
 class _FusedHead(torch.autograd.Function):
+    """Gives the centres a dense gradient, for any optimizer."""
+
     @staticmethod
     def forward(
         ctx: Any, embeddings: Tensor, centers: Tensor, labels: Tensor, settings: _Settings, early: bool
@@ -182,6 +187,8 @@ class _FusedHead(torch.autograd.Function):
 
 
 class _FactoredHead(torch.autograd.Function):
+    """Gives the centres no gradient, and leaves its factors in the ledger of their optimizer."""
+
     @staticmethod
     def forward(
         ctx: Any, embeddings: Tensor, centers: Tensor, labels: Tensor, settings: _Settings, ledger: Ledger
@@ -210,7 +217,7 @@ class _FactoredHead(torch.autograd.Function):
         ).unbind()
         ctx.ledger.add(
             Factors(ctx.walk.keeping(terms), pushes, ctx.walk.labels, target_gradients),
-            ctx.next_functions[1][0],
+            ctx.next_functions[1][0],  # the centres' node in the graph
         )
         if gradient.shape[1] != centers.shape[1]:
             gradient = gradient[:, : centers.shape[1]]

@@ -23,6 +23,7 @@ def fused_walk(
 
 
 def blank_slopes(embeddings: Tensor, wanted: bool) -> Tensor:
+    """Room for the embeddings' gradient, that of their targets' centres, and the pushes."""
     samples, width = embeddings.shape
     return embeddings.new_empty(3, samples if wanted else 0, round_up(width, DEPTH_TILE), dtype=torch.float32)
 

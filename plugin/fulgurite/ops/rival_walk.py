@@ -16,7 +16,7 @@ from .. import kernels
 from ..kernels.tiling import DEPTH_TILE, TILE, round_up
 
 _BYTES_A_CHUNK = 2**28  # of each scratch buffer
-_FEW_BYTES = 2**31
+_FEW_BYTES = 2**31  # terms up to this size are kept for backward, however small the centres
 _LARGEST_SAFE_SCALE = 64  # exp(±64) and its sums fit float32; above, terms need a peak
 
 

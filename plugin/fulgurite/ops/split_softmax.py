@@ -1,5 +1,6 @@
-"""The margin softmax in two halves, for what one kernel cannot finish: shards, samples and margins a row.
+"""The margin softmax in two halves, for what one kernel cannot finish.
 
+That is a head with shards, sampled classes, sub-centres or a margin for each sample.
 The half of size B × C gives each sample's log-sum over its rivals and its target's cosine. What remains is
 arithmetic on those two vectors, which autograd differentiates and ranks can exchange.
 """
@@ -17,7 +18,7 @@ from .center_factors import Factors, Ledger
 from .margin import Margin, with_margin
 from .rival_walk import Rows, Walk, blank_peaks_and_terms
 
-NO_RIVALS = -1e30
+NO_RIVALS = -1e30  # the log of an empty sum; −∞ would give NaN where two are subtracted
 
 
 class Columns(NamedTuple):
@@ -84,10 +85,8 @@ class _Rivals(torch.autograd.Function):
                 ctx.walk = Walk(unit.detach(), labels.clone(), rows, scale, peaks)
             parts, some_pulls = ctx.walk.sums(for_embeddings)
             totals = parts.sum(0)
-            pulls, ctx.walk.terms = (
-                unit if some_pulls is None else some_pulls,
-                None,
-            )  # saved, to be freed in time
+            # The terms are saved for backward instead, so that a kept loss does not hold them.
+            pulls, ctx.walk.terms = (unit if some_pulls is None else some_pulls, None)
         ctx.fused = fused
         ctx.save_for_backward(unit, centers, labels, targets, index, totals, pulls, peaks, terms)
         rivals = totals.log() + scale * peaks if peaks.numel() else totals.log()
@@ -108,7 +107,7 @@ class _Rivals(torch.autograd.Function):
         if ctx.ledger:
             ctx.ledger.add(
                 Factors(ctx.walk.keeping(terms), pushes, targets, target_gradients.contiguous()),
-                ctx.next_functions[1][0],
+                ctx.next_functions[1][0],  # the centres' node in the graph
             )
         elif for_centers and ctx.fused:
             inputs = unit, centers, labels, index, group, scale, reduced, [peaks, terms]

@@ -139,6 +139,7 @@ class CenterOptimizer(Optimizer, ABC):
         self.param_groups[0].update({name: value for name, value in group.items() if name != "params"})
 
     def _link(self) -> None:
+        """Share the backbone optimizer's groups, so that a scheduler on this one sets their rates too."""
         self.param_groups[1:] = self.backbone.param_groups if self.backbone else []
 
     def _own_state(self) -> dict[str, Tensor]:
