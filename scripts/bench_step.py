@@ -155,14 +155,14 @@ CONTENDERS: dict[str, Train] = {
     "Stock, bfloat16, channels-last, eager": partial(stock, tuned=True),
     "Stock, compiled by block": partial(stock, tuned=True, compiled="blocks"),
     "Stock, compiled whole": partial(stock, tuned=True, compiled="whole"),
-    "Fulgurite, fuse=false compile=true": partial(ours, keys="++fuse=false compile=true"),
+    "Fulgurite, fuse=false compile=true": partial(ours, keys="fuse=false compile=true"),
     "Fulgurite": ours,
     "Fulgurite, from RecordIO": partial(ours, streamed=True),
 }
 SMALL_BATCH_CONTENDERS: dict[str, Train] = {
     "Stock, compiled by block": partial(stock, tuned=True, compiled="blocks"),
-    "Fulgurite, cuda_graphs=false": partial(ours, keys="++cuda_graphs=false"),
-    "Fulgurite, cuda_graphs=true": partial(ours, keys="++cuda_graphs=true"),
+    "Fulgurite, cuda_graphs=false": partial(ours, keys="cuda_graphs=false"),
+    "Fulgurite, cuda_graphs=true": partial(ours, keys="cuda_graphs=true"),
 }
 ONLY_WITH_ALL = ("Stock, compiled whole", "Fulgurite, fuse=false compile=true")
 
