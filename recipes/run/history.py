@@ -28,19 +28,20 @@ class History:
     def __init__(self, folder: Path, step: int = 0, rows: int | None = 0) -> None:
         self._path = folder / HISTORY
         self._columns: list[str] = []
-        found = self._read()[1][:rows]
+        found = _read(self._path)[1][:rows]
         standing = (place for place, row in enumerate(found, 1) if _numbers(row).get("step", 0) <= step)
         self.count = max(standing, default=0)
 
     def figures(self) -> list[dict[str, float]]:
         """The rows that stand, without their empty cells."""
-        return [_numbers(row) for row in self._read()[1][: self.count]]
+        return [_numbers(row) for row in _read(self._path)[1][: self.count]]
 
     def add(self, row: Mapping[str, float]) -> None:
         if not set(row) <= set(self._columns):
-            columns, rows = self._read()
+            columns, rows = _read(self._path)
             if undone := rows[self.count :]:
-                _write(self._path.with_name(UNDONE), columns, undone)
+                earlier_columns, earlier = _read(undone_path := self._path.with_name(UNDONE))
+                _write(undone_path, list(dict.fromkeys([*earlier_columns, *columns])), [*earlier, *undone])
                 print(f"The rows of {HISTORY} that came after the checkpoint are now in {UNDONE}.")
             self._columns = list(dict.fromkeys([*columns, *row]))
             _write(self._path, self._columns, rows[: self.count])
@@ -48,14 +49,15 @@ class History:
             csv.DictWriter(file, self._columns).writerow(row)
         self.count += 1
 
-    def _read(self) -> tuple[list[str], list[Row]]:
-        if not self._path.exists():
-            return [], []
-        text = self._path.read_bytes().decode("utf-8-sig", errors="replace").replace("\0", "")
-        whole_lines = text[: text.rfind("\n") + 1]  # a kill or a full disk can leave half of one
-        reader = csv.DictReader(io.StringIO(whole_lines, newline=""))
-        rows = [{name: value for name, value in row.items() if name is not None} for row in reader]
-        return list(reader.fieldnames or []), rows
+
+def _read(path: Path) -> tuple[list[str], list[Row]]:
+    if not path.exists():
+        return [], []
+    text = path.read_bytes().decode("utf-8-sig", errors="replace").replace("\0", "")
+    whole_lines = text[: text.rfind("\n") + 1]  # a kill or a full disk can leave half of one
+    reader = csv.DictReader(io.StringIO(whole_lines, newline=""))
+    rows = [{name: value for name, value in row.items() if name is not None} for row in reader]
+    return list(reader.fieldnames or []), rows
 
 
 def _write(path: Path, columns: Sequence[str], rows: Sequence[Row]) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from omegaconf import OmegaConf
 from PIL.Image import Image
 
 from ..errors import UserError
-from . import wandb_resume
+from . import signals, wandb_resume
 from .checkpoint import LAST
 from .components import blame, build
 from .folder import CONFIG, METRICS, PICTURES, TABLES, atomic_write
@@ -23,6 +24,8 @@ from .history import History
 from .overlays import Overlay, wandb_boxes
 from .settings import Plan
 from .spreadsheet import Cell, to_csv
+
+log = logging.getLogger(__name__)
 
 _LOGIN_SECONDS = 120
 
@@ -70,7 +73,25 @@ class Journal:
     def _send(self, figures: Mapping[str, float], step: int, row: int) -> None:
         if self._logger:
             number = {wandb_resume.ROW: row} if isinstance(self._logger, WandbLogger) else {}
-            self._logger.log_metrics({**figures, **number}, step)
+            with self._outliving_wandb():
+                self._logger.log_metrics({**figures, **number}, step)
+
+    @contextmanager
+    def _outliving_wandb(self) -> Iterator[None]:
+        """Slurm and systemd send SIGTERM to wandb's process too, which ends before this one has saved."""
+        try:
+            yield
+        except Exception as error:
+            is_gone = isinstance(error, ConnectionError) or signals.received()
+            if not (is_gone and isinstance(self._logger, WandbLogger)):
+                raise
+            import wandb
+
+            self._logger = None
+            with suppress(Exception):  # or it fails again as Python exits, with a traceback
+                wandb.teardown(exit_code=1)
+            if not signals.received():
+                log.warning("wandb's process has ended. Resuming this run will send it the missing figures.")
 
     def _catch_up(self, held: int, repeats_itself: bool) -> None:
         """Send wandb the rows that a kill lost. It cannot give back those beyond the checkpoint."""
@@ -87,7 +108,8 @@ class Journal:
         with atomic_write(self.folder / PICTURES / f"{name}.png") as file:
             picture.save(file, format="png")
         if isinstance(self._logger, WandbLogger):
-            self._logger.log_image(f"pictures/{name}", [picture], step)
+            with self._outliving_wandb():
+                self._logger.log_image(f"pictures/{name}", [picture], step)
         elif isinstance(self._logger, TensorBoardLogger):
             self._logger.experiment.add_image(
                 f"pictures/{name}", np.asarray(picture), step, dataformats="HWC"
@@ -97,7 +119,9 @@ class Journal:
         """Only wandb can switch boxes on and off, so for other loggers nothing is decoded."""
         if isinstance(self._logger, WandbLogger) and (shown := overlays()):
             images, captions = [overlay.image for overlay in shown], [overlay.caption for overlay in shown]
-            self._logger.log_image(f"boxes/{name}", images, step, caption=captions, boxes=wandb_boxes(shown))
+            boxes = wandb_boxes(shown)
+            with self._outliving_wandb():
+                self._logger.log_image(f"boxes/{name}", images, step, caption=captions, boxes=boxes)
 
     def save_table(self, name: str, rows: Sequence[Mapping[str, Cell]]) -> None:
         with atomic_write(self.folder / TABLES / f"{name}.csv") as file:
@@ -106,7 +130,7 @@ class Journal:
     def show_table(self, name: str, rows: Sequence[Mapping[str, Cell]], step: int) -> None:
         if isinstance(self._logger, WandbLogger) and rows:
             cells = [list(row.values()) for row in rows]
-            with _staging_in(self.folder / "wandb"):
+            with self._outliving_wandb(), _staging_in(self.folder / "wandb"):
                 self._logger.log_table(f"tables/{name}", list(rows[0]), cells, step=step)
 
     def save_metrics(self, figures: Mapping[str, float]) -> None:
@@ -115,7 +139,7 @@ class Journal:
 
     def close(self, exit_code: int) -> None:
         """After a failure, such as a full disk, the logger's own must not hide it."""
-        with suppress(*([Exception] if exit_code else [])):
+        with suppress(*([Exception] if exit_code else [])), self._outliving_wandb():
             if self._logger:
                 self._logger.finalize("failed" if exit_code else "success")
             if isinstance(self._logger, WandbLogger):

@@ -61,7 +61,7 @@ def run(plan: Plan) -> None:
             if tracker.journal:
                 tracker.journal.close(_KILLED_IN_WANDB if status else 1)
             # A scheduler's SIGTERM is followed by resume=, and anything else by a corrected command.
-            is_preempted = status == 128 + signal.SIGTERM and plan.command == "train"
+            is_preempted = status == 128 + signal.SIGTERM and resume_command(folder) is not None
             if claim and tracker.steps_taken == 0 and saver.saved_step is None and not is_preempted:
                 claim.give_up()
             _raise_with_the_way_on(error, plan, saver)
@@ -103,6 +103,7 @@ def _signal_status(error: BaseException) -> int:
     """130 or 143 if the error comes of a signal, else 0."""
     if isinstance(error, Stopped):
         return error.status if error.status > 128 else 0
+    # Ctrl-C also ends a ``tee`` that reads the output.
     is_a_consequence = signals.has_cut_in() or isinstance(error, BrokenPipeError)
     return 128 + signals.received() if signals.received() and is_a_consequence else 0
 

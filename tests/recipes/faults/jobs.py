@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import subprocess
+import threading
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ..commands import checkpoint, metrics
 from . import saboteur
 
 RECIPES = ("face", "classify", "wsddn")
+_PATIENCE = 900  # seconds
 
 _FORKS = multiprocessing.get_context("forkserver")  # imports torch once, which is most of a tiny run
 _FORKS.set_forkserver_preload(
@@ -36,12 +38,19 @@ class Ended(NamedTuple):
 
 @contextmanager
 def ending_group(process):
-    """Whatever becomes of the test, nothing of its job stays."""
+    """Whatever becomes of the test, nothing of its job stays. A job that hangs is ended, and so fails it."""
+
+    def end():
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    watchdog = threading.Timer(_PATIENCE, end)
+    watchdog.start()
     try:
         yield
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        watchdog.cancel()
+        end()
 
 
 def job(line, **fault):
@@ -59,7 +68,7 @@ def job(line, **fault):
 
 @contextmanager
 def started(command):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
     with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as process:  # noqa: SIM117
         with ending_group(process):

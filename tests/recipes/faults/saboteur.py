@@ -34,6 +34,15 @@ def send(name, target):
     subprocess.run(["sh", "-c", f"kill -s {name} -- {target}"], check=True, start_new_session=True)
 
 
+def end_wandb():
+    """Its process is in a session of its own, which only a scheduler's signal to all processes reaches."""
+    import wandb
+
+    process = wandb.setup().assert_service()._proc._process
+    process.terminate()
+    process.wait()
+
+
 def act(action):
     match action.split():
         case ["kill"]:
@@ -44,6 +53,10 @@ def act(action):
             send(name, {"group": -os.getpgrp(), "self": os.getpid(), "leader": os.getpgrp()}[whom])
             while not signals.received():
                 time.sleep(0.01)
+        case ["end", "wandb", *signal_too]:
+            end_wandb()
+            if signal_too:
+                act("signal TERM self")
         case ["insist"]:
             while True:
                 send("INT", os.getpid())
@@ -53,6 +66,7 @@ def act(action):
             while True:  # until the loader notices
                 time.sleep(0.01)
         case ["limit", size]:
+            sys.dont_write_bytecode = True  # before 3.12.8, a cut-off .pyc stays and breaks later imports
             resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
         case ["refuse"]:
             raise UserError("This rank alone met a bad file.")
@@ -116,16 +130,19 @@ def run(line, fault):
     skip_charts()
     if fault:
         plant(**fault)
-    sys.exit(cli.main(line))
+    status = cli.main(line)
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()  # its exit hook, which a forked job would skip
+    sys.exit(status)
 
 
 def run_forked(line, fault, output):
     """As a job of its own that prints into the pipe ``output``."""
     os.setsid()
-    signal.alarm(900)  # a job that hangs fails its test
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
     sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, encoding="utf-8", closefd=False) for stream in (1, 2))
+    os.environ.pop("WANDB_SERVICE", None)  # an earlier test's wandb process, which the job would share
     os.environ.update(FAULT=json.dumps(fault), OMP_NUM_THREADS="1")
     subprocess_script._basic_subprocess_cmd = lambda: [sys.executable, __file__, *line]
     multiprocessing.set_start_method(None, force=True)  # the loaders' usual one

@@ -38,6 +38,13 @@ def test_a_kill_in_mid_save_leaves_the_step_before(recipe, line, unbroken, folde
     assert [row["step"] for row in rows(folder, "metrics-undone.csv")] == ["3"]
 
 
+def test_undone_rows_add_up_over_several_resumes(line, folder):
+    assert job(line("face", folder), at="batch", n=8).status == KILLED
+    assert job(["train", f"resume={folder}"], at="batch", n=2).status == KILLED
+    resume(folder)
+    assert [row["step"] for row in rows(folder, "metrics-undone.csv")] == ["6", "7", "6"]
+
+
 @pytest.mark.parametrize("timer", [EVERY_STEP, "checkpoint_minutes=null"])
 def test_a_kill_between_the_two_checkpoints_loses_neither(timer, line, unbroken, folder):
     assert job(line("face", folder, timer), at="copy").status == KILLED

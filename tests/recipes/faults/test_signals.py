@@ -76,6 +76,12 @@ def test_before_the_first_step_ctrl_c_leaves_nothing_and_sigterm_a_run_to_resume
     assert_same_run(folder, unbroken("face"))
 
 
+def test_sigterm_before_the_first_step_in_another_folder_leaves_it_free(unbroken, folder):
+    command = ["train", f"resume={unbroken('face')}", "trainer.max_epochs=3", f"output_dir={folder}"]
+    assert job(command, at="start", do="signal TERM self").status == 143
+    assert main(command) == 0
+
+
 def test_eval_ends_with_the_signals_status_and_leaves_nothing(unbroken, folder):
     command = ["eval", f"checkpoint={unbroken('face')}", "trainer=cpu", "logger=csv", f"output_dir={folder}"]
     assert job(command, at="validation", do="signal TERM self").status == 143
@@ -84,7 +90,7 @@ def test_eval_ends_with_the_signals_status_and_leaves_nothing(unbroken, folder):
 
 def test_a_sweep_passes_the_signal_on_and_starts_no_further_job(line, folder):
     endless = line("face", folder, "-m", "seed=1,2", "trainer.max_epochs=1000000")
-    with started([sys.executable, "-u", "-m", "fulgurite.recipes.cli", *endless]) as process:
+    with started([sys.executable, "-m", "fulgurite.recipes.cli", *endless]) as process:
         while not (folder / "0" / "checkpoints" / "last.ckpt").exists():
             assert process.stdout.readline()
         os.kill(process.pid, signal.SIGTERM)

@@ -19,7 +19,8 @@ def parts(folder):
 
 
 def ids(folder):
-    return [part.name.rpartition("-")[2] for part in folder.glob("wandb/offline-run-*")]
+    """A second start within the same second has a number after the id."""
+    return [part.name.split("-")[3] for part in folder.glob("wandb/offline-run-*")]
 
 
 def losses_in_wandb(folder):
@@ -50,6 +51,22 @@ def test_a_resumed_run_is_the_same_run_with_each_step_once(recipe, batch, action
     assert first == second == checkpoint(folder)["fulgurite"]["wandb_id"]
     assert all(map(records_in, parts(folder)))  # `wandb sync` would stop at an empty one
     assert losses_in_wandb(folder) == losses(unbroken(recipe))
+
+
+@pytest.mark.parametrize("every", [1, 50])
+def test_a_sigterm_that_also_ends_wandb_still_saves(every, line, unbroken, folder):
+    logging = f"trainer.log_every_n_steps={every}"
+    status, output = job(line("face", folder, "logger=wandb", logging), at="batch", n=7, do="end wandb too")
+    assert (status, checkpoint(folder)["global_step"]) == (143, 7), output
+    resume(folder)
+    assert losses_in_wandb(folder) == losses(unbroken("face", logging))
+
+
+def test_a_run_outlives_wandbs_process_and_makes_up_for_it(line, folder):
+    status, output = job(line("wsddn", folder, "logger=wandb"), at="batch", n=2, do="end wandb")
+    assert status == 0 and output.count("wandb's process has ended") == 1, output
+    resume(folder)
+    assert losses_in_wandb(folder) == losses(folder) and len(losses(folder)) == 6
 
 
 @pytest.mark.parametrize(
