@@ -37,11 +37,6 @@ class Landmarks:
         repeats, bits = np.flatnonzero(self._keys[1:] == self._keys[:-1]), self._points.view(np.int32)
         self._disputed = set(self._keys[repeats[(bits[repeats] != bits[repeats + 1]).any((1, 2))]].tolist())
 
-    def of(self, name: str) -> np.ndarray | None:
-        """The points ``[5, 2]`` of the row that has just this name, with its suffix or without."""
-        row = self._row(_normal(name))
-        return None if row is None else self._points[row]
-
     def require(self, names: Iterable[str], spare: int = 0) -> np.ndarray:
         """The points of each image, float32 ``[N, 5, 2]``.
 

@@ -7,9 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 from ..data.decode import IMAGE_SUFFIXES, UnreadableImageError
 from ..data.files import ImageFiles
@@ -17,7 +14,7 @@ from ..data.framing import Framing
 from ..data.landmarks import read_landmarks
 from ..data.layouts import existing_path, files_below, find_images, find_rec
 from ..data.module import checked_batch_size
-from ..data.parallel import count_workers
+from ..data.parallel import count_workers, in_tasks
 from ..errors import UserError
 from ..run.settings import Plan
 from ..run.spreadsheet import to_csv
@@ -26,7 +23,6 @@ from .pixels import pixels_of
 log = logging.getLogger(__name__)
 
 DESCRIPTION, UNREADABLE = "predict.json", "unreadable.csv"
-_BATCHES_PER_WORKER = 4  # below this, starting a process costs more than it saves
 _MOST_WARNINGS = 10
 
 
@@ -80,21 +76,13 @@ class Inputs:
     def batches(self) -> Iterator[tuple[list[str], np.ndarray]]:
         """The readable images in order: their names, and uint8 ``[B, H, W, 3]``."""
         count = len(self.files)
-        loader: DataLoader[int] = DataLoader(
-            range(count),  # type: ignore[arg-type]
-            batch_size=self._batch_size,
-            collate_fn=self._decoder,
-            num_workers=min(self._workers, count // (self._batch_size * _BATCHES_PER_WORKER)),
-            generator=torch.Generator(),  # leaves the global random state alone
-        )
-        with tqdm(total=count, desc="Predicting", unit="image", delay=1, leave=False) as progress:
-            for names, pixels, failures in loader:
-                for failure in failures[: max(0, _MOST_WARNINGS - len(self._failures))]:
-                    log.warning("Skipping %s: %s.", *failure)
-                self._failures += failures
-                if names:
-                    yield names, np.stack(pixels)
-                progress.update(len(names) + len(failures))
+        decoded = in_tasks(self._decoder, range(count), self._workers, "Predicting", self._batch_size)
+        for names, pixels, failures in decoded:
+            for failure in failures[: max(0, _MOST_WARNINGS - len(self._failures))]:
+                log.warning("Skipping %s: %s.", *failure)
+            self._failures += failures
+            if names:
+                yield names, np.stack(pixels)
         if len(self._failures) == count:
             name, reason = self._failures[0]
             raise UserError(f"No image in {self._source} can be used. The first is {name}: {reason}.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..run.console import console
-from ..run.folder import all_or_none, refuse_overwriting
+from ..run.folder import all_or_none
 from ..run.settings import Plan
 
 
@@ -15,7 +15,7 @@ from ..run.settings import Plan
 def results(plan: Plan, names: Sequence[str]) -> Iterator[Path]:
     """Give a hidden folder to write ``names`` in. They move to ``output_dir`` only if the block ends well."""
     label = f"{plan.config['recipe']}-{plan.command}"
-    with console(), all_or_none(plan.config["output_dir"], label, names, refuse_overwriting) as draft:
+    with console(), all_or_none(plan.config["output_dir"], label, names) as draft:
         yield draft
     print(f"Results in {draft.parent}")
 

@@ -36,9 +36,8 @@ class _Data(Rehearsal, FaceData):
         survey.problems = self.survey.problems
         readable = survey.read_files(files)
         kept = np.flatnonzero(readable).tolist()
-        return StreamedImages(
-            files.select(readable), self.image_size, self.fit, torch.arange(len(kept)), 0
-        ), kept
+        images = StreamedImages(files.select(readable), self.image_size, self.fit, torch.arange(len(kept)), 0)
+        return images, kept
 
 
 def check(plan: Plan) -> None:

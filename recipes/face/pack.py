@@ -16,7 +16,7 @@ from ..data.framing import Framing
 from ..data.landmarks import read_landmarks
 from ..data.layouts import existing_path, find_images, find_splits, require_classes
 from ..data.parallel import count_workers
-from ..data.recordio.writer import FILES, refuse_existing, write_records
+from ..data.recordio.writer import FILES, write_records
 from ..errors import UserError
 from ..run.console import console
 from ..run.folder import all_or_none
@@ -58,7 +58,7 @@ def pack(plan: Plan) -> None:
         bin_name = f"{_stem(validation.source)}.bin" if validation else ""
         names = ([bin_name] if validation else []) + ([IDENTITIES, *reversed(FILES)] if training else [])
         lines = []
-        with all_or_none(config["output_dir"], "face-pack", names, refuse_existing) as stage:
+        with all_or_none(config["output_dir"], "face-pack", names) as stage:
             if validation:  # first: it is quick, and one bad image can fail it
                 lines.append(_pack_pairs(validation, encoder, stage / bin_name))
             if training:

@@ -37,9 +37,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     data.prepare(training, admit=head_plan.require_room)
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
     is_drawn_now = not checkpoint and not head_plan.is_large(len(class_names))
-    head = (head_plan.build if is_drawn_now else head_plan.outline)(
-        len(class_names) or 1
-    )  # bare weights have none
+    classes = len(class_names) or 1  # bare weights have none
+    head = head_plan.build(classes) if is_drawn_now else head_plan.outline(classes)
     callbacks: list[Callback] = [GPUAugmentation(augment)]
     if head_plan.warmup_epochs:
         callbacks.append(MarginWarmup(epochs=head_plan.warmup_epochs))

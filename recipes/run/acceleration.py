@@ -52,9 +52,8 @@ class Acceleration(Callback):
             log.info("Compiling the backbone, so the first step is slow. compile=false leaves that out.")
             compile_for_training(backbone)
 
-        alone = (
-            trainer.world_size == 1
-        )  # a replay gives all gradients at once, too late to overlap DDP's sums
+        # A replay gives all gradients at once, too late to overlap DDP's sums.
+        alone = trainer.world_size == 1
         if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused and alone)):
             if synced:
                 raise UserError("cuda_graphs=true cannot capture trainer.sync_batchnorm. Leave one out.")

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -95,27 +95,24 @@ def new_file(path: Path) -> IO[bytes]:
 
 
 @contextmanager
-def all_or_none(
-    output_dir: str | None, label: str, names: Sequence[str], refuse: Callable[[Path, Sequence[str]], None]
-) -> Iterator[Path]:
+def all_or_none(output_dir: str | None, label: str, names: Sequence[str]) -> Iterator[Path]:
     """Give a hidden folder in the output folder, and if the block ends well move what it wrote out of it.
 
     Args:
         output_dir: None makes a new folder for ``label``.
         label: The command's.
-        names: The files that it may write, in the order in which they are to appear.
-        refuse: Raises if the folder holds one of them.
+        names: The files that it may write, in the order in which they are to appear. None may exist.
     """
     is_new = not output_dir or not os.path.lexists(output_dir)
     folder = Path(output_dir or new_folder(label))
     moved: list[Path] = []
     try:
         with writable(folder):
-            refuse(folder, names)
+            refuse_overwriting(folder, names)
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as draft:
                 yield Path(draft)
-                refuse(folder, names)  # another command may have been given the same folder
+                refuse_overwriting(folder, names)  # another command may have been given the same folder
                 for file in filter(Path.exists, (Path(draft, name) for name in names)):
                     moved.append(folder / file.name)
                     file.rename(folder / file.name)
@@ -129,7 +126,8 @@ def all_or_none(
 
 
 def refuse_overwriting(folder: Path, names: Sequence[str]) -> None:
-    for name in names:
+    """Of several that exist, name the last: it appears last because it makes the result whole."""
+    for name in reversed(names):
         if os.path.lexists(folder / name):
             raise UserError(f"output_dir {folder} already holds {name}.\nChoose another output_dir.")
 

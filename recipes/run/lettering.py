@@ -20,9 +20,8 @@ def legible(texts: Sequence[str], length: int) -> tuple[list[str], dict[str, Any
     missing = {character for character in characters if character.isprintable() and not character.isascii()}
     families = [_FONT]
     for font in sorted(font_manager.fontManager.ttflist, key=lambda font: (font.name != _FONT, font.name)):
-        if (
-            missing and (font.style, font.weight) == ("normal", 400) and "Last" not in font.name
-        ):  # Last Resort
+        # The Last Resort font has a placeholder for every character.
+        if missing and (font.style, font.weight) == ("normal", 400) and "Last" not in font.name:
             try:
                 face = font_manager.get_font(font.fname)
             except (OSError, RuntimeError):  # removed since Matplotlib listed it

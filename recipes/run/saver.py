@@ -29,13 +29,13 @@ class Saver(Callback):
     Attributes:
         folder: Set on the first rank, which alone writes, once the run has claimed one.
         position: Gives the journal's entries for the checkpoint.
-        saved_step: That of the last ``last.ckpt`` that this process wrote.
+        saved_step: The step of the latest ``last.ckpt`` that this process wrote.
     """
 
     def __init__(self, plan: Plan, class_names: list[str]) -> None:
         self.folder = Path()
         settings = plan.saved()
-        self.position: Callable[[], dict[str, Any]] = dict
+        self.position: Callable[[], dict[str, Any]] = dict  # the other ranks have no journal
         self._about = {
             "format": lowest_format(settings["values"]),
             "recipe": plan.config["recipe"],
@@ -46,7 +46,7 @@ class Saver(Callback):
         self._minutes, self._since = plan.config["checkpoint_minutes"], time.monotonic()
         self._best: float | None = None
         self._validation_due = False  # at this step, and not yet done
-        self._save_due = False
+        self._save_due = False  # after a validation in mid-accumulation
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         state = {"best": self._best, "validation_due": self._validation_due}

@@ -22,8 +22,8 @@ class _State:
     number: int = 0  # of the first signal
     since: float = 0.0
     has_raised: bool = False
-    instead: Callable[[int], None] | None = None
-    insists: bool = True
+    instead: Callable[[int], None] | None = None  # of raising; see defer()
+    until_repeated: bool = True
 
 
 _state = _State()
@@ -49,7 +49,7 @@ def defer(instead: Callable[[int], None], *, until_repeated: bool = True) -> Non
 
     With ``until_repeated``, a second Ctrl-C still raises. A second SIGTERM never does: schedulers repeat it.
     """
-    _state.instead, _state.insists = instead, until_repeated
+    _state.instead, _state.until_repeated = instead, until_repeated
     _shelter_forks()
 
 
@@ -76,7 +76,7 @@ def _handle(number: int, _frame: object) -> None:
     if is_first:
         _state.number, _state.since = number, now
     is_repeated = number == signal.SIGINT and now - _state.since > _ECHO_SECONDS
-    if _state.instead and (is_first or not _state.insists):
+    if _state.instead and (is_first or not _state.until_repeated):
         _state.instead(number)
     elif is_first or is_repeated:
         _state.has_raised = True

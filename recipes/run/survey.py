@@ -45,9 +45,7 @@ class Survey:
         self.figures: dict[str, float] = {}
         self.workers = workers
         self._readable: dict[str, bool] = {}
-        self._keys: dict[
-            Path, tuple[np.ndarray, np.ndarray]
-        ] = {}  # of a .rec: those seen, and the unreadable
+        self._keys: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # of a .rec: the seen, the unreadable
 
     def read(self, images: Iterable[tuple[str, Iterable[str]]]) -> None:
         """Decode and count images, given as paths with their classes. One seen before is passed over."""

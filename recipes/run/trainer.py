@@ -66,7 +66,8 @@ def build_trainer(node: Mapping[str, Any]) -> Trainer:
         {
             **node,
             "precision": precision_of(node),
-            "max_epochs": 1 if node.get("max_epochs") == "auto" else node.get("max_epochs"),  # see the runner
+            # For "auto", the recipe puts in a number once it has counted its data.
+            "max_epochs": 1 if node.get("max_epochs") == "auto" else node.get("max_epochs"),
             "strategy": strategy,
             "benchmark": benchmark,
             "enable_progress_bar": False,

@@ -16,25 +16,25 @@ ROW = "history_row"
 _STEP = "trainer/global_step"
 _FILE_HEADER, _BLOCK = 7, 32768
 _FRAGMENT = struct.Struct("<IHB")  # checksum, length, kind
-_ENDS_A_RECORD = (1, 4)
+_ENDS_A_RECORD = (1, 4)  # the kinds FULL and LAST
 
 
 def earlier_parts(save_dir: Path) -> list[Path]:
-    """The log file of each earlier sitting, the oldest first."""
+    """The log file of each earlier start of the run, the oldest first. ``mend`` renames the empty ones."""
     found = save_dir.glob("wandb/*run-*/run-*")
     files = [file for file in found if file.suffix in (".wandb", ".empty")]
     return sorted(files, key=lambda file: file.parent.name.removeprefix("offline-"))
 
 
 def run_id(noted: object, parts: list[Path]) -> str | None:
-    """The one in the checkpoint or, if it names none, that of the latest sitting."""
+    """The one in the checkpoint or, if it names none, that of the latest part."""
     if isinstance(noted, str) and re.fullmatch(r"[\w.=-]+", noted):
         return noted
     return parts[-1].stem.removeprefix("run-") if parts else None
 
 
 def mend(parts: list[Path]) -> None:
-    """Cut a killed sitting's log back to its last whole record, or ``wandb sync`` stops at that file."""
+    """Cut a log that a kill ended back to its last whole record, or ``wandb sync`` stops at that file."""
     for part in parts:
         if not part.parent.name.startswith("offline-"):
             continue

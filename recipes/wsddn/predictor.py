@@ -24,15 +24,12 @@ class Predictor:
 
     Attributes:
         thresholds: Each class's least score, float32 ``[C]``.
-        skipped: Paths of the photos that could not be read.
     """
 
     def __init__(self, plan: Plan) -> None:
         assert plan.checkpoint
-        self._batch_size, self._workers = (
-            checked_batch_size(plan.config["data"]["batch_size"]),
-            count_workers(plan.config["data"]["num_workers"]),
-        )
+        self._batch_size = checked_batch_size(plan.config["data"]["batch_size"])
+        self._workers = count_workers(plan.config["data"]["num_workers"])
         trainer = build_trainer(plan.config["trainer"] | {"max_epochs": 1, "strategy": "auto"})
         self._device, self._autocast = trainer.strategy.root_device, trainer.precision_plugin.forward_context
         self.class_names = plan.checkpoint.class_names
@@ -42,7 +39,6 @@ class Predictor:
         self.thresholds: np.ndarray = model.detector.thresholds.numpy().copy()
         self.category_ids: list[int] = model.detector.category_ids.tolist()
         modules.eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.skipped: list[str] = []
 
     def detect(
         self, photos: Sequence[Photo], proposals: Sequence[np.ndarray]
@@ -56,7 +52,6 @@ class Predictor:
             for batch in reader.read(model.testing.requests(photos, self._batch_size)):
                 for path, reason in batch.failures.items():
                     log.warning("Skipping %s: %s.", path, reason)
-                    self.skipped.append(path)
                 with self._autocast():
                     found = list(
                         model.testing.detect(batch.to(self._device), photos, model.extractor, model.detector)

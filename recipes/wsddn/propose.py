@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 
 from ..errors import UserError
 from ..run.console import console
-from ..run.folder import atomic_write, new_folder
+from ..run.folder import atomic_write, new_folder, writable
 from ..run.settings import Plan
 from .annotations.collection import read_photos
 from .photos import Photo
@@ -63,11 +63,9 @@ def propose(plan: Plan) -> None:
 def _write(folder: Path, photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> Path:
     """Replace an earlier ``proposals.npz`` of ours. Anyone else's stays, and ours gets a number."""
     path, numbers = folder / "proposals.npz", itertools.count(2)
-    try:
+    with writable(folder):
         while path.exists() and not is_our_archive(path):
             path = folder / f"proposals-{next(numbers)}.npz"
         with atomic_write(path) as file:
             write_archive(file, photos, proposals)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another output_dir.") from error
     return path

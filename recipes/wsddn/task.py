@@ -108,9 +108,8 @@ class DetectionTask(Task):
         if self.trainer.world_size > 1:
             dist.all_gather_object(shares, own)
         found = {index: each for share in shares for index, each in share.items()}
-        return [self.data.photos[split][index] for index in sorted(found)], [
-            found[index] for index in sorted(found)
-        ]
+        order = sorted(found)
+        return [self.data.photos[split][index] for index in order], [found[index] for index in order]
 
     def _cscm_sheets(self) -> dict[str, Image]:
         with self.trainer.precision_plugin.forward_context():

@@ -63,19 +63,12 @@ def unpack(data: bytes) -> Record:
     Raises:
         DamagedRecordError: The frames or the header are damaged.
     """
-    parts: list[bytes] = []
-    place, flag = 0, FIRST
-    while flag in (FIRST, MIDDLE):
-        if place + FRAME.size > len(data):
-            raise DamagedRecordError("it is cut short")
-        magic, word = FRAME.unpack_from(data, place)
-        flag, length = divmod(word, 1 << LENGTH_BITS)
-        if magic != MAGIC or flag not in ((MIDDLE, LAST) if parts else (WHOLE, FIRST)):
-            raise DamagedRecordError("its frame is damaged")
-        place += FRAME.size
-        parts.append(data[place : place + length])
-        place += length
-    if not place <= len(data) <= place + -place % 4:
+    parts, end = _follow_frames(data)
+    if not end:
+        raise DamagedRecordError("its frame is damaged")
+    if parts is None:
+        raise DamagedRecordError("it is cut short")
+    if not end <= len(data) <= end + -end % 4:
         raise DamagedRecordError("its length field is wrong")
     payload = MAGIC_BYTES.join(parts)
     count, label, key, _ = HEADER.unpack_from(payload.ljust(HEADER.size))
@@ -86,18 +79,26 @@ def unpack(data: bytes) -> Record:
     return Record(label, count, key, payload[HEADER.size + 4 * count :])
 
 
-def reach(data: bytes) -> int:
+def claimed_end(data: bytes) -> int:
     """Where the record that ``data`` starts with claims to end, before padding; 0 if its frames are wrong."""
+    return _follow_frames(data)[1]
+
+
+def _follow_frames(data: bytes) -> tuple[list[bytes] | None, int]:
+    """The payload's parts, or None if a frame is missing or wrong, and the ``claimed_end``."""
+    parts: list[bytes] = []
     place, flag = 0, FIRST
     while flag in (FIRST, MIDDLE):
         if place + FRAME.size > len(data):
-            return place + FRAME.size
+            return None, place + FRAME.size
         magic, word = FRAME.unpack_from(data, place)
         flag, length = divmod(word, 1 << LENGTH_BITS)
-        if magic != MAGIC or flag not in ((MIDDLE, LAST) if place else (WHOLE, FIRST)):
-            return 0
-        place += FRAME.size + length
-    return place
+        if magic != MAGIC or flag not in ((MIDDLE, LAST) if parts else (WHOLE, FIRST)):
+            return None, 0
+        place += FRAME.size
+        parts.append(data[place : place + length])
+        place += length
+    return parts, place
 
 
 def label_fault(label: float) -> str | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import UserError
-from .frames import FRAME, MAGIC_BYTES, label_fault, reach
+from .frames import FRAME, MAGIC_BYTES, claimed_end, label_fault
 from .headers import Headers, Kind, read_at
 from .identities import IDENTITY_BYTES, end_of_images, mixed_identities, read_around_identities
 from .offsets import read_idx, search_starts, stale, truncated
@@ -102,7 +102,7 @@ def _refuse_misfit(headers: Headers, keys: np.ndarray, size: int, rec: Path, idx
 
 def _refuse_cut_end(headers: Headers, size: int, rec: Path) -> None:
     data = headers.bytes_at(-1)
-    end = reach(data)
+    end = claimed_end(data)
     rest = data[end + -end % 4 :]
     is_stump = 0 < len(rest) < FRAME.size and MAGIC_BYTES.startswith(rest[:4])  # too short to be found
     if headers.starts[-1] + len(data) == size and (end > len(data) or is_stump):
@@ -142,7 +142,7 @@ def _refuse_damage(headers: Headers, damaged: np.ndarray, allowed: int, rec: Pat
         return
     for place in damaged[:_SPOT_CHECKS]:
         data = headers.bytes_at(place, _LOOKED_AT_BYTES)
-        if (end := reach(data)) and data.startswith(MAGIC_BYTES, end := end + -end % 4):
+        if (end := claimed_end(data)) and data.startswith(MAGIC_BYTES, end := end + -end % 4):
             raise stale(idx, rec, f"it lacks the record at byte {headers.starts[place] + end:,}")
     if len(damaged) > allowed:
         raise stale(idx, rec, f"it is stale, or else {evidence}")

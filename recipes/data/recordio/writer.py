@@ -1,14 +1,13 @@
 """Writes a training set in InsightFace's layout."""
 
 import itertools
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
 from ...errors import UserError
-from ...run.folder import atomic_write, writable
+from ...run.folder import atomic_write, refuse_overwriting, writable
 from .frames import MAX_LABEL, MAX_RECORD_BYTES, pack
 
 FILES = ("train.rec", "train.idx", "property")
@@ -23,14 +22,14 @@ def write_records(folder: Path, images: Iterable[tuple[int, bytes]], size: tuple
         size: ``(H, W)``, for ``property``.
     """
     paths = [folder / name for name in FILES]
-    refuse_existing(folder, FILES[::-1])
+    refuse_overwriting(folder, FILES[::-1])
     with writable(folder), ExitStack() as stack:
         records, index, description = (stack.enter_context(atomic_write(path)) for path in paths)
         bounds = _write_images(records, index, images)
         description.write(f"{len(bounds) - 1},{size[0]},{size[1]}".encode())
         for stream in (records, index, description):
             stream.flush()  # a full disk shows before any file takes its name
-        refuse_existing(folder, FILES[::-1])
+        refuse_overwriting(folder, FILES[::-1])
         try:
             stack.close()  # train.rec comes last: without it, the others are no data set
         except BaseException:
@@ -38,13 +37,6 @@ def write_records(folder: Path, images: Iterable[tuple[int, bytes]], size: tuple
                 path.unlink(missing_ok=True)
             raise
     return bounds[-1] - 1
-
-
-def refuse_existing(folder: Path, names: Sequence[str]) -> None:
-    """Names are in the order in which they appear, so the one that makes a data set is told first."""
-    for path in (folder / name for name in reversed(names)):
-        if os.path.lexists(path):
-            raise UserError(f"{path} exists, and would be overwritten. Choose another output_dir.")
 
 
 def _write_images(records: IO[bytes], index: IO[bytes], images: Iterable[tuple[int, bytes]]) -> list[int]:

@@ -14,7 +14,7 @@ from .matlab import read_mat_files
 
 MAX_MAT_BYTES = 16 * 2**30
 _READERS = {".npz": read_archive, ".pkl": read_detectron, ".pickle": read_detectron, ".json": read_detections}
-_NEVER_ANNOTATIONS = (".npz", ".mat", ".pkl", ".pickle")
+_BINARY_SUFFIXES = (".npz", ".mat", ".pkl", ".pickle")  # unlike .json, never annotations
 _FORMATS = ".npz, .mat, .pkl or COCO .json"
 _METHOD = r"proposals?|selective.?search|edge.?boxes|(?<![a-z])mcg(?![a-z])"
 _FOLDER_NAME = rf"(.*[-_ ])?({_METHOD})(.?data)?|mcg-.*"
@@ -28,7 +28,7 @@ def read_entries(path: Path, *, json: bool = True) -> list[Entry]:
     folder, files = path.parent, [path]
     if path.is_dir():
         folder, files = path, [path / name for name in files_below(path)]
-    chosen = [file for file in files if file.suffix.lower() in _NEVER_ANNOTATIONS]
+    chosen = [file for file in files if file.suffix.lower() in _BINARY_SUFFIXES]
     if json and not chosen:
         chosen = [file for file in files if file.suffix.lower() == ".json"]
     if not chosen:
@@ -73,7 +73,7 @@ def candidates(near: Path) -> list[Path]:
 
 
 def _is_named_so(path: Path) -> bool:
-    if path.suffix.lower() in _NEVER_ANNOTATIONS:
+    if path.suffix.lower() in _BINARY_SUFFIXES:
         return bool(re.search(_METHOD, path.name, re.IGNORECASE))
     return bool(re.fullmatch(_FOLDER_NAME, path.name, re.IGNORECASE)) and path.is_dir()
 

@@ -75,10 +75,8 @@ def search_all(
     progress = tqdm(
         total=len(photos), initial=done, desc="Proposing", unit="photo", smoothing=0.02, delay=0.5
     )
-    with (
-        warnings.catch_warnings(),
-        progress,
-    ):  # decoding changes the filters, which threads restore out of turn
+    # Decoding changes the warning filters, which threads restore out of turn.
+    with warnings.catch_warnings(), progress:
         pool = ThreadPoolExecutor(threads)
         try:
             for _ in pool.map(fetch, waiting):

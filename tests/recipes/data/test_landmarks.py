@@ -80,8 +80,6 @@ def test_the_longest_ending_of_a_path_wins(read):
     table = read(f"1.jpg {cells(' ')}\nZoë/1.jpg {cells(' ', POINTS + 1)}")
     points = table.require([unicodedata.normalize("NFD", "/x/Zoë/1.jpg"), "/x/al/1.jpg"])
     assert points.tolist() == [(POINTS + 1).tolist(), POINTS.tolist()]
-    assert table.of("1.jpg").tolist() == POINTS.tolist()
-    assert table.of("al/1.jpg") is None
 
 
 def test_a_line_is_never_guessed(read):

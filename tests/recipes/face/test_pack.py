@@ -151,7 +151,7 @@ def test_nothing_is_overwritten(faces, tmp_path, capsys, name):
     (tmp_path / name).write_text("mine")
     before = contents(tmp_path)
     settings = f"data.root={faces}", f"data.pairs={tmp_path / 'pairs.txt'}", f"output_dir={tmp_path}"
-    assert f"{name} exists" in refusal(capsys, "pack", *settings)
+    assert f"already holds {name}" in refusal(capsys, "pack", *settings)
     assert contents(tmp_path) == before
 
 
