@@ -32,7 +32,8 @@ def existing_path(value: str, key: str) -> Path:
     """The absolute path that the config key ``key`` names."""
     path = Path(os.path.normpath(Path(str(value)).expanduser().absolute()))
     if not os.access(path, os.R_OK):
-        raise UserError(f"{key}={value}: {path} does not exist, or cannot be read. Check the path.")
+        spelt_out = "" if str(path) == str(value) else f": {path}"
+        raise UserError(f"{key}={value}{spelt_out} does not exist, or cannot be read. Check the path.")
     return path
 
 

@@ -40,7 +40,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, with a leading space; empty if none is near."""
     known = list(known)
     same_ending = [other for other in known if other.rpartition(".")[2] == word.rpartition(".")[2]]
-    nearest = same_ending or difflib.get_close_matches(word.lower(), known, n=1)
+    most = [other for other in known if other.endswith(f".max_{word}")]  # trainer.max_epochs for epochs
+    nearest = same_ending or most or difflib.get_close_matches(word.lower(), known, n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

@@ -59,7 +59,7 @@ class Plan:
         """Refuse settings that can be shown but not run."""
         for key, value in flatten(self.config).items():
             if value == "???":
-                raise UserError(f"{key} has no default here. Add {key}=… to the command.")
+                raise UserError(f"This command needs {key}. Add {key}=… to it.")
             if is_saved(key) and not is_plain(value):
                 raise UserError(f"{key}={value} cannot be saved: use numbers, lists and text without '${{'.")
         if (threads := self.config["cpu_threads"]) is not None and (type(threads) is not int or threads < 1):

@@ -86,6 +86,7 @@ def test_quoted_paths_and_text_beyond_ascii(capsys, cwd):
     [
         ("data.batchsize=4", "Did you mean data.batch_size?"),
         ("max_epochs=4", "Did you mean trainer.max_epochs?"),
+        ("epochs=4", "Did you mean trainer.max_epochs?"),
         ("margn=arcface", "Did you mean margin?"),
         ("loss=svm", "recipe=face has no loss group"),
         ("augment.size=[0,3]", "augment.size"),

@@ -30,17 +30,22 @@ def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], proble
             )
             return None
     return Truth(
-        boxes.clip(0, size[::-1] * 2).astype(np.float32),
+        boxes.clip(0, _extent(size)).astype(np.float32),
         np.array([labels[plain(mark.name)] for mark in entry.marks], np.int64),
         np.array([mark.difficult for mark in entry.marks], bool),
     )
+
+
+def _extent(size: tuple[float, float]) -> np.ndarray:
+    """The largest x1, y1, x2 and y2 in a photo of this height and width."""
+    return np.tile(size[::-1], 2)
 
 
 def _reconcile(
     boxes: np.ndarray, entry: Entry, stated: tuple[float, float], size: tuple[int, int]
 ) -> tuple[np.ndarray, str]:
     """Boxes that do not fit the stated size were not drawn at it, so it is merely wrong."""
-    (height, width), drawn_at = stated, np.array(stated[::-1] * 2)
+    (height, width), drawn_at = stated, _extent(stated)
     if (boxes <= drawn_at + 1).all():
         if stated == size[::-1] and (orientation := exif_orientation(entry.path)) in (5, 6, 7, 8):
             boxes = boxes[:, [1, 0, 3, 2]]
@@ -50,7 +55,7 @@ def _reconcile(
                 boxes[:, [1, 3]] = size[0] - boxes[:, [3, 1]]
             return boxes, "turned as its EXIF tag says"
         if abs(height * size[1] - width * size[0]) <= max(height, width, *size):  # one shape, to a pixel
-            return boxes * (size[::-1] * 2) / drawn_at, "scaled with it"
+            return boxes * _extent(size) / drawn_at, "scaled with it"
     return boxes, "taken as they are"
 
 

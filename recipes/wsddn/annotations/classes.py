@@ -35,7 +35,7 @@ def find_class_names(listing: Listing, problems: Problems) -> list[str]:
     """Each class in its commonest spelling, sorted, numbers by their value."""
     counts = Counter(mark.name for entry in listing.entries for mark in entry.marks)
     counts.update(list(listing.categories))
-    names = {
+    names = {  # the last spelling of each stays
         plain(name): " ".join(name.split())
         for name in sorted(counts, key=lambda n: (counts[n], n == plain(n), n))
     }

@@ -63,7 +63,7 @@ def read_collection(
         checkpoint: The run that is resumed or evaluated, which fixes the classes.
         command: ``"train"``, ``"eval"``, or ``"check"``, which lists problems where the others raise.
     """
-    problems = Problems(listing=command == "check")
+    problems = Problems(only_collects=command == "check")
     limit, group_by = _limit(data), _text(data.get("group_by"))
     evaluated = checkpoint if command == "eval" else None
     folder, train, val = _read_splits(data, problems, evaluated)

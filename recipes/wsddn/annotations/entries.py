@@ -67,15 +67,15 @@ class Listing:
 
 
 class Problems:
-    """What is wrong with a set. With ``listing`` it is only collected: nothing is raised or logged."""
+    """What is wrong with a set. With ``only_collects``, nothing is raised or logged."""
 
-    def __init__(self, listing: bool = False) -> None:
-        self.listing = listing
+    def __init__(self, only_collects: bool = False) -> None:
+        self.only_collects = only_collects
         self.found: list[str] = []
         self._counts: Counter[str] = Counter()
 
     def refuse(self, message: str) -> None:
-        if not self.listing:
+        if not self.only_collects:
             raise UserError(message)
         self.found.append(message.replace("\n", " "))
 
@@ -83,12 +83,12 @@ class Problems:
         """Only the first few of a ``kind`` reach the log."""
         self.found.append(message)
         self._counts[kind] += 1
-        if not self.listing and (not kind or self._counts[kind] <= _LOGGED_OF_A_KIND):
+        if not self.only_collects and (not kind or self._counts[kind] <= _LOGGED_OF_A_KIND):
             log.warning("%s", message)
 
     def sum_up(self) -> None:
         for kind, count in self._counts.items():
-            if kind and count > _LOGGED_OF_A_KIND and not self.listing:
+            if kind and count > _LOGGED_OF_A_KIND and not self.only_collects:
                 log.warning("In all, %s photos have %s. `fulgurite check` lists them.", f"{count:,}", kind)
 
 

@@ -74,7 +74,8 @@ class ImageFinder:
     def _settle(self, names: list[str], folders: list[Path]) -> bool:
         self._by_ending = None
         counts = {}
-        for self.folder in dict.fromkeys(folders):
+        for folder in dict.fromkeys(folders):
+            self.folder = folder  # where _matches looks
             counts[self.folder] = sum(bool(self._matches(name)) for name in names)
             if counts[self.folder] == len(names):
                 return True

@@ -49,5 +49,5 @@ class Opener:
     def _skip(self, path: str, reason: str) -> None:
         self.skipped.append(path)
         self.problems.found.append(f"{path}: {reason}. Restore the image, or remove it from the set.")
-        if not self.problems.listing:
+        if not self.problems.only_collects:
             self._tally.add({path: reason})
