@@ -54,10 +54,7 @@ class ClassifyTask(Task):
         reduce, data = self.trainer.strategy.reduce, self.data
         ranked, gaps = (reduce(table, reduce_op="sum").cpu() for table in (self._ranked, self._gaps))
         if not gaps.isfinite().all():  # a ranking of NaNs would pass for a poor accuracy
-            self.report = Report(
-                lines=["Nothing was scored, as some scores are not finite. Lower optimizer.lr."],
-                is_finite=False,
-            )
+            self.report = Report.not_finite("scores")
             return
         seen = ranked.any(1).nonzero()[:, 0]  # trainer.limit_val_batches leaves rows of zeros
         predictions = Predictions(seen, self._labels.cpu()[seen], ranked[seen], gaps[seen])

@@ -20,7 +20,6 @@ from .verification import Verification
 
 FOLDS = 10
 _IMAGES_A_TURN = 20
-_NOT_FINITE = "Nothing was scored, as some embeddings are not finite. Lower optimizer.lr."
 
 
 class Scorer:
@@ -45,7 +44,7 @@ class Scorer:
         for measured, rows in zip(sets, embeddings, strict=True):
             name, protocol = measured.name, measured.protocol
             if not rows.isfinite().all():
-                return Report(lines=[_NOT_FINITE])
+                return Report.not_finite("embeddings")
             if isinstance(protocol, Retrieval):
                 report = protocol.score(rows, self.ranks)
             elif isinstance(protocol, TemplatePairs):
@@ -73,7 +72,7 @@ class Scorer:
     def __call__(self, embeddings: Tensor, verification: Verification) -> Report:
         """Score unit ``embeddings``, ``[N, D]``. Zero rows were not embedded, and are left out."""
         if not embeddings.isfinite().all():
-            return Report(lines=[_NOT_FINITE])
+            return Report.not_finite("embeddings")
         report, device = Report(), embeddings.device
         embedded = embeddings.any(1).cpu()
         scores, same = _scored_pairs(embeddings, verification)

@@ -93,4 +93,3 @@ class FaceTask(Task):
         embeddings = [normalize(self.trainer.strategy.reduce(sums, reduce_op="sum")) for sums in self._sums]
         self._sums, self._targets = [], []
         self.report = self.scorer.score_sets(self.sets, embeddings)
-        self.report.is_finite = all(bool(each.sum().isfinite()) for each in embeddings)

@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from ..errors import UserError
 from .bare_weights import BARE_NAMES, bare_weights, recognise
-from .folder import CHECKPOINTS, CONFIG, START, atomic_write
+from .folder import BEST, CHECKPOINTS, CONFIG, LAST, START, atomic_write
 from .shortages import is_out_of_memory
 
 FORMAT = 2
@@ -26,7 +26,6 @@ _ASSUMED_BY_FORMAT_1 = {
     "finetune.lr_factor": 1,
     "finetune.keep_statistics": False,
 }
-LAST, BEST = "last.ckpt", "best.ckpt"
 _NEEDED_TO_RESUME = ("global_step", "loops", "optimizer_states", "batches_per_epoch")
 _START_VERSION = 1
 

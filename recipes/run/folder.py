@@ -16,6 +16,7 @@ from .shortages import full_disk
 
 CONFIG, METRICS, HISTORY = "config.yaml", "metrics.json", "metrics.csv"
 CHECKPOINTS, PICTURES, TABLES = "checkpoints", "pictures", "tables"
+LAST, BEST = "last.ckpt", "best.ckpt"
 START, UNDONE = "start.json", "metrics-undone.csv"
 _SIGNS_OF_A_RUN = (CONFIG, METRICS, HISTORY, CHECKPOINTS, START)
 
@@ -57,7 +58,7 @@ def remove_leftovers(folder: Path) -> None:
 
 def resume_command(folder: Path) -> str | None:
     """What continues the run in ``folder``, spelt for a shell, if anything does."""
-    if not (folder / CHECKPOINTS / "last.ckpt").exists() and not (folder / START).exists():
+    if not (folder / CHECKPOINTS / LAST).exists() and not (folder / START).exists():
         return None
     return f"fulgurite train resume={shlex.quote(str(folder))}"
 

@@ -17,9 +17,8 @@ from PIL.Image import Image
 
 from ..errors import UserError
 from . import signals, wandb_resume
-from .checkpoint import LAST
 from .components import blame, build
-from .folder import CONFIG, METRICS, PICTURES, TABLES, atomic_write
+from .folder import CONFIG, LAST, METRICS, PICTURES, TABLES, atomic_write
 from .history import History
 from .overlays import Overlay, wandb_boxes
 from .settings import Plan

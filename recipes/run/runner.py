@@ -13,11 +13,20 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..errors import Stopped, UserError
 from . import shortages, signals
-from .checkpoint import LAST, write_start
+from .checkpoint import write_start
 from .components import recipe_module
 from .console import console
 from .divergence import Diverged, DivergenceGuard
-from .folder import CHECKPOINTS, START, Claim, atomic_copy, refuse_if_taken, remove_leftovers, resume_command
+from .folder import (
+    CHECKPOINTS,
+    LAST,
+    START,
+    Claim,
+    atomic_copy,
+    refuse_if_taken,
+    remove_leftovers,
+    resume_command,
+)
 from .journal import Journal
 from .launch import together
 from .saver import Saver

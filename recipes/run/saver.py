@@ -12,9 +12,9 @@ from lightning import Callback, Trainer
 from ..errors import Stopped, UserError
 from . import signals
 from .agreement import highest
-from .checkpoint import BEST, LAST, lowest_format, read_checkpoint
+from .checkpoint import lowest_format, read_checkpoint
 from .divergence import diverged
-from .folder import CHECKPOINTS, START, atomic_copy
+from .folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
 from .settings import Plan
 
 log = logging.getLogger(__name__)

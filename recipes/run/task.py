@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule
@@ -45,6 +45,12 @@ class Report:
     pictures: dict[str, Callable[[], Image]] = field(default_factory=dict)
     tables: dict[str, list[dict[str, str | float | None]]] = field(default_factory=dict)
     is_finite: bool = field(default=True, kw_only=True)
+
+    @classmethod
+    def not_finite(cls, outputs: str) -> Self:
+        """In place of figures, for a model whose ``outputs``, such as "scores", are not all finite."""
+        line = f"Nothing was scored, as some {outputs} are not finite. Lower optimizer.lr."
+        return cls(lines=[line], is_finite=False)
 
 
 class Task(LightningModule):
@@ -95,7 +101,7 @@ class Task(LightningModule):
         trainer = self.trainer
         number = trainer.fit_loop.total_batch_idx + 1
         every = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
-        return number % every == 0 or self._ends_last_epoch() or self._step + 1 == trainer.max_steps
+        return number % every == 0 or self._ends_last_epoch() or self.step_in_hand == trainer.max_steps
 
     def _ends_last_epoch(self) -> bool:
         return self.trainer.is_last_batch and self.trainer.current_epoch + 1 == self.trainer.max_epochs

@@ -59,10 +59,7 @@ class DetectionTask(Task):
         trainer, names = self.trainer, self.data.collection.class_names
         val, found = self._gather(self._found, "val")
         if not all(np.isfinite(each.top_scores).all() for each in found):
-            self.report = Report(
-                lines=["Nothing was scored, as some scores are not finite. Lower optimizer.lr."],
-                is_finite=False,
-            )
+            self.report = Report.not_finite("scores")
             return
         fitting = trainer.state.fn == "fit"
         # CorLoc takes a pass over the training photos, so a run measures it at its end only.

@@ -20,6 +20,13 @@ def rank_and_ranks() -> tuple[int, int]:
     )
 
 
+def host_group() -> Any:
+    """All ranks over gloo, for messages that need not wait for their GPUs."""
+    if dist.group.WORLD not in _HOST_GROUPS:
+        _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _HOST_GROUPS[dist.group.WORLD]
+
+
 class Shard(NamedTuple):
     """One rank's run of the classes, each of which has ``group`` rows."""
 
@@ -72,9 +79,7 @@ class Shard(NamedTuple):
                 f"This head holds the slice of rank {self.rank} of {self.ranks}, whose process group is "
                 "gone. Load a checkpoint into a new head."
             )
-        if dist.group.WORLD not in _HOST_GROUPS:
-            _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo")
-        return _HOST_GROUPS[dist.group.WORLD]
+        return host_group()
 
 
 class Exchange(NamedTuple):
