@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from fulgurite import Augment
 from fulgurite.ops.elastic import blur
 
-from .support import relative_error
+from .support import TOLERANCE, relative_error
 
 STRONG = {
     "degrees": 20,
@@ -53,13 +53,31 @@ def test_the_elastic_field_moves_pixels_by_0_282_amplitudes(device):
     assert params.displacement[..., 10:-10, 10:-10].float().std().item() == pytest.approx(0.282 * 5, rel=0.04)
 
 
-@pytest.mark.parametrize(("size", "radius"), [((13, 22), 1.0), ((5, 9), 2.5), ((3, 1030), 1.2)])
-def test_the_blur_is_a_whole_zero_padded_gaussian(size, radius):
-    noise, reach = torch.randn(2, *size), math.ceil(3 * radius)
+def slow_blur(noise, radius):
+    reach = math.ceil(3 * radius)
     steps = torch.arange(-reach, reach + 1.0)
     window = torch.exp(-(steps[:, None] ** 2 + steps**2) / (2 * radius**2))
-    expected = F.conv2d(noise[:, None], (window / window.sum())[None, None], padding=reach)[:, 0]
+    return F.conv2d(noise[:, None], (window / window.sum())[None, None], padding=reach)[:, 0]
+
+
+@pytest.mark.parametrize(("size", "radius"), [((13, 22), 1.0), ((5, 9), 2.5), ((3, 1030), 1.2)])
+def test_the_blur_is_a_whole_zero_padded_gaussian(size, radius):
+    noise = torch.randn(2, *size)
+    expected = slow_blur(noise, radius)
     assert relative_error(blur(noise, radius, 3.0), 3 * expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "size", [(1, 1), (1, 7), (13, 22), (33, 1), (64, 47), (112, 96), (112, 112), (127, 128), (5, 129)]
+)
+@pytest.mark.parametrize("radius", [0.5, 4.0])
+def test_the_blur_of_float16_noise(device, size, radius):
+    noise = torch.randn(6, *size).half()
+    expected = 3 * slow_blur(noise.float(), radius).view(3, 2, *size)
+    with torch.autocast(device.type, torch.bfloat16):
+        field = blur(noise.to(device).view(3, 2, *size), radius, 3.0)
+    assert field.dtype == torch.float16
+    assert relative_error(field, expected) < TOLERANCE[torch.float16]
 
 
 def test_forward_applies_what_sample_draws(device):

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fulgurite import Augment, CenterSGD, MarginSoftmaxLoss, functional
+from fulgurite.ops.elastic import blur
 from fulgurite.recipes.backbones.fused_iresnet import fused_trunk
 from fulgurite.recipes.backbones.iresnet import IResNet
 
@@ -26,6 +27,8 @@ def launch_everything():
     images = torch.zeros(2, 5, 1, 1, dtype=torch.uint8)  # sizes of 1 become constants
     Augment(dtype=torch.bfloat16)(images)
     Augment(padding="edge")(images)
+    for size in ((1, 1), (128, 112)):
+        blur(torch.zeros(2, *size, dtype=torch.float16), 1, 1)
     one = torch.ones(1, 1, dtype=torch.float16, requires_grad=True)
     functional.combined_margin(one, torch.tensor([0]), slope="unit").backward()
     functional.svm_loss(one, torch.tensor([0]), reduction="sum").backward()

@@ -6,6 +6,9 @@ so they become four coefficients a channel, applied after the interpolation inst
 Waiting for the first read of each cache line would be most of the time, so a program asks for its rows ahead.
 """
 
+import functools
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -179,10 +182,25 @@ def augment(images: Tensor, output: Tensor, settings: tuple[Tensor | None, ...],
         settings: The table, displacement, window, erase box, ranges and levels: contiguous, or None.
         padding: ``"zeros"``, ``"edge"`` or ``"reflect"``.
     """
-    count, channels, height, width = output.shape
-    _, _, image_height, image_width = images.shape
-    image_stride, channel_stride, row_stride, column_stride = images.stride()
     on_canvas = padding == "zeros" and settings[2] is None
+    layout = images.shape, images.stride(), output.shape, not output.is_contiguous()
+    programs, scalars = _plan(*layout, padding, on_canvas, images.is_cuda)
+    launch(_augment, programs, (images, output, *settings), scalars, num_warps=WARPS, maxnreg=REGISTERS)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    image_shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    output_shape: tuple[int, ...],
+    channels_last: bool,
+    padding: str,
+    on_canvas: bool,
+    on_gpu: bool,
+) -> tuple[int, tuple[Any, ...]]:
+    """Give the number of programs, and the kernel's arguments from ``channels`` on."""
+    count, channels, height, width = output_shape
+    (image_height, image_width), (row_stride, column_stride) = image_shape[2:], strides[2:]
     tiles = ceil_div(width, TILE_COLUMNS)
     across = ceil_div(tiles, MOST_TILES)
     span = max(height, image_height) * row_stride + max(width, image_width) * column_stride
@@ -191,29 +209,8 @@ def augment(images: Tensor, output: Tensor, settings: tuple[Tensor | None, ...],
         on_canvas and (height > image_height or width > image_width)
     )
     sizes = channels, image_height, image_width, height, width, ceil_div(tiles, across)
-    variant = (
-        channels if channels <= 4 else 1,
-        not output.is_contiguous(),
-        padding,
-        padded,
-        max(span, channels * height * width) >= 2**31,
-    )
-    prefetch = PREFETCH if on_canvas and not padded and images.is_cuda else None
-    launch(
-        _augment,
-        count * ceil_div(height, TILE_ROWS) * across,
-        (images, output, *settings),
-        (
-            *sizes,
-            image_stride,
-            channel_stride,
-            row_stride,
-            column_stride,
-            *variant,
-            TILE_ROWS,
-            TILE_COLUMNS,
-            prefetch,
-        ),
-        num_warps=WARPS,
-        maxnreg=REGISTERS,
-    )
+    group = channels if channels <= 4 else 1
+    wide = max(span, channels * height * width) >= 2**31
+    prefetch = PREFETCH if on_canvas and not padded and on_gpu else None
+    variant = group, channels_last, padding, padded, wide, TILE_ROWS, TILE_COLUMNS, prefetch
+    return count * ceil_div(height, TILE_ROWS) * across, (*sizes, *strides, *variant)

@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiling import ceil_div, multiprocessors
+from .tiling import NORM_CHANNELS, ceil_div, multiprocessors
 
-CHANNELS = tl.constexpr(64)
+CHANNELS = tl.constexpr(NORM_CHANNELS)
 MOST_LANES = tl.constexpr(1024)
 SUMMED_CHANNELS = tl.constexpr(4)  # by one program of the second kernel
 MEAN, INVERSE_DEVIATION, SCALE, SHIFT = (tl.constexpr(row) for row in range(4))  # the rows of a norm's table

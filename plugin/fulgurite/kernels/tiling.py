@@ -5,6 +5,7 @@ import functools
 import torch
 
 MOST_SCANNED = 4096  # labels, where every program reads them all: the work grows with their square
+NORM_CHANNELS = 64  # that one program of the BatchNorm kernels owns
 TILE, DEPTH_TILE = 128, 64  # the margin softmax pads samples and classes to the one, and rows to the other
 
 

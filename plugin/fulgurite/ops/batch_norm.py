@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
+from ..kernels.tiling import NORM_CHANNELS
 from .backend import refuse_second_derivative
-
-_CHANNELS_A_PROGRAM = 64  # CHANNELS of kernels.batch_norm_tiles, which cannot be imported without Triton
 
 
 def is_fusable(norm: nn.Module) -> bool:
@@ -22,7 +21,7 @@ def is_fusable(norm: nn.Module) -> bool:
         and norm.affine
         and norm.track_running_stats
         and norm.momentum is not None
-        and norm.num_features % _CHANNELS_A_PROGRAM == 0
+        and norm.num_features % NORM_CHANNELS == 0
     )
 
 

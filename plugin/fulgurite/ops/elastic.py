@@ -7,6 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import kernels
+from .backend import use_triton
+
+_LONGEST_FUSED_SIDE = 128  # such a plane fits one program's shared memory
 _LONGEST_MATRIX_SIDE = 1024  # beyond it, a convolution does less work than a mostly empty matrix
 
 
@@ -24,20 +28,28 @@ def elastic_field(
         ``[count, 2, *size]`` in pixels; float16 on a GPU, where the blur runs on the matrix units.
     """
     dtype = torch.float16 if device.type == "cuda" else torch.float32
-    noise = torch.randn(count * 2, *size, dtype=dtype, device=device, generator=generator)
-    if torch.is_autocast_enabled(device.type):
-        with torch.autocast(device.type, enabled=False):
-            return blur(noise, radius, amplitude * radius).view(count, 2, *size)
-    return blur(noise, radius, amplitude * radius).view(count, 2, *size)
+    noise = torch.randn((count, 2, *size), dtype=dtype, device=device, generator=generator)
+    return blur(noise, radius, amplitude * radius)
 
 
 def blur(planes: Tensor, radius: float, gain: float) -> Tensor:
-    """Blur ``[P, H, W]`` along both axes, and multiply by ``gain``."""
-    height, width = planes.shape[1:]
+    """Blur contiguous ``[..., H, W]`` along both axes, and multiply by ``gain``. May overwrite ``planes``."""
+    *_, height, width = planes.shape
     like = radius, math.sqrt(gain), planes.dtype, planes.device
+    fits = max(height, width) <= _LONGEST_FUSED_SIDE and planes.dtype == torch.float16
+    if fits and not torch.compiler.is_compiling() and use_triton(planes):
+        kernels.blur.blur_in_place(planes, _band(height, *like), _band(width, *like))
+        return planes
+    if torch.is_autocast_enabled(planes.device.type):
+        with torch.autocast(planes.device.type, enabled=False):
+            return blur(planes, radius, gain)
+    return _plain(planes.flatten(0, -3), like).view(planes.shape)
+
+
+def _plain(planes: Tensor, like: tuple[float, float, torch.dtype, torch.device]) -> Tensor:
+    count, height, width = planes.shape
     if max(height, width) <= _LONGEST_MATRIX_SIDE:
-        down = _band(height, *like).expand(planes.shape[0], -1, -1)
-        return torch.bmm(down, planes @ _band(width, *like))
+        return torch.bmm(_band(height, *like).expand(count, -1, -1), planes @ _band(width, *like))
     window = _window(*like)
     across = F.conv2d(planes[:, None], window.view(1, 1, 1, -1), padding="same")
     return F.conv2d(across, window.view(1, 1, -1, 1), padding="same")[:, 0]
