@@ -187,7 +187,7 @@ class Augment(nn.Module):
 
         geometry = self.degrees, self.max_shift, self.max_zoom, self.flip
         color = self.color_offset, self.color_gain, self.color_ramp
-        ranges = device_constant(_ranges, dtype, device, *geometry, *color, channels)
+        ranges = device_constant(_ranges, dtype, images, *geometry, *color, channels)
         noise = torch.randn((count, ranges.shape[0]), dtype=dtype, device=device, generator=generator)
         field = window = erase = None
         if self.elastic_amplitude:
@@ -206,7 +206,7 @@ class Augment(nn.Module):
 
     def _neutral(self, images: Tensor) -> PackedParams:
         count, channels, height, width = images.shape
-        row = device_constant(_neutral_row, working_dtype(images), images.device, channels, height, width)
+        row = device_constant(_neutral_row, working_dtype(images), images, channels, height, width)
         window = row[:, -4:].repeat(count, 1) if self.resize else None
         return PackedParams(row[:, :-4].repeat(count, 1), window=window)
 

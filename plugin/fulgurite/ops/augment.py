@@ -72,16 +72,17 @@ def augment_packed(
 
 def check_images(images: Tensor) -> None:
     check_tensor("images", images)
-    if images.dim() != 4 or 0 in images.shape[1:]:
+    shape = tuple(images.shape)
+    if len(shape) != 4 or 0 in shape[1:]:
         raise ValueError(
-            f"images must have shape [N, C, H, W] with at least one pixel, got {list(images.shape)}. "
+            f"images must have shape [N, C, H, W] with at least one pixel, got {list(shape)}. "
             "Add a missing axis with images[None], or merge extra ones with flatten."
         )
     if images.dtype != torch.uint8 and images.dtype not in FLOAT_DTYPES:
         raise TypeError(f"images must be uint8 or floating point, got {images.dtype}. Convert with .to().")
-    if not torch.compiler.is_compiling() and images.shape[3] <= 4 and images.shape[1] > 16:
+    if not torch.compiler.is_compiling() and shape[3] <= 4 and shape[1] > 16:
         warnings.warn(
-            f"images of shape {list(images.shape)} are read as [N, C, H, W]. If the channels come last, "
+            f"images of shape {list(shape)} are read as [N, C, H, W]. If the channels come last, "
             "pass images.permute(0, 3, 1, 2).",
             stacklevel=3,
         )
@@ -94,7 +95,7 @@ def check_output_settings(dtype: torch.dtype | None, padding: str) -> None:
 
 
 def _memory_format(images: Tensor) -> torch.memory_format:
-    channels_last = images.stride(1) == 1 and images.shape[1] > 1 and not images.is_contiguous()
+    channels_last = not images.is_contiguous() and images.stride(1) == 1 and images.shape[1] > 1
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
@@ -128,7 +129,10 @@ def _plain(
 
 
 def _blank_output(images: Tensor, height: int, width: int, dtype: torch.dtype, *_: Any) -> Tensor:
-    shape = images.shape[0], images.shape[1], height, width
+    count, channels, image_height, image_width = images.shape
+    if (height, width) == (image_height, image_width):  # the host allocates this way in half the time
+        return torch.empty_like(images, dtype=dtype, memory_format=_memory_format(images))
+    shape = count, channels, height, width
     return torch.empty(shape, dtype=dtype, device=images.device, memory_format=_memory_format(images))
 
 

@@ -9,15 +9,15 @@ from torch import Tensor
 Rows = Callable[..., Sequence[Sequence[float]]]
 
 
-def device_constant(rows: Rows, dtype: torch.dtype, device: torch.device, *settings: Hashable) -> Tensor:
-    """Give the table ``rows(*settings)`` as a tensor, which the caller must not change.
+def device_constant(rows: Rows, dtype: torch.dtype, beside: Tensor, *settings: Hashable) -> Tensor:
+    """Give the table ``rows(*settings)`` on the device of ``beside``. The caller must not change it.
 
     A copy from the host would wait for the GPU and cannot be captured. A graph gets tensors of its
     own, because it would outlive those that the cache drops.
     """
-    if torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        return _fill(rows, dtype, device, *settings)
-    return _cached_fill(rows, dtype, device, *settings)
+    if torch.compiler.is_compiling() or (beside.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return _fill(rows, dtype, beside.device, *settings)
+    return _cached_fill(rows, dtype, beside.device, *settings)
 
 
 def _fill(rows: Rows, dtype: torch.dtype, device: torch.device, *settings: Hashable) -> Tensor:

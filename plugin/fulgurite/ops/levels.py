@@ -18,7 +18,7 @@ def gain_and_bias(mean: Levels, std: Levels, images: Tensor, dtype: torch.dtype)
         return None
     channels = images.shape[1]
     means, stds = _numbers(mean, 0.0), _numbers(std, 1.0)
-    levels = device_constant(_rows, dtype, images.device, means, stds, channels)
+    levels = device_constant(_rows, dtype, images, means, stds, channels)
     if isinstance(mean, Tensor):
         gain = levels[:, 0]
         levels = torch.stack([gain, -gain * _per_channel("mean", mean, images, dtype)], 1)
