@@ -79,6 +79,16 @@ def test_neutral_draws_copy_the_pixels_exactly(device):
     assert not augment(images, params).requires_grad
 
 
+def test_one_compilation_serves_every_image_size(device):
+    torch.compiler.reset()
+    module = Augment(size=(8, 10), mean=0.5, std=0.5).eval()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for shape in [(2, 3, 8, 10), (4, 3, 9, 12), (4, 3, 8, 12), (5, 3, 11, 10)]:
+            images = torch.rand(shape, device=device)
+            assert_close(compiled(images), module(images))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e30])
 def test_wild_draws_read_nothing(device, value):

@@ -129,10 +129,7 @@ def _plain(
 
 
 def _blank_output(images: Tensor, height: int, width: int, dtype: torch.dtype, *_: Any) -> Tensor:
-    count, channels, image_height, image_width = images.shape
-    if (height, width) == (image_height, image_width):  # the host allocates this way in half the time
-        return torch.empty_like(images, dtype=dtype, memory_format=_memory_format(images))
-    shape = count, channels, height, width
+    shape = images.shape[0], images.shape[1], height, width
     return torch.empty(shape, dtype=dtype, device=images.device, memory_format=_memory_format(images))
 
 

@@ -68,6 +68,8 @@ def act(action):
         case ["limit", size]:
             sys.dont_write_bytecode = True  # before 3.12.8, a cut-off .pyc stays and breaks later imports
             resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
+        case ["print", "peak"]:
+            print(f"peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss} KiB")
         case ["refuse"]:
             raise UserError("This rank alone met a bad file.")
 
@@ -104,6 +106,8 @@ def plant(at, n=1, do="kill", rank=None):
     match at:
         case "start":
             before(task.Task, "on_fit_start", reach)
+        case "end":
+            before(task.Task, "on_fit_end", reach)
         case "batch":
             before(task.Task, "on_train_batch_start", reach)
         case "validation":  # its batches, counted over the run

@@ -1,5 +1,4 @@
 import errno
-import gc
 import os
 from pathlib import Path
 
@@ -7,7 +6,6 @@ import pytest
 import torch
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run.task import Task
 
 from ..commands import checkpoint, refusal
 from .jobs import RECIPES, assert_same_run, job, printed_command
@@ -84,19 +82,3 @@ def test_a_bug_keeps_its_traceback(line, folder, monkeypatch):
     monkeypatch.setattr(torch.nn.Conv2d, "forward", lambda *_: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="inconsistent"):
         main(line("face", folder))
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_no_tensor_and_next_to_no_object_outlives_its_epoch(recipe, line, folder, monkeypatch):
-    counts = {}
-
-    def count(task):
-        if task.current_epoch in (5, 15):
-            gc.collect()
-            kinds = [type(each) for each in gc.get_objects()]
-            counts[task.current_epoch] = (sum(issubclass(kind, torch.Tensor) for kind in kinds), len(kinds))
-
-    monkeypatch.setattr(Task, "on_train_epoch_start", count)
-    assert main(line(recipe, folder, "trainer.max_epochs=16", "data.cache_gib=0")) == 0
-    assert counts[15][0] <= counts[5][0]
-    assert counts[15][1] - counts[5][1] < 30  # one for each step would be as many

@@ -1,0 +1,56 @@
+import gc
+import os
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fulgurite.recipes.cli import main
+from fulgurite.recipes.run.task import Task
+
+from .jobs import RECIPES, job
+
+SIDE, FEW, MANY = 128, 500, 5000
+
+
+def copies_of_a_photo(root, count):
+    """Twenty folders, which every recipe reads as its classes, and the detector's proposals."""
+    photo = root.with_suffix(".jpg")
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)).save(photo)
+    for number in range(count):
+        (root / f"{number % 20}").mkdir(parents=True, exist_ok=True)
+        os.link(photo, root / f"{number % 20}" / f"{number}.jpg")
+    boxes = np.array([[0, 0, 60, 90], [30, 20, 127, 127]], np.uint16)
+    np.savez(root / "proposals.npz", **{str(number): boxes for number in range(count)})
+    return root
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_ten_times_the_images_cost_a_fraction_of_their_pixels(recipe, line, cwd):
+    size = [] if recipe == "wsddn" else [f"data.image_size=[{SIDE},{SIDE}]"]
+    peaks = {}
+    for count in (FEW, MANY):
+        data = (f"data.root={copies_of_a_photo(cwd / f'set{count}', count)}", "data.cache_gib=0", *size)
+        brief = ("trainer.max_epochs=1", "trainer.limit_train_batches=3", "data.holdout=0.1")
+        status, output = job(line(recipe, cwd / f"run{count}", *data, *brief), at="end", do="print peak")
+        assert status == 0, output
+        peaks[count] = 1024 * int(re.search(r"peak: (\d+) KiB", output)[1])
+    assert (peaks[MANY] - peaks[FEW]) / (MANY - FEW) < 3 * SIDE**2 / 4
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_no_tensor_and_next_to_no_object_outlives_its_epoch(recipe, line, folder, monkeypatch):
+    counts = {}
+
+    def count(task):
+        if task.current_epoch in (5, 15):
+            gc.collect()
+            kinds = [type(each) for each in gc.get_objects()]
+            counts[task.current_epoch] = (sum(issubclass(kind, torch.Tensor) for kind in kinds), len(kinds))
+
+    monkeypatch.setattr(Task, "on_train_epoch_start", count)
+    assert main(line(recipe, folder, "trainer.max_epochs=16", "data.cache_gib=0")) == 0
+    assert counts[15][0] <= counts[5][0]
+    assert counts[15][1] - counts[5][1] < 30  # one for each step would be as many
