@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from bench_augment import stock_augment
-from bench_head import WIDTH, stock_loss
+from bench_head import WIDTH, random_centers, stock_loss
 from bench_loader import SIZE, write_generated_records
 from contest import open_contest, parse_options, shared_options
 from lightning import Callback
@@ -85,7 +85,7 @@ def stock(
     half = torch.bfloat16 if tuned else torch.float16
     dtype = half if ON_GPU else torch.float32  # most CPUs only emulate half precision
     backbone = IResNet(options.depth).to(DEVICE, memory_format=layout)
-    centers = torch.empty(options.classes, WIDTH, device=DEVICE).normal_(std=0.01).requires_grad_()
+    centers = random_centers(options.classes, WIDTH)
     optimizer = torch.optim.SGD(
         [*backbone.parameters(), centers], lr=0.01, momentum=0.9, weight_decay=5e-4, fused=tuned or None
     )

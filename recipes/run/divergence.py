@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from .agreement import from_all
+from .trainer import has_loss_scaler
 
 _MOST_UNREAD = 200  # losses, however seldom the run logs
 _OVERFLOWS_IN_A_ROW = 10  # that a loss scaler may skip
@@ -62,7 +63,7 @@ class DivergenceGuard(Callback):
             return
         steps, losses = zip(*self._unread, strict=True)
         self._unread = []
-        is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        is_scaled = has_loss_scaler(trainer)
         fault = None
         for step, loss in zip(steps, torch.stack(losses).flatten().tolist(), strict=True):
             self._streak = [] if math.isfinite(loss) else [*self._streak, (step, loss)]

@@ -24,6 +24,7 @@ from .acceleration import Acceleration
 from .components import blame, build
 from .finetuning import Finetuning, pretrained_part
 from .pictures import contact_sheet
+from .trainer import has_loss_scaler
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +154,7 @@ class Task(LightningModule):
         """The ``optimizer`` group's, over these groups of parameters."""
         options = {}
         # A fused optimizer unscales fp16 gradients itself, after they would have been clipped.
-        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        scaled = has_loss_scaler(self.trainer)
         if self.config["optimizer"].get("fused", False) is None and self.device.type == "cuda" and not scaled:
             options["fused"] = True
         return self._optimizer(groups, **options)

@@ -45,6 +45,10 @@ def precision_of(node: Mapping[str, Any]) -> str | int:
     return "32-true"
 
 
+def has_loss_scaler(trainer: Trainer) -> bool:
+    return getattr(trainer.precision_plugin, "scaler", None) is not None
+
+
 def _leave_sigterm_to_us(trainer: Any) -> None:
     """Lightning's handler starts a collective in mid-step, and its check waits for the GPU at every step."""
     if callable(signal.getsignal(signal.SIGTERM)):  # which Lightning calls after its own

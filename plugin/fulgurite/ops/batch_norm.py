@@ -27,7 +27,7 @@ def is_fusable(norm: nn.Module) -> bool:
 
 def normalize_and_activate(source: Tensor, norm: nn.BatchNorm2d, prelu: nn.PReLU) -> Tensor:
     """Give ``prelu(norm(source))`` for ``[B, C, H, W]`` and a slope a channel, channels-last."""
-    return _Activation.apply(_channels_last(source), norm.weight, norm.bias, prelu.weight, norm)
+    return _Activation.apply(channels_last(source), norm.weight, norm.bias, prelu.weight, norm)
 
 
 def join_and_normalize(
@@ -48,8 +48,8 @@ def join_and_normalize(
         ``next_norm(x)``, and ``x`` for the next skip path; if that is ``strided``, ``x[:, :, ::2, ::2]``.
     """
     return _Junction.apply(
-        _channels_last(branch),
-        None if skip is None else _channels_last(skip),
+        channels_last(branch),
+        None if skip is None else channels_last(skip),
         (norm, skip_norm, next_norm),
         strided,
         *(norm.weight, norm.bias, None if prelu is None else prelu.weight),
@@ -58,7 +58,7 @@ def join_and_normalize(
     )
 
 
-def _channels_last(source: Tensor) -> Tensor:
+def channels_last(source: Tensor) -> Tensor:
     return source.contiguous(memory_format=torch.channels_last)
 
 
@@ -91,7 +91,7 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        return *_backward(_channels_last(gradient), *ctx.saved_tensors), None
+        return *_backward(channels_last(gradient), *ctx.saved_tensors), None
 
 
 class _Junction(torch.autograd.Function):
@@ -121,8 +121,8 @@ class _Junction(torch.autograd.Function):
         backward = kernels.batch_norm_backward
         joined, next_table, branch, table, slopes, skip, skip_table = ctx.saved_tensors
         outer, inner = backward.Layer(joined, next_table), backward.Layer(branch, table, slopes)
-        gradient = torch.zeros_like(joined) if for_normal is None else _channels_last(for_normal)
-        extra = None if for_skip is None else _channels_last(for_skip)
+        gradient = torch.zeros_like(joined) if for_normal is None else channels_last(for_normal)
+        extra = None if for_skip is None else channels_last(for_skip)
 
         outer_sums = backward.sum_up(gradient, outer)
         gradient, sums = backward.send_back_and_sum_up(gradient, outer, outer_sums, extra, inner)

@@ -40,7 +40,7 @@ def blur(planes: Tensor, radius: float, gain: float) -> Tensor:
     if fits and not torch.compiler.is_compiling() and use_triton(planes):
         kernels.blur.blur_in_place(planes, _band(height, *like), _band(width, *like))
         return planes
-    if torch.is_autocast_enabled(planes.device.type):
+    if torch.is_autocast_enabled(planes.device.type):  # entering the block is slow on the host
         with torch.autocast(planes.device.type, enabled=False):
             return blur(planes, radius, gain)
     return _plain(planes.flatten(0, -3), like).view(planes.shape)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import kernels
 from .backend import refuse_second_derivative
-from .batch_norm import join_and_normalize, settle
+from .batch_norm import channels_last, join_and_normalize, settle
 
 
 def stem(
@@ -53,7 +53,7 @@ class _Stem(torch.autograd.Function):
         refuse_second_derivative()
         padded, matrix, *tables = ctx.saved_tensors
         passes, add_up = kernels.stem.Passes(padded, matrix, ctx.size), kernels.batch_norm_backward.settle
-        given = tuple(tables), tuple(each.contiguous(memory_format=torch.channels_last) for each in upstream)
+        given = tuple(tables), tuple(map(channels_last, upstream))
         outer = add_up(passes.sum_up(*given), tables[2], ctx.rows)
         inner = add_up(passes.sum_up(*given, outer.corrections), tables[0], ctx.rows)
         for_matrix = passes.sum_up(*given, outer.corrections, inner.corrections).sum(0)
