@@ -9,8 +9,8 @@ from ..data.framing import Framing
 from ..data.split_file import SPLIT
 from ..run.checkpoint import Checkpoint
 from ..run.components import build_augment, build_backbone, build_data
+from ..run.parts import Parts
 from ..run.settings import Plan
-from ..run.task import Parts
 from .data import ClassifyData, EarlierRun
 from .digits import load_digits
 from .heads import build_head

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..run.task import Report, Task
+from ..run.report import Report
+from ..run.task import Task
 from . import charts
 from .data import ClassifyData
 from .heads import Head

@@ -13,8 +13,8 @@ from ..data.framing import Framing
 from ..data.split_file import SPLIT
 from ..errors import UserError
 from ..run.components import build, build_augment, build_backbone, build_data
+from ..run.parts import Parts
 from ..run.settings import Plan
-from ..run.task import Parts
 from .data import FaceData, about_the_run
 from .head import HeadPlan
 from .scoring import Scorer

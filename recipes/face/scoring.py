@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fulgurite import TARAtFAR, VerificationAccuracy
 
-from ..run.task import Report
+from ..run.report import Report
 from .charts import ScoreCounts, histogram, roc_curve
 from .validation.retrieval import Retrieval
 from .validation.sets import MeasuredSet

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
-from .task import Report
+from .report import Report
 
 
 class Box(NamedTuple):

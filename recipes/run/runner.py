@@ -29,9 +29,9 @@ from .folder import (
 )
 from .journal import Journal
 from .launch import together
+from .parts import Parts
 from .saver import Saver
 from .settings import Plan
-from .task import Parts
 from .tracker import Tracker
 from .trainer import build_trainer
 
@@ -50,7 +50,7 @@ def run(plan: Plan) -> None:
 
         parts = assemble_parts(plan, trainer)
         tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
-        saver = Saver(plan, parts.class_names)
+        saver = Saver(plan, parts)
         watchers = [DivergenceGuard(), tracker, saver] if plan.command == "train" else [tracker]
         trainer.callbacks += [*parts.callbacks, *watchers]  # type: ignore[attr-defined]
         if not trainer.is_global_zero:

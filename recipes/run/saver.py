@@ -15,6 +15,7 @@ from .agreement import highest
 from .checkpoint import lowest_format, read_checkpoint
 from .divergence import diverged
 from .folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
+from .parts import Parts
 from .settings import Plan
 
 log = logging.getLogger(__name__)
@@ -32,14 +33,14 @@ class Saver(Callback):
         saved_step: The step of the latest ``last.ckpt`` that this process wrote.
     """
 
-    def __init__(self, plan: Plan, class_names: list[str]) -> None:
+    def __init__(self, plan: Plan, parts: Parts) -> None:
         self.folder = Path()
         settings = plan.saved()
         self.position: Callable[[], dict[str, Any]] = dict  # the other ranks have no journal
         self._about = {
             "format": lowest_format(settings["values"]),
             "recipe": plan.config["recipe"],
-            "class_names": class_names,
+            "class_names": parts.class_names,
             "settings": settings,
         }
         self.saved_step: int | None = None

@@ -1,19 +1,13 @@
-"""What a recipe gives the runner, and the training logic that all recipes share.
-
-A recipe is a package beside ``face`` whose ``recipe.py`` has ``assemble(plan, trainer) -> Parts`` and
-``built_in_images(size)``, with ``configs/recipe/NAME.yaml`` and ``configs/preset/NAME_demo.yaml``.
-"""
+"""The training logic that all recipes share."""
 
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from lightning import Callback, LightningDataModule, LightningModule
+from lightning import Callback, LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from PIL.Image import Image
 from torch import nn
@@ -24,34 +18,10 @@ from .acceleration import Acceleration
 from .components import blame, build
 from .finetuning import Finetuning, pretrained_part
 from .pictures import contact_sheet
+from .report import Report
 from .trainer import has_loss_scaler
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Report:
-    """One validation's results.
-
-    Attributes:
-        metrics: Names without the ``val/`` prefix. What could not be measured is left out.
-        lines: The same in words, with the reason for anything left out.
-        pictures: Drawn on demand, since most validations need none.
-        tables: Rows that share their keys. None stands for what could not be measured.
-        is_finite: Whether the model's outputs were.
-    """
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    lines: list[str] = field(default_factory=list)
-    pictures: dict[str, Callable[[], Image]] = field(default_factory=dict)
-    tables: dict[str, list[dict[str, str | float | None]]] = field(default_factory=dict)
-    is_finite: bool = field(default=True, kw_only=True)
-
-    @classmethod
-    def not_finite(cls, outputs: str) -> Self:
-        """In place of figures, for a model whose ``outputs``, such as "scores", are not all finite."""
-        line = f"Nothing was scored, as some {outputs} are not finite. Lower optimizer.lr."
-        return cls(lines=[line], is_finite=False)
 
 
 class Task(LightningModule):
@@ -236,22 +206,3 @@ def _keep_settings(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
     """
     for saved in checkpoint["optimizer_states"]:
         saved["param_groups"] = optimizer.state_dict()["param_groups"]
-
-
-@dataclass
-class Parts:
-    """A recipe, put together and checked.
-
-    Attributes:
-        description: A line on the data, printed at the start.
-        save: Writes the recipe's own files into the output folder, before the first step.
-        unreadable: Names the images skipped so far.
-    """
-
-    task: Task
-    data: LightningDataModule
-    callbacks: list[Callback]
-    class_names: list[str]
-    description: str
-    save: Callable[[Path], None]
-    unreadable: Callable[[], list[str]]

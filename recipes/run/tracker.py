@@ -12,7 +12,8 @@ from tqdm import tqdm
 from . import signals
 from .journal import Journal
 from .overlays import BoxReport
-from .task import Report, Task
+from .report import Report
+from .task import Task
 
 _PICTURE_SECONDS = 300  # between charts, which take longer to draw than a small validation takes to run
 

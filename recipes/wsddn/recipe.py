@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..data.decode import decode_image
 from ..data.module import checked_batch_size
+from ..run.parts import Parts
 from ..run.settings import Plan
-from ..run.task import Parts
 from .annotations.collection import read_collection
 from .assembly import Model, build_model
 from .data import DetectionData, find_proposals

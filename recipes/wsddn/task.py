@@ -11,7 +11,8 @@ from PIL.Image import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..run.task import Report, Task
+from ..run.report import Report
+from ..run.task import Task
 from . import insight
 from .assembly import Model
 from .batches import Batch

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UserError
-from ...run.task import Report
+from ...run.report import Report
 from .search_files import SearchFiles
 
 log = logging.getLogger(__name__)

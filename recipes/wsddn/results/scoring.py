@@ -10,7 +10,7 @@ import numpy as np
 from fulgurite import CorLoc, VOCAveragePrecision
 
 from ...run.overlays import BoxReport
-from ...run.task import Report
+from ...run.report import Report
 from ..photos import Detections, Photo
 from .drawing import detection_sheet, examples
 from .thresholds import choose_thresholds, cuts

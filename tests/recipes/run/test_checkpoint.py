@@ -5,7 +5,7 @@ import torch
 
 from fulgurite.recipes.face.scoring import Scorer
 from fulgurite.recipes.run import settings
-from fulgurite.recipes.run.task import Report
+from fulgurite.recipes.run.report import Report
 
 from ..commands import checkpoint, metrics, refusal, train
 

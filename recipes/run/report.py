@@ -1,0 +1,56 @@
+"""One validation's results, beside what chance would give."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+from PIL.Image import Image
+
+_ONE_SIDED_95 = 1.645  # standard errors
+
+
+@dataclass(frozen=True)
+class Chance:
+    """The ``level``, from 0 to 1, that a model blind to the images reaches on so many ``samples``."""
+
+    level: float
+    samples: int
+
+    def is_beaten_by(self, value: float) -> bool:
+        """Whether ``value`` is further above it than luck would put it one time in twenty."""
+        error = math.sqrt(self.level * (1 - self.level) / max(1, self.samples))
+        return value > self.level + _ONE_SIDED_95 * error
+
+
+@dataclass
+class Report:
+    """One validation's results.
+
+    Attributes:
+        metrics: Names without the ``val/`` prefix. What could not be measured is left out.
+        lines: The same in words, with the reason for anything left out.
+        pictures: Drawn on demand, since most validations need none.
+        tables: Rows that share their keys. None stands for what could not be measured.
+        chance: For the headline ``metrics``, what guessing would score.
+        is_finite: Whether the model's outputs were.
+    """
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
+    pictures: dict[str, Callable[[], Image]] = field(default_factory=dict)
+    tables: dict[str, list[dict[str, str | float | None]]] = field(default_factory=dict)
+    chance: dict[str, Chance] = field(default_factory=dict, kw_only=True)
+    is_finite: bool = field(default=True, kw_only=True)
+
+    @classmethod
+    def not_finite(cls, outputs: str) -> Self:
+        """In place of figures, for a model whose ``outputs``, such as "scores", are not all finite."""
+        line = f"Nothing was scored, as some {outputs} are not finite. Lower optimizer.lr."
+        return cls(lines=[line], is_finite=False)
+
+    def beside_chance(self, name: str) -> str:
+        """For ``lines``: ``0.9100 (chance 0.2500)``, or ``0.2600 (no better than chance, 0.2500)``."""
+        value, chance = self.metrics[name], self.chance[name]
+        verdict = "chance" if chance.is_beaten_by(value) else "no better than chance,"
+        return f"{value:.4f} ({verdict} {chance.level:.4f})"
