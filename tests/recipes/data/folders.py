@@ -19,3 +19,9 @@ def write_people(folder, photos):
 
 def crowd(people, photos, prefix="p"):
     return {f"{prefix}{person:03d}": photos for person in range(people)}
+
+
+def write_lfs_pointer(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 123456\n")
+    return path
