@@ -74,8 +74,7 @@ class DetectionMetric(GatheredMetric):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Add images, and evaluate them on their own."""
-        self.update(*args, **kwargs)
-        return self._evaluate(*(getattr(self, name)[-1].cpu() for name in self._state_dtypes))
+        return self._evaluate(*(rows.cpu() for rows in self._add_batch(*args, **kwargs)))
 
     def compute(self) -> dict[str, Tensor]:
         """Evaluate the images of every batch and rank."""

@@ -26,6 +26,17 @@ class GatheredMetric(Metric):
         for name in self._state_dtypes:
             self.add_state(name, default=[], dist_reduce_fx="cat")
 
+    def _add_batch(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """Call ``update`` for ``forward``, and give the rows that it added to each state.
+
+        A ``MetricCollection`` lets metrics share their lists, yet calls the ``forward`` of each. So the rows
+        go into new lists, as in torchmetrics' own ``forward``.
+        """
+        for name in self._state_dtypes:
+            setattr(self, name, list(getattr(self, name)))
+        self.update(*args, **kwargs)
+        return [getattr(self, name)[-1] for name in self._state_dtypes]
+
     @contextmanager
     def sync_context(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         """Give each rank its own rows back even if ``compute`` refuses the gathered ones."""

@@ -36,8 +36,7 @@ class PairMetric(GatheredMetric):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Add pairs, and evaluate them on their own. The pairs are kept even if they are too few."""
-        self.update(*args, **kwargs)
-        return self._evaluate(*_in_list_order(self.scores[-1], self.same[-1], self.index[-1]))
+        return self._evaluate(*_in_list_order(*self._add_batch(*args, **kwargs)))
 
     def compute(self) -> dict[str, Tensor]:
         """Evaluate the pairs of every batch and rank."""
