@@ -13,10 +13,10 @@ from ..data.files import ImageFiles
 from ..data.image_sets import CachedImages
 from ..data.layouts import existing_path, find_images, find_splits, require_classes
 from ..data.module import ImageData
+from ..data.splits.holdout import Holdout, fingerprint
 from ..errors import UserError
 from ..run.settings import did_you_mean
 from . import digits
-from .holdout import Holdout, fingerprint
 
 log = logging.getLogger(__name__)
 

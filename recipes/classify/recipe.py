@@ -6,7 +6,7 @@ from torch import Tensor
 from fulgurite import GPUAugmentation
 
 from ..data.framing import Framing
-from ..data.split_file import SPLIT
+from ..data.splits.split_file import SPLIT
 from ..run.checkpoint import Checkpoint
 from ..run.components import build_augment, build_backbone, build_data
 from ..run.parts import Parts

@@ -12,7 +12,7 @@ from ..data.files import ImageFiles
 from ..data.image_sets import ImageSet
 from ..data.layouts import existing_path, find_images, find_rec, find_splits, require_classes, visible_entries
 from ..data.module import ImageData
-from ..data.split_file import SPLIT
+from ..data.splits.split_file import SPLIT
 from ..data.unreadable import UnreadableTally
 from ..errors import UserError
 from ..run.settings import Plan

@@ -10,7 +10,7 @@ from torch import Tensor
 from fulgurite import GPUAugmentation, MarginWarmup
 
 from ..data.framing import Framing
-from ..data.split_file import SPLIT
+from ..data.splits.split_file import SPLIT
 from ..errors import UserError
 from ..run.components import build, build_augment, build_backbone, build_data
 from ..run.parts import Parts

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..data.files import ImageFiles
 from ..data.recordio.images import RecordImages
-from ..data.split_file import check_share, reading_split, write_split
+from ..data.splits.split_file import check_share, reading_split, write_split
 from ..errors import UserError
 from ..run.folder import atomic_write
 from .pairs import Pair

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...classify.holdout import Holdout, fingerprint
 from ...data.files import ImageFiles
-from ...data.split_file import SPLIT, check_share
+from ...data.splits.holdout import Holdout, fingerprint
+from ...data.splits.split_file import SPLIT, check_share
 from ...run.checkpoint import Checkpoint
 from ...run.settings import did_you_mean
 from .entries import Entry, Listing, Problems, plain, some

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fulgurite.recipes.classify.holdout import Holdout
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.layouts import find_images
 from fulgurite.recipes.data.module import ImageData
+from fulgurite.recipes.data.splits.holdout import Holdout
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.pairs import Pair
 from fulgurite.recipes.face.split import Split

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulgurite.recipes.classify.holdout import Holdout, choose_images
+from fulgurite.recipes.data.splits.holdout import Holdout, choose_images
 from fulgurite.recipes.errors import UserError
 
 

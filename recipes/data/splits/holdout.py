@@ -9,11 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from ..data.decode import UnreadableImageError
-from ..data.files import ImageFiles
-from ..data.recordio.images import RecordImages
-from ..data.split_file import check_share, reading_split, write_split
-from ..errors import UserError
+from ...errors import UserError
+from ..decode import UnreadableImageError
+from ..files import ImageFiles
+from ..recordio.images import RecordImages
+from .split_file import check_share, reading_split, write_split
 
 log = logging.getLogger(__name__)
 

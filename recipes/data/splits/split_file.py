@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError
-from ..run.folder import atomic_write
+from ...errors import UserError
+from ...run.folder import atomic_write
 
 SPLIT = "split.json"
 VERSION = 1
