@@ -1,13 +1,13 @@
 """One validation's results, beside what chance would give."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
 from PIL.Image import Image
+from scipy.special import betainc
 
-_ONE_SIDED_95 = 1.645  # standard errors
+TRAIN_SET = "train_set"  # starts the names of figures on what the model was trained on
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Chance:
 
     def is_beaten_by(self, value: float) -> bool:
         """Whether ``value`` is further above it than luck would put it one time in twenty."""
-        error = math.sqrt(self.level * (1 - self.level) / max(1, self.samples))
-        return value > self.level + _ONE_SIDED_95 * error
+        right = value * self.samples
+        return value > self.level and bool(betainc(right, self.samples - right + 1, self.level) < 0.05)
 
 
 @dataclass
@@ -28,7 +28,8 @@ class Report:
     """One validation's results.
 
     Attributes:
-        metrics: Names without the ``val/`` prefix. What could not be measured is left out.
+        metrics: Names without the ``val/`` prefix, which all get but those in ``train_set/``. What could
+            not be measured is left out.
         lines: The same in words, with the reason for anything left out.
         pictures: Drawn on demand, since most validations need none.
         tables: Rows that share their keys. None stands for what could not be measured.
@@ -54,3 +55,13 @@ class Report:
         value, chance = self.metrics[name], self.chance[name]
         verdict = "chance" if chance.is_beaten_by(value) else "no better than chance,"
         return f"{value:.4f} ({verdict} {chance.level:.4f})"
+
+    def include(self, other: "Report", name: str = "") -> None:
+        """Add another set's results, under its ``name`` if it has one."""
+        folder, start = (f"{name}/", f"{name}_") if name else ("", "")
+        title = "Training set, which says nothing of new data" if name == TRAIN_SET else name
+        self.metrics |= {folder + key: value for key, value in other.metrics.items()}
+        self.chance |= {folder + key: chance for key, chance in other.chance.items()}
+        self.pictures |= {start + key: draw for key, draw in other.pictures.items()}
+        self.tables |= {start + key: rows for key, rows in other.tables.items()}
+        self.lines += [f"{title}:", *(f"  {line}" for line in other.lines)] if name else other.lines

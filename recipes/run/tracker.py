@@ -12,7 +12,7 @@ from tqdm import tqdm
 from . import signals
 from .journal import Journal
 from .overlays import BoxReport
-from .report import Report
+from .report import TRAIN_SET, Report
 from .task import Task
 
 _PICTURE_SECONDS = 300  # between charts, which take longer to draw than a small validation takes to run
@@ -104,6 +104,8 @@ class Tracker(Callback):
             if stage == "val" or name == task.monitor
         }
         self._record(trainer, stage, kept)
+        if stage == "val":
+            self.figures |= {f"chance/{name}": each.level for name, each in task.report.chance.items()}
         if self.journal and stage == "val":
             self.save_metrics()
             for name, rows in task.report.tables.items():
@@ -112,7 +114,9 @@ class Tracker(Callback):
             score = task.report.metrics.get(task.monitor)
             if training and score is not None and not signals.received():
                 epoch, step = trainer.current_epoch + 1, trainer.global_step
-                tqdm.write(f"Epoch {epoch}, step {step}: validation {task.monitor} {score:.4f}")
+                report, name = task.report, task.monitor
+                shown = report.beside_chance(name) if name in report.chance else f"{score:.4f}"
+                tqdm.write(f"Epoch {epoch}, step {step}: validation {name} {shown}")
             if not training or trainer.should_stop or time.perf_counter() - self._drawn > _PICTURE_SECONDS:
                 _show(task.report, self.journal, trainer.global_step)
                 self._drawn = time.perf_counter()
@@ -134,11 +138,15 @@ class Tracker(Callback):
         return [*lines, *self._lines, f"Unreadable images skipped: {len(self._unreadable())}"]
 
     def _forget_validation(self) -> None:
-        self.figures = {name: value for name, value in self.figures.items() if not name.startswith("val/")}
+        stale = ("val/", f"{TRAIN_SET}/", "chance/")
+        self.figures = {name: value for name, value in self.figures.items() if not name.startswith(stale)}
         self._lines = []
 
     def _record(self, trainer: Trainer, stage: str, values: dict[str, float]) -> None:
-        figures = {f"{stage}/{name}": value for name, value in values.items()}
+        figures = {
+            name if name.startswith(f"{TRAIN_SET}/") else f"{stage}/{name}": value
+            for name, value in values.items()
+        }
         if trainer.state.fn == "fit" and stage != "untrained":
             figures["epoch"] = trainer.current_epoch + 1
             self.figures["step"] = trainer.global_step
