@@ -14,7 +14,9 @@ def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], proble
     if any(mark.box is None for mark in entry.marks):
         return None
     boxes = np.array([mark.box for mark in entry.marks], np.float64).reshape(-1, 4)
-    if len(boxes) and entry.size and entry.size != size and np.isfinite(boxes).all():
+    if entry.in_shares:
+        boxes *= _extent(size)
+    elif len(boxes) and entry.size and entry.size != size and np.isfinite(boxes).all():
         boxes, done = _reconcile(boxes, entry, entry.size, size)
         problems.warn(
             f"{entry.place} gives the size {entry.size[1]:g}×{entry.size[0]:g}, but {entry.name} is "

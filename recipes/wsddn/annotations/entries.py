@@ -41,6 +41,7 @@ class Entry:
         size: The height and width that the annotation states.
         fields: What else is said of it, for ``data.group_by``.
         trouble: Why no file was found for it.
+        in_shares: Whether its boxes are in shares of the photo's sides, and not in pixels.
     """
 
     folder: Path
@@ -51,6 +52,7 @@ class Entry:
     size: tuple[float, float] | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
     trouble: str | None = None
+    in_shares: bool = False
 
     @property
     def path(self) -> Path:

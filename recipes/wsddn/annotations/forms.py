@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from ...data.layouts import files_below, is_our_output, is_prediction, visible_e
 from ...errors import UserError
 from .class_folders import read_class_folders
 from .coco import is_coco_file, read_coco
-from .entries import Listing, Reading, plain, some
+from .entries import Listing, Reading, some
 from .image_finder import ANNOTATION_FOLDERS, is_image, subfolder
 from .splits import ROLES, role_of
 from .table import is_tag_table
-from .tag_table import read_tag_table
+from .tag_table import TagTable
 from .voc import VocFolder, is_voc_file
 
 log = logging.getLogger(__name__)
@@ -57,13 +58,14 @@ def _file(file: Path, reading: Reading) -> Source:
     folder = file.parent.parent if file.parent.name.lower() in ANNOTATION_FOLDERS else file.parent
     if suffix == ".json":
         return Source(folder, whole=_reader(file, reading))
-    listing = _reader(file, reading)()
-    return Source(folder, _split_column(listing), lambda: listing)
+    table = TagTable(file, _split_name(file), reading)
+    return Source(folder, {name: partial(table.read_split, name) for name in table.splits}, table.read_all)
 
 
 def _reader(file: Path, reading: Reading) -> Reader:
-    read = read_coco if file.suffix.lower() == ".json" else read_tag_table
-    return partial(read, file, _split_name(file), reading)
+    if file.suffix.lower() == ".json":
+        return partial(read_coco, file, _split_name(file), reading)
+    return lambda: TagTable(file, _split_name(file), reading).read_all()
 
 
 def _split_name(file: Path) -> str:
@@ -72,19 +74,21 @@ def _split_name(file: Path) -> str:
     return "_".join(kept) or file.stem.lower()
 
 
-def _split_column(listing: Listing) -> dict[str, Reader]:
-    parts: dict[str, Listing] = {}
-    for entry in listing.entries:
-        values = (value for key, value in entry.fields.items() if plain(key) in ("split", "set", "subset"))
-        name = plain(next(values, ""))
-        parts.setdefault(name, replace(listing, entries=[])).entries.append(entry)
-    if not any(map(role_of, parts)):
-        return {}
-    if odd := [name for name in parts if not role_of(name)]:
-        raise UserError(
-            f"{parts[odd[0]].entries[0].place} is in the split {odd[0]!r}. Write train, val or test."
-        )
-    return {name: partial(parts.__getitem__, name) for name in parts}
+def _with_split_columns(
+    splits: dict[str, Reader], files: dict[str, Path], reading: Reading
+) -> dict[str, Reader]:
+    """A training table may set some of its own rows aside, as ``train.csv`` does beside a ``test.csv``."""
+    splits = dict(splits)
+    for name, file in files.items():
+        if role_of(name) in ("train", "trainval") and file.suffix.lower() != ".json":
+            table = TagTable(file, _split_name(file), reading)
+            splits[name] = table.read_all
+            if len(table.splits) > 1:
+                del splits[name]
+                for part in table.splits:
+                    own = name if role_of(part) == role_of(name) else part
+                    splits[f"{name}_{part}" if own in splits else own] = partial(table.read_split, part)
+    return splits
 
 
 def _voc(folder: Path, reading: Reading) -> VocFolder | None:
@@ -98,6 +102,8 @@ def _annotated(folder: Path, reading: Reading) -> Source | None:
     """The set whose annotations lie in ``folder``, or in its folder for them."""
     if voc := _voc(folder, reading):
         lists = voc.split_lists()
+        if not lists and (tables := _split_tables_of_boxes(folder, reading)):
+            return Source(folder, tables, voc.read_all)
         return Source(folder, {name: partial(voc.read_split, lists[name]) for name in lists}, voc.read_all)
     files = _annotation_files(folder, reading.proposals)
     if len(files) == 1 and role_of(_split_name(files[0])) not in ("val", "test"):
@@ -109,7 +115,21 @@ def _annotated(folder: Path, reading: Reading) -> Source | None:
             f"{folder} has several annotation files: {some([file.name for file in files])}.\n"
             "Give the path of the one to read."
         )
-    return Source(folder, splits) if files else None
+    named = dict(zip(splits, files, strict=True))
+    return Source(folder, _with_split_columns(splits, named, reading)) if files else None
+
+
+def _split_tables_of_boxes(folder: Path, reading: Reading) -> dict[str, Reader]:
+    """The splits of a set whose XML files were copied into ``train_labels.csv`` and ``test_labels.csv``."""
+    splits: dict[str, Reader] = {}
+    for file in _annotation_files(folder, reading.proposals):
+        with suppress(UserError):
+            if file.suffix.lower() != ".json" and (table := TagTable(file, _split_name(file), reading)).boxes:
+                if len(table.splits) > 1:
+                    return {name: partial(table.read_split, name) for name in table.splits}
+                splits[table.split] = table.read_all
+    roles = set(map(role_of, splits))
+    return splits if roles & {"train", "trainval"} and roles & {"val", "test"} else {}
 
 
 def _annotation_files(folder: Path, proposals: Path | None) -> list[Path]:
@@ -139,7 +159,12 @@ def _split_folders(root: Path, reading: Reading) -> Source | None:
         return None
     if all(is_image(entry.name) for part in parts.values() for entry in visible_entries(part)):
         return None
-    return Source(root, {name: partial(_read_part, part, reading) for name, part in parts.items()})
+    splits: dict[str, Reader] = {name: partial(_read_part, part, reading) for name, part in parts.items()}
+    inside = {name: _annotation_files(part, reading.proposals) for name, part in parts.items()}
+    files = {
+        name: found[0] for name, found in inside.items() if len(found) == 1 and not _voc(parts[name], reading)
+    }
+    return Source(root, _with_split_columns(splits, files, reading))
 
 
 def _read_part(folder: Path, reading: Reading) -> Listing:

@@ -3,9 +3,11 @@
 import csv
 import io
 import logging
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -27,6 +29,9 @@ _FILE_COLUMNS = (  # the likeliest first
     f"({_PHOTO}|file)id",
     "name|id",
 )
+_YES = {"true", "yes", "y", "x", "✓", "✔"}
+_NO = {"false", "no", "n"}
+BETWEEN_TAGS = re.compile(r"[,;|\t\n]")
 
 Line = tuple[int, list[str]]
 
@@ -47,6 +52,28 @@ class Table:
 def bare(title: str) -> str:
     """A column's title in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]", "", plain(title))
+
+
+def as_number(cell: str) -> float:
+    """With a decimal point or comma. NaN for anything else."""
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+@lru_cache(maxsize=256)
+def flag(cell: str) -> bool | None:
+    """Whether the cell says yes or no. None if it is empty, or says something else."""
+    if cell.lower() in _YES or as_number(cell) == 1:
+        return True
+    return False if cell.lower() in _NO or as_number(cell) in (0, -1) else None
+
+
+def tags_in(cell: str) -> list[str]:
+    if cell[:1] + cell[-1:] in ("[]", "{}"):  # a list, as pandas writes one
+        return [tag for part in BETWEEN_TAGS.split(cell[1:-1]) if (tag := part.strip(" '\""))]
+    return [tag for part in BETWEEN_TAGS.split(cell) if (tag := part.strip())]
 
 
 def is_tag_table(file: Path) -> bool:

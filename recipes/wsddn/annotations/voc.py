@@ -1,10 +1,12 @@
 """PASCAL VOC: an XML file a photo, and lists that name each split's photos."""
 
 import logging
+import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
@@ -15,7 +17,7 @@ from ...data.layouts import files_below, visible_entries
 from ...data.tables import Row, read_rows
 from ...errors import UserError
 from .entries import NOT_A_BOX, Entry, Listing, Mark, Reading, plain, read_limited, stated_size
-from .image_finder import ImageFinder, is_image, subfolder
+from .image_finder import ANNOTATION_FOLDERS, ImageFinder, is_image, subfolder
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +108,30 @@ class VocFolder:
         stem = posixpath.splitext(name)[0]
         if stated and (stem == entry.name or stem not in self._files):
             yield name
+
+
+def complete_from_xml(entries: Sequence[Entry]) -> None:
+    """Give a table's photos the boxes and difficult flags of their XML files, where the two agree.
+
+    A table that was made from those files leaves some of that out. One that says otherwise stands.
+    """
+
+    @cache
+    def folders(images: Path) -> list[Path]:
+        near = (
+            subfolder(top, *ANNOTATION_FOLDERS) for top in (images, images.parent) if os.access(top, os.R_OK)
+        )
+        return [images, *filter(None, near)]
+
+    for entry in (entry for entry in entries if entry.marks and not entry.trouble):
+        files = (folder / f"{entry.path.stem}.xml" for folder in folders(entry.path.parent))
+        if file := next(filter(is_voc_file, files), None):
+            with suppress(UserError):
+                own = _read_entry(file, entry.name)
+                boxed = any(mark.box for mark in entry.marks)
+                ours, theirs = ({(plain(m.name), boxed and m.box) for m in e.marks} for e in (entry, own))
+                if ours == theirs and not any(mark.difficult for mark in entry.marks):
+                    entry.marks, entry.size, entry.in_shares = own.marks, own.size, False
 
 
 def _read_entry(file: Path, stem: str) -> Entry:

@@ -50,7 +50,7 @@ def test_a_table_as_people_save_it(saved, table):
         ("file,cat,dog\na.jpg,0,0\nb.jpg,3,1\nc.jpg,2,1", "line 3 has '3' under 'cat'"),
         ("file,cat,dog\na.jpg,1,\nb.jpg,l,1\nc.jpg,1,", "line 3 has 'l' under 'cat'"),
         ("file,species,category\na.jpg,cat,animal", "any of 'species', 'category'"),
-        ("file,animal,verified\na.jpg,cat,1", "any of 'animal', 'verified'"),
+        ("file,animal,wet\na.jpg,cat,1", "any of 'animal', 'wet'"),
         ("a.jpg,1,0\nb.jpg,0,1", "no header, and column 2 holds numbers"),
         ("file,tags\na.jpg,cat\n,dog", "line 3 names no image"),
         ('file,tags\na.jpg,"cat\nb.jpg,dog', "line 2: .* quotes"),
