@@ -66,3 +66,11 @@ def test_refuses_pairs_of_one_kind(outcome):
 
 def test_a_float32_rate_means_its_digits():
     assert TARAtFAR(torch.tensor([0.01, 0.3])).fars == (0.01, 0.3)
+
+
+def test_separates_cosines_just_below_one():
+    same = torch.arange(400) % 2 == 0
+    scores = 1 - torch.where(same, 1, 3) * 1e-6 - torch.rand(400) * 1e-6
+    result = TARAtFAR(0.01)(scores, same)
+    assert result["tar"] == 1
+    assert (scores[~same] > result["threshold"]).sum() <= 2

@@ -53,6 +53,42 @@ def test_a_score_equal_to_the_threshold_is_called_different():
     assert numbers(result) == {"accuracy": 1, "std": 0, "threshold": 0.495}
 
 
+@pytest.mark.parametrize(("gap", "spread"), [(0.6, 0.1), (0.3, 0.1), (0.1, 0.2), (0, 0.044)])
+def test_lists_the_size_of_lfw_keep_the_published_figures(gap, spread):
+    same = torch.arange(6000) // 300 % 2 == 0
+    for _ in range(3):
+        scores = (torch.randn(6000) * spread + gap * same).clamp(-1, 1)
+        assert protocol(scores, same) == numbers(VerificationAccuracy()(scores, same))
+
+
+@pytest.mark.parametrize("centre", [0.9985, 0.3025, -0.998])
+@pytest.mark.parametrize("shrink", [1e-3, 1e-5])
+def test_crowded_scores_give_what_they_give_spread_out(centre, shrink):
+    scores, same = make_pairs(2000)
+    expected = protocol(scores, same)
+    crowded = centre + shrink * scores
+    crowded[:2] = torch.tensor([1, -1])  # outliers do not hide the crowd
+    result = VerificationAccuracy()(crowded, same)
+    assert result["accuracy"].item() == pytest.approx(expected["accuracy"], abs=0.01)
+    assert ((crowded > result["threshold"]) == same).float().mean() >= expected["accuracy"]
+
+
+@pytest.mark.parametrize("count", [10, 40])
+@pytest.mark.parametrize("steps", [1, 2, 3, 25_000])
+@pytest.mark.parametrize("top", [1, 1 - 2**-24, 0.9995])
+def test_the_threshold_separates_even_neighbouring_floats(count, steps, top):
+    same = torch.arange(count) % 2 == 0
+    scores = torch.where(same, top, top - steps * 2**-24)
+    result = VerificationAccuracy()(scores, same)
+    assert result["accuracy"] == 1
+    assert torch.equal(scores > result["threshold"], same)
+
+
+def test_equal_scores_are_never_told_apart_by_their_order():
+    same = torch.arange(200) < 100
+    assert VerificationAccuracy()(torch.full((200,), 0.999), same)["accuracy"] == 0.5
+
+
 @pytest.mark.parametrize("folds", [1, 0, 2.5, "10"])
 def test_refuses_unusable_folds(folds):
     with pytest.raises(ValueError, match="folds must be"):

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .pairs import PairMetric
 
 _GRID_STEP = 0.01
 _GRID_SIZE = 400  # squared distances 0, 0.01, ..., 3.99
+_STRAY_PAIRS = 2  # that a step of the grid may split badly by chance, even in a list with no other errors
 _LARGEST_COSINE = 1.05  # leaves room for 16-bit rounding
 
 
@@ -16,6 +18,9 @@ class VerificationAccuracy(PairMetric):
     """Pair accuracy, each fold judged at the threshold that is best on the other folds.
 
     A pair is called the same when its squared distance, ``2 - 2 * cosine``, is below the threshold.
+    That comes from InsightFace's grid, in steps of 0.01, unless the scores lie too close for it: where a
+    threshold between two scores makes E errors, and the grid's best over 2 + √E more, that one is taken.
+
     Folds are contiguous and unshuffled, except that a list sorted by outcome is dealt out in turn,
     since its contiguous folds would each hold one outcome.
 
@@ -45,16 +50,17 @@ class VerificationAccuracy(PairMetric):
             )
 
         device, same = scores.device, same.cpu()
-        grid = torch.arange(_GRID_SIZE, dtype=torch.float64) * _GRID_STEP
-        fold = _assign_folds(same, self.folds)
-        correct = _count_correct(2 - 2 * scores.cpu().double(), same, fold, self.folds, grid)
-        overall = correct.sum(0)
-        best = (overall - correct).argmax(1)  # the first of equals, as the protocol has it
-        accuracy = correct[torch.arange(self.folds), best].double() / fold.bincount()
+        distances, order = (2 - 2 * scores.cpu().double()).sort()
+        same, fold = same[order], _assign_folds(same, self.folds)[order]
+        accuracy = distances.new_empty(self.folds)
+        for number in range(self.folds):
+            tested = fold == number
+            accepted = distances[tested] < _best_threshold(distances[~tested], same[~tested])
+            accuracy[number] = (accepted == same[tested]).double().mean()
         result = {
             "accuracy": accuracy.mean(),
             "std": accuracy.std(correction=0),
-            "threshold": 1 - grid[overall.argmax()] / 2,
+            "threshold": 1 - _best_threshold(distances, same) / 2,
         }
         return {name: value.float().to(device) for name, value in result.items()}
 
@@ -67,11 +73,15 @@ def _assign_folds(same: Tensor, folds: int) -> Tensor:
     return fold.repeat_interleave(len(same) // folds + (fold < len(same) % folds))
 
 
-def _count_correct(distances: Tensor, same: Tensor, fold: Tensor, folds: int, grid: Tensor) -> Tensor:
-    """Count each fold's right answers at each threshold, ``[folds, thresholds]``, from one histogram."""
-    bins = len(grid) + 1
-    first_accepting = torch.bucketize(distances, grid, right=True)
-    histogram = ((fold * 2 + same) * bins + first_accepting).bincount(minlength=folds * 2 * bins)
-    false_accepts, true_accepts = histogram.view(folds, 2, bins).cumsum(2).unbind(1)
-    true_rejects = false_accepts[:, -1:] - false_accepts
-    return (true_accepts + true_rejects)[:, :-1]
+def _best_threshold(distances: Tensor, same: Tensor) -> Tensor:
+    """Give the squared distance below which to accept a pair. ``distances`` are sorted, float64 ``[N]``."""
+    errors = same.sum() + pad(torch.where(same, -1, 1).cumsum(0), (1, 0))  # on accepting the first k pairs
+    grid = torch.arange(_GRID_SIZE, dtype=torch.float64) * _GRID_STEP
+    on_grid, step = errors[torch.searchsorted(distances, grid)].min(0)  # the first of equals, as published
+    is_gap = pad(distances[1:] > distances[:-1], (1, 1))
+    fewest, count = errors.where(is_gap, len(same)).min(0)
+    if on_grid - fewest <= _STRAY_PAIRS + fewest.sqrt():
+        return grid[step]
+    accepted, rejected = distances[count - 1], distances[count]
+    middle = 2 - 2 * (1 - (accepted + rejected) / 4).float().double()  # so that its cosine is a float32
+    return middle if middle > accepted else rejected  # neighbouring floats have nothing between them
