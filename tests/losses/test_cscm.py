@@ -71,6 +71,14 @@ def test_sums_at_either_end_keep_their_gradient(score, label, direction):
     assert (direction * scores.grad > 1e6).all()
 
 
+@pytest.mark.parametrize("broken", [torch.inf, torch.nan])
+def test_weight_zero_leaves_out_a_score_that_is_not_finite(broken):
+    scores, labels = torch.tensor([[0.25], [broken]], requires_grad=True), torch.ones(1, 1)
+    loss = CSCMLoss()(scores, torch.tensor([[1.0], [0]]), labels, labels * 0, torch.zeros(2))
+    assert_close(loss, -torch.tensor(0.25).log())
+    assert_close(torch.autograd.grad(loss, scores)[0], torch.tensor([[-4.0], [0]]))
+
+
 def test_loss_mistakes_are_named():
     scores, labels = torch.rand(4, 3), torch.ones(2, 3)
     with pytest.raises(ValueError, match=r"weights must have shape \[4, 3\]"):

@@ -75,6 +75,24 @@ def test_dimensions_of_size_one_never_broadcast(device):
     assert torch.autograd.grad(losses.sum(), target)[0].shape == (5,)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("beta", [0, 1])
+@pytest.mark.parametrize(("dtype", "mask"), [(torch.float32, False), (torch.float16, True)])
+def test_weight_zero_leaves_out_what_is_not_finite(device, dtype, mask, beta, reduction):
+    clean = torch.randn(2, 3, 4).to(device, dtype)
+    broken, inf, nan = clean.clone(), torch.inf, torch.nan
+    broken[:, 1] = torch.tensor([[0, inf, inf, nan], [-inf, 0, inf, nan]])
+    weight = torch.tensor([[1.5], [0], [0.5]], device=device)
+
+    def both_ways(pair, weight):
+        loss = smooth_l1_loss(*pair.requires_grad_(), beta=beta, weight=weight, reduction=reduction)
+        return loss, torch.autograd.grad(loss.sum(), pair)[0]
+
+    weight = weight.bool() if mask else weight
+    assert_close(both_ways(broken, weight), both_ways(clean, weight), rtol=0, atol=0)
+    assert both_ways(broken, torch.ones_like(weight))[0].isnan().any()
+
+
 def test_a_mask_is_a_weight(device):
     input, mask = torch.randn(5, 4, device=device), torch.tensor([1, 0, 0, 1, 1], device=device).bool()
     expected = F.smooth_l1_loss(input[mask], input[mask] * 0, reduction="sum")

@@ -35,9 +35,10 @@ def _smooth_l1(
     live = at < count
     error = tl.load(input + at, live, 0).to(tl.float32) - tl.load(target + at, live, 0).to(tl.float32)
     if weight is not None:
-        factor *= tl.load(weight + (at // weight_run % weight_count if REPEAT_WEIGHT else at), live, 0).to(
-            tl.float32
-        )
+        weights = tl.load(weight + (at // weight_run % weight_count if REPEAT_WEIGHT else at), live, 0)
+        weights = weights.to(tl.float32)
+        error = tl.where(weights == 0, 0.0, error)  # 0 times an infinite error would be NaN
+        factor *= weights
     near = tl.abs(error) < beta
     slope = error / tl.where(near, beta, 1.0)
     if losses is not None:

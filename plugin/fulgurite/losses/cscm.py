@@ -110,7 +110,7 @@ class CSCMLoss(nn.Module):
 
         Args:
             scores: Each box's share of each class's probability, ``[R, C]``.
-            weights: ``[R, C]``, within −1 and 1.
+            weights: ``[R, C]``, within −1 and 1. At 0 the score is left out, whatever it is.
             positive_labels: ``[B, C]``.
             negative_labels: ``[B, C]``.
             image_index: Each box's image, ``[R]``; the first column of the rois will do.
@@ -127,7 +127,8 @@ class CSCMLoss(nn.Module):
 
         # A product, unlike index_add, gives the same bits each run. In float64, TF32 and autocast let it be.
         dtype = torch.float32 if scores.is_mps else torch.float64
-        shares = scores.to(dtype) * torch.stack([weights, -weights]).relu().to(dtype)
+        kept = scores.where(weights != 0, 0)  # 0 times an infinite or NaN score would be NaN
+        shares = kept.to(dtype) * torch.stack([weights, -weights]).relu().to(dtype)
         with torch.autocast(scores.device.type, enabled=False):
             sums = owns.to(dtype) @ shares
         # Rounding can push a sum past 1. Only the value is clamped, so that the gradient lives on.

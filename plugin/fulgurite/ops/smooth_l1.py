@@ -25,6 +25,7 @@ def smooth_l1_loss(
             differ from the input's only under autocast. It gets a gradient too.
         beta: Where the square gives way to the line; 0 gives the L1 loss.
         weight: Multiplies each element's loss, and broadcasts to the input. It gets no gradient.
+            Where it is 0, loss and gradients are 0, even for an infinite or NaN input or target.
         reduction: ``"mean"`` over all elements (0 if there are none), ``"sum"`` or ``"none"``.
 
     Returns:
@@ -94,7 +95,10 @@ def _repeating(weight: Tensor, shape: torch.Size) -> tuple[Tensor, int]:
 
 def _plain(input: Tensor, target: Tensor, weight: Tensor | None, beta: float, reduction: str) -> Tensor:
     dtype = working_dtype(input, target)
-    losses = F.smooth_l1_loss(input.to(dtype), target.to(dtype), reduction="none", beta=beta)
+    input, target = input.to(dtype), target.to(dtype)
+    if weight is not None:  # before the loss, since 0 times an infinite loss or a NaN slope is NaN
+        input, target = input.where(weight != 0, 0), target.where(weight != 0, 0)
+    losses = F.smooth_l1_loss(input, target, reduction="none", beta=beta)
     if weight is not None:
         losses = losses * weight.to(dtype)
     if reduction == "none":
