@@ -52,7 +52,8 @@ def histogram(name: str, counts: ScoreCounts, threshold: float | None) -> Image:
             shares = count.reshape(_SHOWN_BINS, -1).sum(1) / count.sum()
             axes.stairs(shares, edges, fill=True, alpha=0.6, label=f"{kind} ({count.sum():,})")
         if threshold is not None:
-            axes.axvline(threshold, color="black", linestyle="--", label=f"best accuracy ({threshold:.3f})")
+            label = f"pair list's threshold (cosine {threshold:.3f})"
+            axes.axvline(threshold, color="black", linestyle="--", label=label)
         axes.set(xlabel=f"Cosine similarity, {name}", ylabel="Share of each kind")
         axes.legend()
 
