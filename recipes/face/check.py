@@ -33,7 +33,7 @@ class _Data(Rehearsal, FaceData):
     def load_further(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         """Beside a ``data.root``, these images add to its problems, but not to its images and classes."""
         survey = Survey(self.survey.workers) if self.root else self.survey
-        survey.problems = self.survey.problems
+        survey.problems, survey.fatal = self.survey.problems, self.survey.fatal
         readable = survey.read_files(files)
         kept = np.flatnonzero(readable).tolist()
         images = StreamedImages(files.select(readable), self.image_size, self.fit, torch.arange(len(kept)), 0)

@@ -33,6 +33,7 @@ class Survey:
         unreadable: How many cannot.
         classes: The number of those that each class has.
         problems: A line each. One that is found twice is listed once.
+        fatal: Those of them that leave nothing to learn or to measure. With any, the check fails.
         notes: Further lines to print.
         figures: Further entries of ``dataset.json``.
     """
@@ -41,6 +42,7 @@ class Survey:
         self.images = self.unreadable = 0
         self.classes: Counter[str] = Counter()
         self.problems: list[str] = []
+        self.fatal: list[str] = []
         self.notes: list[str] = []
         self.figures: dict[str, float] = {}
         self.workers = workers
@@ -61,6 +63,12 @@ class Survey:
 
     def read_files(self, files: ImageFiles) -> np.ndarray:
         """Decode and count those of ``files`` not seen before, and give the mask ``[N]`` of the readable."""
+        readable = self._readable_among(files)
+        if len(files) and not readable.any():
+            self.fail(f"None of {len(files):,} images in {files.folder} can be read. Replace them.")
+        return readable
+
+    def _readable_among(self, files: ImageFiles) -> np.ndarray:
         if isinstance(files, RecordImages):  # too many for a string each
             seen, failed = self._keys.get(files.rec, (files.keys[:0], files.keys[:0]))
             new = ~np.isin(files.keys, seen)
@@ -105,10 +113,19 @@ class Survey:
         """List what would stop a run."""
         self.problems.append(" ".join(str(error).splitlines()))
 
+    def fail(self, problem: str) -> None:
+        """List what makes the set useless."""
+        self.problems.append(problem)
+        self.fatal.append(problem)
+
 
 @contextmanager
 def surveying(plan: Plan) -> Iterator[Survey]:
-    """Give a survey to fill, and then save and print it. Warnings logged meanwhile become its problems."""
+    """Give a survey to fill, and then save and print it. Warnings logged meanwhile become its problems.
+
+    Raises:
+        UserError: No image can be read or, once the findings are saved, one of them is fatal.
+    """
     survey, asked = Survey(count_workers(plan.config["data"]["num_workers"])), plan.config["output_dir"]
     if asked and Path(asked, DATASET).exists() and not _is_ours(Path(asked, DATASET)):
         raise UserError(f"check would overwrite {Path(asked, DATASET)}. Choose another output_dir.")
@@ -138,6 +155,8 @@ def surveying(plan: Plan) -> Iterator[Survey]:
     print(f"{survey.images:,} readable images of {len(survey.classes):,} classes")
     print(*_class_lines(survey.classes), *survey.notes, *_problem_lines(problems), sep="\n")
     print(f"Results in {path}")
+    if survey.fatal:
+        raise UserError(f"This data cannot be used.\n{survey.fatal[0]}")
 
 
 def _fault_of(path: str) -> str | None:

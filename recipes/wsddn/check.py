@@ -15,6 +15,7 @@ from .propose import recall
 from .scenes import built_in_scenes
 
 _MOST_SEARCHED = 50
+_LOST_SPLIT = "No image of the split"  # how the collection reports one in which no header can be read
 
 
 def check(plan: Plan) -> None:
@@ -38,12 +39,27 @@ def _read_photos(survey: Survey, collection: Collection) -> list[Photo]:
     survey.classes.update(dict.fromkeys(names, 0))
     survey.read((str(photo.path), [names[tag] for tag in photo.tags]) for photo in photos)
     photos = [photo for photo in photos if survey.is_readable(str(photo.path))]
+    _require_usable(survey, collection)
     untagged, boxed = sum(not photo.tags for photo in photos), sum(map(_has_boxes, photos))
     survey.notes.append(
         f"{len(collection.train):,} photos to train on and {len(collection.val):,} to validate on; "
         f"{untagged:,} have no tag, and {boxed:,} have boxes."
     )
     return photos
+
+
+def _require_usable(survey: Survey, collection: Collection) -> None:
+    """A set that only has a split to evaluate on is usable. One that has lost a whole split is not."""
+    train, val = (
+        [photo for photo in part if survey.is_readable(str(photo.path))]
+        for part in (collection.train, collection.val)
+    )
+    survey.fatal += [problem for problem in collection.problems if problem.startswith(_LOST_SPLIT)]
+    for side, listed, readable in (("train", collection.train, train), ("validate", collection.val, val)):
+        if listed and not readable:
+            survey.fail(f"No photo to {side} on can be read. Replace them.")
+    if not any(photo.tags for photo in train or val):
+        survey.fail(f"No readable photo to {'train' if train else 'validate'} on has a tag. Tag them.")
 
 
 def _check_proposals(survey: Survey, plan: Plan, photos: Sequence[Photo], near: Path) -> None:
@@ -81,6 +97,15 @@ def _note_proposals(
         survey.figures["proposal_recall"] = covered
         note += f", with a recall of {covered:.1%} at IoU 0.5"
     survey.notes.append(f"{note}.")
+    if not any(map(len, proposals)):
+        survey.fail(
+            f"None of {len(photos):,} photos has a proposal. Set data.proposals to these photos' own."
+        )
+    elif covered == 0:
+        survey.fail(
+            "The proposals cover none of the annotated boxes, so none can be found. Both must be in the "
+            "pixels of these photos: check data.proposals, data.proposal_order and the annotations."
+        )
 
 
 def _has_boxes(photo: Photo) -> bool:

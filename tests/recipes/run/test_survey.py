@@ -87,6 +87,27 @@ def test_data_that_cannot_be_read_is_refused(recipe, cwd, capsys):
     assert not (cwd / "outputs").exists()
 
 
+@each_recipe
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_split_with_no_readable_image_fails(recipe, split, cwd, capsys):
+    for name in ("train", "val"):
+        write_faces(cwd / "set" / name, people=3 + (name == "train"))
+    for file in (cwd / "set" / split).glob("*/*.png"):
+        file.write_text("no picture")
+    message = refusal(capsys, "check", f"recipe={recipe}", "data.root=set", "output_dir=out")
+    assert f"images in {cwd / 'set' / split} can be read" in message
+    assert message.splitlines()[-1] in json.loads((cwd / "out/dataset.json").read_bytes())["problems"]
+
+
+def test_a_gallery_with_no_readable_image_fails(faces, cwd, capsys):
+    for name in ("query", "gallery"):
+        write_faces(cwd / name, people=3, prefix="stranger")
+    for file in cwd.glob("gallery/*/*.png"):
+        file.write_text("no picture")
+    sets = f"data.root={faces}", "data.query=query", "data.gallery=gallery"
+    assert f"{cwd / 'gallery'} can be read" in refusal(capsys, "check", "recipe=face", *sets)
+
+
 @pytest.mark.parametrize("text", ['{"images": [], "annotations": []}', "notes"])
 def test_a_users_file_of_the_same_name_is_kept(text, faces, cwd, capsys):
     (cwd / "dataset.json").write_text(text)

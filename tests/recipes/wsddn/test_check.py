@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ..commands import refusal
 from ..run.test_survey import check, cut_short
 
 NAMES = [f"{number}.jpg" for number in range(60)]
@@ -68,6 +69,38 @@ def test_missing_and_cut_photos_and_refused_proposals_are_problems(photos, cwd):
     assert record["images"] == 58 and "proposal_recall" not in record
     for problem, words in zip(record["problems"], ("7.jpg", "9.jpg", "another data set"), strict=True):
         assert words in problem
+
+
+@pytest.mark.parametrize(
+    ("boxes", "words"), [([[0, 30, 29, 59]], "cover none of"), (np.zeros((0, 4)), "None of 60 photos has")]
+)
+def test_proposals_that_cover_no_box_fail(boxes, words, photos, cwd, capsys):
+    np.savez(photos / "proposals.npz", **dict.fromkeys(NAMES, boxes))
+    assert words in refusal(capsys, "check", "recipe=wsddn", "data.root=set", "output_dir=out")
+    record = json.loads((cwd / "out/dataset.json").read_bytes())
+    assert record["proposal_recall"] == 0 and words in record["problems"][-1]
+
+
+@pytest.mark.parametrize("damage", [cut_short, lambda file: file.write_text("no picture")])
+@pytest.mark.parametrize(
+    ("lost", "words"),
+    [("train/*", "can be read"), ("val/*", "can be read"), ("train/cat", "has a tag")],
+)
+def test_a_split_with_no_usable_photo_fails(lost, words, damage, cwd, capsys):
+    for number, folder in enumerate(["train/cat", "train/empty", "val/cat", "val/empty"]):
+        (cwd / "set" / folder).mkdir(parents=True)
+        Image.new("RGB", (83 + number, 61)).save(cwd / "set" / folder / "a.jpg")
+    for file in cwd.glob(f"set/{lost}/a.jpg"):
+        damage(file)
+    assert words in refusal(capsys, "check", "recipe=wsddn", "data.root=set")
+
+
+def test_a_set_that_is_only_for_evaluation_passes_with_a_broken_photo(cwd):
+    for number, name in enumerate(["cat/a.jpg", "dog/a.jpg", "dog/b.jpg"]):
+        (cwd / "set/val" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (83 + number, 61)).save(cwd / "set/val" / name)
+    (cwd / "set/val/dog/b.jpg").write_text("no picture")
+    assert check(cwd, "recipe=wsddn", "data.root=set")["images"] == 2
 
 
 def test_the_built_in_scenes(cwd):
