@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType, NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -17,7 +16,6 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..data.framing import Framing
 from ..errors import UserError
-from .checkpoint import read_checkpoint
 from .settings import Plan, did_you_mean
 
 _INPUT_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
@@ -111,9 +109,7 @@ def build_backbone(plan: Plan, **extra: Any) -> torch.nn.Module:
 
     Weights from elsewhere are loaded here, so that a misfit is refused before any data is read.
     """
-    node, source = plan.config["backbone"], plan.checkpoint
-    if source is None and plan.config.get("weights"):
-        source = read_checkpoint(Path(plan.config["weights"]))
+    node, source = plan.config["backbone"], plan.source
     for name in ("embedding_size", "width"):
         if isinstance(node.get(name), int) and node[name] < 1:
             raise UserError(f"backbone.{name}={node[name]} must be at least 1.")

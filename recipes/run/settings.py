@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,14 @@ class Plan:
     choices: dict[str, str]
     checkpoint: "Checkpoint | None"
     restarts: Path | None = None
+
+    @cached_property
+    def source(self) -> "Checkpoint | None":
+        """Where the weights come from: the checkpoint, or the file that ``weights`` names."""
+        from .checkpoint import read_checkpoint
+
+        weights = self.config.get("weights")
+        return self.checkpoint or (read_checkpoint(Path(weights)) if weights else None)
 
     def saved(self) -> dict[str, Any]:
         """The settings as a checkpoint carries them: option names, and plain values under dotted keys."""
