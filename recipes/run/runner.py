@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -29,7 +29,9 @@ from .folder import (
 )
 from .journal import Journal
 from .launch import together
+from .lock import locked
 from .parts import Parts
+from .resuming import protect_last
 from .saver import Saver
 from .settings import Plan
 from .tracker import Tracker
@@ -41,12 +43,15 @@ _KILLED_IN_WANDB = 255  # the exit code that it shows as stopped by the user, no
 def run(plan: Plan) -> None:
     """Every rank runs this; only the first one writes or prints."""
     started = time.perf_counter()
-    with console(), threads(plan.config["cpu_threads"]):
+    with console(), threads(plan.config["cpu_threads"]), ExitStack() as held:
         trainer = build_trainer(plan.config["trainer"])
         asked = Path(plan.config["output_dir"]) if plan.config["output_dir"] else None
         continued = _continued_folder(plan, asked)
-        if asked and not continued and trainer.is_global_zero:
-            refuse_if_taken(asked)  # now, rather than after reading the data
+        if continued and trainer.is_global_zero:  # now, rather than after reading the data
+            held.enter_context(locked(continued))
+            trainer.callbacks += protect_last(plan, continued)  # type: ignore[attr-defined]
+        elif asked and trainer.is_global_zero:
+            refuse_if_taken(asked)
 
         parts = assemble_parts(plan, trainer)
         tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
@@ -64,6 +69,8 @@ def run(plan: Plan) -> None:
         claim = None if continued else Claim(asked, label)
         saver.folder = folder = claim.path if claim else continued or Path()
         try:
+            if claim:
+                held.enter_context(locked(folder))
             _lead(plan, trainer, parts, tracker, saver, continues=claim is None)
         except BaseException as error:
             status = _signal_status(error)
