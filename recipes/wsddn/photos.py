@@ -18,11 +18,13 @@ class Truth:
         boxes: float32 ``[K, 4]``.
         labels: int64 ``[K]``.
         difficult: bool ``[K]``; COCO's crowds are too.
+        crowd: bool ``[K]``: regions of many objects. None if there are none.
     """
 
     boxes: np.ndarray
     labels: np.ndarray
     difficult: np.ndarray
+    crowd: np.ndarray | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

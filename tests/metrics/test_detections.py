@@ -252,3 +252,34 @@ def check_on_ranks(rank):
             for part in share.split(5) if len(share) else ():
                 metric.update([preds[k] for k in part], [target[k] for k in part], part if indexed else None)
             assert_close(metric.compute(), make(3)(preds, target), rtol=0, atol=0)
+
+
+CROWD = [100, 0, 200, 100]
+
+
+@pytest.mark.parametrize(
+    ("box", "label", "precision"),
+    [
+        ([110, 10, 120, 20], 0, 1),
+        ([195, 10, 205, 20], 0, 1),  # exactly half inside
+        ([196, 10, 206, 20], 0, 0.25),
+        ([0, 0, 400, 400], 0, 0.25),
+        ([110, 10, 110, 20], 0, 0.25),
+        ([110, 10, 120, 20], 1, 0.25),
+    ],
+)
+def test_detections_inside_a_crowd_of_their_class_are_ignored(box, label, precision):
+    target = truth([CROWD, spot(0)], [label, 0], iscrowd=[1, 0])
+    result = VOCAveragePrecision(2)([found([box] * 3 + [spot(0)])], [target])
+    assert result["mean"].item() == pytest.approx(precision)
+
+
+def test_an_object_goes_before_the_crowd_that_it_stands_in():
+    target = truth([CROWD, [100, 0, 200, 60], spot(0)], iscrowd=[1, 0, 0])
+    assert precisions(found([CROWD, CROWD, spot(0)]), target) == (1, 1)
+
+
+def test_corloc_leaves_out_what_a_crowd_makes_unknown():
+    mixed, inside = truth([CROWD, spot(0)], iscrowd=[1, 0]), [110, 10, 120, 20]
+    preds = [found([box]) for box in (spot(0), FAR, inside, FAR)]
+    assert CorLoc(1)(preds, [mixed] * 3 + [truth([CROWD], iscrowd=[1])])["mean"] == 0.5

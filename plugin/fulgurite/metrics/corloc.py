@@ -9,7 +9,8 @@ class CorLoc(DetectionMetric):
     """Of the images that hold a class, the share whose top box for it overlaps an instance above IoU 0.5.
 
     Difficult instances count. An image with no box for the class is a miss, and of boxes that tie for the
-    top score the first is taken.
+    top score the first is taken. Crowds are no instances: an image is left out if it has only crowds of the
+    class, or if its top box finds no instance and lies in one.
 
     ``compute()`` gives ``per_class``, NaN for a class that no image holds, and the ``mean`` of the others.
 

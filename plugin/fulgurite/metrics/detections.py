@@ -15,6 +15,7 @@ from .gathered import GatheredMetric
 # What a row records: a detection's verdict; an object to recall; the verdict on a present class's top box.
 WRONG, RIGHT, OBJECT, MISSED, LOCATED = range(5)
 _OVERLAP = 0.5
+_FLAGS = ("difficult", "iscrowd")
 
 Entry = Mapping[str, Any]
 
@@ -46,7 +47,7 @@ class DetectionMetric(GatheredMetric):
         Args:
             preds: For each image, ``boxes`` ``[N, 4]``, ``scores`` ``[N]`` and ``labels`` ``[N]``.
             target: For each image, ``boxes`` ``[K, 4]``, ``labels`` ``[K]`` and optionally
-                ``difficult`` ``[K]``.
+                the flags ``difficult`` and ``iscrowd``, ``[K]`` each.
             index: Optionally each image's position in the whole set. With it an image that a
                 ``DistributedSampler`` repeats counts once.
         """
@@ -62,8 +63,8 @@ class DetectionMetric(GatheredMetric):
             )
         images = [
             _judge(
-                _read(found, f"preds[{place}]", "scores", self.num_classes),
-                _read(truth, f"target[{place}]", "difficult", self.num_classes),
+                _read(found, f"preds[{place}]", ("scores",), self.num_classes),
+                _read(truth, f"target[{place}]", _FLAGS, self.num_classes),
             )
             for place, (found, truth) in enumerate(zip(preds, target, strict=True))
         ]
@@ -105,22 +106,25 @@ class DetectionMetric(GatheredMetric):
         """Give float64 ``[num_classes]`` for the rows of all images, which are on the CPU."""
 
 
-def _read(entry: Entry, place: str, extra: str, num_classes: int) -> tuple[np.ndarray, ...]:
-    """Check one image's dict, and give its boxes, labels and ``extra``. NumPy is quicker on so few."""
+def _read(entry: Entry, place: str, extras: tuple[str, ...], num_classes: int) -> tuple[np.ndarray, ...]:
+    """Check one image's dict, and give its boxes, labels and ``extras``. NumPy is quicker on so few."""
     if not isinstance(entry, Mapping):
         raise TypeError(f"{place} must be a dict, but is a {type(entry).__name__}.")
-    for key in ("boxes", "labels", extra):
-        if key not in entry and key != "difficult":
+    for key in ("boxes", "labels", *extras):
+        if key not in entry and key not in _FLAGS:
             hint = " Are preds and target swapped?" if key == "scores" else ""
             raise ValueError(f"{place} has no {key!r}, only {list(entry)}.{hint}")
     boxes, labels = _array(entry["boxes"]).astype(np.float64), _array(entry["labels"])
-    values = _array(entry.get(extra, np.zeros(labels.shape))).astype(np.float64)
     boxes = boxes if boxes.size else boxes.reshape(0, 4)
-    if boxes.shape[1:] != (4,) or not labels.shape == values.shape == boxes.shape[:1]:
-        raise ValueError(
-            f"{place} needs boxes [N, 4], labels [N] and {extra} [N], but they are"
-            f" {list(boxes.shape)}, {list(labels.shape)} and {list(values.shape)}."
-        )
+    columns = [_array(entry.get(extra, np.zeros(labels.shape))).astype(np.float64) for extra in extras]
+    for extra, values in zip(extras, columns, strict=True):
+        if boxes.shape[1:] != (4,) or not labels.shape == values.shape == boxes.shape[:1]:
+            raise ValueError(
+                f"{place} needs boxes [N, 4], labels [N] and {extra} [N], but they are"
+                f" {list(boxes.shape)}, {list(labels.shape)} and {list(values.shape)}."
+            )
+        if not (np.isfinite(boxes).all() and np.isfinite(values).all()):
+            raise ValueError(f"{place} has boxes or {extra} that are NaN or infinite.")
     if _is_fractional(labels):
         raise TypeError(f"{place} has labels that must be integers, but are {labels.dtype.name}.")
     labels = labels.astype(np.int64)
@@ -130,28 +134,29 @@ def _read(entry: Entry, place: str, extra: str, num_classes: int) -> tuple[np.nd
             f"{place} has label {int(strays[0])}, but there are {num_classes} classes"
             f" (0 to {num_classes - 1}).{hint}"
         )
-    if not (np.isfinite(boxes).all() and np.isfinite(values).all()):
-        raise ValueError(f"{place} has boxes or {extra} that are NaN or infinite.")
     if len(reversed_boxes := boxes[(boxes[:, 2:] < boxes[:, :2]).any(1)]):
         raise ValueError(
             f"{place} has the box {reversed_boxes[0].tolist()}, which ends before it starts."
             " Boxes are x1, y1, x2, y2; are these x, y, width, height?"
         )
-    return boxes, labels, values
+    return boxes, labels, *columns
 
 
 def _judge(found: tuple[np.ndarray, ...], truth: tuple[np.ndarray, ...]) -> np.ndarray:
     """One image's rows, as float64 ``[3, rows]``: label, score and kind."""
     order = np.argsort(-found[2], kind="stable")
-    (boxes, labels, scores), (objects, classes, difficult) = (part[order] for part in found), truth
-    overlaps = box_iou(torch.from_numpy(boxes), torch.from_numpy(objects)).numpy()
-    overlaps = np.where((overlaps > _OVERLAP) & (labels[:, None] == classes), overlaps, 0)
+    (boxes, labels, scores), (objects, classes, difficult, iscrowd) = (part[order] for part in found), truth
+    crowd, same_class = iscrowd != 0, labels[:, None] == classes
+    overlaps = box_iou(torch.from_numpy(boxes), torch.from_numpy(objects[~crowd])).numpy()
+    overlaps = np.where((overlaps > _OVERLAP) & same_class[:, ~crowd], overlaps, 0)
     taken = np.hstack([np.zeros((len(boxes), 1)), overlaps]).argmax(1)  # objects count from 1; 0 is none
-    counted = np.append(0, difficult)[taken] == 0
     right = (taken > 0) & _is_first(taken)
+    in_crowd = ~right & (_lies_in(boxes, objects[crowd]) & same_class[:, crowd]).any(1)
+    counted = (np.append(0, difficult[~crowd])[taken] == 0) & ~in_crowd
 
-    present, easy = np.unique(classes), classes[difficult == 0]
-    located = (present[:, None] == labels[(taken > 0) & _is_first(labels)]).any(1)
+    top, easy = _is_first(labels), classes[(difficult == 0) & ~crowd]
+    present = np.setdiff1d(classes[~crowd], labels[top & in_crowd])
+    located = (present[:, None] == labels[top & right]).any(1)
     columns = (
         (labels[counted], easy, present),
         (scores[counted], np.zeros(len(easy) + len(present))),
@@ -162,6 +167,16 @@ def _judge(found: tuple[np.ndarray, ...], truth: tuple[np.ndarray, ...]) -> np.n
         ),
     )
     return np.stack([np.concatenate(column) for column in columns])
+
+
+def _lies_in(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    """``[N, K]``: whether at least half of each box's own area is inside each region."""
+    starts, ends = (
+        np.maximum(boxes[:, None, :2], regions[:, :2]),
+        np.minimum(boxes[:, None, 2:], regions[:, 2:]),
+    )
+    shared, areas = (ends - starts).clip(0).prod(2), (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    return (shared > 0) & (shared >= _OVERLAP * areas[:, None])
 
 
 def _is_first(values: np.ndarray) -> np.ndarray:

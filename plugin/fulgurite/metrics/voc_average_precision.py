@@ -15,6 +15,9 @@ class VOCAveragePrecision(DetectionMetric):
     ignored if that is difficult, right if that is unclaimed, and else wrong. Detections of one score count
     as one step of the curve, so the order of images and ranks changes nothing.
 
+    A crowd is no object. As in COCO, a detection that would be wrong is ignored if at least half of it lies
+    in a crowd of its class.
+
     ``compute()`` gives ``per_class``, NaN for a class whose objects are all difficult or absent, and the
     ``mean`` of the others.
 

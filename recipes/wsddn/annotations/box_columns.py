@@ -39,7 +39,7 @@ class BoxColumns:
 
     def mark(self, name: str, cells: list[str]) -> Mark:
         difficult, crowd = (bool(flag(cell_at(cells, i))) for i in (self.difficult, self.crowd))
-        return Mark(name, self._box([cell_at(cells, i) for i in self.columns]), difficult or crowd)
+        return Mark(name, self._box([cell_at(cells, i) for i in self.columns]), difficult, crowd)
 
     def _box(self, cells: list[str]) -> Box | None:
         if not any(cells):

@@ -31,10 +31,12 @@ def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], proble
                 "a bad box",
             )
             return None
+    crowd = np.array([mark.crowd for mark in entry.marks], bool)
     return Truth(
         boxes.clip(0, _extent(size)).astype(np.float32),
         np.array([labels[plain(mark.name)] for mark in entry.marks], np.int64),
-        np.array([mark.difficult for mark in entry.marks], bool),
+        np.array([mark.difficult for mark in entry.marks], bool) | crowd,
+        crowd if crowd.any() else None,
     )
 
 

@@ -57,8 +57,12 @@ def read_coco(file: Path, split: str, reading: Reading) -> Listing:
             )
         else:
             used.add(category)
-            crowd = any(annotation.get(key) in (1, "1") for key in ("iscrowd", "ignore", "difficult"))
-            entries[image].marks.append(Mark(categories[category]["name"], _box(annotation), crowd))
+            crowd, *difficult = (
+                annotation.get(key) in (1, "1") for key in ("iscrowd", "ignore", "difficult")
+            )
+            entries[image].marks.append(
+                Mark(categories[category]["name"], _box(annotation), any(difficult), crowd)
+            )
     finder = ImageFinder([entry.name for entry in entries.values()], file, split, reading)
     photos: dict[str, Entry] = {}
     for entry in entries.values():

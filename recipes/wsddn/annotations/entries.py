@@ -29,6 +29,7 @@ class Mark:
     name: str
     box: Box | None = None
     difficult: bool = False
+    crowd: bool = False
 
 
 @dataclass(slots=True, eq=False)

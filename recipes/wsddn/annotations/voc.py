@@ -130,7 +130,7 @@ def complete_from_xml(entries: Sequence[Entry]) -> None:
                 own = _read_entry(file, entry.name)
                 boxed = any(mark.box for mark in entry.marks)
                 ours, theirs = ({(plain(m.name), boxed and m.box) for m in e.marks} for e in (entry, own))
-                if ours == theirs and not any(mark.difficult for mark in entry.marks):
+                if ours == theirs and not any(mark.difficult or mark.crowd for mark in entry.marks):
                     entry.marks, entry.size, entry.in_shares = own.marks, own.size, False
 
 

@@ -82,7 +82,11 @@ def _measure(
     """Each class's figure, on the photos whose boxes are known."""
     known = [(each, photo.truth) for photo, each in zip(photos, found, strict=True) if photo.truth]
     preds = [{"boxes": each.boxes, "scores": each.scores, "labels": each.labels} for each, _ in known]
-    target = [{"boxes": each.boxes, "labels": each.labels, "difficult": each.difficult} for _, each in known]
+    target = [
+        {"boxes": each.boxes, "labels": each.labels, "difficult": each.difficult}
+        | ({} if each.crowd is None else {"iscrowd": each.crowd})
+        for _, each in known
+    ]
     return metric(preds, target)["per_class"].numpy()
 
 

@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
 
 from fulgurite.recipes.errors import UserError
+from fulgurite.recipes.wsddn.photos import Detections
+from fulgurite.recipes.wsddn.results.scoring import evaluate
 
 from .sets import BOX, coco, herd, read, write, write_coco
 
@@ -81,3 +84,13 @@ def test_a_photo_listed_twice_is_one_photo(read_json):
 def test_broken_json(text, words, tmp_path):
     with pytest.raises(UserError, match=f"set.json.*{words}"):
         read(write(tmp_path / "set.json", text), command="check")
+
+
+def test_detections_in_a_crowd_do_not_count_against_the_map(read_json):
+    content = coco(PHOTOS)
+    content["annotations"].append({"image_id": 0, "category_id": 17, "bbox": [22, 0, 19, 23], "iscrowd": 1})
+    found = read_json(content)
+    (photo,) = (photo for photo in found.train + found.val if photo.id == 0)
+    boxes, scores = np.float32([[25, 2, 30, 8]] * 3 + [BOX]), np.float32([0.9, 0.8, 0.7, 0.6])
+    detections = Detections(boxes, scores, np.zeros(4, np.int64), boxes[:3], scores[:3])
+    assert evaluate(found.class_names, [photo], [detections])[0].metrics["map"] == 1
