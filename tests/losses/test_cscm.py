@@ -1,4 +1,5 @@
 import io
+import pickle
 
 import pytest
 import torch
@@ -13,12 +14,12 @@ from ..ops.references import random_regions
 
 def test_the_schedule_counts_training_calls_and_survives_a_checkpoint():
     maps, *rest = random_regions(2, 3, (21, 30), 40)
-    weighted = cscm_weights(maps, *rest, area_sqrt=False)
+    weighted = cscm_weights(maps, *rest, area_sqrt=False, continuous=True)
     ones = torch.ones(40, 3), *weighted[1:]
     assert not torch.equal(weighted[0], ones[0])
     saved = None
     for active in (False, True, True, False):
-        weighting = CSCMWeighting(start_batch=1, stop_batch=3, area_sqrt=False)
+        weighting = CSCMWeighting(start_batch=1, stop_batch=3, area_sqrt=False, continuous=True)
         if saved:
             weighting.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
         for training in (False, True):
@@ -27,6 +28,32 @@ def test_the_schedule_counts_training_calls_and_survives_a_checkpoint():
                 weighting.train(training)(maps if active else None, *rest), weighted if active else ones
             )
         torch.save(weighting.state_dict(), saved := io.BytesIO())
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("end", [(40, 30), (39.7, 29.5), (40.001, 30)])
+def test_an_object_in_the_corner_gets_its_box(device, continuous, padded, end):
+    maps, labels = torch.zeros(1, 1, 30 + 5 * padded, 40 + 9 * padded), torch.ones(1, 1)
+    maps[..., 14:30, 20:40] = 1
+    rois = torch.tensor([[0, 20, 14, *end], [0, 26, 18, 33, 25], [0, 12, 8, 19, 13]])
+    inputs = [maps, labels, labels, rois, *[torch.tensor([[30, 40]])] * padded]
+    weights = CSCMWeighting(continuous=continuous)(*(x.to(device) for x in inputs))[0]
+    assert weights[0] == 1 and (weights[1:] <= 0).all()
+
+
+def test_inclusive_boxes_get_the_weights_of_the_op(device):
+    maps, labels, predictions, rois = (x.to(device) for x in random_regions(2, 3, (21, 30), 60))
+    rois[:, 3:] = rois[:, 3:].minimum(rois.new_tensor([29, 20]))
+    rois[:5, 3] = 31  # outside in either form
+    inputs = maps, labels, predictions, rois
+    assert_close(CSCMWeighting()(*inputs), cscm_weights(*inputs), rtol=0, atol=0)
+
+
+def test_a_pickle_without_the_box_form_has_inclusive_boxes():
+    del (weighting := CSCMWeighting()).continuous
+    inputs = random_regions(2, 3, (21, 30), 40)
+    assert_close(pickle.loads(pickle.dumps(weighting))(*inputs), CSCMWeighting()(*inputs))
 
 
 def test_schedule_mistakes_are_named():

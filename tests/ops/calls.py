@@ -110,9 +110,10 @@ def _smooth_l1_elements(count):
     return SmoothL1Loss(reduction="none"), [torch.randn(count, 4).requires_grad_(), torch.randn(count, 4)]
 
 
-def _cscm_weights(count):
+def _cscm_weights(count, continuous=False):
     def call(maps, labels, predictions, rois, sizes):
-        return functional.cscm_weights(maps, labels, predictions, rois, image_sizes=sizes)[0]
+        options = {"image_sizes": sizes, "continuous": continuous}
+        return functional.cscm_weights(maps, labels, predictions, rois, **options)[0]
 
     sizes = torch.tensor([33, 17]).repeat(count, 1)
     return call, [*random_regions(count, 2, (35, 19), 7 * count), sizes]
@@ -147,6 +148,7 @@ CALLS = {
     "SmoothL1Loss": _smooth_l1,
     "SmoothL1Loss-none": _smooth_l1_elements,
     "cscm_weights": _cscm_weights,
+    "cscm_weights-continuous": lambda count: _cscm_weights(count, continuous=True),
     "CSCMLoss": _cscm_loss,
 }
 

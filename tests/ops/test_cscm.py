@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torchvision.ops import clip_boxes_to_image
 
 from fulgurite.functional import cscm_weights
 
@@ -30,6 +31,18 @@ def test_matches_the_original_kernel(case, device):
     assert_close(weights, case["weights"])
     assert torch.equal(positives, case["labels"])
     assert torch.equal(negatives, torch.zeros_like(positives))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16])
+def test_continuous_boxes_are_clipped_and_cover_the_same_pixels(device, dtype):
+    maps, labels, predictions, rois = regions(device, 2, 2, (21, 30), 60)
+    sizes, rois = torch.tensor([[21, 24], [17, 30]], device=device), rois.to(dtype)
+    inclusive = rois.float().clone()
+    for roi in inclusive:
+        height, width = sizes[int(roi[0])].tolist()
+        roi[1:] = clip_boxes_to_image(roi[1:], (height, width)) - roi.new_tensor([0, 0, 1, 1])
+    expected = cscm_weights(maps, labels, predictions, inclusive, image_sizes=sizes)
+    assert_close(cscm_weights(maps, labels, predictions, rois, image_sizes=sizes, continuous=True), expected)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=10)
@@ -115,6 +128,10 @@ def test_no_gradient_flows(device):
         ({"rois": torch.zeros(4, 4)}, r"rois must have shape \[R, 5\]"),
         ({"rois": torch.zeros(4, 5, device="meta")}, "one device"),
         ({"rois": torch.full((4, 5), 2.0)}, "index of an image"),
+        (
+            {"rois": torch.full((4, 5), 2.0), "image_sizes": torch.ones(2, 2), "continuous": True},
+            "index of an image",
+        ),
         ({"image_sizes": torch.tensor([[9, 8], [8, 9]])}, r"\(height, width\) pairs that fit"),
         ({"context_scale": 0.5}, "context_scale must be above 1"),
         ({"fg_threshold": 10}, "fg_threshold must be at most 1"),

@@ -5,7 +5,13 @@ from torch import Tensor, nn
 
 from ..ops.backend import working_dtype
 from ..ops.checks import check_floats, check_number, check_shape, check_tensor, require
-from ..ops.cscm import check_cscm_settings, check_regions, cscm_weights
+from ..ops.cscm import (
+    check_cscm_settings,
+    check_maps_and_regions,
+    check_regions,
+    clip_edge_boxes,
+    cscm_weights,
+)
 
 _SMALLEST_SUM, _LARGEST_SUM = 1e-30, 1 - 1e-7
 
@@ -22,7 +28,11 @@ class CSCMWeighting(nn.Module):
         fg_threshold: A pixel is foreground if its absolute value is at least this.
         context_scale: Size ratio of the outer box to the box, and of the box to the inner one.
         area_sqrt: Divide the counts by the root of their area, not by the area.
+        continuous: The boxes are torchvision's, and not inclusive pixels. Either way, a box that ends at
+            its image's width or height covers the last pixel.
     """
+
+    continuous = False  # for a module that was pickled without it
 
     def __init__(
         self,
@@ -32,14 +42,16 @@ class CSCMWeighting(nn.Module):
         fg_threshold: float = 0.1,
         context_scale: float = 1.8,
         area_sqrt: bool = True,
+        continuous: bool = False,
     ) -> None:
         super().__init__()
         check_number("start_batch", start_batch, at_least=0)
         if stop_batch is not None:
             check_number("stop_batch", stop_batch, at_least=start_batch)
-        check_cscm_settings(fg_threshold, context_scale, area_sqrt)
+        check_cscm_settings(fg_threshold, context_scale, area_sqrt, continuous)
         self.start_batch, self.stop_batch = start_batch, stop_batch
         self.fg_threshold, self.context_scale, self.area_sqrt = fg_threshold, context_scale, area_sqrt
+        self.continuous = continuous
         self.batches_seen = 0  # not a buffer: reading one would wait for the GPU
 
     @property
@@ -71,6 +83,9 @@ class CSCMWeighting(nn.Module):
                 f"maps is None at call {self.batches_seen}. Skip them only while .active is false."
             )
         else:
+            if not self.continuous:
+                check_maps_and_regions(maps, labels, rois, image_sizes)
+                rois = clip_edge_boxes(maps, rois, image_sizes)
             results = cscm_weights(
                 maps,
                 labels,
@@ -80,6 +95,7 @@ class CSCMWeighting(nn.Module):
                 fg_threshold=self.fg_threshold,
                 context_scale=self.context_scale,
                 area_sqrt=self.area_sqrt,
+                continuous=self.continuous,
             )
         self.batches_seen += self.training
         return results

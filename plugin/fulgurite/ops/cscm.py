@@ -21,6 +21,7 @@ def cscm_weights(
     fg_threshold: float = 0.1,
     context_scale: float = 1.8,
     area_sqrt: bool = True,
+    continuous: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Weigh each box by how much denser the foreground is just inside it than just outside.
 
@@ -35,22 +36,21 @@ def cscm_weights(
         fg_threshold: A pixel is foreground if its absolute value is at least this.
         context_scale: Size ratio of the outer box to the box, and of the box to the inner one.
         area_sqrt: Divide the counts by the root of their area, which favours large boxes, not by the area.
+        continuous: The corners are torchvision's, where the whole image is 0, 0, W, H, and not inclusive
+            pixels, where it is 0, 0, W − 1, H − 1. Such boxes are clipped to their image.
 
     Returns:
         The weights, ``[R, C]`` within −1 and 1; the positive labels, which are ``labels``; and the
         negative labels, which are zeros.
     """
-    check_floats("maps", maps, ("B", "C", "H", "W"))
-    check_regions(labels, rois)
+    check_maps_and_regions(maps, labels, rois, image_sizes)
     check_floats("predictions", predictions)
-    check_cscm_settings(fg_threshold, context_scale, area_sqrt)
-    for name, tensor in (("labels", labels), ("predictions", predictions)):
-        check_shape(name, tensor, maps.shape[:2], "maps", maps)
-    if max(maps.shape[2:]) > _LONGEST_SIDE:
-        raise ValueError(f"maps may have sides of at most {_LONGEST_SIDE} pixels, got {list(maps.shape)}.")
+    check_shape("predictions", predictions, maps.shape[:2], "maps", maps)
+    check_cscm_settings(fg_threshold, context_scale, area_sqrt, continuous)
     if image_sizes is not None:
-        check_shape("image_sizes", image_sizes, (maps.shape[0], 2), "maps", maps)
         image_sizes = image_sizes.contiguous()
+    if continuous:
+        rois = _inclusive(rois, _limits(maps, rois, image_sizes))
     fused = use_triton(maps, rois)
     if not (fused and maps.is_cuda):  # there, the kernel asserts these itself
         _check_values(maps, rois, image_sizes)
@@ -61,8 +61,9 @@ def cscm_weights(
     return (_fused if fused else _plain)(*inputs, float(fg_threshold), float(context_scale), bool(area_sqrt))
 
 
-def check_cscm_settings(fg_threshold: float, context_scale: float, area_sqrt: bool) -> None:
+def check_cscm_settings(fg_threshold: float, context_scale: float, area_sqrt: bool, continuous: bool) -> None:
     check_flag("area_sqrt", area_sqrt)
+    check_flag("continuous", continuous)
     check_number("fg_threshold", fg_threshold, at_least=0, at_most=1)
     check_number("context_scale", context_scale, above=1)
 
@@ -79,6 +80,37 @@ def check_regions(labels: Tensor, rois: Tensor) -> None:
     if rois.shape[0] and not labels.shape[0]:
         raise ValueError("rois holds boxes, but the batch has no images.")
     check_device("rois", rois, "labels", labels)
+
+
+def check_maps_and_regions(maps: Tensor, labels: Tensor, rois: Tensor, image_sizes: Tensor | None) -> None:
+    check_floats("maps", maps, ("B", "C", "H", "W"))
+    check_regions(labels, rois)
+    check_shape("labels", labels, maps.shape[:2], "maps", maps)
+    if max(maps.shape[2:]) > _LONGEST_SIDE:
+        raise ValueError(f"maps may have sides of at most {_LONGEST_SIDE} pixels, got {list(maps.shape)}.")
+    if image_sizes is not None:
+        check_shape("image_sizes", image_sizes, (maps.shape[0], 2), "maps", maps)
+
+
+def clip_edge_boxes(maps: Tensor, rois: Tensor, image_sizes: Tensor | None) -> Tensor:
+    """Let a box that ends at W or H, as only a continuous one can, end at its image's last pixel."""
+    limits, rois = _limits(maps, rois, image_sizes), rois.to(working_dtype(rois))
+    ends = rois[:, 3:]
+    return torch.cat([rois[:, :3], torch.where(ends < limits + 0.5, ends.minimum(limits - 1), ends)], 1)
+
+
+def _inclusive(rois: Tensor, limits: Tensor) -> Tensor:
+    """Clip continuous boxes to ``limits``, and give their first and last pixels."""
+    rois = rois.to(working_dtype(rois))
+    return torch.cat([rois[:, :1], rois[:, 1:3].clamp_min(0), rois[:, 3:].minimum(limits) - 1], 1)
+
+
+def _limits(maps: Tensor, rois: Tensor, image_sizes: Tensor | None) -> Tensor:
+    """The width and height of each box's image, ``[R, 2]``, or of all, ``[2]``."""
+    if image_sizes is None:
+        return torch.stack([rois.new_full((), maps.shape[axis], dtype=torch.int64) for axis in (3, 2)])
+    image = rois[:, 0].long().clamp(0, maps.shape[0] - 1)  # a wrong index is reported later, in words
+    return image_sizes.long()[image].flip(1)
 
 
 def _check_values(maps: Tensor, rois: Tensor, image_sizes: Tensor | None) -> None:
@@ -108,10 +140,7 @@ def _plain(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, image = working_dtype(maps), rois[:, 0].long()
     positives = labels.to(dtype, copy=True)
-    if image_sizes is None:
-        limits = torch.stack([image.new_full((), maps.shape[3]), image.new_full((), maps.shape[2])])
-    else:
-        limits = image_sizes.long()[image].flip(1)
+    limits = _limits(maps, rois, image_sizes)
     corners = rois[:, 1:].to(working_dtype(rois))
     rounded = corners.floor() + (corners - corners.floor() >= 0.5)
     valid = ((corners[:, :2] > -0.5) & (rounded[:, :2] < rounded[:, 2:]) & (rounded[:, 2:] < limits)).all(
