@@ -110,7 +110,9 @@ def _by_fold(labels: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _commonest(counts: Mapping[str, int]) -> str:
-    return max(counts, key=lambda label: (counts[label], label == _visible(label), label))
+    return max(
+        counts, key=lambda label: (counts[label], label == fold(label), label == _visible(label), label)
+    )
 
 
 def _differ_in_letters(spellings: Sequence[str]) -> bool:

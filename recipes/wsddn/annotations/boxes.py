@@ -4,7 +4,7 @@ import numpy as np
 
 from ...data.decode import exif_orientation
 from ..photos import Truth
-from .entries import Entry, Problems, plain
+from .entries import Entry, Problems
 
 _OVERHANG = 0.1  # the share of a side by which a box may leave the photo, and is clipped
 
@@ -34,7 +34,7 @@ def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], proble
     crowd = np.array([mark.crowd for mark in entry.marks], bool)
     return Truth(
         boxes.clip(0, _extent(size)).astype(np.float32),
-        np.array([labels[plain(mark.name)] for mark in entry.marks], np.int64),
+        np.array([labels[mark.name] for mark in entry.marks], np.int64),
         np.array([mark.difficult for mark in entry.marks], bool) | crowd,
         crowd if crowd.any() else None,
     )

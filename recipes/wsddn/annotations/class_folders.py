@@ -32,4 +32,5 @@ def read_class_folders(root: Path, files: list[str]) -> Listing:
         )
     if loose:
         log.warning("%d images in %s are in no class's folder, such as %s.", len(loose), root, loose[0])
-    return Listing(root, [entry for turn in zip_longest(*classes.values()) for entry in turn if entry])
+    entries = [entry for turn in zip_longest(*classes.values()) for entry in turn if entry]
+    return Listing(root, entries, of_folders=True)

@@ -2,8 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
+from ...data.spellings import match_classes, merge_spellings
 from ...errors import UserError
 from ...run.settings import did_you_mean
 from ..photos import Photo
@@ -31,14 +33,32 @@ def drop_negatives(listings: Sequence[Listing], negative_tags: object) -> None:
         log.info("These tags mean no object, as data.negative_tags says: %s.", counts)
 
 
-def find_class_names(listing: Listing, problems: Problems) -> list[str]:
-    """Each class in its commonest spelling, sorted, numbers by their value."""
+def _respell(listing: Listing, known: Sequence[str], problems: Problems) -> set[str]:
+    """Give each tag its class's one spelling, that of ``known`` if it is among them. Returns the classes."""
     counts = Counter(mark.name for entry in listing.entries for mark in entry.marks)
     counts.update(list(listing.categories))
-    names = {  # the last spelling of each stays
-        plain(name): " ".join(name.split())
-        for name in sorted(counts, key=lambda n: (counts[n], n == plain(n), n))
-    }
+    names = {tag: tag for tag in counts}
+    try:
+        if not listing.of_folders:
+            names = merge_spellings(counts, listing.source, known)
+        names = {tag: " ".join(name.split()) for tag, name in names.items()}
+        own = sorted(set(names.values()))
+        places = dict(zip(own, match_classes(own, known, listing.source), strict=True))
+        names = {tag: name if (at := places[name]) is None else known[at] for tag, name in names.items()}
+    except UserError as error:
+        problems.refuse(str(error))
+    for entry in listing.entries:
+        entry.marks = [m if names[m.name] == m.name else replace(m, name=names[m.name]) for m in entry.marks]
+    declared = list(listing.categories.items())
+    listing.categories.clear()
+    listing.categories.update((names[name], number) for name, number in declared)
+    return set(names.values())
+
+
+def find_class_names(listing: Listing, problems: Problems) -> list[str]:
+    """Each class in its commonest spelling, sorted, numbers by their value."""
+    classes = _respell(listing, (), problems)
+    names = {plain(name): name for name in classes}
     if not names:
         raise UserError(f"No photo in {listing.source} has a class. Tag some, or check data.negative_tags.")
     for entry in listing.entries if _PLACEHOLDERS & set(names) else ():
@@ -53,17 +73,19 @@ def find_class_names(listing: Listing, problems: Problems) -> list[str]:
         problems.warn(
             f"The classes are {some(sorted(names))}. If {no} means no object, set data.negative_tags=[{no}]."
         )
-    return [names[key] for key in sorted(names, key=lambda k: (len(k) if k.isdecimal() else 10**6, k))]
+    return sorted(classes, key=lambda n: (len(key) if (key := plain(n)).isdecimal() else 10**6, key, n))
 
 
 def number_classes(
-    entries: Iterable[Entry], names: list[str], whose: str, problems: Problems
+    listings: Sequence[Listing], names: list[str], whose: str, problems: Problems
 ) -> dict[str, int]:
-    """The label of each plain name. Other classes are refused, and where that only lists them, dropped."""
-    labels = {plain(name): label for label, name in enumerate(names)}
+    """The label of each class. Other classes are refused, and where that only lists them, dropped."""
+    labels = {name: label for label, name in enumerate(names)}
+    for listing in listings:
+        _respell(listing, names, problems)
     unknown: dict[str, list[Entry]] = {}
-    for entry in entries:
-        if others := {mark.name for mark in entry.marks if plain(mark.name) not in labels}:
+    for entry in (entry for listing in listings for entry in listing.entries):
+        if others := {mark.name for mark in entry.marks if mark.name not in labels}:
             for name in sorted(others):
                 unknown.setdefault(name, []).append(entry)
             entry.marks = [mark for mark in entry.marks if mark.name not in others]
@@ -79,10 +101,10 @@ def number_classes(
 
 def category_ids(names: list[str], listings: Sequence[Listing]) -> list[int]:
     """The first listing's own ids that has any. Classes without one are numbered on from the highest."""
-    own = ({plain(n): i for n, i in each.categories.items() if i is not None} for each in listings)
+    own = ({n: i for n, i in each.categories.items() if i is not None} for each in listings)
     ids = next(filter(None, own), {})
     free = iter(range(start := max(ids.values(), default=0) + 1, start + len(names)))
-    return [ids[plain(name)] if plain(name) in ids else next(free) for name in names]
+    return [ids[name] if name in ids else next(free) for name in names]
 
 
 def warn_of_unlearnable(names: list[str], train: Sequence[Photo], problems: Problems) -> None:

@@ -73,7 +73,7 @@ def read_collection(
         raise UserError(f"{folder} has no split to train on. Add one called train, or set data.train_split.")
     names = checkpoint.class_names if checkpoint else find_class_names(listings[0], problems)
     whose = "the checkpoint" if checkpoint else "the training split"
-    labels = number_classes((e for each in listings for e in each.entries), names, whose, problems)
+    labels = number_classes(listings, names, whose, problems)
 
     parts = [listing.entries if listing else [] for listing in (train, val)]
     boxed = [any(mark.box for entry in part for mark in entry.marks) for part in parts]

@@ -1,7 +1,6 @@
 """What an annotation file says, whatever its form, before any image is opened."""
 
 import logging
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ...data.lfs import LFS_POINTER, is_lfs_pointer
+from ...data.spellings import fold
 from ...errors import UserError
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 Box = tuple[float, float, float, float]
 NOT_A_BOX: Box = (float("nan"),) * 4
 _LOGGED_OF_A_KIND = 3
+
+plain = lru_cache(maxsize=2**16)(fold)
 
 
 class UnlabelledError(UserError):
@@ -62,11 +65,15 @@ class Entry:
 
 @dataclass(frozen=True)
 class Listing:
-    """A split's entries, and the classes that its file declares, with their ids if they have any."""
+    """A split's entries, and the classes that its file declares, with their ids if they have any.
+
+    With ``of_folders`` the tags are folders' names, and so distinct however alike they are spelt.
+    """
 
     source: Path
     entries: list[Entry]
     categories: dict[str, int | None] = field(default_factory=dict)
+    of_folders: bool = False
 
 
 class Problems:
@@ -112,12 +119,6 @@ class Reading:
     proposals: Path | None = None
 
 
-@lru_cache(maxsize=2**16)
-def plain(name: str) -> str:
-    """What the spellings of a name have in common: not case, spacing, Unicode form or a final stop."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
-
-
 def some(names: Sequence[object], most: int = 8) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(repr(name)[:80] for name in names[:most]) + rest
@@ -135,6 +136,9 @@ def read_limited(file: Path, limit: int) -> bytes:
     try:
         if (size := file.stat().st_size) > limit:
             raise UserError(f"{file} has {size:,} bytes, and the limit is {limit:,}. Use a part of it.")
-        return file.read_bytes()
+        content = file.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+    if is_lfs_pointer(content):
+        raise UserError(f"Cannot read {file}: {LFS_POINTER}.")
+    return content

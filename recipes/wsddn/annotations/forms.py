@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ...data.layouts import files_below, is_our_output, is_prediction, visible_entries
+from ...data.lfs import is_lfs_pointer, refuse_lfs_pointer
 from ...errors import UserError
 from .class_folders import read_class_folders
 from .coco import is_coco_file, read_coco
@@ -139,11 +140,17 @@ def _annotation_files(folder: Path, proposals: Path | None) -> list[Path]:
     files = [Path(e) for e in named if not re.search("proposal|submission", e.name.lower())]
     files = [file for file in files if file.resolve() != proposals and not is_prediction(file)]
     jsons = [file for file in files if file.suffix.lower() == ".json"]
-    return (
+    found = (
         [file for file in jsons if file.name.startswith("instances_")]
         or [file for file in jsons if "annotations" in file.name or is_coco_file(file)]
         or [file for file in files if file.suffix.lower() != ".json" and is_tag_table(file)]
     )
+    unfetched = [file for file in files if file not in found and is_lfs_pointer(file)]
+    if not found and unfetched:  # else the folders' names would pass for the tags
+        refuse_lfs_pointer(unfetched[0])
+    siblings = [file for file in unfetched if file.suffix == found[0].suffix and role_of(_split_name(file))]
+    known = {role_of(_split_name(file)) for file in found}
+    return found + [file for file in siblings if role_of(_split_name(file)) not in known]
 
 
 def _folders(folder: Path) -> list[Path]:
@@ -152,19 +159,34 @@ def _folders(folder: Path) -> list[Path]:
 
 
 def _split_folders(root: Path, reading: Reading) -> Source | None:
-    """``train`` is also a class of VOC's, so among other folders it needs a ``val`` or a ``test``."""
+    """``train`` is also a class of VOC's, so among folders of photos it needs annotations or a ``val``."""
     folders = _folders(root)
     parts = {folder.name.lower(): folder for folder in folders if folder.name.lower() in ROLES}
-    if len(parts) < 2 and len(parts) < len(folders):
+    labelled = [part for part in parts.values() if not all(is_image(e.name) for e in visible_entries(part))]
+    if not labelled:
         return None
-    if all(is_image(entry.name) for part in parts.values() for entry in visible_entries(part)):
-        return None
-    splits: dict[str, Reader] = {name: partial(_read_part, part, reading) for name, part in parts.items()}
     inside = {name: _annotation_files(part, reading.proposals) for name, part in parts.items()}
+    if len(labelled) == 1 and not any(inside.values()):
+        others = [each for each in folders if each.name.lower() not in parts and _holds_images(each)]
+        used = [part for part in parts.values() if _holds_images(part)]
+        if others and len(used) < 2:
+            return None
+        if len(others) > 1:
+            raise UserError(
+                f"{labelled[0]} could be a split, or a class as "
+                f"{some([each.name for each in others], 3)} are.\n"
+                "If it is a split, give it as data.root. If it is a class, move "
+                f"{some([part.name for part in used if part not in labelled])} out of {root}."
+            )
+    splits: dict[str, Reader] = {name: partial(_read_part, part, reading) for name, part in parts.items()}
     files = {
         name: found[0] for name, found in inside.items() if len(found) == 1 and not _voc(parts[name], reading)
     }
     return Source(root, _with_split_columns(splits, files, reading))
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(map(is_image, files_below(folder)))
 
 
 def _read_part(folder: Path, reading: Reading) -> Listing:

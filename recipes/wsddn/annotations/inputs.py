@@ -13,7 +13,7 @@ from ...data.layouts import existing_path, files_below
 from ...errors import UserError
 from ..photos import Photo
 from .classes import drop_negatives, number_classes
-from .entries import Entry, Listing, Problems, Reading, UnlabelledError, plain
+from .entries import Entry, Listing, Problems, Reading, UnlabelledError
 from .forms import find_source
 from .image_finder import NoImagesError, is_image
 
@@ -43,9 +43,10 @@ def read_input(
     entries = [Entry(folder, name, name, str(folder / name), []) for name in names]
     labels = {}
     if entries and tags is not None:
-        entries = _tagged(entries, existing_path(str(tags), "tags"))
-        drop_negatives([Listing(tags, entries)], negative_tags)
-        labels = number_classes(entries, class_names, "the checkpoint", Problems())
+        listing = _tagged(entries, existing_path(str(tags), "tags"))
+        entries = listing.entries
+        drop_negatives([listing], negative_tags)
+        labels = number_classes([listing], class_names, "the checkpoint", Problems())
     photos = []
     for entry in tqdm(entries[:limit], desc="Opening photos", unit="photo", delay=1, leave=False):
         try:
@@ -53,18 +54,19 @@ def read_input(
         except UnreadableImageError as error:
             log.warning("Skipping %s: %s.", entry.path, error)
         else:
-            present = tuple(sorted({labels[plain(mark.name)] for mark in entry.marks}))
+            present = tuple(sorted({labels[mark.name] for mark in entry.marks}))
             photos.append(Photo(entry.path, entry.name, entry.id, size, present))
     if not photos:
         raise UserError(f"{path} gives no readable image. Give a photo, or a folder of them.")
     return photos
 
 
-def _tagged(entries: list[Entry], tags: Path) -> list[Entry]:
+def _tagged(entries: list[Entry], tags: Path) -> Listing:
     """Annotations mean the photos beside them. Only if the input has none of those is it a copy."""
     files = [entry.path.resolve() for entry in entries]
     for images_first in (False, True):
-        known = _annotated(tags, Reading(Problems(), entries[0].folder, images_first))
+        listings = _annotated(tags, Reading(Problems(), entries[0].folder, images_first))
+        known = {e.path.resolve(): e for listing in listings for e in listing.entries if not e.trouble}
         if pairs := [
             (entry, known[file]) for entry, file in zip(entries, files, strict=True) if file in known
         ]:
@@ -74,7 +76,7 @@ def _tagged(entries: list[Entry], tags: Path) -> list[Entry]:
     if others := [entry.name for entry, file in zip(entries, files, strict=True) if file not in known]:
         log.warning("Leaving out %d images that %s does not name, such as %s.", len(others), tags, others[0])
     own_ids = len({said.id for _, said in pairs}) == len(pairs)  # two splits may both count from 0
-    return [
+    tagged = [
         replace(
             entry,
             id=said.id if own_ids and said.id != said.name else entry.id,
@@ -83,14 +85,15 @@ def _tagged(entries: list[Entry], tags: Path) -> list[Entry]:
         )
         for entry, said in pairs
     ]
+    return Listing(tags, tagged, of_folders=all(listing.of_folders for listing in listings))
 
 
-def _annotated(tags: Path, reading: Reading) -> dict[Path, Entry]:
-    """Every split's entries by their files. A split may lack its tags or its images."""
-    known: dict[Path, Entry] = {}
+def _annotated(tags: Path, reading: Reading) -> list[Listing]:
+    """Every split's entries. A split may lack its tags or its images."""
+    listings = []
     with suppress(NoImagesError):
         source = find_source(tags, reading)
         for read in [source.whole] if source.whole else source.splits.values():
             with suppress(*([] if source.whole else [NoImagesError, UnlabelledError])):
-                known |= {entry.path.resolve(): entry for entry in read().entries if not entry.trouble}
-    return known
+                listings.append(read())
+    return listings

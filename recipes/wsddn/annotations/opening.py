@@ -10,7 +10,7 @@ from ...data.decode import UnreadableImageError, upright_size
 from ...data.unreadable import UnreadableTally
 from ..photos import Photo
 from .boxes import truth_of
-from .entries import Entry, Problems, plain
+from .entries import Entry, Problems
 from .holdout import group_of
 
 
@@ -39,7 +39,7 @@ class Opener:
                 except UnreadableImageError as error:
                     self._skip(str(path), f"{error} (see {entry.place})")
                     continue
-                tags = tuple(sorted({self.labels[plain(mark.name)] for mark in entry.marks}))
+                tags = tuple(sorted({self.labels[mark.name] for mark in entry.marks}))
                 truth = truth_of(entry, size, self.labels, self.problems) if boxed else None
                 photos.append(
                     Photo(path, entry.name, entry.id, size, tags, truth, group_of(entry, self.group_by))

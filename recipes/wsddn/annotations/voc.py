@@ -14,6 +14,7 @@ from xml.parsers import expat
 from tqdm import tqdm
 
 from ...data.layouts import files_below, visible_entries
+from ...data.lfs import is_lfs_pointer
 from ...data.tables import Row, read_rows
 from ...errors import UserError
 from .entries import NOT_A_BOX, Entry, Listing, Mark, Reading, plain, read_limited, stated_size
@@ -25,9 +26,11 @@ MAX_BYTES = 16 * 2**20
 
 
 def is_voc_file(file: Path) -> bool:
+    """Or a Git LFS pointer, which may stand for one."""
     try:
         with file.open("rb") as stream:
-            return bool(re.search(rb"(?i)<annotation[\s>]", stream.read(4096)))
+            start = stream.read(4096)
+        return bool(re.search(rb"(?i)<annotation[\s>]", start)) or is_lfs_pointer(start)
     except OSError:
         return False
 

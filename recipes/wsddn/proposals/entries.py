@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...data.lfs import refuse_lfs_pointer
 from ...errors import UserError
 
 MAX_BOXES = 1_000_000
@@ -36,6 +37,7 @@ class Entry:
         order: The format's usual one, ``"xyxy"`` or ``"yxyx"``.
         detected: Whether the boxes are a detector's, which may be few and may jut out of the photo.
         size: The height and width that the file gives the image.
+        unnamed: Whether the file is of one image, and its name does not say which.
     """
 
     key: str
@@ -44,6 +46,7 @@ class Entry:
     order: str = "xyxy"
     detected: bool = False
     size: tuple[int, int] | None = None
+    unnamed: bool = False
 
 
 def key_text(value: Any) -> str:
@@ -84,6 +87,7 @@ def reading(path: Path, place: str = "") -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        refuse_lfs_pointer(path)
         reason = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
         raise UserError(
             f"Cannot read the proposals in {path}{place and ', '}{place}: {reason[:200].rstrip('.')}.\n"

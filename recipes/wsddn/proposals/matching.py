@@ -43,6 +43,8 @@ def match(photos: Sequence[Photo], entries: Sequence[Entry]) -> list[Entry | Non
     Raises:
         UserError: An entry fits two photos equally well, or two different entries fit one photo.
     """
+    if len(photos) == len(entries) == 1 and entries[0].unnamed:
+        return [entries[0]]
     bare_numbers = all(re.fullmatch(r"0|[1-9][0-9]*", entry.key) for entry in entries)
     usual, other = (_by_id, _by_name) if bare_numbers else (_by_name, _by_id)
     claims = usual(photos, entries)

@@ -1,6 +1,7 @@
-"""Selective search's and EdgeBoxes' ``.mat`` a split, and MCG's ``.mat`` an image."""
+"""Selective search's and EdgeBoxes' ``.mat`` a split, and MCG's and Fast R-CNN's an image."""
 
 import functools
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from .entries import Boxes, Entry, as_boxes, key_text, reading
 
 _BOXES = ("bboxes", "boxes")
 _SCORES = ("boxScores", "bboxes_scores", "scores")
+_CONTENT = re.compile(r"(^|[-_. ])(b?boxes|proposals)$", re.IGNORECASE)
 
 
 def read_mat_files(files: list[Path], folder: Path) -> list[Entry]:
@@ -20,10 +22,17 @@ def read_mat_files(files: list[Path], folder: Path) -> list[Entry]:
         source = folder if len(files) > 1 else files[0]
         _of_image(files[0], first)
         keys = [file.relative_to(folder).with_suffix("").as_posix() for file in files]
-        return [
-            Entry(key, source, functools.partial(_of_image, file), "yxyx")
-            for key, file in zip(keys, files, strict=True)
+        loads = [functools.partial(_of_image, file) for file in files]
+        entries = [
+            Entry(key, source, load, "yxyx", unnamed=bool(_CONTENT.fullmatch(key)))
+            for key, load in zip(keys, loads, strict=True)
         ]
+        if all(_CONTENT.search(key) and not _CONTENT.fullmatch(key) for key in keys):  # as 000004_boxes.mat
+            entries += [
+                Entry(_CONTENT.sub("", key), source, functools.partial(load, origin=0))
+                for key, load in zip(keys, loads, strict=True)
+            ]
+        return entries
     entries = _of_split(files[0], first)
     for file in files[1:]:
         entries += _of_split(file, _variables(file))
@@ -61,18 +70,22 @@ def _of_split(file: Path, found: dict[str, Any]) -> list[Entry]:
     ]
 
 
-def _of_image(file: Path, found: dict[str, Any] | None = None) -> Boxes:
+def _of_image(file: Path, found: dict[str, Any] | None = None, origin: int = 1) -> Boxes:
     found = found or _variables(file)
     if isinstance(found["boxes"], list):
         with reading(file):
             raise ValueError("it has a cell of boxes an image, but no variable called images that names them")
-    return _convert(file, "", found["boxes"], found["scores"])
+    return _convert(file, "", found["boxes"], found["scores"], origin)
 
 
-def _convert(file: Path, place: str, corners: Any, scores: Any) -> Boxes:
+def _convert(file: Path, place: str, corners: Any, scores: Any, origin: int = 1) -> Boxes:
+    """``origin`` is the number of the first pixel, but a file of one image may show that it is 0."""
     with reading(file, place):
         if np.shape(corners) == (2,) and 0 in corners:  # version 7.3 stores an empty matrix as its shape
             corners = []
         boxes = as_boxes(corners, scores)
-    boxes.corners[:, :2] -= 1
+    if origin == 0 or (not place and (boxes.corners[:, :2] == 0).any()):
+        boxes.corners[:, 2:] += 1
+    else:
+        boxes.corners[:, :2] -= 1
     return boxes

@@ -4,6 +4,7 @@ import pytest
 
 from fulgurite.recipes.errors import UserError
 
+from ...data.folders import write_lfs_pointer
 from .sets import (
     CLASSES,
     TRAIN,
@@ -168,3 +169,24 @@ def test_another_detectors_boxes_beside_the_tags_are_not_the_annotations(tmp_pat
     boxes = write(tmp_path / "boxes.json", json.dumps(coco(TRAIN)))
     after = read(tmp_path, proposals=boxes)
     assert (after.class_names, names(after.train)) == (["cat", "dog"], names(before.train))
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_annotations_that_git_lfs_has_not_fetched_say_so(layout, split, tmp_path):
+    other, photos = ("val", VAL) if split == "train" else ("train", TRAIN)
+    LAYOUTS[layout](tmp_path, other, photos)
+    fetched = set(tmp_path.rglob("*"))
+    LAYOUTS[layout](tmp_path, split, TRAIN if split == "train" else VAL)
+    for file in set(tmp_path.rglob("*")) - fetched:
+        if file.suffix in (".json", ".csv", ".xml"):
+            write_lfs_pointer(file)
+    with pytest.raises(UserError, match="git lfs pull"):
+        read(tmp_path)
+
+
+def test_folders_do_not_stand_in_for_an_unfetched_table(tmp_path):
+    write_tagged(tmp_path, "folders")
+    write_lfs_pointer(tmp_path / "tags.csv")
+    with pytest.raises(UserError, match=r"tags\.csv: it is a Git LFS pointer"):
+        read(tmp_path)

@@ -9,6 +9,7 @@ import pytest
 from fulgurite.recipes.wsddn.proposals import archive, detections
 from fulgurite.recipes.wsddn.proposals.files import candidates
 
+from ...data.folders import write_lfs_pointer
 from .samples import (
     BOXES,
     INCLUSIVE,
@@ -179,3 +180,30 @@ def test_only_what_is_named_like_proposals_is_a_candidate(tmp_path):
         (tmp_path / name).touch()
     found = [path.relative_to(tmp_path).as_posix() for path in candidates(tmp_path / "birds")]
     assert found == [taken[0], "birds/MCG-Pascal-boxes", *taken[1:], "selective_search_data"]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_file_that_git_lfs_has_not_fetched_says_so(tmp_path, name):
+    write_lfs_pointer(tmp_path / name)
+    assert "git lfs pull" in refusal(PHOTOS, tmp_path / name)
+
+
+@pytest.mark.parametrize("save", [save_mat, save_mat73])
+def test_a_file_an_image_as_in_fast_rcnns_demo(tmp_path, save):
+    file = save(tmp_path / "000012_boxes.mat", {"boxes": INCLUSIVE})
+    save(tmp_path / "000005_boxes.mat", {"boxes": INCLUSIVE[2:]})
+    same(get(PHOTOS[:1], file), [BOXES])
+    same(get(PHOTOS[:2], tmp_path), [BOXES, BOXES[2:]])
+    assert "0 of 1 photos" in refusal(PHOTOS[1:2], file)
+
+
+def test_a_photo_may_itself_be_called_boxes(tmp_path):
+    file = save_mat(tmp_path / "two_boxes.mat", {"boxes": to_matlab(BOXES)})
+    same(get([photo("two_boxes.jpg")], file), [BOXES])
+
+
+def test_a_lone_photo_takes_a_file_that_names_none(tmp_path):
+    file = save_mat(tmp_path / "boxes.mat", {"boxes": to_matlab(BOXES)})
+    same(get(PHOTOS[:1], file), [BOXES])
+    assert "0 of 2 photos" in refusal(PHOTOS[:2], file)
+    same(get(PHOTOS[:1], save_mat(file, {"boxes": INCLUSIVE}), order="xyxy"), [BOXES])
