@@ -64,12 +64,12 @@ def test_a_scheduler_reaches_both_optimizers(device):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_scaler_unscales_and_skips_and_clipping_takes_the_backbone_only(device, kind, clip):
     twins, scaler = Twins(device, kind, classes=9), torch.amp.GradScaler(device.type, init_scale=3000.0)
-    everything = [p for group in twins.optimizer.param_groups for p in group["params"]]
     for overflows in (False, True, False):
         batch = twins.batch()
         scaler.scale(twins.loss(batch) * (torch.inf if overflows else 1)).backward()
         if clip:
             scaler.unscale_(twins.optimizer)
+            everything = [p for group in twins.optimizer.param_groups for p in group["params"]]
             torch.nn.utils.clip_grad_norm_(everything, 0.1)
         scaler.step(twins.optimizer)
         scaler.update()

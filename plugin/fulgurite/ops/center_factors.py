@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from . import zero_grad
 from .loss_scale import Gauge
 from .rival_walk import FusedWalk, Rows, Walk, padded_units
 
@@ -34,12 +35,14 @@ class Ledger:
     """Stands between a head and the optimizer that owns it. While it lives, the head forms no gradient.
 
     Attributes:
-        gauge: The optimizer lists it among its parameters, so that a loss scaler finds the factors.
+        params: The optimizer's first group: the centres and, while factors are pending, the gauge's stand-in,
+            by which a loss scaler finds those.
     """
 
     def __init__(self, centers: Tensor, sharded: bool) -> None:
         self.centers, self.pending = centers, list[Factors]()
-        self.gauge = Gauge(sharded)
+        self.params = [centers]
+        self.gauge = Gauge(self.params, sharded)
         self._units: Tensor | None = None
         self._stamp: tuple[int, int] | None = None
         self._version = centers._version  # when the first of the pending factors came
@@ -102,10 +105,13 @@ class Ledger:
             self.clear()
         if not self.pending:
             self._version = self.centers._version
+            zero_grad.watch(self.centers, self.clear)
         self.pending.append(factors)
         self.gauge.watch(factors.pushes, factors.target_gradients)
 
     def clear(self) -> None:
+        if self.pending and Ledger.of(self.centers) in (self, None):  # or a newer one is watching
+            zero_grad.unwatch(self.centers)
         self.pending = []
         self.gauge.clear()
 

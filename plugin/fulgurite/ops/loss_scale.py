@@ -47,14 +47,16 @@ class Gauge:
     """Watches tensors that carry the loss scale.
 
     Args:
+        listed: An optimizer's parameters. The stand-in is among them only while something is watched, so
+            code that maps them to a module's between steps, as Lightning's fine-tuning does, finds all.
         across_ranks: They differ between ranks, which must all skip a step if any has overflowed.
     """
 
     _version: int
 
-    def __init__(self, across_ranks: bool) -> None:
+    def __init__(self, listed: list[Tensor], across_ranks: bool) -> None:
         self.parameter = nn.Parameter(torch.zeros(1))
-        self._across_ranks = across_ranks
+        self._listed, self._across_ranks = listed, across_ranks
         self._move_to(self.parameter.device)
 
     @property
@@ -68,11 +70,15 @@ class Gauge:
         self._zero.watched += tensors
         self._zero.across_ranks = self._across_ranks
         self.parameter.grad = self._zero
+        if self._listed[-1] is not self.parameter:
+            self._listed.append(self.parameter)
 
     def clear(self) -> None:
         if self._plain._version != self._version:  # clipping by an overflowed norm leaves NaN in it
             self._version = self._plain.zero_()._version
         self.parameter.grad, self._zero.watched, self._zero.inverse_scale = None, [], None
+        if self._listed[-1] is self.parameter:
+            self._listed.pop()
 
     def _move_to(self, device: torch.device) -> None:
         self.parameter.data = torch.zeros(1, dtype=torch.float32, device=device)

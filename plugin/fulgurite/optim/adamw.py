@@ -1,10 +1,11 @@
 """AdamW on the class centres."""
 
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import AdamW, Optimizer
 from torch.optim.adamw import adamw
 
 from ..losses.margin import MarginSoftmaxLoss
@@ -19,6 +20,9 @@ class CenterAdamW(CenterOptimizer):
     With a ``sample_rate``, only the sampled rows and their moments change. The bias correction counts
     every step, as in Partial FC.
     """
+
+    _counterpart = AdamW
+    _fixed: ClassVar[dict[str, Any]] = {"amsgrad": False, "maximize": False}
 
     def __init__(
         self,

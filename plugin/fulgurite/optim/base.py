@@ -4,7 +4,7 @@ import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from ..losses.margin import MarginSoftmaxLoss
 from ..ops.center_factors import Gradient, Ledger
 from ..ops.rival_walk import Rows
 from ..ops.room import require_room, training_bytes
+from .state import Group, split_groups
 
 _NUMBERS_A_CHUNK = 2**25
 
@@ -23,8 +24,12 @@ _NUMBERS_A_CHUNK = 2**25
 class CenterOptimizer(Optimizer, ABC):
     """``param_groups[0]`` is the centres', and the others are the backbone optimizer's own.
 
-    Beside the centres, that first group lists a stand-in of one number, by which a loss scaler reaches them.
+    From ``backward()`` to ``step()`` that first group also lists a stand-in of one number, by which a loss
+    scaler reaches the centres' gradient.
     """
+
+    _counterpart: ClassVar[Callable[..., Optimizer]]  # torch's optimizer with the same result
+    _fixed: ClassVar[dict[str, Any]]  # its settings that would change that result, at their defaults
 
     def __init__(
         self, head: MarginSoftmaxLoss, defaults: dict[str, Any], backbone: Optimizer | None, moments: int
@@ -45,6 +50,33 @@ class CenterOptimizer(Optimizer, ABC):
         )
         self._adopt(head, defaults, backbone)
 
+    @property
+    def backbone(self) -> Optimizer | None:
+        """The optimizer of all other parameters."""
+        return self._backbone[0]
+
+    @property
+    def param_groups(self) -> list[Group]:
+        """The backbone optimizer's are shared, so that a scheduler on this one sets their rates too."""
+        if self._groups:
+            self._groups[1:] = self.backbone.param_groups if self.backbone else []
+        return self._groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
+        """Lightning's fine-tuning callbacks assign them when they resume."""
+        if not self._groups:
+            return
+        own, *others = groups
+        if not own["params"] or own["params"][0] is not self.head.centers:
+            raise ValueError(f"The first of {type(self).__name__}'s param_groups must be the centres'.")
+        self._take_settings(own)
+        if self.backbone:
+            self.backbone.param_groups = others
+        else:
+            for group in others:
+                self.add_param_group(group)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"head": self.head, "backbone": self.backbone}
 
@@ -59,12 +91,13 @@ class CenterOptimizer(Optimizer, ABC):
         self.head._has_optimizer = Ledger.of(self.head.centers) is not None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if not self.param_groups:
-            return super().add_param_group(param_group)
-        if self.backbone is None:
-            raise ValueError(f"{type(self).__name__} steps one head. Give other parameters to its backbone=.")
-        self.backbone.add_param_group(param_group)
-        return self._link()
+        """Give it to the backbone's optimizer; if there is none, to torch's with this one's settings."""
+        if not self._groups:
+            super().add_param_group(param_group)
+        elif self.backbone:
+            self.backbone.add_param_group(param_group)
+        else:
+            self._backbone[0] = type(self)._counterpart([param_group], **self.defaults)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._ledger.clear()
@@ -79,7 +112,6 @@ class CenterOptimizer(Optimizer, ABC):
         with torch.enable_grad():
             loss = closure() if closure else None
         if self.backbone:
-            self._link()  # loading a state into it replaces its groups
             self.backbone.step()
         dense = self.head.centers.grad  # from another loss, or from DDP
         if dense is not None and self._ledger.pending and dist.is_available() and dist.is_initialized():
@@ -95,28 +127,27 @@ class CenterOptimizer(Optimizer, ABC):
         inner = self.backbone.state_dict() if self.backbone else {"state": {}, "param_groups": []}
         place, shard = sum(len(group["params"]) for group in inner["param_groups"]), self.head._settle()
         state = {
-            name: shard.collect(value) if value.dim() == 2 else value
+            name: shard.collect(value) if value.dim() == 2 else value.cpu()
             for name, value in self._own_state().items()
         }
+        own = self._counterpart_defaults() | self.param_groups[0] | {"params": [place]}
         return inner | {
             "state": inner["state"] | ({place: state} if state else {}),
-            "param_groups": [self.param_groups[0] | {"params": [place]}, *inner["param_groups"]],
+            "param_groups": [own, *inner["param_groups"]],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take this rank's rows of a state that any number of ranks saved."""
-        (own, *others), centers, shard = state_dict["param_groups"], self.head.centers, self.head._settle()
-        if len(own["params"]) != 1 or len(others) != len(self.param_groups) - 1 or self.defaults.keys() - own:
-            raise ValueError(
-                f"This is not the state of a {type(self).__name__} with the same backbone groups."
-            )
+        """Take this rank's rows of a state that any number of ranks saved, or torch's optimizer did."""
+        centers, shard, kind = self.head.centers, self.head._settle(), type(self).__name__
+        shapes = (shard.classes * shard.group, centers.shape[1]), centers.shape
+        own, *others = split_groups(state_dict, shapes, self.param_groups[1:])
+        if missing := self.defaults.keys() - own:
+            raise ValueError(f"This is not the state of a {kind}: it has no {', '.join(sorted(missing))}.")
+        for name, value in self._fixed.items():
+            if own.get(name, value) != value:
+                raise ValueError(f"The state was saved with {name}={own[name]}, which {kind} does not have.")
         states = dict(state_dict["state"])
         state = {name: shard.cut(x) for name, x in states.pop(own["params"][0], {}).items() if x is not None}
-        for name, value in state.items():
-            if value.dim() and value.shape != centers.shape:
-                raise ValueError(
-                    f"{name} was saved as {list(value.shape)}; the centres are {list(centers.shape)}."
-                )
         if self.backbone:
             self.backbone.load_state_dict(state_dict | {"state": states, "param_groups": others})
         self.state.clear()
@@ -124,23 +155,25 @@ class CenterOptimizer(Optimizer, ABC):
             name: value.to(centers.device, centers.dtype if value.dim() else None, copy=True).contiguous()
             for name, value in state.items()
         }
-        self._take_settings(own)
-        self._link()
+        unused = self._counterpart_defaults().keys() - self.defaults.keys()
+        self._take_settings({name: value for name, value in own.items() if name not in unused})
 
     def _adopt(self, head: MarginSoftmaxLoss, defaults: dict[str, Any], backbone: Optimizer | None) -> None:
-        self.head, self.backbone, self._ledger = head, backbone, Ledger(head.centers, head.sharded)
+        self.head, self._ledger = head, Ledger(head.centers, head.sharded)
+        # Lists, so that what is changed through Lightning's wrapper of an optimizer reaches the optimizer.
+        self._backbone, self._groups = [backbone], list[Group]()
         head._has_optimizer = True
         weakref.finalize(self, self._ledger.release)  # an old loss's graph would keep the ledger alive
         _watch_other_optimizers()
-        super().__init__([head.centers, self._ledger.gauge.parameter], defaults)
-        self._link()
+        super().__init__([head.centers], defaults)
+        self.param_groups[0]["params"] = self._ledger.params
 
-    def _take_settings(self, group: dict[str, Any]) -> None:
+    def _counterpart_defaults(self) -> dict[str, Any]:
+        """Every setting that torch's optimizer expects in a group."""
+        return type(self)._counterpart([torch.empty(0, device="cpu")]).defaults
+
+    def _take_settings(self, group: Group) -> None:
         self.param_groups[0].update({name: value for name, value in group.items() if name != "params"})
-
-    def _link(self) -> None:
-        """Share the backbone optimizer's groups, so that a scheduler on this one sets their rates too."""
-        self.param_groups[1:] = self.backbone.param_groups if self.backbone else []
 
     def _own_state(self) -> dict[str, Tensor]:
         """The centres' state, cut to their slice if it dates from before the process group."""

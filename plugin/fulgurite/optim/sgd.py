@@ -1,7 +1,9 @@
 """SGD with momentum on the class centres."""
 
+from typing import Any, ClassVar
+
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from .. import kernels
 from ..losses.margin import MarginSoftmaxLoss
@@ -23,6 +25,9 @@ class CenterSGD(CenterOptimizer):
         nesterov: Likewise, though without the single pass.
         backbone: The optimizer of all other parameters, which this one then steps, zeroes and saves too.
     """
+
+    _counterpart = SGD
+    _fixed: ClassVar[dict[str, Any]] = {"dampening": 0, "maximize": False}
 
     def __init__(
         self,
