@@ -1,20 +1,23 @@
-"""From an image file of any common kind to upright RGB pixels."""
+"""From an image file of any common kind to upright RGB pixels, as a viewer shows them."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif"),
-    *(".pgm", ".ppm", ".pbm", ".pnm", ".tif", ".tiff"),
-)
+from .deep_colour import decode_deep, is_deep_colour, is_deep_tiff
+from .image_kinds import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from .image_kinds import RAW_FILE, RAW_SUFFIXES, pillow_formats, why_undecoded
+from .lfs import POINTER_BYTES
+from .tones import flatten, to_8_bits
+
 MAX_PIXELS = 150_000_000
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_WHITE_IS_ZERO = 0
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 Fit = Literal["crop", "pad", "stretch"]
@@ -41,8 +44,7 @@ def decode_image(file: str | IO[bytes], size: tuple[int, int], fit: Fit = "stret
         ):
             return np.asarray(image)  # an aligned crop: nothing to turn, convert or resize
         image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes at a fraction of its size
-        ImageOps.exif_transpose(image, in_place=True)
-        return np.asarray(_resize(_to_rgb(image), (size[1], size[0]), fit))
+        return np.asarray(_resize(_shown(image), (size[1], size[0]), fit))
 
 
 def upright_size(file: str | Path | IO[bytes]) -> tuple[int, int]:
@@ -65,13 +67,10 @@ def decode_upright(file: str | Path | IO[bytes], least: tuple[int, int] | None =
             or an eighth of its size, which is much quicker, but never smaller than this.
     """
     with _opened(file) as image:
-        orientation = _orientation(image)
         if least:
             height, width = (max(1, side) for side in least)
-            image.draft(None, (height, width) if orientation in _QUARTER_TURNS else (width, height))
-        if orientation != 1:
-            ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+            image.draft(None, (height, width) if _orientation(image) in _QUARTER_TURNS else (width, height))
+        return _shown(image)
 
 
 def exif_orientation(file: str | Path | IO[bytes]) -> int:
@@ -89,18 +88,59 @@ def _opened(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
     """Whatever goes wrong within the block becomes an ``UnreadableImageError``."""
     try:
         # Pillow warns about odd metadata and large images; neither says which file, or needs the user.
-        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Path(file).open("rb") if isinstance(file, str | Path) else nullcontext(file) as stream,
+            _identify(stream, Path(file).suffix.lower() if isinstance(file, str | Path) else "") as image,
+        ):
+            _check_size(*image.size)
             yield image
     except Image.DecompressionBombError:
         raise UnreadableImageError(f"it claims more than {MAX_PIXELS:,} pixels") from None
-    except UnidentifiedImageError:
-        raise UnreadableImageError("it is empty, or not an image") from None
     except MemoryError:  # no fault of this image
         raise
     except Exception as error:  # Pillow's decoders answer damage with a dozen kinds of exception
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
+
+
+def _identify(stream: IO[bytes], suffix: str) -> Image.Image:
+    try:
+        image = Image.open(stream, formats=pillow_formats())
+    except UnidentifiedImageError:
+        stream.seek(0)
+        start = stream.read(POINTER_BYTES)
+        if start.startswith(_TIFF_STARTS) and suffix not in RAW_SUFFIXES:
+            return _tiff_beyond_pillow(stream)
+        raise ValueError(why_undecoded(start, suffix)) from None
+    if image.format == "TIFF" and (suffix in RAW_SUFFIXES or _starts_with_a_thumbnail(image.getexif())):
+        raise ValueError(RAW_FILE)
+    return image
+
+
+def _starts_with_a_thumbnail(tags: Mapping[int, Any]) -> bool:
+    """Most RAW files are TIFFs that do, and Pillow would give it as the photo."""
+    return bool(tags.get(ExifTags.Base.NewSubfileType, 0) & 1) and ExifTags.Base.SubIFDs in tags
+
+
+def _tiff_beyond_pillow(stream: IO[bytes]) -> Image.Image:
+    """Such as one of float colours, or of doubles."""
+    stream.seek(0)
+    header = stream.read(16)
+    tags = TiffImagePlugin.ImageFileDirectory_v2(
+        header if b"+" in header[2:4] else header[:8]
+    )  # + is BigTIFF
+    stream.seek(tags.next)
+    tags.load(stream)
+    if not is_deep_tiff(tags):
+        raise ValueError("it is a damaged TIFF, or one of a kind that is not read")
+    _check_size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
+    stream.seek(0)
+    return decode_deep(stream.read(), tags)
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
 
 
 def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
@@ -117,9 +157,29 @@ def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
     )
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, whose range is unknown")
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    return image.convert("RGB")
+def _shown(image: Image.Image) -> Image.Image:
+    """The upright 8-bit RGB picture of a file that is open."""
+    tags = dict(image.getexif()) if image.format == "TIFF" else None
+    if is_deep_colour(image):
+        image = _deep_colour(image, tags)
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F" or image.mode.startswith("I"):
+        samples = np.asarray(image)
+        levels = to_8_bits(samples)
+        if tags and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            levels = 255 - levels
+        if "transparency" in image.info:
+            levels = np.dstack([levels, np.uint8(255) * (samples != image.info["transparency"])])
+        image = Image.fromarray(levels)
+    return flatten(image)
+
+
+def _deep_colour(image: Any, tiff_tags: Mapping[int, Any] | None) -> Image.Image:
+    image.fp.seek(0)
+    data = image.fp.read()
+    if image.format == "PNG":
+        image.load()  # for damage, Pillow has words where OpenCV prints its own
+    picture = decode_deep(data, tiff_tags)
+    if tiff_tags is None:
+        picture.getexif()[ExifTags.Base.Orientation] = _orientation(image)
+    return picture

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 
 from .alignment import decode_aligned
 from .decode import Fit, UnreadableImageError
+from .deep_colour import is_deep_colour
 from .files import ImageFiles
 from .parallel import in_tasks
 
@@ -64,10 +65,13 @@ class Encoder:
         return stored if self._can_stay(stored) else self._anew(pixels)
 
     def _can_stay(self, stored: bytes) -> bool:
+        if not stored.startswith((b"\xff\xd8", b"\x89PNG")):
+            return False
         with Image.open(io.BytesIO(stored)) as image:
             return (
                 image.format in ("JPEG", "PNG")
                 and (image.mode, image.height, image.width) == ("RGB", *self.size)
+                and not (image.has_transparency_data or is_deep_colour(image))
                 and image.getexif().get(ExifTags.Base.Orientation, 1) not in range(2, 9)
             )
 

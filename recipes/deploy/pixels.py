@@ -10,7 +10,9 @@ from PIL import Image, ImageOps
 
 from ..data.alignment import decode_aligned
 from ..data.decode import UnreadableImageError, decode_image
+from ..data.deep_colour import is_deep_colour
 from ..data.framing import Framing
+from ..data.tones import to_8_bits
 
 AnyImage = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor
 
@@ -37,15 +39,20 @@ def _as_file(image: object) -> str | IO[bytes]:
         return io.BytesIO(image)
     if not isinstance(image, Image.Image):
         raise UnreadableImageError(f"it is a {type(image).__name__}, not a path, PIL image, array or tensor")
+    if is_deep_colour(image) and (path := getattr(image, "filename", "")):
+        return str(path)  # Pillow would load only the high bytes
     try:
-        ImageOps.exif_transpose(image).save(file := io.BytesIO(), "TIFF", compression="raw")
+        image = ImageOps.exif_transpose(image)
+        if image.has_transparency_data and not image.mode.startswith("I"):  # TIFF has no transparent colour
+            image = image.convert("RGBA")
+        image.save(file := io.BytesIO(), "TIFF", compression="raw")
     except (OSError, ValueError) as error:  # Pillow reads an opened file only now
         raise UnreadableImageError(str(error)) from error
     return file
 
 
 def _as_bytes(image: np.ndarray | torch.Tensor, bgr: bool) -> np.ndarray:
-    """Give uint8 ``[H, W, 3]``. Where both ends could be the channels, a tensor's come first."""
+    """Give uint8 RGB or RGBA, ``[H, W, C]``. Where both ends could be the channels, a tensor's come first."""
     shape, is_tensor = list(image.shape), isinstance(image, torch.Tensor)
     if isinstance(image, torch.Tensor):
         image = (image.float() if image.is_floating_point() else image).numpy(force=True)
@@ -56,9 +63,12 @@ def _as_bytes(image: np.ndarray | torch.Tensor, bgr: bool) -> np.ndarray:
         raise UnreadableImageError(f"its shape {shape} is none of [H, W], [H, W, 3] and [3, H, W]")
     if image.dtype.kind == "f" and image.min() >= -1e-3 and image.max() <= 1 + 1e-3:  # resizing overshoots
         image = (image * 255.0).round().astype(np.uint8)
+    if image.dtype.kind == "u" and image.itemsize == 2:
+        image = to_8_bits(image)
     if image.dtype != np.uint8:
         raise UnreadableImageError(
-            f"it is {image.dtype} from {image.min()} to {image.max()}. Give uint8, or floats from 0 to 1, "
-            "without normalising them"
+            f"it is {image.dtype} from {image.min()} to {image.max()}. Give uint8, uint16, or floats "
+            "from 0 to 1, without normalising them"
         )
-    return image[..., [0, 0, 0] if image.shape[2] == 1 else [2, 1, 0] if bgr else [0, 1, 2]]
+    order = [2, 1, 0, 3] if bgr else [0, 1, 2, 3]
+    return image[..., [0, 0, 0] if image.shape[2] == 1 else order[: image.shape[2]]]

@@ -26,7 +26,12 @@ def decode(data, size=(24, 16)):
 
 @pytest.mark.parametrize(
     ("mode", "kind", "tolerance"),
-    [("RGB", "JPEG", 8), ("CMYK", "JPEG", 8), ("RGBA", "PNG", 0), ("RGB", "WEBP", 8), ("RGB", "BMP", 0)],
+    [
+        *(("RGB", kind, 8) for kind in ("JPEG", "WEBP", "AVIF")),
+        *(("RGB", kind, 0) for kind in ("BMP", "JPEG2000", "QOI", "TGA")),
+        ("CMYK", "JPEG", 8),
+        ("RGBA", "PNG", 0),
+    ],
 )
 def test_colour_formats(mode, kind, tolerance):
     data = encoded(Image.fromarray(RGB).convert(mode), kind, quality=95)
@@ -65,8 +70,6 @@ def test_unreadable_files_give_their_reason(tmp_path):
         decode(encoded(Image.fromarray(RGB), "JPEG")[:-20])
     with pytest.raises(UnreadableImageError, match="empty"):
         decode(b"")
-    with pytest.raises(UnreadableImageError, match="floats"):
-        decode(encoded(Image.fromarray(GREY / np.float32(255)), "TIFF"))
     with pytest.raises(UnreadableImageError, match="No such file"):
         decode_image(str(tmp_path / "gone.jpg"), (4, 4))
 

@@ -1,0 +1,75 @@
+"""From transparent pixels, and from samples of more than 8 bits, to the 8-bit RGB that a viewer shows."""
+
+import cv2
+import numpy as np
+from PIL import Image
+
+DECODING = {  # for the notes of an exported model
+    "orientation": "Turn the image upright as its EXIF tag says.",
+    "transparency": "Blend onto white, or onto black if no level would then be below 224.",
+    "over_8_bits": (
+        "Scale the smallest range that holds the values (0 to 1 for floats, or 8, 10, 12, 14 or 16 bits) to "
+        "0..255 if they span at least half of it. Otherwise stretch the lowest to 0 and the highest to 255. "
+        "Lone outliers and non-finite values do not count, and 8-bit levels times 257 are divided by 257."
+    ),
+}
+_NEARLY_WHITE = 224
+_RANGES = (255, 1023, 4095, 16383, 65535)
+_NO_DATA = 1e30  # maps mark their gaps with the largest float
+
+
+def flatten(image: Image.Image) -> Image.Image:
+    """RGB, with transparent parts on white. White ink would vanish there, so it goes on black."""
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    rgba = image.convert("RGBA")
+    shown = Image.new("RGB", rgba.size, "white")
+    shown.paste(rgba, mask=rgba)
+    if np.asarray(shown).min() >= _NEARLY_WHITE and rgba.getchannel("A").getbbox():
+        shown = Image.new("RGB", rgba.size, "black")
+        shown.paste(rgba, mask=rgba)
+    return shown
+
+
+def to_8_bits(samples: np.ndarray) -> np.ndarray:
+    """uint8 for integers or floats ``[H, W]`` or ``[H, W, C]``, by the rule in ``DECODING``.
+
+    No common format says how many of its 16 bits a camera used, and a thermal frame spans only a few hundred
+    of their levels. The colours share one scale, and a fourth channel is alpha.
+    """
+    if samples.ndim == 3 and samples.shape[2] == 4:
+        opaque = 1 if samples.dtype.kind == "f" else np.iinfo(samples.dtype).max
+        alpha = _scaled(samples[..., 3].astype(np.float32), 0, opaque)
+        return np.dstack([to_8_bits(samples[..., :3]), alpha])
+    is_float = samples.dtype.kind == "f"
+    values = samples.astype(np.promote_types(samples.dtype, np.float32))
+    valid = abs(values) < _NO_DATA
+    if not valid.all():
+        values[~valid] = values[valid].min() if valid.any() else 0
+    if _are_8_bit_levels(values, full := 1 if is_float else _RANGES[-1]):
+        return _scaled(values, 0, full)
+    low, high = _extremes(values)
+    full = next((top for top in ((1, *_RANGES) if is_float else _RANGES) if low >= 0 and high <= top), 0)
+    if low == high or (full and high - low >= full / 2):
+        return _scaled(values, 0, full or _RANGES[-1])
+    return _scaled(values, low, high)
+
+
+def _are_8_bit_levels(values: np.ndarray, full: int) -> bool:
+    """Whether an editor has only widened an 8-bit picture."""
+    levels = values * (255 / full)
+    return bool(abs(levels - levels.round().clip(0, 255)).max() < 1e-4 and levels.max() > 0.5)
+
+
+def _extremes(values: np.ndarray) -> tuple[float, float]:
+    """The lowest and highest value, less dead and hot pixels: those far outside a median filter's range."""
+    smooth = cv2.medianBlur(values.astype(np.float32, copy=False), 3)[1:-1, 1:-1]
+    if smooth.size and (span := np.ptp(smooth)):
+        values = values[(values >= smooth.min() - span) & (values <= smooth.max() + span)]
+    return float(values.min()), float(values.max())
+
+
+def _scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
+    return (
+        ((np.nan_to_num(values).clip(black, white) - black) / (white - black) * 255).round().astype(np.uint8)
+    )
