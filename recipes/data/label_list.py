@@ -3,13 +3,16 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
-from .tables import Row, read_rows, whole_number
+from .files import ImageFiles
+from .spellings import fold, merge_spellings
+from .tables import Row, name_and_path, read_rows, whole_number
 
 LIST_ROW = "Each line needs an image's path and then its label, such as: alice/001.jpg 7"
 _LIST_COLUMNS = (
@@ -22,11 +25,21 @@ _LST_FORMS = (
 )
 
 
+def listed_images(file: Path, known: Sequence[str] = ()) -> ImageFiles:
+    """The list's images, with the spellings of a label as one class. ``known`` is ``merge_spellings``'s."""
+    files = ImageFiles(file.parent, read_label_list(file))
+    typed = files.class_names
+    merged = merge_spellings(dict(zip(typed, np.bincount(files.labels).tolist(), strict=True)), file, known)
+    if all(label == name for label, name in merged.items()):
+        return files
+    return ImageFiles(file.parent, ((files.name(i), merged[typed[n]]) for i, n in enumerate(files.labels)))
+
+
 def read_label_list(file: Path) -> Iterator[tuple[str, str]]:
-    """Each image's path from the list's folder, and its class's name."""
+    """Each image's path from the list's folder, and its label as it is typed."""
     labels: dict[str, str] = {}
     first: Row | None = None
-    any_exists = False
+    any_exists = label_first = False
     rows = tqdm(
         read_rows(file, _LIST_COLUMNS), desc=f"Reading {file.name}", unit="line", delay=1, leave=False
     )
@@ -35,21 +48,51 @@ def read_label_list(file: Path) -> Iterator[tuple[str, str]]:
         if not paths and first is None:
             row.skip_as_title(place, LIST_ROW)
             continue
-        if len(paths) != 1 or not rest:
+        if first is None:
+            first, label_first = row, not rest
+        if len(paths) != 1 or not (rest or label_first):
             raise row.error(LIST_ROW)
-        first = first or row
+        if rest and label_first:
+            raise row.error(f"Line {first.number} has its label before the path. Write all in one order.")
+        if label_first:
+            rest, paths[0] = _label_and_path(row, paths[0])
         name, label = as_stored(file.parent, paths[0]), _class_name(row, rest)
         any_exists = any_exists or os.access(file.parent / name, os.F_OK)
         if name not in labels:
             labels[name] = label
             yield name, label
-        elif labels[name] != label:
+        elif labels[name] != label and (len(label) == 1 or fold(labels[name]) != fold(label)):
             raise row.error(f"An earlier line gives this image the label {labels[name]}. Remove one of them.")
     if first and not any_exists:
         raise first.error(
             f"Neither this image nor any other of the list exists. Paths start at {file.parent}: "
             "move the list, or make them absolute."
         )
+    if first and label_first and _are_row_numbers(list(labels.values())):
+        raise first.error(
+            "The numbers before the paths count the lines, so they seem to be no labels.\n"
+            "Write each image's label after its path or, if these are the labels, add the header: label,path"
+        )
+
+
+def _are_row_numbers(labels: list[str]) -> bool:
+    return len(labels) > 2 and any(labels == list(map(str, range(n, n + len(labels)))) for n in (0, 1))
+
+
+def _label_and_path(row: Row, text: str) -> tuple[str, str]:
+    """Of ``label;path``. The image that exists tells where the label ends, or else the one separator does."""
+
+    def exists(path: str) -> bool:
+        return os.access(row.file.parent / as_stored(row.file.parent, path), os.F_OK)
+
+    readings = name_and_path(text)
+    if len(readings) > 1:
+        marked = [(label, path) for label, path in readings if text[len(label) : -len(path)].strip()]
+        tabbed = [(label, path) for label, path in readings if text[len(label)] == "\t"]
+        readings = [reading for reading in readings if exists(reading[1])] or tabbed or marked
+    if len(readings) != 1 or exists(text):
+        raise row.error(LIST_ROW)
+    return readings[0]
 
 
 def _path_first(row: Row) -> Row:
@@ -70,7 +113,7 @@ def as_stored(folder: Path, name: str) -> str:
 def _class_name(row: Row, text: str) -> str:
     if (number := whole_number(text)) is not None:
         return str(number)
-    quoted = row.text.endswith(f'"{text}') and '"' not in text
+    quoted = (row.text.endswith(f'"{text}') or row.text.startswith(f'{text}"')) and '"' not in text
     has_more = re.search(r'^[-+]?[\d.]+\s|[\t,;|"]', text)
     if re.fullmatch(r"[-+]?[\d.\s]+", text) or (has_more and not quoted):
         raise row.error(f"The label is {text!r}. Give one whole number from 0 up, or one name, and no more.")

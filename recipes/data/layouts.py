@@ -1,20 +1,25 @@
 """The ways users lay out labelled images: a folder a class, train and test folders, a list, or RecordIO."""
 
+import itertools
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from tqdm import tqdm
 
 from ..errors import UserError
-from ..run.folder import CONFIG, HISTORY
 from .decode import IMAGE_SUFFIXES
 from .files import ImageFiles
-from .label_list import LIST_ROW, read_label_list
+from .label_list import LIST_ROW, listed_images
+from .lfs import is_lfs_pointer
+from .listing import files_below as files_below
+from .listing import image_folders, report_left_out, walk
+from .listing import visible_entries as visible_entries
+from .outputs import is_our_output
 from .recordio.frames import MAGIC_BYTES
 from .recordio.opening import is_rec, open_records
 from .reid_names import named_by_identity
@@ -24,7 +29,13 @@ log = logging.getLogger(__name__)
 TRAIN_FOLDERS = ("train", "training")
 VALIDATION_FOLDERS = ("val", "valid", "validation", "test", "testing")
 _SPLIT_FOLDERS = (*TRAIN_FOLDERS, *VALIDATION_FOLDERS)
-_SYSTEM_NAMES = {"__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini"}
+_PART_OF_A_SET = re.compile(  # what lies beside train/ when that is a split
+    r"(.*[-_. ])?(train(ing|val)?|val(id|idation)?|test(ing)?|dev|eval(uation)?|hold_?out|query|gallery|probe"
+    r"|unlabell?ed|unsorted|unsup|extra|pred(ict|ictions?)?|samples?|annotations?|labels|masks|raw|backup"
+    r"|outputs?|results|runs)([-_. \d].*|set)?",
+    re.IGNORECASE,
+)
+_MOST_COMPARED = 20
 _SEARCH_FOLDERS = re.compile(r"(image_)?(query|gallery|train|test)|bounding_box_\w+|gt_\w+", re.IGNORECASE)
 
 
@@ -37,35 +48,13 @@ def existing_path(value: str, key: str) -> Path:
     return path
 
 
-def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What ``folder`` holds, sorted, less what operating systems and editors leave there."""
-    try:
-        with os.scandir(folder) as entries:
-            visible = [e for e in entries if not e.name.startswith(".") and e.name not in _SYSTEM_NAMES]
-    except OSError as error:
-        raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def is_our_output(folder: Path, entries: list[os.DirEntry[str]]) -> bool:
-    """Whether one of our commands wrote this folder. After ``data.root=.``, ``outputs/`` lies in the data."""
-    is_run = {CONFIG, HISTORY} <= {entry.name for entry in entries}
-    is_stamped = bool(re.search(r"-(preview|predict|check)-\d{8}-\d{6}", folder.name))
-    return is_run or is_stamped or is_prediction(folder)
-
-
-def is_prediction(path: Path) -> bool:
-    """Whether ``predict`` wrote this file or folder. Its ``output_dir`` may be the data's own."""
-    files = ("detections.json", "detections.csv")
-    return path.name in (*files, "drawn") and all(path.with_name(name).is_file() for name in files)
-
-
 def find_splits(root: Path) -> tuple[Path | None, Path | None]:
     """The training and the validation part of ``root``: folders or ``.rec`` files, or else all of it."""
     if not root.is_dir():
         return root, None
     entries = visible_entries(root)
-    folders = {entry.name.lower(): Path(entry) for entry in entries if entry.is_dir()}
+    named = (Path(entry) for entry in entries if entry.name.lower() in _SPLIT_FOLDERS and entry.is_dir())
+    folders = {folder.name.lower(): folder for folder in named if not is_our_output(folder)}
     train, validation = (
         next((folders[name] for name in names if name in folders), None)
         for names in (TRAIN_FOLDERS, VALIDATION_FOLDERS)
@@ -79,10 +68,11 @@ def find_splits(root: Path) -> tuple[Path | None, Path | None]:
         if validation_rec in (None, train_rec):
             return train_rec, validation if _is_split(validation) else None
         return train_rec, validation_rec
-    if _is_split(train) or _is_split(validation):
-        if others := [path.name for name, path in folders.items() if name not in _SPLIT_FOLDERS]:
+    splits = [part for part in (train, validation) if part and _is_split(part)]
+    if splits and ((train and validation) or not _is_a_class(splits[0], entries)):
+        if other := next(image_folders(e for e in entries if e.name.lower() not in _SPLIT_FOLDERS), None):
             used = " and ".join(f"{part.name}/" for part in (train, validation) if part)
-            log.info("Reading only %s in %s, and not its other folders, such as %s/.", used, root, others[0])
+            log.info("Reading only %s in %s, and not its other folders, such as %s/.", used, root, other.name)
         return train, validation or validation_rec
     return root, None
 
@@ -90,7 +80,27 @@ def find_splits(root: Path) -> tuple[Path | None, Path | None]:
 def _is_split(folder: Path | None) -> bool:
     """A class may be called Val, or train. It holds images, where a split holds folders or a .rec."""
     entries = visible_entries(folder) if folder else []
-    return any(entry.is_dir() for entry in entries) or bool(_recs_among(entries))
+    return any(image_folders(entries)) or bool(_recs_among(entries))
+
+
+def _is_a_class(folder: Path, beside: list[os.DirEntry[str]]) -> bool:
+    """Whether a lone ``train/`` or ``test/`` with subfolders is one class among those ``beside`` it."""
+    candidates = (entry for entry in beside if not _PART_OF_A_SET.fullmatch(entry.name))
+    others = list(itertools.islice(image_folders(candidates), _MOST_COMPARED))
+    inside = visible_entries(folder)
+    subfolders = {entry.name for entry in inside if entry.is_dir()}
+    if not others or _recs_among(inside) or any(other.name in subfolders for other in others):
+        return False
+    loose = sum(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in inside)
+    are_nested = all(any(image_folders(visible_entries(Path(other)))) for other in others)
+    is_small = folder.name.lower() in TRAIN_FOLDERS and len(subfolders) <= len(others)
+    if loose >= len(subfolders) or is_small or (are_nested and len(others) > 1):
+        log.info("Taking %s as one class, like %s/ beside it.", folder, others[0].name)
+        return True
+    raise UserError(
+        f"{folder} could be a split that holds classes, or one class like {others[0].name}/ beside it.\n"
+        f"If it is a split, give its own path. If it is a class, rename it, as to {folder.name}s."
+    )
 
 
 def _recs_among(entries: list[os.DirEntry[str]]) -> list[Path]:
@@ -98,17 +108,12 @@ def _recs_among(entries: list[os.DirEntry[str]]) -> list[Path]:
     if not (recs := _real_recs(entries)):
         return []
     folders = [entry for entry in entries if entry.is_dir() and entry.name.lower() not in VALIDATION_FOLDERS]
-    for count, folder in enumerate(filter(_holds_images, folders), start=1):
+    for count, folder in enumerate(image_folders(folders), start=1):
         if folder.name.lower() in TRAIN_FOLDERS:
             return [rec for rec in recs if rec.stem.lower() in VALIDATION_FOLDERS]
         if count == 2:
             return []
     return recs
-
-
-def _holds_images(folder: os.DirEntry[str]) -> bool:
-    names = _walk(Path(folder), "", above=(Path(folder).parent,)) if os.access(folder, os.R_OK) else ()
-    return any(name.lower().endswith(IMAGE_SUFFIXES) for name in names)
 
 
 def _real_recs(entries: list[os.DirEntry[str]]) -> list[Path]:
@@ -121,7 +126,7 @@ def _real_recs(entries: list[os.DirEntry[str]]) -> list[Path]:
 
 def _starts_with_magic(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
-        return file.read(len(MAGIC_BYTES)) == MAGIC_BYTES
+        return file.read(len(MAGIC_BYTES)) == MAGIC_BYTES or is_lfs_pointer(path)
     return False
 
 
@@ -154,20 +159,24 @@ def _training_rec(entries: list[os.DirEntry[str]]) -> Path | None:
     return (_rec_named(recs, TRAIN_FOLDERS) or _only_rec(recs)) if recs else None
 
 
-def find_images(source: Path) -> ImageFiles:
-    """Index a folder that holds a folder a class, a ``.rec`` or its folder, or ``path label`` lines."""
+def find_images(source: Path, known: Sequence[str] = ()) -> ImageFiles:
+    """Index a folder that holds a folder a class, a ``.rec`` or its folder, or ``path label`` lines.
+
+    A list's spellings of one label become one class, but ``known`` classes, such as a model's, stay apart.
+    """
     if not source.is_dir():
-        return (
-            open_records(source)
-            if is_rec(source.name)
-            else ImageFiles(source.parent, read_label_list(source))
-        )
-    entries = visible_entries(source)
+        return open_records(source) if is_rec(source.name) else listed_images(source, known)
+    left_out: Counter[str] = Counter()
+    entries = visible_entries(source, left_out)
     if rec := _training_rec(entries):
         return open_records(rec)
-    is_flat = not any(entry.is_dir() for entry in entries)
-    named = named_by_identity(source, (entry.name for entry in entries)) if is_flat else None
-    return ImageFiles(source, _scan_class_folders(source, entries)) if named is None else named
+    is_flat = not any(image_folders(entries))
+    files = named_by_identity(source, (entry.name for entry in entries)) if is_flat else None
+    if files is None:
+        files = ImageFiles(source, _scan_class_folders(source, entries, left_out))
+    if len(files):
+        report_left_out(source, left_out)
+    return files
 
 
 def require_classes(files: ImageFiles, source: Path) -> ImageFiles:
@@ -202,35 +211,14 @@ def require_classes(files: ImageFiles, source: Path) -> ImageFiles:
     raise UserError(f"{source} holds {found}.\n{cure}")
 
 
-def _scan_class_folders(root: Path, entries: list[os.DirEntry[str]]) -> Iterator[tuple[str, str]]:
-    ignored: Counter[str] = Counter()
+def _scan_class_folders(
+    root: Path, entries: list[os.DirEntry[str]], left_out: Counter[str]
+) -> Iterator[tuple[str, str]]:
     folders = [entry for entry in entries if entry.is_dir()]
     for folder in tqdm(folders, desc=f"Listing {root.name}", unit="folder", delay=1, leave=False):
-        for name in _walk(Path(folder), folder.name, above=(root,)):
+        for name in walk(Path(folder), folder.name, above=(root,), left_out=left_out):
             if name.lower().endswith(IMAGE_SUFFIXES):
                 yield name, folder.name
             else:
-                ignored[Path(name).suffix.lower() or "without a suffix"] += 1
-    ignored.update("in no class's folder" for e in entries if e.name.lower().endswith(IMAGE_SUFFIXES))
-    if ignored and folders:
-        counts = ", ".join(f"{count:,} {kind}" for kind, count in ignored.most_common(5))
-        log.info("Files left out of %s: %s.", root, counts)
-
-
-def files_below(folder: Path) -> list[str]:
-    """The visible files at any depth, sorted, named from ``folder`` with forward slashes."""
-    return [name[1:] for name in _walk(folder, "", above=())]
-
-
-def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
-    """Names of the files below ``folder``. Links are followed, unless they lead back to a folder above."""
-    if folder.is_symlink() and any(parent.resolve().is_relative_to(folder.resolve()) for parent in above):
-        return
-    entries = visible_entries(folder)
-    if is_our_output(folder, entries):
-        return
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(Path(entry), f"{prefix}/{entry.name}", (*above, folder))
-        else:
-            yield f"{prefix}/{entry.name}"
+                left_out[Path(name).suffix.lower() or "without a suffix"] += 1
+    left_out.update("in no class's folder" for e in entries if e.name.lower().endswith(IMAGE_SUFFIXES))

@@ -15,6 +15,7 @@ from .framing import Framing
 from .image_sets import ImageSet, StreamedImages
 from .layouts import existing_path, find_images, find_splits, visible_entries
 from .module import ImageData
+from .outputs import is_our_output
 from .recordio.images import RecordImages
 from .unreadable import UnreadableTally
 
@@ -64,5 +65,6 @@ class Rehearsal(ImageData):
         classes = set(files.class_names)
         for entry in visible_entries(files.folder):
             folder = files.folder / entry.name
-            if classes and entry.is_dir() and entry.name not in classes and not visible_entries(folder):
+            is_unused = classes and entry.is_dir() and entry.name not in classes
+            if is_unused and not visible_entries(folder) and not is_our_output(folder):
                 self.survey.problems.append(f"{folder} is empty, so it is no class. Fill or remove it.")

@@ -13,6 +13,23 @@ log = logging.getLogger(__name__)
 
 REID_NAME = re.compile(r"(-1|\d+)_c(\d+)", re.IGNORECASE)
 _JUNK = "-1"
+_CAMERA_NAMES = (
+    re.compile(r"[^_]+_c(?:am)?(\d+)(?:s\d+)?[-_. ]", re.IGNORECASE),  # Market-1501, DukeMTMC, VeRi
+    re.compile(r"[-\d]{4}C(\d+)T\d+F\d+"),  # MARS
+    re.compile(r"\d{4}_\d{3}_(\d\d)_\d{4}[a-z]+_"),  # MSMT17
+    re.compile(r"(?:-1|\d+)_c(\d+)", re.IGNORECASE),
+)
+
+
+def camera_of(name: str) -> int | None:
+    """The camera in a file's name, in whichever folder it lies."""
+    matches = (form.match(name.rpartition("/")[2]) for form in _CAMERA_NAMES)
+    return next((int(match[1]) for match in matches if match), None)
+
+
+def is_junk(name: str) -> bool:
+    """Market-1501 and MARS give identity -1 to boxes that count neither as right nor as wrong."""
+    return name.rpartition("/")[2].startswith((f"{_JUNK}_", f"00{_JUNK}C"))
 
 
 def named_by_identity(folder: Path, names: Iterable[str]) -> ImageFiles | None:

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..errors import UserError
+from .lfs import refuse_lfs_pointer
 
 MAX_BYTES = 16 * 2**30
 _MOST_GROWTH = 4  # an honest file's bytes are copied twice: from text to bytes, and into an array
@@ -33,6 +34,7 @@ def load_pickle(path: Path) -> Any:
     Raises:
         UserError: The file is damaged, is larger than ``MAX_BYTES``, or holds any other kind of object.
     """
+    refuse_lfs_pointer(path)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(

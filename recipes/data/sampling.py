@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .decode import IMAGE_SUFFIXES
 from .label_list import read_label_list
-from .layouts import find_splits, is_our_output, visible_entries
+from .layouts import find_splits, visible_entries
 
 _LIST_ROWS = 50_000
 
@@ -34,8 +34,6 @@ def _in_turns(folder: Path, rng: random.Random, visited: set[Path]) -> Iterator[
         return
     visited.add(folder.resolve())
     entries = visible_entries(folder)
-    if len(visited) > 1 and is_our_output(folder, entries):
-        return
     rng.shuffle(entries)
     unfinished: deque[Iterator[Path]] = deque()
     for entry in entries:

@@ -6,6 +6,7 @@ Only a header that puts the columns in another order, or adds some, makes the fi
 """
 
 import csv
+import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from .decode import IMAGE_SUFFIXES
+from .lfs import refuse_lfs_pointer
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +103,7 @@ def read_rows(file: Path, *namings: Sequence[str]) -> Iterator[Row]:
             a pattern of its names in lower case and without punctuation. Under such a header, rows hold
             just those columns, in that order.
     """
+    refuse_lfs_pointer(file)
     header = None
     for place, (row, line) in enumerate(_read_lines(file)):
         if header:
@@ -128,6 +131,12 @@ def _read_lines(file: Path) -> Iterator[tuple[Row, str]]:
         raise UserError(f"{file} is not UTF-8 text. Save a list as UTF-8, and unpack an archive.") from None
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+
+
+def name_and_path(text: str) -> list[tuple[str, str]]:
+    """Each way to take ``alice;a.jpg`` as a name and then a path. Both may hold spaces and commas."""
+    words = list(_WORD.finditer(text))
+    return [(text[: last.end()], text[first.start() :]) for last, first in itertools.pairwise(words)]
 
 
 def whole_number(text: str) -> int | None:

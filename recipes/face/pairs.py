@@ -13,24 +13,29 @@ import numpy as np
 from ..data.decode import IMAGE_SUFFIXES
 from ..data.label_list import as_stored
 from ..data.layouts import visible_entries
-from ..data.tables import Row, read_rows, whole_number
+from ..data.spellings import fold
+from ..data.tables import Row, name_and_path, read_rows, whole_number
 from ..errors import UserError
 
 log = logging.getLogger(__name__)
 
 PAIR_SEED = 0  # not the run's, so that the same identities give the same pairs in every run and in a pack
 PAIRS_OF_EACH_KIND = 3000  # as in LFW
-_FORMS = "A pair is written 'path path 1' (0 for different people), 'name 1 2' or 'name 1 other_name 2'."
-_COLUMNS = ("first|(path|file|image|img)[1a]", "second|(path|file|image|img)[2b]", "(is)?same|match|label")
-_LFW_COLUMNS = tuple(f"({title}){side}" for side in "12" for title in ("name|person", "n|(image)?num(ber)?"))
+_FORMS = (
+    "A pair is written 'path path 1' (0 for different people), 'name 1 2', 'name 1 other_name 2' or "
+    "'name a.jpg other_name b.jpg'."
+)
+_SAME = "(is)?same|match|label|decision"
+_COLUMNS = ("first|(path|file|image|img)[1ax]", "second|(path|file|image|img)[2by]", _SAME)
+_LFW_COLUMNS, _NAMED_COLUMNS = (
+    tuple(f"({title}){side}" for side in "12" for title in ("name|person", image))
+    for image in ("n|(image)?num(ber)?", "path|file|image|img")
+)
+_NAMINGS = ((*_NAMED_COLUMNS, _SAME), _COLUMNS, _LFW_COLUMNS, _NAMED_COLUMNS)
 _OUTCOMES = {
-    "1": True,
-    "true": True,
-    "same": True,
-    "0": False,
-    "-1": False,
-    "false": False,
-    "different": False,
+    **dict.fromkeys(("1", "+1", "true", "t", "yes", "y", "same", "match", "genuine", "positive"), True),
+    **dict.fromkeys(("0", "-1", "false", "f", "no", "n", "different", "diff", "mismatch"), False),
+    **dict.fromkeys(("impostor", "imposter", "negative"), False),
 }
 
 
@@ -72,7 +77,7 @@ def read_pairs_from(file: Path, images: Path | None, root: Path | None) -> list[
 
 
 def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
-    """Read a pair list in either of LFW's forms, or of ``path path 0|1`` lines.
+    """Read a pair list in either of LFW's forms, or of lines with two paths and an outcome or names.
 
     Args:
         file: The list.
@@ -84,13 +89,12 @@ def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
     finder = _ImageFinder(folders)
     pairs: list[Pair] = []
     promised = None
-    for place, row in enumerate(read_rows(file, _COLUMNS, _LFW_COLUMNS)):
+    for place, row in enumerate(read_rows(file, *_NAMINGS)):
         paths, rest = row.split_paths()
         if paths:
-            outcome = _OUTCOMES.get(rest.lower(), _OUTCOMES.get(str(whole_number(rest))))
-            if len(paths) != 2 or outcome is None:
+            if len(paths) != 2 or (rest and _outcome(rest) is None):
                 raise row.error(_FORMS)
-            pairs.append(Pair(finder.by_path(row, paths[0]), finder.by_path(row, paths[1]), outcome))
+            pairs.append(finder.by_paths(row, paths[0], paths[1], _outcome(rest)))
             continue
         numbers = [whole_number(word[0]) for word in row.words()]
         if readings := _lfw_readings(row):
@@ -106,6 +110,17 @@ def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
     if promised is not None and len(pairs) not in (promised, promised // 2):
         log.warning("The header of %s promises %d pairs, but it holds %d.", file, promised, len(pairs))
     return pairs
+
+
+def _outcome(text: str) -> bool | None:
+    return _OUTCOMES.get(text.lower(), _OUTCOMES.get(str(whole_number(text))))
+
+
+class _Named(NamedTuple):
+    """An image that a row gives as ``name a.jpg``."""
+
+    person: str
+    path: str
 
 
 class _Numbered(NamedTuple):
@@ -144,10 +159,53 @@ class _ImageFinder:
         """Whether the row starts with a person's name, and so is a damaged pair and no title."""
         return any(self._locate(row.text[: word.end()]) for word in row.words())
 
-    def by_path(self, row: Row, path: str) -> str:
-        if found := self._locate(path):
-            return os.path.normpath(found)
-        raise self._missing(row, path)
+    def by_paths(self, row: Row, first: str, second: str, same: bool | None) -> Pair:
+        """Both may have a name before them. Without ``same``, the names tell, or a leading 0 or 1."""
+        if same is not None:
+            return Pair(*self._both(row, first, second), same)
+        pairs = {
+            Pair(one.path, other.path, one.person == other.person)
+            for one in self._named(first)
+            for other in self._named(second)
+        }
+        for word, path in name_and_path(first):
+            if (one := self._file(f"{word}/{path}")) and (other := self._file(f"{word}/{second}")):
+                pairs.add(Pair(one, other, True))
+            said = _outcome(word)
+            if said is not None and (one := self._file(path)) and (other := self._file(second)):
+                pairs.add(Pair(one, other, said))
+        if len(pairs) > 1:
+            raise row.error("More than two images fit this line. Write the pair as 'path path 0|1'.")
+        if not pairs and self._file(first):
+            raise row.error(_FORMS)
+        if not pairs:
+            raise self._missing(row, second if self._named(first) else first)
+        return pairs.pop()
+
+    def _both(self, row: Row, first: str, second: str) -> tuple[str, str]:
+        one, other = self._file(first), self._file(second)
+        if not one and not other:
+            named = (self._named(first), self._named(second))
+            one, other = (images[0].path if len(images) == 1 else None for images in named)
+        if not one or not other:
+            raise self._missing(row, second if one else first)
+        return one, other
+
+    def _named(self, text: str) -> list[_Named]:
+        """The image is in the person's folder or, failing that, where its own path says."""
+        readings = name_and_path(text)
+        return [
+            _Named(str(self._locate(name)), found)
+            for name, path in readings
+            if (found := self._file(f"{name}/{path}"))
+        ] or [_Named(self._person(name), found) for name, path in readings if (found := self._file(path))]
+
+    def _person(self, name: str) -> str:
+        return str(self._locate(name) or (fold(name) if len(name) > 1 else name))
+
+    def _file(self, path: str) -> str | None:
+        found = self._locate(path)
+        return os.path.normpath(found) if found else None
 
     def by_numbers(self, row: Row, readings: list[tuple[_Numbered, _Numbered]]) -> Pair:
         possible = [reading for reading in readings if all(map(self._images, reading))]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...errors import UserError
 from ..decode import UnreadableImageError, upright_size
+from ..lfs import refuse_lfs_pointer
 from .cache import IndexCache
 from .images import RecordImages
 from .index import index_records
@@ -26,6 +27,8 @@ def open_records(rec: Path) -> RecordImages:
     try:
         beside = sorted(path for path in rec.parent.iterdir() if not path.name.startswith("."))
         idx = _named(beside, f"{rec.stem}.idx")
+        for file in filter(None, (rec, idx)):
+            refuse_lfs_pointer(file)
         cache = IndexCache(rec, idx)
         indexed = cache.load() or index_records(rec, idx)
         if indexed.was_slow:

@@ -1,5 +1,6 @@
 """Which ``.bin`` files a run is verified on: those that ``data.bins`` names, or those beside the data."""
 
+import io
 import logging
 import os
 import re
@@ -7,7 +8,10 @@ from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
 
+from ...data.decode import UnreadableImageError, decode_upright
 from ...data.layouts import existing_path, visible_entries
+from ...data.lfs import refuse_lfs_pointer
+from ...data.recordio.opening import is_rec
 from ...errors import UserError
 from .bins import Bin, ForeignBinError, read_bin
 
@@ -41,6 +45,8 @@ def named_bins(setting: str | Sequence[str], root: Path | None) -> list[tuple[Pa
         if not path.is_dir():
             found[path] = Origin.NAMED
         elif not any(map(_starts_with_an_image, files := _bins_in(path))):
+            for file in files:
+                refuse_lfs_pointer(file)
             raise UserError(f"data.bins={path} holds no verification .bin file. Give one, or its folder.")
         else:
             found = dict.fromkeys(files, Origin.INSIDE) | found
@@ -57,6 +63,8 @@ def _in_root(value: str, root: Path | None) -> str:
 def bins_beside(root: Path) -> list[tuple[Path, Origin]]:
     """Those in ``root``, or in its folder if it is a file. Failing these, a folder's own neighbours."""
     inside = _bins_in(root if root.is_dir() else root.parent)
+    if root.is_file() and not is_rec(root.name):  # a list may lie among anything
+        return [(file, Origin.ABOVE) for file in inside]
     found = [(file, Origin.INSIDE) for file in inside]
     if root.is_dir() and not any(map(_starts_with_an_image, inside)) and os.access(root.parent, os.R_OK):
         found += [(file, Origin.ABOVE) for file in _bins_in(root.parent) if _starts_with_an_image(file)]
@@ -66,7 +74,10 @@ def bins_beside(root: Path) -> list[tuple[Path, Origin]]:
 def read_found(file: Path, origin: Origin) -> Bin | None:
     """None for a file that was only found, and may be anything. A damaged set among the data is refused."""
     try:
-        return read_bin(file)
+        content = read_bin(file)
+        if origin is Origin.ABOVE:
+            _require_usable(content)
+        return content
     except UserError as error:
         if origin is Origin.NAMED:
             raise
@@ -79,6 +90,18 @@ def read_found(file: Path, origin: Origin) -> Bin | None:
         else:
             log.warning("Not verifying on it: %s", str(error).splitlines()[0])
     return None
+
+
+def _require_usable(content: Bin) -> None:
+    """Find now what would stop the run later, once the file is one of its sets."""
+    images = content.images
+    if content.same.all() or not content.same.any():
+        raise UserError(f"{images.file} does not hold both same and different pairs.")
+    for index in range(len(images)):
+        try:
+            decode_upright(io.BytesIO(images.encoded(index)))
+        except UnreadableImageError as error:
+            raise UserError(f"{images.path(index)}: {error}.") from None
 
 
 def _bins_in(folder: Path) -> list[Path]:

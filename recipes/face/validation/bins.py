@@ -12,6 +12,7 @@ import numpy as np
 
 from ...data.decode import Fit, decode_image
 from ...data.files import ImageFiles
+from ...data.lfs import refuse_lfs_pointer
 from ...data.safe_pickle import load_pickle
 from ...errors import UserError
 from ...run.folder import atomic_write
@@ -98,6 +99,7 @@ def write_bin(path: Path, images: Sequence[bytes], same: Sequence[bool]) -> None
 
 
 def _two_lists(file: Path) -> tuple[list[Any], list[Any]]:
+    refuse_lfs_pointer(file)
     try:
         with file.open("rb") as stream:
             content = load_pickle(file) if stream.read(1) in _PICKLE_STARTS else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...data.spellings import match_classes
 from ...errors import UserError
 from ...run.report import Report
 from .search_files import SearchFiles
@@ -44,15 +45,19 @@ class Retrieval:
         classes: dict[str, int] = {}
         views: dict[tuple[int, str], int] = {}
 
-        def side(source: SearchFiles, readable: list[int], first_row: int) -> Side:
-            numbers = [classes.setdefault(name, len(classes)) for name in source.files.class_names]
+        held_names, own_names = gallery.identities, query.identities
+        places = match_classes(own_names, held_names, query.source)
+        asked_names = [own if i is None else held_names[i] for own, i in zip(own_names, places, strict=True)]
+
+        def side(source: SearchFiles, names: list[str], readable: list[int], first_row: int) -> Side:
+            numbers = [classes.setdefault(name, len(classes)) for name in names]
             labels = [numbers[label] for label in source.files.labels[readable].tolist()]
             seen = zip(labels, map(source.view, readable), strict=True)
             columns = (labels, [views.setdefault(view, len(views)) for view in seen])
             rows = torch.arange(len(readable)) + first_row
             return Side(rows, *(torch.tensor(column, dtype=torch.int64) for column in columns))
 
-        asked, held = side(query, in_query, 0), side(gallery, in_gallery, start)
+        asked, held = side(query, asked_names, in_query, 0), side(gallery, held_names, in_gallery, start)
         of_class = held.labels.bincount(minlength=len(classes))[asked.labels]
         answerable = of_class > held.views.bincount(minlength=len(views))[asked.views]
         if not answerable.any():

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ...data.files import ImageFiles
 from ...data.layouts import find_images, visible_entries
-from ...data.reid_names import REID_NAME, named_by_identity
+from ...data.reid_names import camera_of, is_junk, named_by_identity
 from ...errors import UserError
 
 
@@ -19,8 +21,14 @@ class SearchFiles:
 
     def view(self, index: int) -> str:
         """A match from the query's own view is too easy to count: its camera, or else its very file."""
-        named = REID_NAME.match(self.files.name(index)) if self.has_cameras else None
-        return f"camera {int(named[2])}" if named else self.files.path(index)
+        camera = camera_of(self.files.name(index)) if self.has_cameras else None
+        return self.files.path(index) if camera is None else f"camera {camera}"
+
+    @property
+    def identities(self) -> list[str]:
+        """The classes' names. Beside cameras, the folder ``0002`` is the identity 2 of a file's name."""
+        names = self.files.class_names
+        return [str(int(name)) if self.has_cameras and name.isdecimal() else name for name in names]
 
 
 def find_search_files(source: Path, key: str) -> SearchFiles:
@@ -33,4 +41,8 @@ def find_search_files(source: Path, key: str) -> SearchFiles:
             f"{key}={source} holds no labelled images.\nGive a folder for each identity or product, a list "
             "of 'path label' lines, or names with identity and camera, such as 0002_c1_0451.jpg."
         )
-    return SearchFiles(source, files, named is not None)
+    names = [files.name(index) for index in range(len(files))]
+    has_cameras = 2 * sum(camera_of(name) is not None for name in names) > len(names)  # one may fit by chance
+    if has_cameras and (junk := np.array([is_junk(name) for name in names])).any():
+        files = files.select(~junk)
+    return SearchFiles(source, files, has_cameras)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ...data.layouts import files_below, is_our_output, is_prediction, visible_entries
+from ...data.layouts import files_below, visible_entries
 from ...data.lfs import is_lfs_pointer, refuse_lfs_pointer
+from ...data.outputs import is_our_output
 from ...errors import UserError
 from .class_folders import read_class_folders
 from .coco import is_coco_file, read_coco
@@ -138,7 +139,7 @@ def _annotation_files(folder: Path, proposals: Path | None) -> list[Path]:
     entries = [e for f in (folder, subfolder(folder, *ANNOTATION_FOLDERS)) if f for e in visible_entries(f)]
     named = [e for e in entries if e.name.lower().endswith((".json", ".csv", ".tsv")) and e.is_file()]
     files = [Path(e) for e in named if not re.search("proposal|submission", e.name.lower())]
-    files = [file for file in files if file.resolve() != proposals and not is_prediction(file)]
+    files = [file for file in files if file.resolve() != proposals]
     jsons = [file for file in files if file.suffix.lower() == ".json"]
     found = (
         [file for file in jsons if file.name.startswith("instances_")]
@@ -155,7 +156,7 @@ def _annotation_files(folder: Path, proposals: Path | None) -> list[Path]:
 
 def _folders(folder: Path) -> list[Path]:
     folders = [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
-    return [each for each in folders if not is_our_output(each, visible_entries(each))]
+    return [each for each in folders if not is_our_output(each)]
 
 
 def _split_folders(root: Path, reading: Reading) -> Source | None:

@@ -3,7 +3,7 @@ import pytest
 from fulgurite.recipes.data.layouts import find_images, find_splits, require_classes
 from fulgurite.recipes.errors import UserError
 
-from .folders import write_image, write_people
+from .folders import write_image, write_lfs_pointer, write_people
 
 NAMES = ["Doe, Jo/a 1.png", "Zoë/b.JPG", "x/c.png"]
 
@@ -23,7 +23,7 @@ def test_folders_with_strays_links_and_nesting(tmp_path, caplog):
         "x.png",
     ]:
         write_image(tmp_path / name)
-    for name in ["bo/Thumbs.db", "bo/.DS_Store", "bo/3.heic", "notes.txt"]:
+    for name in ["bo/Thumbs.db", "bo/.DS_Store", "bo/3.mov", "bo/2.CR2", "notes.txt"]:
         (tmp_path / name).touch()
     (tmp_path / "empty").mkdir()
     (tmp_path / "bo" / "loop").symlink_to(tmp_path)
@@ -36,7 +36,7 @@ def test_folders_with_strays_links_and_nesting(tmp_path, caplog):
         ("bo/film/1.pgm", "bo"),
         ("李/1.JPG", "李"),
     ]
-    assert "1 .heic, 1 in no class's folder" in caplog.text
+    assert "1 .cr2 with a copy in another format, 1 .mov, 1 in no class's folder" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,8 @@ def test_folders_with_strays_links_and_nesting(tmp_path, caplog):
         "\ufeffDoe, Jo\\a 1.png\t10\r\n\r\nZoë\\b.JPG\t1\r\nx\\c.png\t2\r\n",
         'Our faces,\n,\npath,label\n"Doe, Jo/a 1.png",10.0\nZoë/b.JPG,01\n,\nx/c.png,2E+00,\n',
         '# old.png 3\n"Doe, Jo/a 1.png";"10"\nZoë/b.JPG ; 1\nx/c.png;2\nx/c.png;2\n',
+        '10;Doe, Jo/a 1.png\n"1";"Zoë/b.JPG"\n2;x/c.png',
+        "Our faces\n10 Doe, Jo/a 1.png\n1 Zoë/b.JPG\n2 x/c.png",
     ],
 )
 def test_lists_as_people_save_them(tmp_path, text):
@@ -68,7 +70,12 @@ def test_labels_may_be_names(tmp_path):
     [
         (b"a.png 1\nb.png\n", "line 2.*\n.*label"),
         (b"a.png 1\nb 2\n", "line 2"),
-        (b"1 a.png\n", "line 1"),
+        (b"a.png 1\n2 b.png\n", "line 2.*\n.*then its label"),
+        (b"1 a.png\nb.png 2\n", "line 2.*\n.*one order"),
+        (b"a.png\n", "line 1"),
+        (b"1 a.png\n2 b.png\n3 c.png\n", "count the lines"),
+        (b"7,al,a.png\n", "no more"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n", "git lfs pull"),
         (b"a.png 1.5\n", "whole number"),
         (b"a.png -1\n", "whole number"),
         (b"a.png 1 0.9\n", "no more"),
@@ -85,6 +92,35 @@ def test_bad_lists(tmp_path, data, message):
     (tmp_path / "list.txt").write_bytes(data)
     with pytest.raises(UserError, match=message):
         find_images(tmp_path / "list.txt")
+
+
+def test_labels_of_several_words_may_come_first(tmp_path):
+    for name in ("a.png", "b c.png"):
+        write_image(tmp_path / name)
+    (tmp_path / "list.csv").write_text('"Roe, Al",a.png\nJo Doe,b c.png\nJo Doe,not here.png\n')
+    found = entries(find_images(tmp_path / "list.csv"))
+    assert found == [("a.png", "Roe, Al"), ("b c.png", "Jo Doe"), ("not here.png", "Jo Doe")]
+
+
+def test_a_lists_spellings_are_one_class_and_folders_are_not(tmp_path):
+    write_people(tmp_path, {"Zo\xeb": 1, "zoe\u0308": 1})
+    write_image(tmp_path / "0.png")
+    rows = ["0.png Tea", "0.png tea", "1.png tea", "2.png tea", "3.png cr\xe8me", "4.png cre\u0300me"]
+    (file := tmp_path / "list.txt").write_text("\n".join(rows), encoding="utf-8")
+    files = find_images(file)
+    assert (files.class_names, files.labels.tolist()) == (["cr\xe8me", "tea"], [1, 1, 1, 0, 0])
+    assert find_images(file, known=["Tea", "tea"]).class_names == ["Tea", "cr\xe8me", "tea"]
+    assert len(find_images(tmp_path).class_names) == 2
+
+
+def test_no_kind_of_image_is_left_out_of_the_listing(tmp_path):
+    names = [
+        f"al/{n}.{suffix}" for n, suffix in enumerate(["avif", "HEIC", "jxl", "nef", "dcm", "jp2", "svg"])
+    ]
+    (tmp_path / "al").mkdir()
+    for name in names:
+        (tmp_path / name).touch()
+    assert entries(find_images(tmp_path)) == [(name, "al") for name in names]
 
 
 def test_split_folders_are_told_from_people_of_that_name(tmp_path):
@@ -109,12 +145,48 @@ def test_split_folders_of_unlabelled_images_are_not_two_classes(tmp_path):
         require_classes(find_images(find_splits(tmp_path)[0]), tmp_path)
 
 
-def test_folders_beside_the_splits_are_said_to_be_left_out(tmp_path, caplog):
-    write_people(tmp_path, {"bus": 2})
-    write_people(tmp_path / "train", {"steam": 2, "diesel": 2})
+def write_folders(root, folders):
+    for folder in folders.split():
+        write_image(root / folder / "1.png")
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "bus/a bus/b car/a car/b train/a train/b",
+        "bus/a car/b train/c train/d train/e",
+        "bus car train/steam train/diesel",
+        "bus train train/steam",
+        "al/film bo/film Val/film",
+    ],
+)
+def test_a_class_may_have_a_splits_name_and_subfolders(tmp_path, folders):
+    write_folders(tmp_path, folders)
+    assert find_splits(tmp_path) == (tmp_path, None)
+    assert len(find_images(tmp_path)) == len(folders.split())
+
+
+@pytest.mark.parametrize("beside", ["unlabeled", "query/a gallery/a", "test_images", "a b"])
+def test_folders_beside_a_split_are_said_to_be_left_out(tmp_path, caplog, beside):
+    write_folders(tmp_path, f"train/a train/b {beside}")
     with caplog.at_level("INFO"):
         assert find_splits(tmp_path) == (tmp_path / "train", None)
-    assert "only train/" in caplog.text and "bus/" in caplog.text
+    assert "only train/" in caplog.text
+
+
+@pytest.mark.parametrize("folders", ["bus train/steam train/diesel", "al bo test/cy test/di"])
+def test_a_folder_that_could_be_a_class_or_a_split_is_asked_about(tmp_path, folders):
+    write_folders(tmp_path, folders)
+    with pytest.raises(UserError, match="could be a split"):
+        find_splits(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["train.rec", "train.idx"])
+def test_records_that_git_lfs_has_not_fetched(tmp_path, name):
+    (tmp_path / "train.rec").touch()
+    write_lfs_pointer(tmp_path / name)
+    with pytest.raises(UserError, match=f"{name}.*git lfs pull"):
+        find_images(tmp_path)
 
 
 def test_a_list_in_another_form_is_refused_and_not_echoed_as_titles(tmp_path, caplog):

@@ -35,6 +35,13 @@ def read(tmp_path):
         "name,imagenum1,imagenum2,\nAl,1,2,\nAgent 7,3,Al,1\n",
         "Al/Al_0001.png Al/Al_0002.png 1\nAgent 7/Agent 7_0003.png Al/Al_0001.png 0\n",
         "a,b,same\nAl\\Al_0001.png,./Al/Al_0002.png,TRUE\nAgent 7\\Agent 7_0003.png, Al\\Al_0001.png, -1\n",
+        "Al/Al_0001.png,Al/Al_0002.png,Yes\nAgent 7/Agent 7_0003.png,Al/Al_0001.png,No",
+        "Al Al_0001.png Al Al_0002.png\nAgent 7 Agent 7_0003.png Al Al_0001.png\n",
+        "1\nAl\tAl_0001.png\tAl_0002.png\nAgent 7\tAgent 7_0003.png\tAl\tAl_0001.png\n",
+        "al,Al/Al_0001.png,Al,Al/Al_0002.png,1\nAgent 7,Agent 7_0003.png,Al,Al_0001.png,0\n",
+        "x;Al/Al_0001.png;X;Al/Al_0002.png;y\nagent;Agent 7/Agent 7_0003.png;al;Al/Al_0001.png\n",
+        "name1,name2,img1,img2\nAl,Al,Al_0001.png,Al_0002.png\nAgent 7,Al,Agent 7_0003.png,Al_0001.png\n",
+        "1 Al/Al_0001.png Al/Al_0002.png\n0 Agent 7/Agent 7_0003.png Al/Al_0001.png\n",
     ],
 )
 def test_every_form_gives_the_same_pairs(read, caplog, text):
@@ -60,6 +67,7 @@ def test_a_list_shorter_than_its_header_is_reported(read, caplog):
         ("Al/Al_0001.png Al/9.png 1\n", "no image Al/9.png"),
         ("Al/Al_0001.png Al/Al_0002.png\n", "line 1.*\nA pair is written"),
         ("Al/Al_0001.png Al/Al_0002.png 2\n", "line 1.*\nA pair is written"),
+        ("Al Al_0001.png Al 9.png\n", "no image Al 9.png"),
         ("Al 1\nAl 1 2\n", "line 1.*\nA pair is written"),
         ("Al 1 2\nthe end\n", "line 2"),
         ("10 300\n", "holds no pairs"),

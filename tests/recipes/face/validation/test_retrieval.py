@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score
 
 from fulgurite.recipes.face.validation import retrieval
-from fulgurite.recipes.face.validation.retrieval import Side, rank_matches
+from fulgurite.recipes.face.validation.retrieval import Retrieval, Side, rank_matches
+from fulgurite.recipes.face.validation.search_files import find_search_files
 
 from ...commands import TINY, checkpoint, metrics, refusal, train
+from ...data.folders import write_image
 from .plain import embedder, evaluate, photo, save, unit
 
 pytestmark = pytest.mark.usefixtures("cwd")
@@ -112,3 +114,15 @@ def test_training_on_tall_images_is_judged_by_map(faces, cwd):
 def test_mistakes_are_named(overrides, words, faces, cwd, capsys):
     write(cwd, {"a/x/0.png": (0, None), "b/y/0.png": (1, None)})
     assert words in refusal(capsys, "train", *TINY, f"data.root={faces}", *overrides.split())
+
+
+@pytest.mark.parametrize("query", ["0007/0007_c1s1_01.png", "0007_c1s1_01.png"])
+@pytest.mark.parametrize("form", ["{}_c{}s1_02.png", "{}_c00{}_02.png", "{:0>4}C{}T0001F002.png"])
+def test_cameras_count_inside_identity_folders(query, form, cwd):
+    write_image(cwd / "query" / query)
+    for person, camera in [("-1", 2), ("0007", 1), ("0007", 2), ("0008", 1)]:
+        write_image(cwd / "gallery" / person / form.format(person, camera))
+    asked, held = (find_search_files(cwd / name, name) for name in ("query", "gallery"))
+    search = Retrieval.of(asked, [0], held, list(range(len(held.files))), start=1)
+    likeness = torch.tensor([[1.0], [0.9], [0.1], [0.5]])  # the query, its twin, its match, another person
+    assert [each.tolist() for each in rank_matches(likeness, search.query, search.gallery)] == [[2], [0.5]]
