@@ -9,15 +9,14 @@ from typing import IO, Any, Literal
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from .deep_colour import decode_deep, is_deep_colour, is_deep_tiff
+from .high_depth import decode_deep, is_deep_tiff, levels_of, needs_opencv
 from .image_kinds import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .image_kinds import RAW_FILE, RAW_SUFFIXES, pillow_formats, why_undecoded
 from .lfs import POINTER_BYTES
-from .tones import flatten, to_8_bits
+from .tones import flatten
 
 MAX_PIXELS = 150_000_000
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_WHITE_IS_ZERO = 0
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 Fit = Literal["crop", "pad", "stretch"]
@@ -160,21 +159,19 @@ def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
 def _shown(image: Image.Image) -> Image.Image:
     """The upright 8-bit RGB picture of a file that is open."""
     tags = dict(image.getexif()) if image.format == "TIFF" else None
-    if is_deep_colour(image):
-        image = _deep_colour(image, tags)
+    if needs_opencv(image):
+        image = _through_opencv(image, tags)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F" or image.mode.startswith("I"):
         samples = np.asarray(image)
-        levels = to_8_bits(samples)
-        if tags and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
-            levels = 255 - levels
+        levels = levels_of(samples, tags or {})
         if "transparency" in image.info:
             levels = np.dstack([levels, np.uint8(255) * (samples != image.info["transparency"])])
         image = Image.fromarray(levels)
     return flatten(image)
 
 
-def _deep_colour(image: Any, tiff_tags: Mapping[int, Any] | None) -> Image.Image:
+def _through_opencv(image: Any, tiff_tags: Mapping[int, Any] | None) -> Image.Image:
     image.fp.seek(0)
     data = image.fp.read()
     if image.format == "PNG":

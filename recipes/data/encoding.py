@@ -10,8 +10,8 @@ from PIL import ExifTags, Image
 
 from .alignment import decode_aligned
 from .decode import Fit, UnreadableImageError
-from .deep_colour import is_deep_colour
 from .files import ImageFiles
+from .high_depth import needs_opencv
 from .parallel import in_tasks
 
 
@@ -71,7 +71,7 @@ class Encoder:
             return (
                 image.format in ("JPEG", "PNG")
                 and (image.mode, image.height, image.width) == ("RGB", *self.size)
-                and not (image.has_transparency_data or is_deep_colour(image))
+                and not (image.has_transparency_data or needs_opencv(image))
                 and image.getexif().get(ExifTags.Base.Orientation, 1) not in range(2, 9)
             )
 

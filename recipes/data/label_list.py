@@ -1,18 +1,24 @@
 """A text list of images and their labels."""
 
+import logging
 import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
+from ..errors import UserError
 from .files import ImageFiles
+from .list_splits import file_and_split, is_split_title, part_of, with_splits
 from .spellings import fold, merge_spellings
 from .tables import Row, name_and_path, read_rows, whole_number
+
+log = logging.getLogger(__name__)
 
 LIST_ROW = "Each line needs an image's path and then its label, such as: alice/001.jpg 7"
 _LIST_COLUMNS = (
@@ -25,6 +31,20 @@ _LST_FORMS = (
 )
 
 
+def splits_of_list(file: Path) -> tuple[Path | None, Path | None]:
+    """The training and the validation rows of a list with a column of splits, or else all of it."""
+    splits = set()
+    with suppress(UserError):  # reading the list says what is wrong
+        for row, split in with_splits(read_rows(file, _LIST_COLUMNS)):
+            if split is None and row.split_paths()[0]:
+                break
+            splits.add(split)
+    if not (held := [split for split in ("val", "test") if split in splits]):
+        return file, None
+    log.info("Taking the splits from a column of %s, with its %s rows for validation.", file, held[0])
+    return part_of(file, "train") if "train" in splits else None, part_of(file, held[0])
+
+
 def listed_images(file: Path, known: Sequence[str] = ()) -> ImageFiles:
     """The list's images, with the spellings of a label as one class. ``known`` is ``merge_spellings``'s."""
     files = ImageFiles(file.parent, read_label_list(file))
@@ -35,18 +55,23 @@ def listed_images(file: Path, known: Sequence[str] = ()) -> ImageFiles:
     return ImageFiles(file.parent, ((files.name(i), merged[typed[n]]) for i, n in enumerate(files.labels)))
 
 
-def read_label_list(file: Path) -> Iterator[tuple[str, str]]:
+def read_label_list(source: Path) -> Iterator[tuple[str, str]]:
     """Each image's path from the list's folder, and its label as it is typed."""
+    file, wanted = file_and_split(source)
     labels: dict[str, str] = {}
     first: Row | None = None
     any_exists = label_first = False
     rows = tqdm(
         read_rows(file, _LIST_COLUMNS), desc=f"Reading {file.name}", unit="line", delay=1, leave=False
     )
-    for place, row in enumerate(map(_path_first, rows)):
+    for place, (row, split) in enumerate(with_splits(map(_path_first, rows))):
         paths, rest = row.split_paths()
         if not paths and first is None:
+            if len(titles := re.split(r"[,;\t|]", row.text)) == 2 and is_split_title(titles[1]):
+                raise row.error(f"The second column tells the split, and none the class.\n{LIST_ROW}")
             row.skip_as_title(place, LIST_ROW)
+            continue
+        if (wanted and split != wanted) or _is_absent(row):
             continue
         if first is None:
             first, label_first = row, not rest
@@ -73,6 +98,11 @@ def read_label_list(file: Path) -> Iterator[tuple[str, str]]:
             "The numbers before the paths count the lines, so they seem to be no labels.\n"
             "Write each image's label after its path or, if these are the labels, add the header: label,path"
         )
+
+
+def _is_absent(row: Row) -> bool:
+    """Open Images gives the confidence 0 to a class that was looked for and is not there."""
+    return whole_number(row.others.get("confidence", "")) == 0
 
 
 def _are_row_numbers(labels: list[str]) -> bool:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ..errors import UserError
 from .decode import IMAGE_SUFFIXES
 from .files import ImageFiles
-from .label_list import LIST_ROW, listed_images
+from .label_list import LIST_ROW, listed_images, splits_of_list
 from .lfs import is_lfs_pointer
 from .listing import files_below as files_below
 from .listing import image_folders, report_left_out, walk
@@ -49,9 +49,9 @@ def existing_path(value: str, key: str) -> Path:
 
 
 def find_splits(root: Path) -> tuple[Path | None, Path | None]:
-    """The training and the validation part of ``root``: folders or ``.rec`` files, or else all of it."""
+    """The training and validation parts of ``root``: folders, ``.rec`` files or rows, or else all of it."""
     if not root.is_dir():
-        return root, None
+        return (root, None) if is_rec(root.name) else splits_of_list(root)
     entries = visible_entries(root)
     named = (Path(entry) for entry in entries if entry.name.lower() in _SPLIT_FOLDERS and entry.is_dir())
     folders = {folder.name.lower(): folder for folder in named if not is_our_output(folder)}

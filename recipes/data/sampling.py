@@ -23,7 +23,7 @@ def sample_images(root: Path, seed: int) -> Iterator[Path]:
         return _in_turns(find_splits(root)[0] or root, rng, set())
     if root.name.lower().endswith(IMAGE_SUFFIXES):
         return iter([root])
-    names = [name for name, _ in itertools.islice(read_label_list(root), _LIST_ROWS)]
+    names = [name for name, _ in itertools.islice(read_label_list(find_splits(root)[0] or root), _LIST_ROWS)]
     rng.shuffle(names)
     return (root.parent / name for name in names)
 

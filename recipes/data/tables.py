@@ -10,7 +10,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import UserError
@@ -30,11 +30,17 @@ _WORD = re.compile(f"[^{_SEPARATORS}]+")
 
 @dataclass(frozen=True)
 class Row:
-    """A line that holds something, without the separators and quotes at its ends."""
+    """A line that holds something, without the separators and quotes at its ends.
+
+    Attributes:
+        others: Under a header, the cells that were not asked for, by their titles in lower case and
+            without punctuation.
+    """
 
     file: Path
     number: int
     text: str
+    others: dict[str, str] = field(default_factory=dict)
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.file}, line {self.number}: {self.text[:200]!r}\n{problem}")
@@ -60,20 +66,24 @@ class Row:
 
 @dataclass(frozen=True)
 class _Header:
-    """A header of ``width`` cells that names the wanted columns at ``places``."""
+    """A header of ``titles`` that names the wanted columns at ``places``."""
 
     delimiter: str
-    width: int
+    titles: list[str]
     places: list[int]
 
     def in_order(self, row: Row, line: str) -> Row:
         cells = _split_cells(line, self.delimiter)
-        if not max(self.places) < len(cells) <= self.width:
+        if not max(self.places) < len(cells) <= len(self.titles):
             raise row.error(
-                f"The header has {self.width} columns, and this line {len(cells)}. "
+                f"The header has {len(self.titles)} columns, and this line {len(cells)}. "
                 "Fill in the cells, and put quotes around any that holds the separator."
             )
-        return replace(row, text='\t"'.join(cells[place] for place in self.places).strip(_SEPARATORS))
+        text = '\t"'.join(cells[place] for place in self.places).strip(_SEPARATORS)
+        titled = enumerate(itertools.zip_longest(self.titles, cells, fillvalue=""))
+        return replace(
+            row, text=text, others=dict(cell for place, cell in titled if place not in self.places)
+        )
 
 
 def _split_cells(line: str, delimiter: str) -> list[str]:
@@ -90,7 +100,7 @@ def _find_header(line: str, namings: Sequence[Sequence[str]]) -> _Header | None:
             if all(len(places) == 1 for places in found):
                 places = [place for (place,) in found]
                 usual = places == [i for i, name in enumerate(names) if name] == list(range(len(columns)))
-                return None if usual else _Header(delimiter, len(names), places)
+                return None if usual else _Header(delimiter, names, places)
     return None
 
 

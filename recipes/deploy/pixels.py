@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 
 from ..data.alignment import decode_aligned
 from ..data.decode import UnreadableImageError, decode_image
-from ..data.deep_colour import is_deep_colour
 from ..data.framing import Framing
+from ..data.high_depth import needs_opencv
 from ..data.tones import to_8_bits
 
 AnyImage = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor
@@ -39,8 +39,8 @@ def _as_file(image: object) -> str | IO[bytes]:
         return io.BytesIO(image)
     if not isinstance(image, Image.Image):
         raise UnreadableImageError(f"it is a {type(image).__name__}, not a path, PIL image, array or tensor")
-    if is_deep_colour(image) and (path := getattr(image, "filename", "")):
-        return str(path)  # Pillow would load only the high bytes
+    if needs_opencv(image) and (path := getattr(image, "filename", "")):
+        return str(path)  # Pillow would not load its samples whole
     try:
         image = ImageOps.exif_transpose(image)
         if image.has_transparency_data and not image.mode.startswith("I"):  # TIFF has no transparent colour

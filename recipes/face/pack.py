@@ -15,6 +15,7 @@ from ..data.files import ImageFiles
 from ..data.framing import Framing
 from ..data.landmarks import read_landmarks
 from ..data.layouts import existing_path, find_images, find_splits, require_classes
+from ..data.list_splits import file_and_split
 from ..data.parallel import count_workers
 from ..data.recordio.writer import FILES, write_records
 from ..errors import UserError
@@ -85,7 +86,7 @@ def _find_parts(data: Mapping[str, Any]) -> tuple[_Part | None, _Part | None]:
 
 
 def _stem(source: Path) -> str:
-    return source.name if source.is_dir() else source.stem
+    return source.name if source.is_dir() else file_and_split(source)[1] or source.stem
 
 
 def _with_landmarks(parts: tuple[_Part | None, ...], table: Path) -> list[_Part | None]:

@@ -116,8 +116,9 @@ def test_float_tiffs(black, white, picture, dtype, tmp_path):
 
 def test_signed_and_inverted_x_rays(tmp_path):
     assert is_near(shown(write(tmp_path / "ct.tif", (RAMP * 3000 - 1000).astype(np.int16))), RAMP)
-    Image.fromarray((RAMP * 4095).astype(np.uint16)).save(tmp_path / "film.tif", tiffinfo={262: 0})
-    assert is_near(shown(tmp_path / "film.tif"), 1 - RAMP)
+    for dtype in (np.uint16, np.float32):
+        Image.fromarray((RAMP * 4095).astype(dtype)).save(tmp_path / "film.tif", tiffinfo={262: 0})
+        assert is_near(shown(tmp_path / "film.tif"), 1 - RAMP)
 
 
 def test_a_16_bit_colour_png_and_an_avif_are_turned_upright(tmp_path):

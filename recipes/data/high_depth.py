@@ -1,4 +1,7 @@
-"""Colour files of more than 8 bits a sample. Pillow keeps only their high byte, so OpenCV decodes them."""
+"""Files of more than 8 bits a sample that OpenCV has to decode.
+
+Pillow keeps only the high byte of colours, and misreads TIFFs of 32 unsigned bits or of big-endian floats.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +12,13 @@ from PIL import ExifTags, Image, ImageFile
 
 from .tones import to_8_bits
 
-_RGB_PHOTOMETRIC, _PLANES_APART = 2, 2
+_WHITE_IS_ZERO, _RGB_PHOTOMETRIC, _PLANES_APART = 0, 2, 2
 
 
-def is_deep_colour(image: Image.Image) -> bool:
+def needs_opencv(image: Image.Image) -> bool:
     """Whether this is such a file, opened and not yet loaded."""
-    if image.mode not in ("RGB", "RGBA") or not isinstance(image, ImageFile.ImageFile) or not image.tile:
+    modes = ("RGB", "RGBA", "I", "F") if image.format == "TIFF" else ("RGB", "RGBA")
+    if image.mode not in modes or not isinstance(image, ImageFile.ImageFile) or not image.tile:
         return False
     decoding: Any = image.tile[0].args
     if image.format == "PNG":
@@ -41,4 +45,12 @@ def decode_deep(data: bytes, tiff_tags: Mapping[int, Any] | None) -> Image.Image
     if samples.ndim == 3:
         is_band = tags.get(ExifTags.Base.ExtraSamples) in (0, (0,))  # such as infrared, and no alpha
         samples = samples[..., [2, 1, 0, 3][: 3 if is_band else samples.shape[2]]]
-    return Image.fromarray(to_8_bits(samples))
+    return Image.fromarray(levels_of(samples, tags))
+
+
+def levels_of(samples: np.ndarray, tiff_tags: Mapping[int, Any]) -> np.ndarray:
+    """uint8, inverted where a TIFF says that zero is white, as scans of X-ray film do."""
+    levels = to_8_bits(samples)
+    return (
+        255 - levels if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO else levels
+    )
