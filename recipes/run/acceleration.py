@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -12,7 +11,7 @@ from fulgurite.ops.backend import use_triton
 
 from ..backbones.iresnet import IResNet
 from ..errors import UserError
-from .compilation import compile_for_training
+from .compilation import can_compile, compile_for_training
 from .cuda_graphs import replay_in_training
 
 log = logging.getLogger(__name__)
@@ -42,13 +41,14 @@ class Acceleration(Callback):
             log.info("Training through fused kernels. fuse=false leaves that out.")
         elif self.fuse:
             log.warning(
-                "fuse=true has no effect: it takes an IResNet on an NVIDIA GPU since Ampere, without "
-                "finetune.keep_statistics, trainer.sync_batchnorm or float64."
+                "fuse=true has no effect: it takes an IResNet, an NVIDIA GPU since Ampere and a C compiler, "
+                "without finetune.keep_statistics, trainer.sync_batchnorm or float64."
             )
 
         steps = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
-        pays = on_gpu and find_spec("triton") and steps >= _STEPS_THAT_REPAY_COMPILING and not synced
-        if not fused and (self.compile or (self.compile is None and pays)):
+        pays = on_gpu and steps >= _STEPS_THAT_REPAY_COMPILING and not synced
+        compiles = not fused and (self.compile or (self.compile is None and pays))
+        if compiles and can_compile(task.device, asked=bool(self.compile)):
             log.info("Compiling the backbone, so the first step is slow. compile=false leaves that out.")
             compile_for_training(backbone)
 

@@ -1,13 +1,38 @@
 """Train a backbone under ``torch.compile``, which fuses its normalisations, activations and sums."""
 
+import logging
+import os
+import shutil
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from fulgurite.ops.toolchain import why_triton_cannot_build
+
 from ..backbones.iresnet import IResNet
 
+log = logging.getLogger(__name__)
+
+_OLDEST_GPU = 7  # Volta: Inductor refuses earlier ones
 _MOST_VARIANTS = 32  # IResNet's blocks have 8 shapes, which is just torch's limit
+
+
+def can_compile(device: torch.device, *, asked: bool) -> bool:
+    """Whether ``torch.compile`` works here. If ``compile=true`` ``asked`` for it in vain, say why.
+
+    Otherwise the ops have said already what this machine lacks. On ROCm it has to be asked for.
+    """
+    reason = None
+    if device.type == "cuda":
+        reason = why_triton_cannot_build(device, _OLDEST_GPU)
+    elif device.type == "cpu":
+        compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+        if not any(map(shutil.which, compilers)):
+            reason = "there is no C++ compiler (install g++, or name one in CXX)"
+    if reason and asked:
+        log.warning("compile=true has no effect, because %s.", reason)
+    return reason is None and (asked or not torch.version.hip)
 
 
 def compile_for_training(backbone: nn.Module) -> None:

@@ -146,7 +146,8 @@ class CSCMLoss(nn.Module):
         kept = scores.where(weights != 0, 0)  # 0 times an infinite or NaN score would be NaN
         shares = kept.to(dtype) * torch.stack([weights, -weights]).relu().to(dtype)
         with torch.autocast(scores.device.type, enabled=False):
-            sums = owns.to(dtype) @ shares
+            # Not one batched product: for a single image, torch runs its backward in Triton on any GPU.
+            sums = torch.stack([owns.to(dtype) @ signed for signed in shares])
         # Rounding can push a sum past 1. Only the value is clamped, so that the gradient lives on.
         sums = sums.detach().clamp(_SMALLEST_SUM, _LARGEST_SUM) + (sums - sums.detach())
         wanted = torch.stack([positive_labels.to(dtype), negative_labels.to(dtype)])

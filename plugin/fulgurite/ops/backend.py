@@ -1,25 +1,44 @@
 """Choose between an op's two paths, and keep kernel launches opaque to ``torch.compile``."""
 
 import functools
-import importlib.util
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from .toolchain import HAS_TRITON, why_triton_cannot_build
+
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
 _OLDEST_GPU = 8  # Ampere: the first with bf16 arithmetic
 
 
-def _is_recent(gpu: torch.device) -> bool:
-    return torch.cuda.get_device_properties(gpu).major >= _OLDEST_GPU
+@functools.cache
+def _say_once(reason: str) -> None:
+    warnings.warn(
+        f"Fulgurite takes its plain torch path, which is slower, because {reason}. "
+        "FULGURITE_BACKEND=torch does so without this message.",
+        stacklevel=1,
+    )
 
 
-_is_known_recent = functools.cache(_is_recent)
+@functools.cache
+def _check_gpu(gpu: torch.device) -> bool:
+    reason = (
+        "its kernels do not support ROCm" if torch.version.hip else why_triton_cannot_build(gpu, _OLDEST_GPU)
+    )
+    if reason:
+        _say_once(reason)
+    return reason is None
+
+
+@torch.compiler.assume_constant_result
+def _runs_kernels(gpu: torch.device) -> bool:
+    """``torch.compile`` calls this as it is. It would trace into a cached function."""
+    return _check_gpu(gpu)
 
 
 def use_triton(first: Tensor, *others: Tensor) -> bool:
@@ -30,9 +49,8 @@ def use_triton(first: Tensor, *others: Tensor) -> bool:
     if choice == "torch" or torch.float64 in [tensor.dtype for tensor in (first, *others)]:
         return False
     if choice == "":
-        is_recent = _is_recent if torch.compiler.is_compiling() else _is_known_recent
-        return _HAS_TRITON and first.is_cuda and is_recent(first.device)
-    if not _HAS_TRITON:
+        return first.is_cuda and _runs_kernels(first.device)
+    if not HAS_TRITON:
         raise RuntimeError("FULGURITE_BACKEND is 'triton', but Triton is not installed.")
     if not first.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError(

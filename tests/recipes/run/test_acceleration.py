@@ -35,6 +35,7 @@ def _repeatable(monkeypatch):
 def test_what_a_long_run_on_a_gpu_gets(monkeypatch, settings, run, wanted):
     taken = set()
     monkeypatch.setattr(acceleration, "use_triton", lambda _: True)
+    monkeypatch.setattr(acceleration, "can_compile", lambda *_, **__: True)
     monkeypatch.setattr(acceleration, "compile_for_training", lambda _: taken.add("compiled"))
     monkeypatch.setattr(acceleration, "replay_in_training", lambda _: taken.add("replayed"))
     with torch.device("meta"):

@@ -1,12 +1,15 @@
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fulgurite.recipes.backbones import IResNet
+from fulgurite.recipes.run import acceleration
 from fulgurite.recipes.run.compilation import compile_for_training
 
+from ...ops.machines import MACHINES, pretend
 from ..commands import checkpoint, train
 
 
@@ -44,3 +47,25 @@ def test_a_run_compiles_when_asked_and_ends_alike(graphs, trained, faces, tmp_pa
     run = train(faces, tmp_path / "asked", "compile=true")
     assert len(graphs) == 1
     torch.testing.assert_close(checkpoint(run)["state_dict"], checkpoint(trained)["state_dict"])
+
+
+@pytest.mark.parametrize("asked", [None, True])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_long_run_compiles_only_where_it_can(monkeypatch, tmp_path, caplog, machine, asked):
+    pretend(machine, monkeypatch, tmp_path)
+    monkeypatch.setattr(acceleration, "compile_for_training", (compiled := []).append)
+    net = torch.nn.Linear(1, 1)
+    task = SimpleNamespace(backbone=net, modules=net.modules, device=torch.device("cuda", 0))
+    run = SimpleNamespace(
+        estimated_stepping_batches=6000, global_step=0, accumulate_grad_batches=1, world_size=1
+    )
+    acceleration.Acceleration({"compile": asked}).on_train_start(run, task)
+    able = machine in ("Hopper", "Turing") or (machine == "ROCm" and asked is True)
+    assert bool(compiled) == able
+    assert caplog.text.count("compile=true has no effect") == (asked is True and not able)
+
+
+def test_a_cpu_run_without_a_compiler_trains_eagerly(graphs, monkeypatch, caplog, faces, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    train(faces, tmp_path / "run", "compile=true", "trainer.max_steps=1")
+    assert not graphs and "no C++ compiler" in caplog.text
