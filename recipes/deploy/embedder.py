@@ -13,7 +13,8 @@ from ..data.decode import UnreadableImageError
 from ..data.module import checked_batch_size
 from ..errors import UserError
 from ..run import settings
-from ..run.overrides import expand, quote
+from ..run.keys import refuse_unread
+from ..run.overrides import expand, key_of, quote
 from .network import Network
 from .pixels import AnyImage, pixels_of
 
@@ -42,7 +43,7 @@ class Embedder:
 
         Args:
             checkpoint: A run's folder, a ``.ckpt`` file or a ``backbone.pt``.
-            overrides: Settings as on the command line, such as ``"data.batch_size=32"``.
+            overrides: Settings as ``predict`` takes them, such as ``"data.batch_size=32"``.
             device: By default CUDA if there is one, or else the CPU.
             mirror: Whether to add each mirror image's embedding. By default as in the run's validation.
 
@@ -53,8 +54,12 @@ class Embedder:
         plan = settings.plan("eval", job)
         if plan.config["recipe"] == "wsddn":
             raise UserError(f"{checkpoint} holds a detector, which has no embeddings. Use fulgurite predict.")
+        refuse_unread("predict", plan.config["recipe"], job)
         network = Network(plan)
         network.mirror = network.mirror if mirror is None else mirror
+        if any(key_of(override).split(".")[0] == "trainer" for override in job):
+            network.place(plan.config["trainer"])
+            device = network.device if device is None else device
         device = device if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return cls(network, checked_batch_size(plan.config["data"]["batch_size"]))

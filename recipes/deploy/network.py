@@ -43,11 +43,9 @@ class Network(nn.Module):
 
     def place(self, node: Mapping[str, Any]) -> None:
         """Move to the first device that the ``trainer`` settings choose. No precision means float32."""
-        from ..run.trainer import build_trainer
+        from .device import one_device_trainer
 
-        trainer = build_trainer(
-            {**node, "max_epochs": 1, "strategy": "auto", "precision": node["precision"] or "32-true"}
-        )
+        trainer = one_device_trainer({**node, "precision": node["precision"] or "32-true"})
         if trainer.precision not in _AUTOCAST:
             raise UserError(f"trainer.precision={node['precision']} must be one of {', '.join(_AUTOCAST)}.")
         self._autocast = _AUTOCAST[trainer.precision]

@@ -28,10 +28,13 @@ def measure_thresholds(plan: Plan, network: Network) -> dict[str, Any]:
     measure, data, saved = plan.config["measure"], plan.config["data"], plan.checkpoint.values
     if measure is not None and type(measure) is not bool:
         raise UserError(f"measure={measure} must be true, false or null.")
+    named = [key for key in _SOURCES if data[key] not in (None, saved.get(f"data.{key}"))]
     if measure is False:
+        if named:
+            raise UserError(f"With measure=false, data.{named[0]} would be ignored. Leave one of them out.")
         return {}
     fars = sorted({*_DECADES, *build("verification", plan.config["verification"], Scorer).fars}, reverse=True)
-    is_asked_for = measure or any(data[key] not in (None, saved.get(f"data.{key}")) for key in _SOURCES)
+    is_asked_for = measure or bool(named)
     network.place(plan.config["trainer"])
     try:
         sets = list(measured_pairs(plan, network))

@@ -16,6 +16,7 @@ from ..errors import UserError
 from .overrides import CONFIG_DIR, OWN_KEYS, PATH_KEYS, expand_home, key_of
 
 PLAIN_KEY = re.compile(r"[^\W_]\w*(\.[^\W_]\w*)*")  # Hydra's instructions start with an underscore
+_CLOSED = ("data", "propose")  # sections whose keys are all in the recipe's file
 _WORDS_FOR_NONE = ("off", "false", "no", "null")
 
 
@@ -97,7 +98,8 @@ def refuse_ignored(overrides: Sequence[str], composed: DictConfig) -> None:
         if not override.startswith("+") or key in selected or interpolated:
             continue
         defaults = compose([other for other in overrides if key_of(other) in (*selected, "hydra.searchpath")])
-        if key.split(".")[0] not in defaults:
+        section = key.split(".")[0]
+        if section not in defaults or (section in _CLOSED and key not in flat_defaults(defaults)):
             hint = did_you_mean(key, filter(PLAIN_KEY.fullmatch, flat_defaults(defaults)))
             raise UserError(f"{key} is not a setting, so nothing would read {override}.{hint}")
 

@@ -3,7 +3,6 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-from ..deploy.keys import refuse_other_recipes_keys
 from ..errors import UserError
 from .runner import threads
 from .settings import Plan
@@ -17,6 +16,5 @@ def hand_to_recipe(plan: Plan) -> None:
             f"recipe={plan.config['recipe']} has no {plan.command} command.\n"
             f"See: fulgurite {plan.command} --help"
         )
-    refuse_other_recipes_keys(plan)
     with threads(plan.config["cpu_threads"]):
         getattr(import_module(module, __package__), plan.command)(plan)

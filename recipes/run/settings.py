@@ -1,6 +1,6 @@
 """Compose a job's settings from the config groups, a checkpoint and the overrides, in rising priority."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from .composition import (
     selections_in,
 )
 from .inheritance import inherit, is_plain, is_saved, with_pretrained_backbone
+from .keys import refuse_foreign, refuse_unread
 from .overrides import OWN_KEYS, OWN_PATH_KEYS, key_of, our_configs
 
 if TYPE_CHECKING:
@@ -82,12 +83,14 @@ class Plan:
 
 def plan(command: str, overrides: Sequence[str]) -> Plan:
     """Work out one job's settings. Nothing is instantiated and nothing is written."""
-    _refuse_others_keys(command, {key_of(override): override for override in overrides})
+    refuse_foreign(command, overrides)
     own = [override for override in overrides if override.partition("=")[0] in OWN_KEYS.get(command, ())]
     with our_configs():
         job = _shared_settings(command, [override for override in overrides if override not in own])
         if command in OWN_KEYS:
             job.config.update(resolved(compose(own, command), OWN_PATH_KEYS))
+    if (recipe := job.config["recipe"]) == _IMPLIED_RECIPE.get(command, recipe):  # others lack the command
+        refuse_unread(command, recipe, overrides)
     return job
 
 
@@ -121,23 +124,3 @@ def _shared_settings(command: str, overrides: Sequence[str]) -> Plan:
     if command == "train" and composed.get("weights"):
         composed = with_pretrained_backbone(overrides, composed)
     return Plan(command, resolved(composed), choices_of(composed), None)
-
-
-def _refuse_others_keys(command: str, typed: Mapping[str, str]) -> None:
-    source_key = _SOURCE_KEY.get(command, "")
-    for key in ("resume", "checkpoint"):
-        if key in typed and key != source_key:
-            owners = _listed([other for other in _SOURCE_KEY if _SOURCE_KEY[other] == key])
-            instead = f"{source_key}=PATH" if source_key else "recipe=NAME"
-            raise UserError(f"{key}= belongs to {owners}. For {command}, write {instead}.")
-    for key, override in typed.items():
-        having = [other for other in OWN_KEYS if key in OWN_KEYS[other]]
-        if having and command not in having and override.startswith(key):
-            instead = f" For {command}, write data.root=PATH." if key in ("input", "tags") else ""
-            raise UserError(f"{key}= belongs to {_listed(having)}.{instead}")
-    if command == "predict" and "data.root" in typed:
-        raise UserError("predict does not read data.root. Write input=PATH: an image or a folder.")
-
-
-def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from ..data.module import checked_batch_size
 from ..data.parallel import count_workers
+from ..deploy.device import one_device_trainer
 from ..run.settings import Plan
-from ..run.trainer import build_trainer
 from .assembly import build_model
 from .batches import PhotoReader
 from .photos import Detections, Photo
@@ -30,7 +30,7 @@ class Predictor:
         assert plan.checkpoint
         self._batch_size = checked_batch_size(plan.config["data"]["batch_size"])
         self._workers = count_workers(plan.config["data"]["num_workers"])
-        trainer = build_trainer(plan.config["trainer"] | {"max_epochs": 1, "strategy": "auto"})
+        trainer = one_device_trainer(plan.config["trainer"])
         self._device, self._autocast = trainer.strategy.root_device, trainer.precision_plugin.forward_context
         self.class_names = plan.checkpoint.class_names
         self._model = model = build_model(plan, len(self.class_names), trainer.precision)

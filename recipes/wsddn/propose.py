@@ -1,7 +1,6 @@
 """``fulgurite propose``: run selective search on a data set, and write the boxes to one file."""
 
 import itertools
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,8 +16,6 @@ from .annotations.collection import read_photos
 from .photos import Photo
 from .proposals.archive import is_our_archive, write_archive
 from .proposals.source import proposals_for
-
-log = logging.getLogger(__name__)
 
 
 def recall(photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> float | None:
@@ -38,8 +35,6 @@ def propose(plan: Plan) -> None:
     config, data = plan.config, plan.config["data"]
     with console():
         photos = read_photos(data, config["seed"])
-        if data["proposals"] is not None:
-            log.warning("propose always searches, so it does not read data.proposals.")
         proposals = proposals_for(
             photos,
             file=None,

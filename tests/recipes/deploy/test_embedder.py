@@ -143,3 +143,12 @@ def test_an_open_file_is_one_image(trained, faces):
     embed, path = Embedder.load(trained), faces / "person0" / "0.png"
     with path.open("rb") as file:
         np.testing.assert_array_equal(embed(file), embed(path))
+
+
+def test_the_trainers_precision_is_followed(trained, faces):
+    file = faces / "person0" / "0.png"
+    full, reduced = (
+        Embedder.load(trained, "trainer=cpu", f"trainer.precision={precision}")(file)
+        for precision in ("32-true", "bf16-mixed")
+    )
+    assert 1e-5 < abs(full - reduced).max() < 0.1

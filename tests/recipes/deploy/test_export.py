@@ -132,12 +132,13 @@ def test_an_opset_too_old_for_the_graph_is_refused(cwd):
         ("opset=7", "opset=7 must be"),
         ("measure=often", "measure=often must be"),
         ("data.bins=gone.bin", "gone.bin"),
+        ("data.bins=a.bin measure=false", "data.bins would be ignored"),
         ("output_dir=.", "already holds backbone.pt"),
     ],
 )
 def test_a_mistake_is_named_and_changes_no_file(trained, cwd, capsys, mistake, words):
     (cwd / "backbone.pt").write_bytes(b"mine")
-    assert words in refusal(capsys, "export", f"checkpoint={trained}", mistake)
+    assert words in refusal(capsys, "export", f"checkpoint={trained}", *mistake.split())
     assert contents(cwd) == {cwd / "backbone.pt": b"mine"}
 
 

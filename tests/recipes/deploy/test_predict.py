@@ -76,6 +76,7 @@ def test_landmarks_align_and_faces_without_them_are_listed(trained, cwd):
         ("input=broken.jpg", "broken.jpg: it is empty"),
         ("landmarks=gone.csv", "does not exist"),
         ("trainer.precision=bf16-true", "must be one of 32-true"),
+        ("trainer.devices=2", "this command uses one"),
         ("output_dir=taken", "already holds names.npy"),
         ("output_dir=broken.jpg", "Cannot write to"),
         ("checkpoint=diverged.ckpt", "is not finite"),
