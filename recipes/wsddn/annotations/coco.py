@@ -17,11 +17,13 @@ from .entries import (
     Problems,
     Reading,
     UnlabelledError,
+    plain,
     read_limited,
     some,
     stated_size,
 )
 from .image_finder import ImageFinder
+from .splits import role_of
 
 MAX_BYTES = 2 * 2**30
 _FORM = 'COCO annotations are an object with the lists "images", "annotations" and "categories".'
@@ -70,6 +72,20 @@ def read_coco(file: Path, split: str, reading: Reading) -> Listing:
         if (first := photos.setdefault(entry.name, entry)) is not entry:  # listed twice, as after a merge
             first.marks += entry.marks
     return Listing(file, list(photos.values()), _declared(categories, used))
+
+
+def splits_of_images(listing: Listing) -> dict[str, Listing]:
+    """The parts of a file whose images say which split they are in, or none."""
+    parts: dict[str, Listing] = {}
+    for entry in listing.entries:
+        name = plain(str(entry.fields.get("split") or entry.fields.get("subset") or ""))
+        parts.setdefault(name, Listing(listing.source, [], dict(listing.categories))).entries.append(entry)
+    if len(set(map(role_of, parts)) - {None}) < 2:
+        return {}
+    if odd := [name for name in parts if not role_of(name)]:
+        place = parts[odd[0]].entries[0].place
+        raise UserError(f"{place} is in the split {odd[0]!r}. Write train, val or test.")
+    return parts
 
 
 def _parse(file: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ...data.lfs import is_lfs_pointer, refuse_lfs_pointer
 from ...data.outputs import is_our_output
 from ...errors import UserError
 from .class_folders import read_class_folders
-from .coco import is_coco_file, read_coco
+from .coco import is_coco_file, read_coco, splits_of_images
 from .entries import Listing, Reading, some
 from .image_finder import ANNOTATION_FOLDERS, is_image, subfolder
 from .splits import ROLES, role_of
@@ -59,7 +59,9 @@ def _file(file: Path, reading: Reading) -> Source:
         )
     folder = file.parent.parent if file.parent.name.lower() in ANNOTATION_FOLDERS else file.parent
     if suffix == ".json":
-        return Source(folder, whole=_reader(file, reading))
+        listing = _reader(file, reading)()
+        parts = splits_of_images(listing)
+        return Source(folder, {name: partial(parts.__getitem__, name) for name in parts}, lambda: listing)
     table = TagTable(file, _split_name(file), reading)
     return Source(folder, {name: partial(table.read_split, name) for name in table.splits}, table.read_all)
 

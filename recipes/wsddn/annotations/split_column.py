@@ -16,7 +16,7 @@ _ALIASES = dict.fromkeys(("dev", "eval", "evaluation", "validate", "holdout"), "
 
 @dataclass(frozen=True)
 class SplitColumn:
-    """The ``columns`` that name the splits, and each row's split. Both are empty if there are none."""
+    """The ``columns`` that name the splits, and each row's split. No ``names`` if they part nothing."""
 
     columns: list[int]
     names: list[str]
@@ -41,7 +41,8 @@ def find_split_column(table: Table, group_by: str | None) -> SplitColumn:
                     "validation, give that column another title."
                 )
             return SplitColumn([index, *flags], names)
-    return SplitColumn(list(flags), _flagged_splits(table, flags) if flags else [])
+    names = _flagged_splits(table, flags) if flags else []
+    return SplitColumn(list(flags), names if len(set(names)) > 1 else [])
 
 
 def _name(cell: str) -> str:
@@ -51,6 +52,7 @@ def _name(cell: str) -> str:
 def _names_splits(table: Table, index: int, title: str, may_be_numbered: bool) -> bool:
     cells = set(map(_name, set(table.column(index))))
     if not (_SPLIT.fullmatch(title) or _SET.fullmatch(title)):
+        cells -= {""} if table.header else set()
         return cells <= set(ROLES) and len({ROLES[cell] for cell in cells}) > 1
     if any(map(role_of, cells)):
         return True
@@ -67,10 +69,17 @@ def _flag_columns(table: Table, titles: dict[int, str]) -> dict[int, str]:
         for i, role in found.items()
         if titles[i].startswith("is") or all(flag(cell) is not None for cell in set(table.column(i)) - {""})
     }
-    for index in [i for i in found if titles[i] == "train"]:
+    for index in [i for i in found if titles[i] in ("train", "istrain")]:
         rows = zip(*(table.column(i) for i in found), strict=True)
-        if len(found) == 1 or any(sum(bool(flag(cell)) for cell in row) != 1 for row in rows):
+        if len(found) > 1 and all(sum(bool(flag(cell)) for cell in row) == 1 for row in rows):
+            continue
+        if titles[index] == "train" or len(found) > 1:
             del found[index]
+        elif alike := [t for i, t in enumerate(table.header) if i != index and re.match("(?i)is[_ ]", t)]:
+            raise UserError(
+                f"{table.header[index]!r} in {table.file} could mark the training rows, or a class as "
+                f"{alike[0]!r} may.\nCall it is_training for the first, or train for the second."
+            )
     return found
 
 
@@ -86,4 +95,10 @@ def _flagged_splits(table: Table, flags: dict[int, str]) -> list[str]:
                 )
             if flag(cell):
                 names[row] = flags[index]
+    doubtful = [table.header[i] for i in flags if bare(table.header[i]) in ("valid", "isvalid")]
+    if len(flags) == 1 and doubtful and 0 < 2 * names.count("train") < names.count("val"):
+        raise UserError(
+            f"{doubtful[0]!r} marks most rows of {table.file}, so it could mean validation, or usable.\n"
+            "Call it validation for the first. For the second, remove it and the rows that it does not mark."
+        )
     return names

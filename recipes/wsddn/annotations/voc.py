@@ -4,6 +4,7 @@ import logging
 import os
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
@@ -120,14 +121,14 @@ def complete_from_xml(entries: Sequence[Entry]) -> None:
     """
 
     @cache
-    def folders(images: Path) -> list[Path]:
-        near = (
-            subfolder(top, *ANNOTATION_FOLDERS) for top in (images, images.parent) if os.access(top, os.R_OK)
-        )
-        return [images, *filter(None, near)]
+    def annotations_in(top: Path) -> Path | None:
+        return subfolder(top, *ANNOTATION_FOLDERS) if os.access(top, os.R_OK) else None
 
+    stems = Counter(entry.path.stem for entry in entries)
     for entry in (entry for entry in entries if entry.marks and not entry.trouble):
-        files = (folder / f"{entry.path.stem}.xml" for folder in folders(entry.path.parent))
+        path = entry.path
+        shared = filter(None, map(annotations_in, path.parents[:2])) if stems[path.stem] == 1 else ()
+        files = (folder / f"{path.stem}.xml" for folder in (path.parent, *shared))
         if file := next(filter(is_voc_file, files), None):
             with suppress(UserError):
                 own = _read_entry(file, entry.name)

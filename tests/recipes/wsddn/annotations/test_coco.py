@@ -94,3 +94,10 @@ def test_detections_in_a_crowd_do_not_count_against_the_map(read_json):
     boxes, scores = np.float32([[25, 2, 30, 8]] * 3 + [BOX]), np.float32([0.9, 0.8, 0.7, 0.6])
     detections = Detections(boxes, scores, np.zeros(4, np.int64), boxes[:3], scores[:3])
     assert evaluate(found.class_names, [photo], [detections])[0].metrics["map"] == 1
+
+
+def test_images_may_name_their_splits(read_json):
+    content = coco(PHOTOS)
+    for image in content["images"]:
+        image["split"] = "train" if image["id"] < 17 else "Val"
+    assert [photo.id for photo in read_json(content).val] == [17, 18, 19]

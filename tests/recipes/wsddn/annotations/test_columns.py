@@ -48,6 +48,7 @@ def test_a_class_called_date_takes_any_flags(table, cells):
         "fold 0 1 0 1",
         "verified 1 0 1 1",
         "set A B A B",
+        "valid 1 1 1 1",
     ],
 )
 def test_bookkeeping_is_no_class(table, rows, column):
@@ -119,6 +120,9 @@ def test_a_photo_with_rows_in_two_splits_stays_whole(table):
         ("file,category,fox\na.jpg,day,1\nb.jpg,night,0", "under 'category', or a class in each of 'fox'"),
         (beside(FLAGS, "split 0 0 0 1"), "line 2 is in the split '0'"),
         (beside(TAGS, "is_valid 0 0 ture 1"), "line 4 has 'ture' under 'is_valid'"),
+        (beside(TAGS, "Teil train _ train test"), "line 3 is in the split ''"),
+        (beside(TAGS, "valid 1 0 1 1"), "could mean validation, or usable"),
+        ("file,is_bus,is_train\na.jpg,1,0\nb.jpg,0,1", "could mark the training rows, or a class"),
         (beside(FLAGS, "date x x z _"), "line 4 has 'z' under 'date'"),
     ],
 )
@@ -195,3 +199,10 @@ def test_xml_files_give_boxes_to_the_tags_that_agree_with_them(tmp_path):
     )
     assert tags(found, found.train) == {"a": ["cat"], "b": ["dog"]}
     assert [photo.truth and photo.truth.boxes.tolist() for photo in found.train] == [None, [list(BOX)]]
+
+
+def test_one_xml_file_does_not_serve_two_photos_of_its_name(tmp_path):
+    write_images(tmp_path, ["north/1", "south/1"])
+    write(tmp_path / "annotations" / "1.xml", xml([("cat", BOX)]))
+    found = read(write(tmp_path / "tags.csv", "file,tags\nnorth/1.jpg,cat\nsouth/1.jpg,cat"))
+    assert [photo.truth for photo in found.train + found.val] == [None, None]
