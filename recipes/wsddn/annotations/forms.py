@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...data.layouts import files_below, visible_entries
 from ...data.lfs import is_lfs_pointer, refuse_lfs_pointer
+from ...data.listing import image_folders
 from ...data.outputs import is_our_output
 from ...errors import UserError
 from .class_folders import read_class_folders
@@ -170,8 +171,9 @@ def _split_folders(root: Path, reading: Reading) -> Source | None:
         return None
     inside = {name: _annotation_files(part, reading.proposals) for name, part in parts.items()}
     if len(labelled) == 1 and not any(inside.values()):
-        others = [each for each in folders if each.name.lower() not in parts and _holds_images(each)]
-        used = [part for part in parts.values() if _holds_images(part)]
+        with_photos = [Path(entry) for entry in image_folders(visible_entries(root))]
+        others = [each for each in with_photos if each.name.lower() not in parts]
+        used = [each for each in with_photos if each.name.lower() in parts]
         if others and len(used) < 2:
             return None
         if len(others) > 1:
@@ -186,10 +188,6 @@ def _split_folders(root: Path, reading: Reading) -> Source | None:
         name: found[0] for name, found in inside.items() if len(found) == 1 and not _voc(parts[name], reading)
     }
     return Source(root, _with_split_columns(splits, files, reading))
-
-
-def _holds_images(folder: Path) -> bool:
-    return any(map(is_image, files_below(folder)))
 
 
 def _read_part(folder: Path, reading: Reading) -> Listing:

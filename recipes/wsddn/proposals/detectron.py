@@ -4,7 +4,6 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from ...data.lfs import refuse_lfs_pointer
 from ...data.safe_pickle import load_pickle
 from .entries import Boxes, Entry, as_boxes, key_text, reading
 
@@ -12,7 +11,6 @@ _CORNERS, _CORNER_AND_SIZE = 0, 1  # Detectron2's bbox_mode
 
 
 def read_detectron(file: Path) -> list[Entry]:
-    refuse_lfs_pointer(file)
     content = load_pickle(file)
     with reading(file):
         found = {key_text(key): value for key, value in content.items()} if isinstance(content, dict) else {}

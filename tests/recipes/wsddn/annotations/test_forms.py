@@ -3,6 +3,7 @@ import json
 import pytest
 
 from fulgurite.recipes.errors import UserError
+from fulgurite.recipes.run.folder import CONFIG, HISTORY, METRICS, PICTURES, TABLES
 
 from ...data.folders import write_lfs_pointer
 from .sets import (
@@ -190,3 +191,15 @@ def test_folders_do_not_stand_in_for_an_unfetched_table(tmp_path):
     write_lfs_pointer(tmp_path / "tags.csv")
     with pytest.raises(UserError, match=r"tags\.csv: it is a Git LFS pointer"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["csv", "folders"])
+@pytest.mark.parametrize("output_dir", [".", "runs/first", "val", "cat/run"])
+def test_a_run_among_the_photos_is_not_a_part_of_the_set(tmp_path, form, output_dir):
+    before, folder = write_tagged(tmp_path, form), tmp_path / output_dir
+    for name in (CONFIG, HISTORY, METRICS, f"{TABLES}/classes.csv"):
+        write(folder / name, "name,photos\ncat,4")
+    (write_images(folder / PICTURES, "x") / "x.jpg").rename(folder / PICTURES / "detections.png")
+    after = read(tmp_path)
+    assert after.class_names == ["cat", "dog"]
+    assert (names(after.train), names(after.val)) == (names(before.train), names(before.val))
