@@ -123,6 +123,31 @@ def test_a_nan_in_an_ignored_row_and_a_zero_embedding_stay_harmless(device, kind
     assert all(x.isfinite().all() for x in (loss, *torch.autograd.grad(loss, (embeddings, head.centers))))
 
 
+@pytest.mark.parametrize(
+    "kind", [MarginSoftmaxLoss.arcface, AdaFaceLoss, MagFaceLoss, ElasticFaceLoss], ids=lambda x: x.__name__
+)
+@pytest.mark.parametrize("owned", [False, True])
+def test_a_zero_embedding_in_float16_is_pulled_towards_its_centre(device, kind, owned):
+    head, labels = kind(2, 2, scale=8, slope="unit").to(device), torch.tensor([0], device=device)
+    head.centers.data.copy_(torch.eye(2))
+    optimizer = CenterSGD(head, lr=0.1) if owned else torch.optim.SGD(head.parameters())
+    embeddings = torch.zeros(1, 2, dtype=torch.float16, device=device, requires_grad=True)
+    (loss := head(embeddings, labels)).backward()
+    optimizer.step()
+    penalty = 35 * (10 / 110**2 + 1 / 10) if kind is MagFaceLoss else 0
+    size = 8 * (1 - (penalty - loss).exp().item())  # the scale times 1 - p(target)
+    assert embeddings.grad[0].tolist() == pytest.approx([-size, size], rel=2e-3)
+    assert torch.equal(head.centers.cpu(), torch.eye(2))
+
+
+@pytest.mark.parametrize("settings", [{}, {"sub_centers": 2}])
+def test_zero_centres_in_float16_get_a_finite_gradient(device, settings):
+    head = MarginSoftmaxLoss(9, 19, **settings).to(device, torch.float16)
+    torch.nn.init.zeros_(head.centers)
+    head(*batch(device)).backward()
+    assert 0 < head.centers.grad.abs().max() < 64
+
+
 @each_head
 def test_training_compiles_as_one_graph(kind):
     torch.compiler.reset()

@@ -16,9 +16,9 @@ REFRESHING_PROGRAMS = 1024
 
 @triton.jit
 def inverse_norm(squares):
-    """One over the norm, which is kept above 1e-12 as in ``F.normalize``."""
+    """One over the norm, which is kept above 1e-12 as in ``F.normalize``, and is 1 for a row of zeros."""
     norm = tl.sqrt_rn(squares)
-    return tl.div_rn(1.0, tl.where(norm < 1e-12, 1e-12, norm))
+    return tl.div_rn(1.0, tl.where(norm == 0, 1.0, tl.where(norm < 1e-12, 1e-12, norm)))
 
 
 @triton.jit

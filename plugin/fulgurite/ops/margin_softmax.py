@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.tiling import MOST_SCANNED
@@ -17,6 +16,7 @@ from .center_factors import Factors, Ledger
 from .checks import check_choice, check_count, check_device, check_floats, check_number, checked_labels
 from .early_gradient import take_early_gradient, wants_early_gradient
 from .margin import Margin, checked_margin
+from .normalize import normalize
 from .reduction import REDUCTIONS, reduce_rows
 from .rival_walk import Rows, blank_peaks_and_terms
 from .split_softmax import NO_RIVALS, Columns, columns
@@ -123,7 +123,7 @@ def cosines(embeddings: Tensor, centers: Tensor, group: int = 1) -> Tensor:
     """Give ``[B, C]`` cosines in full precision, under autocast too: the largest of each ``group``."""
     dtype = working_dtype(embeddings, centers)
     with torch.autocast(embeddings.device.type, enabled=False):
-        cosine = F.normalize(embeddings.to(dtype)) @ F.normalize(centers.to(dtype)).T
+        cosine = normalize(embeddings.to(dtype)) @ normalize(centers.to(dtype)).T
     return cosine if group == 1 else cosine.unflatten(1, (centers.shape[0] // group, group)).max(2).values
 
 

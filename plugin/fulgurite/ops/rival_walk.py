@@ -9,11 +9,11 @@ import copy
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
 from ..kernels.tiling import DEPTH_TILE, TILE, round_up
+from .normalize import normalize, row_norms
 
 _BYTES_A_CHUNK = 2**28  # of each scratch buffer
 _FEW_BYTES = 2**31  # terms up to this size are kept for backward, however small the centres
@@ -127,9 +127,9 @@ class Walk:
     def write_gradient(self, chunk: slice, pushes: Tensor, output: Tensor) -> None:
         """Write the gradient for the chunk's centres themselves."""
         centers = self.rows.take(chunk).to(self.unit.dtype)
-        units, gradient = F.normalize(centers), self.unit_gradient(chunk, pushes)
+        units, gradient = normalize(centers), self.unit_gradient(chunk, pushes)
         gradient -= units * (gradient * units).sum(1, keepdim=True)
-        output.copy_(gradient / centers.norm(dim=1, keepdim=True).clamp_min(1e-12))
+        output.copy_(gradient / row_norms(centers))
 
     def add_to_targets(self, output: Tensor, gradients: Tensor, places: Tensor) -> None:
         """Add each row of ``gradients`` at its place in ``output``, if it has one."""
@@ -138,7 +138,7 @@ class Walk:
         output.index_put_((places.where(inside, 0),), gradients, accumulate=True)
 
     def _units(self, chunk: slice) -> Tensor:
-        return F.normalize(self.rows.take(chunk).to(self.unit.dtype))
+        return normalize(self.rows.take(chunk).to(self.unit.dtype))
 
     def _cosines(self, chunk: slice, units: Tensor) -> Tensor:
         """``[B, classes, group]``, with −∞ where there is no rival."""

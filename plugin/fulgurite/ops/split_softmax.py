@@ -16,6 +16,7 @@ from . import margin_softmax_passes as passes
 from .backend import refuse_second_derivative, working_dtype
 from .center_factors import Factors, Ledger
 from .margin import Margin, with_margin
+from .normalize import normalize
 from .rival_walk import Rows, Walk, blank_peaks_and_terms
 
 NO_RIVALS = -1e30  # the log of an empty sum; −∞ would give NaN where two are subtracted
@@ -42,7 +43,7 @@ def columns(
     With a ``ledger``, the backward pass leaves the centres' gradient there, as factors.
     """
     (centers, group, index, _), learning = rows, torch.is_grad_enabled()
-    unit = F.normalize(embeddings.to(working_dtype(embeddings, centers)).where(labels[:, None] >= 0, 1))
+    unit = normalize(embeddings.to(working_dtype(embeddings, centers)).where(labels[:, None] >= 0, 1))
     own = (labels >= 0) & (labels < centers.shape[0] // group)
     targets = (labels[:, None] * group + torch.arange(group, device=labels.device)).where(own[:, None], -1)
     reduced = fused and torch.is_autocast_enabled(unit.device.type)
@@ -50,7 +51,7 @@ def columns(
     inputs = unit, centers, labels, targets.flatten(), index
     scale = float(scale)  # torch.compile(dynamic=True) fails on a number first read inside a Function
     rivals, target_rows = _Rivals.apply(*inputs, (group, scale, reduced, *wanted), fused, ledger)
-    cosines = (F.normalize(target_rows).view(*targets.shape, unit.shape[1]) * unit[:, None]).sum(2)
+    cosines = (normalize(target_rows).view(*targets.shape, unit.shape[1]) * unit[:, None]).sum(2)
     return Columns(rivals, cosines.max(1).values.where(own, 0))
 
 
