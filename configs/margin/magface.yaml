@@ -7,4 +7,5 @@ max_margin: 0.8
 min_norm: 10.0
 max_norm: 110.0
 regularization: 35.0
+easy_margin: true  # no margin for a sample more than 90° from its centre
 slope: clamped

@@ -48,7 +48,7 @@ def train_heads():
         (False, 0.9, {}),
     ]:
         head = MarginSoftmaxLoss(13, 70, **settings)
-        optimizer = CenterSGD(head, lr=0.1, momentum=momentum)
+        optimizer = CenterSGD(head, lr=0.1, momentum=momentum, sparse=False)
         for _ in range(2):
             with torch.autocast("cpu", enabled=autocast):
                 loss = head(embeddings, labels)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from fulgurite import AdaFaceLoss, CenterSGD, ElasticFaceLoss, MagFaceLoss, MarginSoftmaxLoss
 from fulgurite.ops import rival_walk
 
-from ..ops.references import head_losses, in_float64
+from ..ops.references import class_cosines, head_losses, in_float64
 from ..support import needs_gpu, relative_error
 
 each_head = pytest.mark.parametrize("kind", [AdaFaceLoss, MagFaceLoss, ElasticFaceLoss])
@@ -43,6 +43,9 @@ class Published:
         elif isinstance(head, MagFaceLoss):
             norms = norms.clamp(10, 110)
             m2, penalty = 0.45 + 0.35 * (norms - 10) / 100, 35 * (norms / 110**2 + 1 / norms) * kept
+            if head.easy_margin:
+                cosines = class_cosines(embeddings, centers, head.sub_centers)
+                m2 = m2 * (cosines[range(len(labels)), labels.cpu()] > 0)
         else:
             torch.manual_seed(seed)
             m2 = 0.5 + head.training * 0.05 * torch.randn(len(norms), device=labels.device).cpu().double()
@@ -83,6 +86,17 @@ def test_takes_the_settings_of_its_base(device, kind, reduction):
     head.strength = 0.4
     assert (head.scale, head.reduction, len(head.centers)) == (100, reduction, 27)
     check(head, Published(head), device)
+
+
+@pytest.mark.parametrize(("settings", "margins"), [({}, [0.45, 0]), ({"easy_margin": False}, [0.45, 0.45])])
+def test_magface_leaves_out_the_margin_beyond_a_right_angle(device, settings, margins):
+    head = MagFaceLoss(2, 3, scale=4, regularization=0, reduction="none", **settings).to(device)
+    head.centers.data.copy_(torch.eye(3)[[0, 2]])
+    angles, labels = torch.tensor([1.5, 1.6]), torch.zeros(2, dtype=torch.int64, device=device)
+    embeddings = 10 * torch.stack([angles.cos(), angles.sin(), angles * 0], 1).to(device)
+    expected = torch.nn.functional.softplus(-4 * (angles + torch.tensor(margins)).cos())
+    for call in ({}, {"m2": 0.45}):
+        assert_close(head(embeddings, labels, **call).cpu(), expected)
 
 
 @each_head

@@ -142,6 +142,21 @@ def test_sampling_moves_only_the_sampled_rows_as_torch_would(
 
 
 @each_kind
+@pytest.mark.parametrize(("accumulate", "sub_centers"), [(1, 1), (2, 2)])
+def test_sampling_without_sparse_updates_equals_torch_on_all_rows(device, kind, accumulate, sub_centers):
+    twins = Twins(device, kind, classes=40, sparse=False, sample_rate=0.3, sub_centers=sub_centers)
+    for _ in range(3):
+        for _ in range(accumulate):
+            twins.loss(batch := twins.batch()).backward()
+            index = Ledger.of(twins.head.centers).pending[-1].walk.rows.index
+            twins.twin_loss(
+                batch, torch.isin(torch.arange(40, device=device), index // sub_centers)
+            ).backward()
+        twins.step()
+    twins.assert_equal()
+
+
+@each_kind
 def test_another_loss_on_the_centres_adds_its_gradient(device, kind):
     twins = Twins(device, kind, classes=9)
     for with_head in (1, 0):
@@ -236,7 +251,9 @@ def test_full_sizes(kind, autocast):
 
 
 @needs_gpu
-@pytest.mark.parametrize("head", [{}, {"sample_rate": 0.5}, {"sub_centers": 2}])
+@pytest.mark.parametrize(
+    "head", [{}, {"sample_rate": 0.5}, {"sample_rate": 0.5, "sparse": False}, {"sub_centers": 2}]
+)
 def test_a_step_never_waits_for_the_gpu(head):
     twins = Twins(torch.device("cuda"), **head)
     batch = twins.batch()

@@ -16,14 +16,14 @@ ADAMW = CenterAdamW, torch.optim.AdamW, {"lr": 0.003, "betas": (0.8, 0.9), "eps"
 
 
 class Twins:
-    def __init__(self, device, kind=SGD, classes=150, width=19, changes=None, **head):
+    def __init__(self, device, kind=SGD, classes=150, width=19, changes=None, sparse=True, **head):
         ours, theirs, settings = kind
         settings = settings | (changes or {})
         self.device, self.body = device, torch.nn.Linear(INPUTS, width).to(device)
         self.head = MarginSoftmaxLoss(classes, width, **{"scale": 8.0, "m2": 0.3} | head).to(device)
         torch.nn.init.normal_(self.head.centers, std=0.2)
         self.optimizer = ours(
-            self.head, **settings, backbone=torch.optim.SGD(self.body.parameters(), 0.02, 0.5)
+            self.head, **settings, sparse=sparse, backbone=torch.optim.SGD(self.body.parameters(), 0.02, 0.5)
         )
         self.twin_body = copy.deepcopy(self.body).double()
         self.start = self.head.centers.detach().double()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .launch import launch
 from .target_class import LABELS_A_SCAN, speaks_for_label, sum_for_label
-from .tiling import MOST_SCANNED, ceil_div
+from .tiling import DEPTH_TILE, MOST_SCANNED, ceil_div, round_up
 from .unit_rows import before_normalizing, inverse_norm, row_tile, unit
 
 
@@ -40,11 +40,13 @@ def _descend(
         own = tl.load(index + own, rows < count, 0)
     place = own * width + columns
     x = tl.load(centers + place, live, 0).to(tl.float32)
-    gradient = tl.load(unit_gradient + rows * padded_width + columns, live, 0).to(tl.float32)
+    if unit_gradient is not None:
+        gradient = tl.load(unit_gradient + rows * padded_width + columns, live, 0).to(tl.float32)
     step = decay * x
     if velocity is not None:
         step += momentum * tl.load(velocity + place, live, 0).to(tl.float32)
-    step += before_normalizing(gradient, x)
+    if unit_gradient is not None:
+        step += before_normalizing(gradient, x)
     if velocity is not None:
         tl.store(velocity + place, step, live)
     x = (x - lr * step).to(centers.dtype.element_ty)
@@ -90,7 +92,7 @@ def descend(
     state: tuple[Tensor, Tensor | None, Tensor | None],
     index: Tensor | None,
     chunk: slice,
-    unit_gradient: Tensor,
+    unit_gradient: Tensor | None,
     settings: tuple[float, float, float],
 ) -> None:
     """Take a step on some of the centres.
@@ -99,10 +101,10 @@ def descend(
         state: The contiguous centres, their momentum and their padded unit rows, each changed in place.
         index: The rows that ``chunk`` counts in; None for all.
         chunk: Which of them.
-        unit_gradient: For their unit rows, padded.
+        unit_gradient: For their unit rows, padded; None for zeros.
         settings: Learning rate, momentum and weight decay.
     """
-    count, padded_width = chunk.stop - chunk.start, unit_gradient.shape[1]
+    count, padded_width = chunk.stop - chunk.start, round_up(state[0].shape[1], DEPTH_TILE)
     rows, width, warps = row_tile(padded_width)
     scalars = chunk.start, count, state[0].shape[1], padded_width, rows, width
     launch(

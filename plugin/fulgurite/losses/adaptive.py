@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..ops.backend import working_dtype
-from ..ops.checks import check_number, checked_labels
+from ..ops.checks import check_flag, check_number, checked_labels
 from .margin import MarginSoftmaxLoss, Offsets
 
 _FIRST_STATISTICS = {"norm_mean": 20.0, "norm_deviation": 100.0}
@@ -120,6 +120,7 @@ class MagFaceLoss(MarginSoftmaxLoss):
         min_margin, max_margin: m2 at either end of the range.
         min_norm, max_norm: The range.
         regularization: The paper's λ.
+        easy_margin: As in the authors' code, a sample gets its margin only within 90° of its centre.
         num_classes, embedding_size, scale, slope, reduction, sub_centers, sharded, sample_rate:
             As for :class:`MarginSoftmaxLoss`.
     """
@@ -134,6 +135,7 @@ class MagFaceLoss(MarginSoftmaxLoss):
         min_norm: float = 10.0,
         max_norm: float = 110.0,
         regularization: float = 35.0,
+        easy_margin: bool = True,
         scale: float = 64.0,
         slope: str = "clamped",
         reduction: str = "mean",
@@ -146,6 +148,7 @@ class MagFaceLoss(MarginSoftmaxLoss):
         check_number("min_norm", min_norm, above=0)
         check_number("max_norm", max_norm, above=min_norm)
         check_number("regularization", regularization, at_least=0)
+        check_flag("easy_margin", easy_margin)
         super().__init__(
             num_classes,
             embedding_size,
@@ -158,7 +161,7 @@ class MagFaceLoss(MarginSoftmaxLoss):
         )
         self.min_margin, self.max_margin = float(min_margin), float(max_margin)
         self.min_norm, self.max_norm = float(min_norm), float(max_norm)
-        self.regularization = float(regularization)
+        self.regularization, self.easy_margin = float(regularization), easy_margin
 
     def _offsets(self, embeddings: Tensor, labels: Tensor) -> Offsets:
         norms = _norms(self, embeddings, labels).clamp(self.min_norm, self.max_norm)
@@ -167,7 +170,9 @@ class MagFaceLoss(MarginSoftmaxLoss):
         return Offsets(self.min_margin + rise * (norms - self.min_norm), 0.0, penalty)
 
     def extra_repr(self) -> str:
-        return _described(self, "min_margin", "max_margin", "min_norm", "max_norm", "regularization")
+        return _described(
+            self, "min_margin", "max_margin", "min_norm", "max_norm", "regularization", "easy_margin"
+        )
 
 
 class ElasticFaceLoss(MarginSoftmaxLoss):

@@ -25,7 +25,7 @@ class CombinedMargin(nn.Module):
 
     def __init__(self, *, m1: float = 1.0, m2: float = 0.0, m3: float = 0.0, slope: str = "clamped") -> None:
         super().__init__()
-        self.m1, self.m2, self.m3, _ = checked_margin(m1, m2, m3, slope)
+        self.m1, self.m2, self.m3, *_ = checked_margin(m1, m2, m3, slope)
         self.slope = slope
 
     def forward(self, cosine: Tensor, labels: Tensor) -> Tensor:
@@ -62,6 +62,7 @@ class MarginSoftmaxLoss(ClassCenters):
     """
 
     sample_rate = 1.0
+    easy_margin = False  # MagFaceLoss sets it
     _ramp: Tensor | None = None  # a strength below 1, as a tensor so that each value needs no new compilation
     _has_optimizer = False  # a flag that torch.compile can read; set by the optimizers that take factors
 
@@ -82,7 +83,7 @@ class MarginSoftmaxLoss(ClassCenters):
     ) -> None:
         check_choice("reduction", reduction, REDUCTIONS)
         check_number("sample_rate", sample_rate, above=0, at_most=1)
-        self.m1, self.m2, self.m3, _ = checked_margin(m1, m2, m3, slope)
+        self.m1, self.m2, self.m3, *_ = checked_margin(m1, m2, m3, slope)
         self.slope, self.reduction, self.sample_rate = slope, reduction, float(sample_rate)
         super().__init__(num_classes, embedding_size, scale=scale, sub_centers=sub_centers, sharded=sharded)
 
@@ -153,7 +154,7 @@ class MarginSoftmaxLoss(ClassCenters):
             margin = Margin(
                 1 + (margin.m1 - 1) * share, margin.m2 * share, margin.m3 * share, margin.unit_slope
             )
-        return margin, own.penalty
+        return Margin(*margin[:4], self.easy_margin), own.penalty
 
     @torch.compiler.disable  # it draws, talks to other ranks, or leaves factors for an optimizer
     def _forward_uncompiled(

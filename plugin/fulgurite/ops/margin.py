@@ -19,10 +19,12 @@ class Margin(NamedTuple):
     m2: Any
     m3: Any
     unit_slope: bool
+    easy: bool = False  # only a target within 90° gets the margin
 
     @property
     def is_per_row(self) -> bool:
-        return isinstance(self.m2, Tensor) or isinstance(self.m3, Tensor)
+        """Whether rows may differ in their margin, which the kernels do not provide for."""
+        return self.easy or isinstance(self.m2, Tensor) or isinstance(self.m3, Tensor)
 
 
 def combined_margin(
@@ -53,7 +55,7 @@ def combined_margin(
     fused = use_triton(cosine) and not margin.is_per_row
     labels = checked_labels(labels, "cosine", cosine, cosine.shape[1], fused)
     if fused:
-        return _FusedMargin.apply(cosine, labels, *margin)
+        return _FusedMargin.apply(cosine, labels, *margin[:4])
     is_target = torch.arange(cosine.shape[1], device=cosine.device) == labels[:, None]
     target = cosine.where(is_target, 0).sum(1).to(working_dtype(cosine))
     return torch.where(is_target, with_margin(target, margin)[:, None].to(cosine.dtype), cosine)
@@ -91,7 +93,8 @@ def with_margin(target: Tensor, margin: Margin) -> Tensor:
     zero = (target - target.detach()).nan_to_num(0)  # carries the gradient, and only that
     if not margin.unit_slope:
         zero = zero * (margin.m1 * angle.sin() / ((1 - cosine) * (1 + cosine)).sqrt()).clamp(0, 2)
-    return angle.cos() - margin.m3 + zero
+    result = angle.cos() - margin.m3 + zero
+    return result.where(target > 0, target) if margin.easy else result
 
 
 @launcher("combined_margin", lambda cosine, *_: cosine.new_empty(cosine.shape))

@@ -93,7 +93,7 @@ def head_loss(
     reduced, learning = torch.is_autocast_enabled(embeddings.device.type), torch.is_grad_enabled()
     own = "none" if labels.shape[0] > MOST_SCANNED else reduction
     for_embeddings, for_centers = learning and embeddings.requires_grad, learning and centers.requires_grad
-    settings = _Settings(scale, *margin, own, reduced, for_embeddings, for_centers)
+    settings = _Settings(scale, *margin[:4], own, reduced, for_embeddings, for_centers)
     if ledger:
         loss = _FactoredHead.apply(embeddings, centers, labels, settings, ledger)
     else:

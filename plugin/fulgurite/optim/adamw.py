@@ -17,8 +17,8 @@ from .base import CenterOptimizer
 class CenterAdamW(CenterOptimizer):
     """``torch.optim.AdamW`` on a head's centres, a chunk at a time. It is used as :class:`CenterSGD` is.
 
-    With a ``sample_rate``, only the sampled rows and their moments change. The bias correction counts
-    every step, as in Partial FC.
+    With a ``sample_rate``, only the sampled rows and their moments change, unless ``sparse`` is false.
+    The bias correction counts every step, as in Partial FC.
     """
 
     _counterpart = AdamW
@@ -33,6 +33,7 @@ class CenterAdamW(CenterOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         backbone: Optimizer | None = None,
+        sparse: bool = True,
     ) -> None:
         settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
         for name, value in settings.items():
@@ -40,7 +41,7 @@ class CenterAdamW(CenterOptimizer):
         pair = checked_numbers("betas", betas, at_least=0)
         if len(pair) != 2 or max(pair) >= 1:
             raise ValueError(f"betas must be two numbers below 1, got {betas!r}.")
-        super().__init__(head, settings | {"betas": pair}, backbone, moments=2)
+        super().__init__(head, settings | {"betas": pair}, backbone, moments=2, sparse=sparse)
 
     def _step_centers(self, gradient: Gradient | None, dense: Tensor | None) -> None:
         group, centers = self.param_groups[0], self.head.centers

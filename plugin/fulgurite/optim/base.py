@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..losses.margin import MarginSoftmaxLoss
 from ..ops.center_factors import Gradient, Ledger
+from ..ops.checks import check_flag
 from ..ops.rival_walk import Rows
 from ..ops.room import require_room, training_bytes
 from .state import Group, split_groups
@@ -32,12 +33,18 @@ class CenterOptimizer(Optimizer, ABC):
     _fixed: ClassVar[dict[str, Any]]  # its settings that would change that result, at their defaults
 
     def __init__(
-        self, head: MarginSoftmaxLoss, defaults: dict[str, Any], backbone: Optimizer | None, moments: int
+        self,
+        head: MarginSoftmaxLoss,
+        defaults: dict[str, Any],
+        backbone: Optimizer | None,
+        moments: int,
+        sparse: bool,
     ) -> None:
         if not isinstance(head, MarginSoftmaxLoss):
             raise TypeError(f"head must be a MarginSoftmaxLoss itself, got {type(head).__name__}.")
         if backbone is not None and not isinstance(backbone, Optimizer):
             raise TypeError(f"backbone must be the backbone's optimizer, got {type(backbone).__name__}.")
+        check_flag("sparse", sparse)
         head._settle()
         centers = head.centers
         if backbone and any(p is centers for group in backbone.param_groups for p in group["params"]):
@@ -49,6 +56,7 @@ class CenterOptimizer(Optimizer, ABC):
             len(centers), head.embedding_size, cost, centers.device, f"to train with {type(self).__name__}"
         )
         self._adopt(head, defaults, backbone)
+        self.sparse = sparse
 
     @property
     def backbone(self) -> Optimizer | None:
@@ -78,11 +86,11 @@ class CenterOptimizer(Optimizer, ABC):
                 self.add_param_group(group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"head": self.head, "backbone": self.backbone}
+        return super().__getstate__() | {"head": self.head, "backbone": self.backbone, "sparse": self.sparse}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._adopt(state["head"], state["defaults"], state["backbone"])
-        self.state = state["state"]
+        self.state, self.sparse = state["state"], state.get("sparse", True)
         self._take_settings(state["param_groups"][0])
 
     def release(self) -> None:
@@ -197,20 +205,33 @@ class CenterOptimizer(Optimizer, ABC):
         self, gradient: Gradient | None, dense: Tensor | None, *moments: Tensor
     ) -> Iterator[list[Tensor]]:
         """Yield a chunk's gradient, centres and ``moments`` to change in place. Sampled rows are put back."""
-        centers = self.head.centers
-        if gradient:
-            rows, chunks = gradient.rows, gradient.for_centers()
-        else:
-            rows, step = Rows(centers), max(_NUMBERS_A_CHUNK // centers.shape[1], 1)
-            slices = (slice(start, min(start + step, rows.size)) for start in range(0, rows.size, step))
-            chunks = ((chunk, torch.zeros_like(centers[chunk])) for chunk in slices)
-        for chunk, total in chunks:
-            parts = [rows.take(chunk, whole) for whole in (centers, *moments)]
+        wholes = self.head.centers, *moments
+        for rows, chunk, total in self._gradient_chunks(gradient):
+            parts = [rows.take(chunk, whole) for whole in wholes]
             yield [total if dense is None else total.add_(dense[chunk]), *parts]
             if rows.index is not None:
-                for whole, part in zip((centers, *moments), parts, strict=True):
+                for whole, part in zip(wholes, parts, strict=True):
                     whole.index_copy_(0, rows.index[chunk], part)
         self._ledger.note_step(with_units=False)
+
+    def _gradient_chunks(self, gradient: Gradient | None) -> Iterator[tuple[Rows, slice, Tensor]]:
+        """All rows that a step changes, with their share of ``gradient``."""
+        centers = self.head.centers
+        if gradient:
+            yield from ((gradient.rows, *each) for each in gradient.for_centers())
+        if rest := self._unsampled(gradient) if gradient else Rows(centers):
+            step = max(_NUMBERS_A_CHUNK // centers.shape[1], 1)
+            for start in range(0, rest.size, step):
+                size = min(step, rest.size - start)
+                yield rest, slice(start, start + size), centers.new_zeros(size, centers.shape[1])
+
+    def _unsampled(self, gradient: Gradient) -> Rows | None:
+        """The rows outside the sample, if there are any and they are to step by a gradient of zero."""
+        centers, index = self.head.centers, gradient.rows.index
+        if self.sparse or index is None or len(index) == len(centers):
+            return None
+        is_sampled = index.new_zeros(len(centers), dtype=torch.uint8).index_fill_(0, index, 1)
+        return Rows(centers, index=is_sampled.argsort(stable=True)[: len(centers) - len(index)])  # no sync
 
 
 @functools.cache

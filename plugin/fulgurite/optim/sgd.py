@@ -16,14 +16,15 @@ class CenterSGD(CenterOptimizer):
     """Gives ``torch.optim.SGD``'s result on a head's centres, without their dense gradient ever existing.
 
     The backward pass keeps only that gradient's factors. ``step`` multiplies them out a chunk at a time,
-    and applies normalisation, decay and momentum in the same pass. With a ``sample_rate``, only the sampled
-    rows decay and move.
+    and applies normalisation, decay and momentum in the same pass.
 
     Args:
         head: The head itself, not its parameters.
         lr, momentum, weight_decay: As for torch's.
         nesterov: Likewise, though without the single pass.
         backbone: The optimizer of all other parameters, which this one then steps, zeroes and saves too.
+        sparse: With a ``sample_rate``, only the sampled rows decay and move, as in the Partial FC paper.
+            Otherwise all do, as under torch's optimizer and in arcface_torch's ``PartialFC_V2``.
     """
 
     _counterpart = SGD
@@ -38,12 +39,13 @@ class CenterSGD(CenterOptimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         backbone: Optimizer | None = None,
+        sparse: bool = True,
     ) -> None:
         settings = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         for name, value in settings.items():
             check_number(name, value, at_least=0)
         check_flag("nesterov", nesterov)
-        super().__init__(head, settings | {"nesterov": nesterov}, backbone, moments=int(momentum > 0))
+        super().__init__(head, settings | {"nesterov": nesterov}, backbone, int(momentum > 0), sparse)
 
     def _step_centers(self, gradient: Gradient | None, dense: Tensor | None) -> None:
         group, centers = self.param_groups[0], self.head.centers
@@ -63,6 +65,8 @@ class CenterSGD(CenterOptimizer):
                 )
             for part in gradient.parts:
                 update.descend_targets(state, part.target_gradients, part.targets, lr)
+            if rest := self._unsampled(gradient):
+                update.descend(state, rest.index, slice(0, rest.size), None, (lr, momentum, decay))
             self._ledger.note_step(with_units=state[2] is not None)
             return
         for step, rows, *moments in self._each_chunk(
