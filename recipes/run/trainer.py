@@ -14,6 +14,7 @@ from torch import nn
 from ..errors import UserError
 from .checkpoint import AtomicCheckpointIO
 from .components import build
+from .ddp import keep_ddp_on_the_current_stream
 
 _AT_LEAST = {  # Lightning takes lower values and fails in mid-run, or trains nothing
     "accumulate_grad_batches": 1,
@@ -83,6 +84,7 @@ def build_trainer(node: Mapping[str, Any]) -> Trainer:
         use_distributed_sampler=False,
     )
     _leave_sigterm_to_us(trainer)
+    keep_ddp_on_the_current_stream(trainer)
     if TorchElasticEnvironment.detect() and trainer.world_size == 1 < int(os.environ.get("WORLD_SIZE", 1)):
         raise UserError(
             f"torchrun started {os.environ['WORLD_SIZE']} processes, but each would train alone.\n"
