@@ -1,7 +1,7 @@
 # @package _global_
 # fulgurite train preset=webface4m data.root=PATH
-# arcface_torch's settings for WebFace4M, 205,990 identities, on all GPUs of the machine.
-# They were published for 8 GPUs of 128 images. optimizer.lr is scaled to this run's images a step.
+# arcface_torch's wf4m_r50 for WebFace4M, 205,990 identities, on all GPUs of the machine.
+# It was published for 8 GPUs of 128 images. optimizer.lr is scaled to this run's images a step.
 defaults:
   - override /recipe: face
   - override /backbone: iresnet50
@@ -11,11 +11,16 @@ defaults:
   - override /schedule: linear
   - _self_
 
+init: arcface_torch
 reference_batch: 1024
+sum_gradients: true
 
 data:
   batch_size: 128
   holdout: 0  # every identity trains
+
+head:
+  sparse_updates: false
 
 margin:
   slope: unit
@@ -25,6 +30,7 @@ optimizer:
 
 schedule:
   warmup_epochs: 0.0
+  decay_after_warmup: true
 
 trainer:
   devices: auto

@@ -13,10 +13,12 @@ defaults:
 recipe: face
 mirror: true  # false: no image is ever mirrored, in training or when it is embedded
 weights: null  # to start from: a backbone.pt, a .ckpt file or a run's folder
+init: torch  # of a backbone without weights; arcface_torch: as that starts IResNet and MobileFaceNet
 fuse: null  # an IResNet's norms, PReLUs and additions; null: on CUDA, unless compile=true
 compile: null  # a backbone that is not fused; null: on CUDA, for runs of 5,000 batches or more
 cuda_graphs: null  # null: for a fused backbone on one GPU
 reference_batch: null  # the images a step that optimizer.lr is meant for; it is then scaled to this run's
+sum_gradients: false  # true: accumulated batches add up, beyond those that fill reference_batch
 
 finetune:  # for the part of the backbone that is pretrained
   frozen_epochs: 0
@@ -40,6 +42,7 @@ data:
 head:
   sharded: null  # each process holds a slice of the centres; null: true under several processes
   sample_rate: 1.0  # the share of the identities in a step, the batch's own among them
+  sparse_updates: true  # false: centres outside the sample decay and follow their momentum too
   warmup_epochs: 0  # over which the margin grows from nothing
 
 verification:

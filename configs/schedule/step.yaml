@@ -4,3 +4,4 @@ _target_: fulgurite.recipes.run.schedule.warmup_then_decay
 _partial_: true
 decay: step
 warmup_epochs: 2.0
+decay_after_warmup: false  # false: the decay spans the whole run

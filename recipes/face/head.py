@@ -34,6 +34,7 @@ class HeadPlan:
     Args:
         sharded: None shards under DDP wherever the optimizer allows it.
         sample_rate: The share of the classes in a step.
+        sparse_updates: Whether a step leaves the other classes alone. torch's optimizers never do.
         warmup_epochs: How long the margin takes to grow.
 
     Attributes:
@@ -41,7 +42,14 @@ class HeadPlan:
     """
 
     def __init__(
-        self, plan: Plan, trainer: Trainer, *, sharded: bool | None, sample_rate: float, warmup_epochs: float
+        self,
+        plan: Plan,
+        trainer: Trainer,
+        *,
+        sharded: bool | None,
+        sample_rate: float,
+        sparse_updates: bool,
+        warmup_epochs: float,
     ) -> None:
         if not 0 < sample_rate <= 1:
             raise UserError(f"head.sample_rate={sample_rate:g} must be above 0 and at most 1.")
@@ -68,7 +76,9 @@ class HeadPlan:
             self._obstacle = "head.sharded=false"
         self.sharded, self.optimizer = several and not self._obstacle, None
         if counterpart and not self._obstacle:
-            self.optimizer = partial(counterpart, **{name: node[name] for name in names})
+            self.optimizer = partial(
+                counterpart, sparse=sparse_updates, **{name: node[name] for name in names}
+            )
 
     def build(self, classes: int, *, whole: bool = False) -> MarginSoftmaxLoss:
         """A head on torch's default device. With ``whole``, it is not sharded whatever the settings."""

@@ -14,6 +14,7 @@ from hydra.utils import get_object
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from ..backbones.initialization import initialize
 from ..data.framing import Framing
 from ..errors import UserError
 from .settings import Plan, did_you_mean
@@ -121,6 +122,8 @@ def build_backbone(plan: Plan, **extra: Any) -> torch.nn.Module:
     if source and "pretrained" in node:
         node = node | {"pretrained": False}
     backbone = build("backbone", node, **extra)
+    if source is None:
+        initialize(backbone, plan.config.get("init", "torch"))
     if source and (source.is_bare or source is not plan.checkpoint):
         source.load_backbone(backbone)
     return backbone

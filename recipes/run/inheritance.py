@@ -47,6 +47,13 @@ _ABOUT_THE_INPUT = (
     "augment.mean",
     "augment.std",
 )
+_IF_NOT_SAVED = {  # how a run was trained whose checkpoint is older than these keys
+    "init": "torch",
+    "sum_gradients": False,
+    "head.sparse_updates": True,
+    "margin.easy_margin": False,
+    "schedule.decay_after_warmup": False,
+}
 
 
 def inherit(
@@ -93,6 +100,7 @@ def inherit(
         raise UserError(f"{checkpoint.path} was trained with loss={loss}, which has no margin to set.")
 
     old, new = flat_defaults(before), flat_defaults(after)
+    values = {key: value for key, value in _IF_NOT_SAVED.items() if key in old} | values
     with open_dict(composed):
         for key, value in values.items():
             group = key.split(".")[0]

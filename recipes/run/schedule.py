@@ -22,19 +22,23 @@ def warmup_then_decay(
     steps_per_epoch: int,
     decay: Literal["linear", "cosine", "constant", "step"] = "linear",
     warmup_epochs: float = 0.0,
+    decay_after_warmup: bool = False,
     first_step: int = 0,
 ) -> LambdaLR:
     """Follow the lower of two curves: a ramp up over the warm-up, and a decay over the whole run.
 
+    With ``decay_after_warmup`` the decay begins where the ramp ends, so the full rate is reached.
     The rate depends on the step alone, so a resumed run passes ``first_step`` and needs no saved state,
-    and a run shorter than its warm-up still ends at 0.
+    and a run shorter than its warm-up still ends at 0, unless its decay is to begin after that.
     """
     if warmup_epochs < 0:
         raise ValueError(f"warmup_epochs must be 0 or more, not {warmup_epochs}.")
     warmup_steps, curve = max(1.0, warmup_epochs * steps_per_epoch), _DECAYS[decay]
+    start = warmup_epochs * steps_per_epoch if decay_after_warmup else 0
 
     def factor(steps_taken: int) -> float:
         step = first_step + steps_taken
-        return min((step + 1) / warmup_steps, curve(min(1.0, step / max(1, total_steps))))
+        progress = max(0, step - start) / max(1, total_steps - start)
+        return min((step + 1) / warmup_steps, curve(min(1.0, progress)))
 
     return LambdaLR(optimizer, factor)

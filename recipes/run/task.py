@@ -7,12 +7,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from hydra.utils import get_object
 from lightning import Callback, LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from PIL.Image import Image
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fulgurite import MagFaceLoss
+
+from ..backbones.iresnet import IResNet
 from ..errors import UserError
 from .acceleration import Acceleration
 from .components import blame, build
@@ -48,6 +52,11 @@ class Task(LightningModule):
         self._reference_batch = reference = config.get("reference_batch")
         if reference is not None and (type(reference) is not int or reference < 1):
             raise UserError(f"reference_batch={reference} must be a whole number above 0, or null.")
+        self._sums_gradients = config.get("sum_gradients", False)
+        if type(self._sums_gradients) is not bool:
+            raise UserError(f"sum_gradients={self._sums_gradients} must be true or false.")
+        if isinstance(backbone, IResNet) and _learns_norms(config):
+            backbone.features.weight.requires_grad_()
         self._acceleration = Acceleration(config)
         self._finetuning: Finetuning | None = None
         if "finetune" in config:
@@ -119,6 +128,16 @@ class Task(LightningModule):
         checkpoint["lr_schedulers"] = []  # rebuilt from the step, so that overrides reach it
         if not self.keeps_optimizer_state:
             checkpoint["optimizer_states"] = []
+        if checkpoint["optimizer_states"] and isinstance(self.backbone, IResNet):
+            # Moments go by number, so the last norm's scale learns only if it has in this run so far.
+            saved = sum(len(group["params"]) for group in checkpoint["optimizer_states"][0]["param_groups"])
+            scale = self.backbone.features.weight.requires_grad_(False)
+            scale.requires_grad_(saved > len(self.numbered_parameters()))
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Lightning has divided ``loss`` by the batches of a step."""
+        summed = self._summed_batches()
+        super().backward(loss if summed == 1 else loss * summed, *args, **kwargs)
 
     def build_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
         """The ``optimizer`` group's, over these groups of parameters."""
@@ -160,16 +179,26 @@ class Task(LightningModule):
             groups.append({"params": list(run), **rate})
         return groups
 
+    def _images_a_step(self) -> int:
+        trainer = self.trainer
+        return self.config["data"]["batch_size"] * trainer.world_size * trainer.accumulate_grad_batches
+
+    def _summed_batches(self) -> float:
+        """A step's gradient over its images' mean. Batches that only make up ``reference_batch`` are one."""
+        if not self._sums_gradients:
+            return 1
+        batches, reference = self.trainer.accumulate_grad_batches, self._reference_batch
+        return batches if reference is None else min(max(self._images_a_step() / reference, 1), batches)
+
     def _scale_rates(self, optimizer: Optimizer) -> None:
-        """In proportion to the images a step. The settings keep the unscaled rate, for other devices."""
-        trainer, reference = self.trainer, self._reference_batch
-        images = self.config["data"]["batch_size"] * trainer.world_size * trainer.accumulate_grad_batches
+        """In proportion to the images averaged. The settings keep the unscaled rate, for other devices."""
+        images, reference = round(self._images_a_step() / self._summed_batches()), self._reference_batch
         if reference in (None, images):
             return
         for group in optimizer.param_groups:
             group["lr"] *= images / reference
         log.info(
-            "A step has %d images, so optimizer.lr is scaled by %d/%d (reference_batch).",
+            "A step averages %d images, so optimizer.lr is scaled by %d/%d (reference_batch).",
             *(images, images, reference),
         )
 
@@ -181,6 +210,14 @@ class Task(LightningModule):
                 nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else nn.utils.clip_grad_norm_
             )
             clip(self.backbone.parameters(), gradient_clip_val)
+
+
+def _learns_norms(config: Mapping[str, Any]) -> bool:
+    """Whether the loss is MagFace, whose norms go up to 110. A BatchNorm of fixed scale holds them at √D."""
+    if "margin" not in config:
+        return False
+    with blame("margin"):
+        return get_object(config["margin"]["_target_"]) is MagFaceLoss
 
 
 def _reposition(checkpoint: dict[str, Any], batches_per_epoch: int) -> tuple[int, int]:

@@ -28,6 +28,11 @@ def test_rates_worked_out_on_paper(decay, expected):
     assert rates(7, total_steps=6, steps_per_epoch=2, warmup_epochs=1, decay=decay) == pytest.approx(expected)
 
 
+def test_a_decay_after_the_warm_up_starts_from_the_full_rate():
+    seen = rates(7, total_steps=6, steps_per_epoch=2, warmup_epochs=1, decay_after_warmup=True)
+    assert seen == pytest.approx([1, 2, 2, 1.5, 1, 0.5, 0])
+
+
 @given(st.integers(1, 30), st.integers(0, 30), st.floats(0, 9), st.sampled_from(["linear", "cosine"]))
 def test_starting_late_gives_the_tail(total, first, warmup, decay):
     settings = {"total_steps": total, "steps_per_epoch": 3, "warmup_epochs": warmup, "decay": decay}
