@@ -10,10 +10,13 @@ import numpy as np
 from fulgurite import CorLoc, VOCAveragePrecision
 
 from ...run.overlays import BoxReport
-from ...run.report import Report
+from ...run.report import TRAIN_SET, Report
 from ..photos import Detections, Photo
+from .chance import corloc_chance, map_chance, tag_chances
 from .drawing import detection_sheet, examples
-from .thresholds import choose_thresholds, cuts
+from .thresholds import choose_thresholds, cross_validated, cuts
+
+_CORLOC = f"{TRAIN_SET}/corloc"
 
 
 def evaluate(
@@ -32,10 +35,11 @@ def evaluate(
         val: Held-out photos, with an entry of ``found`` for each.
         train: Photos to measure CorLoc on, with an entry of ``found_in_train`` for each.
         eleven_point: VOC2007's average precision, rather than the later one.
-        thresholds: A checkpoint's own, ``[C]``. None chooses them on the tags of ``val``.
+        thresholds: A checkpoint's own, ``[C]``. None chooses them on the tags of ``val``, and then
+            judges each photo by thresholds that were chosen on the others.
 
     Returns:
-        The report, and the thresholds that it used, float32 ``[C]``.
+        The report, and the thresholds for new photos, float32 ``[C]``.
     """
     classes = len(class_names)
     scores, tagged = np.zeros((len(val), classes), np.float32), np.zeros((len(val), classes), bool)
@@ -43,23 +47,29 @@ def evaluate(
         scores[row], tagged[row, list(photo.tags)] = detections.top_scores, True
     chosen_here = thresholds is None
     limits = choose_thresholds(scores, tagged) if thresholds is None else np.asarray(thresholds, np.float32)
+    predicted = cross_validated(scores, tagged) if chosen_here else scores > limits
 
     per_class = {
         "map": _measure(
             VOCAveragePrecision(classes, eleven_point=eleven_point, sync_on_compute=False), val, found
         ),
-        "corloc": _measure(
+        _CORLOC: _measure(
             CorLoc(classes, sync_on_compute=False), train, [_top_boxes_of(each) for each in found_in_train]
         ),
-        "tag_f1": _tag_f1(scores > limits, tagged),
+        "tag_f1": _tag_f1(predicted, tagged),
         "tag_map": np.array(list(map(_tag_average_precision, scores.T, tagged.T))),
     }
     metrics = {name: float(np.nanmean(each)) for name, each in per_class.items() if not np.isnan(each).all()}
     if val:
-        metrics["tag_accuracy"] = float(((scores > limits) == tagged).all(1).mean())
+        metrics["tag_accuracy"] = float((predicted == tagged).all(1).mean())
 
-    report = BoxReport(metrics, _box_lines(metrics, val, train, eleven_point))
-    report.lines += _tag_lines(metrics, class_names, tagged, chosen_here)
+    report = BoxReport(metrics, chance=tag_chances(tagged))
+    if "map" in metrics:
+        report.chance["map"] = map_chance(val, classes, eleven_point)
+    if _CORLOC in metrics:
+        report.chance[_CORLOC] = corloc_chance(train, classes)
+    report.lines += _box_lines(report, val, train, eleven_point)
+    report.lines += _tag_lines(report, class_names, tagged, chosen_here)
     report.overlays["detections"] = shown = functools.cache(lambda: examples(class_names, val, found, limits))
     report.pictures["detections"] = lambda: detection_sheet(shown())
     report.tables["classes"] = [
@@ -67,7 +77,7 @@ def evaluate(
             "class": name,
             "photos": int(tagged[:, label].sum()),
             "AP": _cell(per_class["map"][label]),
-            "CorLoc": _cell(per_class["corloc"][label]),
+            "CorLoc": _cell(per_class[_CORLOC][label]),
             "tag F1": _cell(per_class["tag_f1"][label]),
             "threshold": float(str(limits[label])),  # float32's own digits
         }
@@ -108,35 +118,31 @@ def _tag_average_precision(scores: np.ndarray, tagged: np.ndarray) -> float:
     return float(np.diff(right, prepend=0) @ (right / accepted) / right[-1])
 
 
-def _box_lines(
-    metrics: dict[str, float], val: Sequence[Photo], train: Sequence[Photo], eleven_point: bool
-) -> list[str]:
+def _box_lines(report: Report, val: Sequence[Photo], train: Sequence[Photo], eleven_point: bool) -> list[str]:
     with_val, with_train = (sum(photo.truth is not None for photo in photos) for photos in (val, train))
     lines = [
         "No mAP: the validation photos have no boxes to find. Judge the boxes by pictures/detections.png"
     ]
-    if "map" in metrics:
+    if "map" in report.metrics:
         rule = "VOC07's 11 points" if eleven_point else "VOC's area"
-        lines = [f"mAP {metrics['map']:.4f} by {rule}, on {with_val:,} validation photos with known boxes"]
-    if "corloc" in metrics:
-        lines.append(f"CorLoc {metrics['corloc']:.4f}, on {with_train:,} training photos with known boxes")
+        figure = report.beside_chance("map")
+        lines = [f"mAP {figure} by {rule}, on {with_val:,} validation photos with known boxes"]
+    if _CORLOC in report.metrics:
+        figure = report.beside_chance(_CORLOC)
+        lines.append(f"CorLoc {figure}, on {with_train:,} training photos with known boxes")
     return lines
 
 
 def _tag_lines(
-    metrics: dict[str, float], class_names: Sequence[str], tagged: np.ndarray, chosen_here: bool
+    report: Report, class_names: Sequence[str], tagged: np.ndarray, chosen_here: bool
 ) -> list[str]:
-    if "tag_map" not in metrics:
+    if "tag_map" not in report.metrics:
         return [f"No tag mAP or F1: none of the {len(tagged):,} validation photos has a tag"]
-    source = (
-        "thresholds chosen on these same photos, which flatters both"
-        if chosen_here
-        else "the checkpoint's thresholds"
-    )
+    source = "cross-validated thresholds" if chosen_here else "the checkpoint's thresholds"
     lines = [
-        f"Tag mAP {metrics['tag_map']:.4f}, on {len(tagged):,} validation photos",
-        f"Tag accuracy {metrics['tag_accuracy']:.4f} (photos with every tag right) and tag F1 "
-        f"{metrics['tag_f1']:.4f}, at {source}",
+        f"Tag mAP {report.beside_chance('tag_map')}, on {len(tagged):,} validation photos",
+        f"Tag F1 {report.beside_chance('tag_f1')}, at {source}",
+        f"Tag accuracy {report.beside_chance('tag_accuracy')}: the share of photos with every tag right",
     ]
     for extent, unfounded in (("no", ~tagged.any(0)), ("every", tagged.all(0))):
         if chosen_here and (names := list(itertools.compress(class_names, np.asarray(unfounded)))):

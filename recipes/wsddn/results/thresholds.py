@@ -8,6 +8,7 @@ import numpy as np
 from ..photos import Detections
 
 _WITHOUT_EVIDENCE = 0.5
+_FOLDS = 10
 
 
 def choose_thresholds(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
@@ -31,6 +32,18 @@ def choose_thresholds(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
     usual = np.median(thresholds[known]) if known.any() else _WITHOUT_EVIDENCE
     thresholds[~known] = scores[:, ~known].max(0, initial=usual)
     return thresholds
+
+
+def cross_validated(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
+    """Each photo's predicted tags, bool ``[N, C]``, at thresholds chosen on the nine folds that it is not in.
+
+    The photos are dealt out to the folds in turn, since many sets are sorted by class.
+    """
+    predicted, folds = np.zeros_like(tagged), np.arange(len(scores)) % _FOLDS
+    for fold in np.unique(folds):
+        held = folds == fold
+        predicted[held] = scores[held] > choose_thresholds(scores[~held], tagged[~held])
+    return predicted
 
 
 def cuts(scores: np.ndarray, tagged: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

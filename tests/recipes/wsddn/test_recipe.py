@@ -92,13 +92,13 @@ def test_the_demo_learns_to_localise(cwd):
     short = ["trainer.max_epochs=3", "trainer.check_val_every_n_epoch=3", "test.flip=false"]
     assert main(["train", "recipe=wsddn", "output_dir=demo", "logger=csv", "trainer=cpu", *short]) == 0
     figures = metrics(cwd / "demo")
-    assert figures["untrained/map"] < 0.1 and figures["val/map"] > 0.5 and figures["val/corloc"] > 0.6
+    assert figures["untrained/map"] < 0.1 and figures["val/map"] > 0.5 and figures["train_set/corloc"] > 0.6
 
 
 def test_a_run_leaves_its_figures_pictures_and_table(run):
     assert {
         "val/map",
-        "val/corloc",
+        "train_set/corloc",
         "train/cscm_foreground",
         "train/cscm_invalid",
         "train/cscm_all_ones",

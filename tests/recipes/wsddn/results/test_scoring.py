@@ -21,15 +21,18 @@ def test_a_report_worked_out_on_paper():
     train = [photo([0, 1], [HERE, THERE]), photo([0], [THERE]), photo([1])]
     in_train = [detections((0, 0.9, HERE), (1, 0.1, THERE), cap=1), *FOUND[:2]]
     report, thresholds = evaluate(NAMES, BOXED, FOUND, train, in_train)
-    assert report.metrics == {"map": 0.5, "corloc": 0.75, "tag_f1": 1, "tag_map": 1, "tag_accuracy": 1}
+    # Without the dog's photo, the cat's threshold is 0.3125, and without the second cat's it is 0.625.
+    tags = {"tag_f1": pytest.approx((2 / 4 + 1) / 2), "tag_map": 1, "tag_accuracy": 0.5}
+    assert report.metrics == {"map": 0.5, "train_set/corloc": 0.75} | tags
+    assert report.chance.keys() == report.metrics.keys()
     assert thresholds.tolist() == [0.5, 0.4375, 0.46875]
     assert report.tables["classes"] == [
-        {"class": "cat", "photos": 2, "AP": 1, "CorLoc": 0.5, "tag F1": 1, "threshold": 0.5},
+        {"class": "cat", "photos": 2, "AP": 1, "CorLoc": 0.5, "tag F1": 0.5, "threshold": 0.5},
         {"class": "dog", "photos": 1, "AP": 0, "CorLoc": 1, "tag F1": 1, "threshold": 0.4375},
         {"class": "eel", "photos": 0, "AP": None, "CorLoc": None, "tag F1": None, "threshold": 0.46875},
     ]
     text = "\n".join(report.lines)
-    assert all(words in text for words in ("on 3 validation", "on 2 training", "these same photos", "'eel'"))
+    assert all(words in text for words in ("on 3 validation", "on 2 training", "cross-validated", "'eel'"))
 
 
 def test_boxes_play_no_part_in_the_thresholds_or_tag_figures():
@@ -55,13 +58,27 @@ def test_tag_figures_at_given_thresholds_are_scikit_learns():
         "tag_map": average_precision_score(tagged, scores),
     }
     assert report.metrics == pytest.approx(expected) and (thresholds == given).all()
-    assert "checkpoint's thresholds" in report.lines[-1]
+    assert "checkpoint's thresholds" in report.lines[-2]
 
 
-@pytest.mark.parametrize(("count", "metrics"), [(0, {}), (2, {"tag_accuracy": 1})])
+@pytest.mark.parametrize(("count", "metrics"), [(0, {}), (2, {"tag_accuracy": 0})])
 def test_what_cannot_be_measured_is_left_out_and_explained(count, metrics):
     report, thresholds = evaluate(NAMES, [photo([], [])] * count, FOUND[:count])
     assert report.metrics == metrics and np.isfinite(thresholds).all() and "has a tag" in report.lines[-1]
+
+
+def test_thresholds_that_fit_noise_do_not_raise_the_figures():
+    """Chosen and judged on the same photos, they give such scores an F1 above what any blind guess has."""
+    rng, names, figures, own = np.random.default_rng(0), list("abcdefgh"), [], []
+    for _ in range(8):
+        tagged, scores = rng.random((30, 8)) < 0.15, rng.random((30, 8), np.float32)
+        val = [photo(np.flatnonzero(row)) for row in tagged]
+        found = [detections(*((c, x, HERE) for c, x in enumerate(row)), classes=8) for row in scores]
+        report, thresholds = evaluate(names, val, found)
+        figures.append(report.metrics["tag_f1"] - report.chance["tag_f1"].level)
+        fitted = evaluate(names, val, found, thresholds=thresholds)[0]
+        own.append(fitted.metrics["tag_f1"] - report.chance["tag_f1"].level)
+    assert np.mean(figures) < 0 and np.mean(own) > 0.05
 
 
 def test_no_rank_waits_for_another(monkeypatch):

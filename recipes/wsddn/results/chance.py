@@ -1,0 +1,90 @@
+"""What a detector that never looks at the photos would score on them.
+
+It gives every photo one centred box, of the size that suits the set best, and random scores. Objects are
+often large and central, so that is far above 0 on many sets.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torchvision.ops import box_iou
+
+from ...run.report import Chance
+from ..photos import Photo
+
+_SIDES = torch.tensor([1, 0.85, 0.7, 0.55, 0.4, 0.25])[:, None]  # shares of the photo's
+_GUESSES = torch.cat([(1 - _SIDES).expand(-1, 2), (1 + _SIDES).expand(-1, 2)], 1) / 2
+_DRAWS = 100
+
+
+def corloc_chance(photos: Sequence[Photo], classes: int) -> Chance:
+    """``photos`` must have a box among them."""
+    hits, present = _hits(photos, classes, with_difficult=True)
+    counts = (present > 0).sum(0)
+    level = (hits.sum(1)[:, counts > 0] / counts[counts > 0]).mean(1).max()
+    return Chance(float(level), _effective_samples(counts))
+
+
+def map_chance(photos: Sequence[Photo], classes: int, eleven_point: bool) -> Chance:
+    """``photos`` must have a box among them that is not difficult."""
+    hits, present = _hits(photos, classes, with_difficult=False)
+    objects, rng = present.sum(0), np.random.default_rng(0)
+    scored = np.flatnonzero(objects)
+    best = (hits.sum(1)[:, scored] / objects[scored]).mean(1).argmax()
+    ignored = (_hits(photos, classes, with_difficult=True)[0][best] & ~hits[best]).sum(0)
+    draws = np.zeros(_DRAWS)
+    for label in scored:
+        found, wanted = hits[best, :, label].sum(), objects[label]
+        precision = np.zeros((_DRAWS, wanted))
+        precision[:, :found] = _random_precision(len(present) - ignored[label], found, rng)
+        envelope = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
+        places = ((np.arange(11) * wanted + 9) // 10).clip(1) - 1 if eleven_point else slice(None)
+        draws += envelope[:, places].mean(1) / len(scored)
+    return _from_draws(draws, _effective_samples(objects))
+
+
+def tag_chances(tagged: np.ndarray) -> dict[str, Chance]:
+    """For the tags, bool ``[N, C]``: a random ranking, every tag for all, and the commonest set of tags."""
+    if not len(tagged):
+        return {}
+    commonest = np.unique(tagged, axis=0, return_counts=True)[1].max()
+    chances = {"tag_accuracy": Chance(float(commonest / len(tagged)), len(tagged))}
+    if len(counts := tagged.sum(0)[tagged.any(0)]):
+        rng, samples = np.random.default_rng(0), _effective_samples(counts)
+        draws = np.mean([_random_precision(len(tagged), count, rng).mean(1) for count in counts], 0)
+        chances["tag_map"] = _from_draws(draws, samples)
+        chances["tag_f1"] = Chance(float(np.mean(2 * counts / (counts + len(tagged)))), len(tagged))
+    return chances
+
+
+def _hits(photos: Sequence[Photo], classes: int, *, with_difficult: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Of the N photos with boxes known: the guesses' hits, bool ``[G, N, C]``, and the objects ``[N, C]``."""
+    known, boxes, cells = [(photo.truth, photo.size) for photo in photos if photo.truth], [], []
+    for row, (truth, size) in enumerate(known):
+        crowd = np.zeros_like(truth.difficult) if truth.crowd is None else truth.crowd
+        counted = ~(crowd if with_difficult else truth.difficult)
+        boxes.append(truth.boxes[counted] / np.float32(size[::-1] * 2))
+        cells.append(row * classes + truth.labels[counted])
+    cell, shape = np.concatenate(cells), (len(known), classes)
+    guess, box = (box_iou(_GUESSES, torch.from_numpy(np.concatenate(boxes))) > 0.5).numpy().nonzero()
+    hits = np.zeros((len(_GUESSES), len(known) * classes), bool)
+    hits[guess, cell[box]] = True
+    return hits.reshape(-1, *shape), np.bincount(cell, minlength=hits.shape[1]).reshape(shape)
+
+
+def _random_precision(photos: int, right: int, rng: np.random.Generator) -> np.ndarray:
+    """The precision on reaching each of the ``right`` photos, in random orders: ``[draws, right]``."""
+    ranks = np.sort([rng.choice(photos, right, replace=False, shuffle=False) for _ in range(_DRAWS)])
+    return np.arange(1, right + 1) / (ranks + 1)
+
+
+def _effective_samples(counts: np.ndarray) -> int:
+    """So many samples have the variance of a mean over classes that have ``counts`` each."""
+    return round(np.count_nonzero(counts) ** 2 / (1 / counts[counts > 0]).sum())
+
+
+def _from_draws(draws: np.ndarray, samples: int) -> Chance:
+    """As a share of so many samples as vary like the ``draws``, or of ``samples`` if those hardly vary."""
+    level, variance = float(draws.mean()), float(draws.var())
+    return Chance(level, max(1, round(level * (1 - level) / variance)) if variance > 1e-12 else samples)
