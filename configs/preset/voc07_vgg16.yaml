@@ -1,6 +1,7 @@
 # @package _global_
 # fulgurite train recipe=wsddn preset=voc07_vgg16 data.root=PATH
 # OICR's published setting (41.2 mAP on VOC2007 test). It has NOT been reproduced with this code.
+# docs/wsddn.md lists what differs from the authors' code.
 # optimizer.lr = 1e-3 and the 70,000 steps go with 2 photos a step over all processes, and are not rescaled.
 defaults:
   - override /recipe: wsddn
@@ -14,7 +15,8 @@ defaults:
 data:
   train_split: trainval
   val_split: test
-  max_proposals: 4000
+  difficult_tags: false
+  max_proposals: 10000  # OICR takes all that selective search gives
   scales: [480, 576, 688, 864, 1200]
   max_side: 2000
   batch_size: 2
@@ -31,6 +33,12 @@ refinement:
   regression: 0.0
   weight: 1.0
 
+solver:
+  tag_loss: mean
+  refinement_lr_factor: 10.0
+  bias_lr_factor: 2.0
+  bias_decay: false
+
 optimizer:
   lr: 1.0e-3
 
@@ -40,4 +48,4 @@ schedule:
 trainer:
   max_epochs: -1
   max_steps: 70000
-  check_val_every_n_epoch: 4
+  check_val_every_n_epoch: 1000  # only at the end, so that the test set chooses no checkpoint

@@ -23,6 +23,7 @@ data:
   holdout: 0.2
   group_by: null
   negative_tags: [background, blank, empty, negative, none, nothing]
+  difficult_tags: true  # false: a training photo whose objects of a class are all difficult lacks that tag
   limit: null  # photos a split
   proposals: null  # a file or folder; null: found beside the data, or else made
   proposal_order: auto  # auto, xyxy or yxyx
@@ -39,6 +40,12 @@ model:
   hidden: 1024
   dropout: 0.1
   background: true
+
+solver:
+  tag_loss: sum  # or mean, over the classes
+  refinement_lr_factor: 1.0  # times optimizer.lr
+  bias_lr_factor: 1.0  # times the rate of the layer's weight
+  bias_decay: true
 
 test:
   scales: null  # null: data.scales

@@ -1,5 +1,6 @@
 # fulgurite train recipe=wsddn refinement=mist
-# Each head learns from several well separated boxes a class.
+# Each head learns from several well separated boxes a class, picked as in MIST.
+# The weights are our own, for frozen features: docs/wsddn.md compares them with the published ones.
 heads: 3
 start_batch: 100
 top_share: 0.15

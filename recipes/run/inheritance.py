@@ -53,6 +53,11 @@ _IF_NOT_SAVED = {  # how a run was trained whose checkpoint is older than these 
     "head.sparse_updates": True,
     "margin.easy_margin": False,
     "schedule.decay_after_warmup": False,
+    "data.difficult_tags": True,
+    "solver.tag_loss": "sum",
+    "solver.refinement_lr_factor": 1.0,
+    "solver.bias_lr_factor": 1.0,
+    "solver.bias_decay": True,
 }
 
 

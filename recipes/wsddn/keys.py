@@ -16,5 +16,5 @@ READERS: Readers = {
     **dict.fromkeys(("model", "test", "cscm=", "cscm.source", "refinement="), RUNNING),
     **{f"refinement.{name}": RUNNING for name in ("heads", "start_batch", "regression")},
     "cscm": MEASURING,  # for the pictures of its maps and weights
-    "refinement": TRAINING,
+    **dict.fromkeys(("refinement", "solver", "data.difficult_tags"), TRAINING),
 }

@@ -4,8 +4,9 @@ Boxes in them are continuous, 0-based x1, y1, x2, y2 in the pixels of the full-s
 as its EXIF tag says.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -48,6 +49,14 @@ class Photo:
     tags: tuple[int, ...] = ()
     truth: Truth | None = None
     group: str | None = None
+
+    def without_difficult_tags(self) -> Self:
+        """The photo without the tags of classes whose objects in it are all difficult."""
+        if self.truth is None:
+            return self
+        labels, difficult = self.truth.labels, self.truth.difficult
+        dropped = np.setdiff1d(labels[difficult], labels[~difficult])
+        return replace(self, tags=tuple(tag for tag in self.tags if tag not in dropped))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..data.decode import decode_image
 from ..data.module import checked_batch_size
+from ..errors import UserError
 from ..run.parts import Parts
 from ..run.settings import Plan
 from .annotations.collection import read_collection
@@ -38,6 +39,10 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         )
     if not training and not any(photo.truth for photo in collection.train):  # CorLoc is their only use
         collection = replace(collection, train=[])
+    if type(difficult_tags := config["data"]["difficult_tags"]) is not bool:
+        raise UserError(f"data.difficult_tags={difficult_tags} must be true or false.")
+    if not difficult_tags:
+        collection = replace(collection, train=[photo.without_difficult_tags() for photo in collection.train])
     model = build_model(plan, len(collection.class_names), trainer.precision)
     model.detector.category_ids.copy_(torch.tensor(collection.category_ids))
     proposals = proposals or find_proposals(config, collection)

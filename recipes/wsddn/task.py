@@ -32,8 +32,12 @@ class DetectionTask(Task):
         self._found: dict[int, Detections] = {}
 
     def lr_factors(self) -> dict[torch.nn.Module, float]:
-        trunk, context = self.parts.extractor.trunk, self.detector.context
-        return {trunk: trunk.lr_factor, context: context.lr_factor}
+        trunk = self.parts.extractor.trunk
+        return {trunk: trunk.lr_factor, **self.detector.lr_factors()}
+
+    def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        lr = self.config["optimizer"].get("lr")
+        return super().build_optimizer(self.detector.solver.split_biases(groups, self, lr))
 
     def numbered_parameters(self) -> list[torch.nn.Parameter]:
         places = {p: place for place, part in enumerate(self.lr_factors()) for p in part.parameters()}

@@ -10,12 +10,13 @@ from ...run.components import build
 from .context import Context
 from .refinement import STEP_UNIT, Refinement
 from .regions import Regions, Tags, take_steps
-from .streams import Outputs, TwoStreams
+from .solver import Solver
+from .streams import Outputs, SplitLinear, TwoStreams
 from .trunk import Trunk
 
 
 class Detector(nn.Module):
-    """Built from the ``model``, ``cscm`` and ``refinement`` settings.
+    """Built from the ``model``, ``cscm``, ``refinement`` and ``solver`` settings.
 
     Attributes:
         thresholds: Each class's least score for ``predict``, ``[C]``, as the last validation chose them.
@@ -27,6 +28,7 @@ class Detector(nn.Module):
 
     def __init__(self, config: Mapping[str, Any], trunk: Trunk, num_classes: int) -> None:
         super().__init__()
+        self.solver: Solver = build("solver", config.get("solver", {}), Solver)
         self.refinement: Refinement = build("refinement", config["refinement"], Refinement)
         self.streams: TwoStreams = build(
             "model",
@@ -35,12 +37,20 @@ class Detector(nn.Module):
             trunk=trunk,
             num_classes=num_classes,
             heads=self.refinement.heads,
+            split_output=self.solver.refinement_lr_factor != 1,
         )
         self.context: Context = build(
             "cscm", config["cscm"], Context, channels=trunk.channels, num_classes=num_classes
         )
         self.register_buffer("thresholds", torch.full((num_classes,), 0.5))
         self.register_buffer("category_ids", torch.arange(1, num_classes + 1))
+
+    def lr_factors(self) -> dict[nn.Module, float]:
+        """The parts that learn at another rate than ``optimizer.lr``, and their rates over it."""
+        factors: dict[nn.Module, float] = {self.context: self.context.lr_factor}
+        if isinstance(output := self.streams.output, SplitLinear):
+            factors[output.refinement] = self.solver.refinement_lr_factor
+        return factors
 
     @property
     def is_refined(self) -> bool:
@@ -59,6 +69,8 @@ class Detector(nn.Module):
         """Give ``loss``, its parts and, if asked, CSCM's shares. ``images`` serve the gradient map."""
         outputs = self.streams(features, regions)
         losses, contrast = self.context(outputs.scores, features, images, regions, tags)
+        if self.solver.tag_loss == "mean":
+            losses["tag_loss"] = losses["tag_loss"] / self.streams.num_classes
         if self.is_refined:  # the count now includes this batch
             losses |= self.refinement(outputs, contrast.values if contrast else None, regions, tags)
         figures = {"loss": torch.stack(list(losses.values())).sum()}

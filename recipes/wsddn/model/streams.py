@@ -29,6 +29,24 @@ class Outputs(NamedTuple):
     steps: Tensor
 
 
+class SplitLinear(nn.Module):
+    """The last layer in two parts, so that the refinement heads can learn at a rate of their own."""
+
+    def __init__(self, inputs: int, streams: int, refinement: int) -> None:
+        super().__init__()
+        self.streams, self.refinement = _output_layer(inputs, streams), _output_layer(inputs, refinement)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.cat([self.streams(hidden), self.refinement(hidden)], 1)
+
+
+def _output_layer(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=0.01)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 class TwoStreams(nn.Module):
     """One stream says what each box shows, and the other which of an image's boxes shows it best.
 
@@ -36,6 +54,7 @@ class TwoStreams(nn.Module):
         trunk: Gives the features' width and the hidden layers. It is not kept.
         num_classes: C.
         heads: H.
+        split_output: Give the refinement heads parameters of their own.
         pooling: ``"max"`` is the published RoI pooling. ``"align"`` samples each bin's centre, and so tells
             apart boxes that differ by less than a feature cell.
         pool_size: Bins a side.
@@ -49,6 +68,7 @@ class TwoStreams(nn.Module):
         trunk: Trunk,
         num_classes: int,
         heads: int,
+        split_output: bool = False,
         *,
         pooling: Literal["max", "align"] = "align",
         pool_size: int = 7,
@@ -73,9 +93,11 @@ class TwoStreams(nn.Module):
         )
         # All heads are one layer: a single product, and no weight that DDP finds unused before its time.
         self._widths = [num_classes + background, num_classes, heads * (num_classes + 1 + 4)]
-        self.output = nn.Linear(second.out_features, sum(self._widths))
-        nn.init.normal_(self.output.weight, std=0.01)
-        nn.init.zeros_(self.output.bias)
+        self.output: nn.Module = (
+            SplitLinear(second.out_features, sum(self._widths[:2]), self._widths[2])
+            if split_output and heads
+            else _output_layer(second.out_features, sum(self._widths))
+        )
 
     def forward(self, features: Sequence[Tensor], regions: Regions) -> Outputs:
         """``features`` has a ``[channels, h, w]`` for each image, of any sizes."""

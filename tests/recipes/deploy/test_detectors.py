@@ -21,7 +21,7 @@ SMALL = ("recipe=wsddn", "data.root=x", "model.pool_size=3", "model.hidden=11", 
     "overrides",
     [
         ("backbone=tiny", "model.pooling=max", "refinement=none"),
-        ("backbone=dinov2", "backbone.name=dino", "refinement=mist"),
+        ("backbone=dinov2", "backbone.name=dino", "refinement=mist", "solver.refinement_lr_factor=10"),
     ],
 )
 def test_the_exported_files_suffice_to_find_what_predict_does(overrides, cwd):
@@ -29,7 +29,8 @@ def test_the_exported_files_suffice_to_find_what_predict_does(overrides, cwd):
     plan = settings.plan("train", [*SMALL, *overrides, "test.flip=false", "data.num_workers=0"])
     model = build_model(plan, 3, "32-true")
     model.detector.context.weighting.batches_seen = 10**6
-    torch.nn.init.normal_(model.detector.streams.output.weight, std=0.3)
+    for parameter in model.detector.streams.output.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
     save_checkpoint("a.ckpt", plan, list("abc"), backbone=model.extractor.trunk, detector=model.detector)
     about = run("export", "a.ckpt", cwd / "out")
     assert about["onnx"]["inputs"] == {
