@@ -1,8 +1,6 @@
 """The classification recipe's data: labelled images to train on, and others of the same classes."""
 
 import logging
-import unicodedata
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,48 +11,46 @@ from ..data.files import ImageFiles
 from ..data.image_sets import CachedImages
 from ..data.layouts import existing_path, find_images, find_splits, require_classes
 from ..data.module import ImageData
-from ..data.splits.holdout import Holdout, fingerprint
+from ..data.spellings import match_classes
+from ..data.splits.holdout import Holdout, draw_images, held_earlier
+from ..data.splits.migration import trained_on
+from ..data.splits.overlap import Contents, Overlap
+from ..data.splits.split_file import SPLIT
+from ..data.splits.trained_on import name_digests
 from ..errors import UserError
+from ..run.checkpoint import Checkpoint
 from ..run.settings import did_you_mean
 from . import digits
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class EarlierRun:
-    """What decided the classes and the hold-out of the run that is resumed or evaluated."""
-
-    class_names: list[str]
-    root: str | None
-    holdout: float
-    seed: int
-    split_file: Path | None
-
-
 class ClassifyData(ImageData):
     """Batches of ``(images, labels)`` to train on, and of ``(images, indices into val_labels)``.
 
-    Call ``find``, which is quick, and then ``read``.
+    Call ``find``, which decodes nothing, and then ``read``.
 
     Args:
         root: A folder a class, a folder of ``train/`` and ``val/`` or ``test/``, RecordIO, or a text
             list of ``path label`` lines. None is the built-in digits.
         val_root: Validation images, as a folder or a list.
         holdout: Share of each class to validate on when there is no validation data.
-        earlier: The run that a checkpoint comes from.
+        checkpoint: What is resumed or evaluated.
 
     The other arguments are those of ``ImageData``.
 
     Attributes:
         val_names: Each validation image's file.
         val_labels: Its index in ``class_names``, int64 ``[N]``.
+        val_trained_on: Which of them are measured as the training set, bool ``[N]``.
         split: The held-out images, if any.
     """
 
     class_names: list[str]
     val_names: list[str]
     val_labels: np.ndarray
+    val_trained_on: np.ndarray
+    overlap: Overlap
 
     def __init__(
         self,
@@ -68,7 +64,7 @@ class ClassifyData(ImageData):
         holdout: float = 0.2,
         cache_gib: float = 2.0,
         seed: int = 0,
-        earlier: EarlierRun | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         super().__init__(
             image_size=image_size,
@@ -78,24 +74,33 @@ class ClassifyData(ImageData):
             cache_gib=cache_gib,
             seed=seed,
         )
-        self.root, self.val_root, self.holdout, self.earlier = root, val_root, holdout, earlier
+        self.root, self.val_root, self.holdout, self.checkpoint = root, val_root, holdout, checkpoint
         self.split: Holdout | None = None
         self._train_files: ImageFiles | None = None
         self._val_files: ImageFiles | None = None
 
     def find(self, training: bool) -> None:
-        """List the images and settle ``class_names``, which for evaluation are the earlier run's."""
-        if self.val_root is not None:
-            self._val_files = _labelled(existing_path(self.val_root, "data.val_root"))
-        if self.root is not None and (training or not self._val_files):
-            self._find_in(existing_path(self.root, "data.root"), training)
-        if self.earlier and not training:
-            self.class_names = self.earlier.class_names
+        """List the images and settle ``class_names``, which for evaluation are the checkpoint's."""
+        checkpoint, workers = self.checkpoint, self.workers()
+        files, val, source = self._listed(training)
+        self.class_names = files.class_names if files and training else digits.CLASS_NAMES
+        if checkpoint and not training:
+            self.class_names = checkpoint.class_names
+        self.overlap = overlap = Overlap(trained_on(checkpoint, files, workers), workers)
+        if val:
+            measured = Contents.read(val, workers)
+            overlap.train = Contents.read(files, workers) if files and training else None
+        elif files:
+            measured = self._hold_out(Contents.read(files, workers), training)
         else:
-            self.class_names = self._train_files.class_names if self._train_files else digits.CLASS_NAMES
-        if self._val_files:
-            model_labels = self._relabel(self._val_files.class_names, self._val_files.folder)
-            self.val_labels = model_labels[self._val_files.labels]
+            return
+        labels = self._relabel(measured.files.class_names, measured.files.folder)[measured.files.labels]
+        counted, train_set = overlap.separate(measured, source)
+        overlap.note_measured(name_digests(self.class_names)[labels[counted]])
+        used = counted | train_set
+        self._val_files = measured.select(used).files
+        self._train_files = overlap.train.files if overlap.train else None
+        self.val_labels, self.val_trained_on = labels[used], train_set[used]
 
     def read(self, training: bool) -> None:
         """Check and decode what ``find`` listed, without writing anything."""
@@ -105,55 +110,50 @@ class ClassifyData(ImageData):
             if not readable:
                 raise UserError(f"No validation image in {self._val_files.folder} can be read. Replace them.")
             self.val_names = [self._val_files.name(index) for index in readable]
-            self.val_labels = self.val_labels[readable]
+            self.val_labels, self.val_trained_on = self.val_labels[readable], self.val_trained_on[readable]
         if self._train_files:
             self.train_set = self.load(self._train_files)
         elif training or not self._val_files:
             self._read_digits()
 
-    def _find_in(self, root: Path, training: bool) -> None:
+    def _listed(self, training: bool) -> tuple[ImageFiles | None, ImageFiles | None, Path | None]:
+        """The images of ``root``, where they are needed; the validation images; and where those come from."""
+        known = self.checkpoint.class_names if self.checkpoint else []
+        val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
+        if self.root is None or (val_root and not training):
+            return None, val_root and _labelled(val_root, known), val_root
+        root = existing_path(self.root, "data.root")
         train_source, val_source = find_splits(root)
-        if val_source and not self._val_files:
-            self._val_files = find_images(val_source) if train_source else _labelled(val_source)
-            if not self._val_files:  # as competitions hand out their test sets
-                log.warning("%s has no labelled images, so it is not used.", val_source)
-        if train_source is None:
-            if training:
-                raise UserError(
-                    f"{root} has no train folder. Add one, or set data.root to the classes' folder."
-                )
+        if training and train_source is None:
+            raise UserError(f"{root} has no train folder. Add one, or set data.root to the classes' folder.")
+        files = val = None
+        if training and train_source:
+            files = require_classes(find_images(train_source, known=known), train_source)
+            known = files.class_names
+        if source := val_root or val_source:
+            is_needed = val_root or not train_source
+            val = _labelled(source, known) if is_needed else find_images(source, known=known)
+            if not val:  # as competitions hand out their test sets
+                log.warning("%s has no labelled images, so it is not used.", source)
+        if train_source and not (files or val):
+            files = _labelled(train_source, known)
+        return files, val, source if val else train_source
+
+    def _hold_out(self, whole: Contents, training: bool) -> Contents:
+        """The images to validate on. An evaluation takes all of a set that its run held nothing out of."""
+        checkpoint, overlap = self.checkpoint, self.overlap
+        split_file = checkpoint.beside(SPLIT) if checkpoint else None
+        is_same_root = checkpoint is not None and checkpoint.values["data.root"] == self.root
+        if overlap.before.held_out_of(whole.digests) or (split_file and (training or is_same_root)):
+            held = held_earlier(whole, overlap.before, split_file)
         elif training:
-            files = self._train_files = require_classes(find_images(train_source), train_source)
-            if not self._val_files:
-                self._train_files = files.select(~self._hold_out(files))
-        elif not self._val_files:
-            files = self._val_files = _labelled(train_source)
-            if self._was_trained_on(files):
-                self._hold_out(files)
-
-    def _was_trained_on(self, files: ImageFiles) -> bool:
-        """Whether these are the earlier run's images, in their old place or in a new one."""
-        if self.earlier is None or self.earlier.root == self.root:
-            return self.earlier is not None
-        split_file = self.earlier.split_file
-        return split_file is not None and Holdout.load(split_file).fingerprint == fingerprint(files)
-
-    def _hold_out(self, files: ImageFiles) -> np.ndarray:
-        """Validate on some of ``files``, and give their mask."""
-        if self.earlier is None:
-            self.split = Holdout.drawn(files, self.holdout, self.seed)
-        elif self.earlier.split_file:
-            self.split = Holdout(Holdout.load(self.earlier.split_file).images, fingerprint(files))
+            trained = overlap.trained_before(whole, by_people=False)
+            held = draw_images(whole, self.holdout, self.seed, trained)
         else:
-            log.warning(
-                "The checkpoint has no split.json, so the hold-out is drawn from its seed. "
-                "It is the run's own only if the run held out images and none has been added or removed."
-            )
-            self.split = Holdout.drawn(files, self.earlier.holdout, self.earlier.seed)
-        held = self.split.mask(files)
-        self._val_files = files.select(held)
-        log.info("Holding out %s of %s images for validation.", f"{held.sum():,}", f"{len(files):,}")
-        return held
+            return whole
+        log.info("Holding out %s of %s images for validation.", f"{held.sum():,}", f"{len(held):,}")
+        self.split = Holdout.of(whole.files, held)
+        return overlap.hold_out(whole, held, training=training)
 
     def _read_digits(self) -> None:
         log.info("There is no data.root, so these are scikit-learn's handwritten digits.")
@@ -163,27 +163,24 @@ class ClassifyData(ImageData):
             self.val_set = CachedImages(pixels[held], torch.arange(int(held.sum())))
             self.val_names = [f"image {index}" for index in np.flatnonzero(held)]
             self.val_labels = self._relabel(digits.CLASS_NAMES, "The built-in set")[labels[held]]
+            self.val_trained_on = np.zeros(len(self.val_labels), bool)
 
     def _relabel(self, names: list[str], source: Path | str) -> np.ndarray:
-        """The index in ``class_names`` of each of ``names``. macOS spells accents in another way."""
-        known = {unicodedata.normalize("NFC", name): label for label, name in enumerate(self.class_names)}
-        known |= {name: label for label, name in enumerate(self.class_names)}
-        labels = np.array(
-            [known.get(name, known.get(unicodedata.normalize("NFC", name), -1)) for name in names]
-        )
-        if unknown := [name for name, label in zip(names, labels, strict=True) if label < 0]:
+        """The index in ``class_names`` of each of ``names``."""
+        labels = match_classes(names, self.class_names, source)
+        if unknown := [name for name, label in zip(names, labels, strict=True) if label is None]:
             raise UserError(
                 f"{source} has classes that the model is not trained on: {_some(unknown)}."
                 f"{did_you_mean(unknown[0], self.class_names)}\n"
                 f"Classes are matched by name, and the model's are {_some(self.class_names)}. "
                 "Rename the others or move them away."
             )
-        return labels
+        return np.array(labels)
 
 
-def _labelled(source: Path) -> ImageFiles:
+def _labelled(source: Path, known: list[str]) -> ImageFiles:
     """Images to validate on, for which one class is enough."""
-    files = find_images(source)
+    files = find_images(source, known=known)
     return files or require_classes(files, source)
 
 

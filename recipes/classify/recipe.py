@@ -6,12 +6,10 @@ from torch import Tensor
 from fulgurite import GPUAugmentation
 
 from ..data.framing import Framing
-from ..data.splits.split_file import SPLIT
-from ..run.checkpoint import Checkpoint
 from ..run.components import build_augment, build_backbone, build_data
 from ..run.parts import Parts
 from ..run.settings import Plan
-from .data import ClassifyData, EarlierRun
+from .data import ClassifyData
 from .digits import load_digits
 from .heads import build_head
 from .task import ClassifyTask
@@ -20,8 +18,7 @@ from .task import ClassifyTask
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
     """List the files before any download, and build the model before decoding them."""
     training, framing = plan.command == "train", Framing.of(plan.config)
-    earlier = _earlier_run(plan.checkpoint) if plan.checkpoint else None
-    data = build_data(plan, trainer, framing, ClassifyData, earlier=earlier)
+    data = build_data(plan, trainer, framing, ClassifyData, checkpoint=plan.checkpoint)
     data.find(training)
     backbone = build_backbone(plan, image_size=framing.seen)
     augment = build_augment(plan, framing, trainer.precision, backbone)
@@ -31,9 +28,10 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     description = f"Validating on {len(data.val_set):,} images."
     if training:
         start = "pretrained" if plan.config["backbone"].get("pretrained") else "random"
+        start = "saved" if plan.checkpoint else start
         description = (
             f"Training on {len(data.train_set):,} images of {len(data.class_names):,} classes with "
-            f"loss={plan.choices['loss']}, from {'saved' if earlier else start} weights. {description}"
+            f"loss={plan.choices['loss']}, from {start} weights. {description}"
         )
 
     return Parts(
@@ -44,16 +42,11 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         description=description,
         save=lambda folder: data.split.save(folder) if data.split else None,
         unreadable=lambda: data.unreadable,
+        trained_on=data.overlap.after_training(),
+        validation=data.overlap.validation,
     )
 
 
 def built_in_images(size: tuple[int, int]) -> Tensor:
     """For ``preview``: uint8 ``[N, H, W, 3]``."""
     return load_digits(size)[0]
-
-
-def _earlier_run(checkpoint: Checkpoint) -> EarlierRun:
-    root, holdout, seed = (checkpoint.values[key] for key in ("data.root", "data.holdout", "seed"))
-    if checkpoint.values["data.val_root"] is not None:  # nothing was held out of it
-        root = None
-    return EarlierRun(checkpoint.class_names, root, holdout, seed, checkpoint.beside(SPLIT))

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics.functional.classification import multiclass_accuracy
 
+from ..run.report import Chance
+
 TOP = 5
 
 
@@ -49,3 +51,14 @@ def accuracies(predictions: Predictions, num_classes: int) -> dict[str, float]:
         among = (predictions.ranked == labels[:, None]).any(1)
         figures["top5_accuracy"] = accuracy(torch.where(among, labels, best))
     return figures
+
+
+def chances(labels: Tensor) -> dict[str, Chance]:
+    """What always naming the commonest classes would score."""
+    sizes = labels.unique(return_counts=True)[1].sort(descending=True).values.double()
+    even = len(sizes) ** 2 / sizes.reciprocal().sum().item()  # images that would make a mean as steady
+    return {
+        "accuracy": Chance(sizes[0].item() / len(labels), len(labels)),
+        "balanced_accuracy": Chance(1 / len(sizes), round(even)),
+        "top5_accuracy": Chance(sizes[:TOP].sum().item() / len(labels), len(labels)),
+    }

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..run.report import Report
+from ..run.report import TRAIN_SET, Report
 from ..run.task import Task
 from . import charts
 from .data import ClassifyData
 from .heads import Head
-from .scoring import TOP, Predictions, accuracies
+from .scoring import TOP, Predictions, accuracies, chances
 
 
 class ClassifyTask(Task):
@@ -58,16 +58,24 @@ class ClassifyTask(Task):
             self.report = Report.not_finite("scores")
             return
         seen = ranked.any(1).nonzero()[:, 0]  # trainer.limit_val_batches leaves rows of zeros
-        predictions = Predictions(seen, self._labels.cpu()[seen], ranked[seen], gaps[seen])
-        figures = accuracies(predictions, len(data.class_names))
-        words = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items())
-        self.report = Report(
-            figures,
-            [f"Wrong on {predictions.wrong.sum():,} of {len(seen):,} images: {words}"],
-            {
-                "confusion": partial(charts.confusion_matrix, predictions, data.class_names),
-                "mistakes": partial(
-                    charts.worst_mistakes, predictions, data.class_names, data.val_set, data.val_names
-                ),
-            },
-        )
+        is_trained_on, self.report = torch.from_numpy(data.val_trained_on)[seen], Report()
+        for name, rows in (("", seen[~is_trained_on]), (TRAIN_SET, seen[is_trained_on])):
+            if len(rows):
+                predictions = Predictions(rows, self._labels.cpu()[rows], ranked[rows], gaps[rows])
+                self.report.include(self._report_of(predictions), name)
+
+    def _report_of(self, predictions: Predictions) -> Report:
+        data, classes = self.data, len(self.data.class_names)
+        report = Report(accuracies(predictions, classes), chance=chances(predictions.labels))
+        words = ", ".join(f"{name.replace('_', ' ')} {report.beside_chance(name)}" for name in report.metrics)
+        report.chance = {name: report.chance[name] for name in report.metrics}
+        report.lines = [
+            f"Wrong on {predictions.wrong.sum():,} of {len(predictions.labels):,} images: {words}"
+        ]
+        report.pictures = {
+            "confusion": partial(charts.confusion_matrix, predictions, data.class_names),
+            "mistakes": partial(
+                charts.worst_mistakes, predictions, data.class_names, data.val_set, data.val_names
+            ),
+        }
+        return report

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,23 @@ import numpy as np
 from ..data.files import ImageFiles
 from ..data.image_sets import ImageSet
 from ..data.layouts import existing_path, find_images, find_rec, find_splits, require_classes, visible_entries
+from ..data.listing import image_folders
 from ..data.module import ImageData
+from ..data.splits.migration import trained_on
+from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.split_file import SPLIT
+from ..data.splits.trained_on import TrainedOn
 from ..data.unreadable import UnreadableTally
 from ..errors import UserError
+from ..run.checkpoint import Checkpoint
 from ..run.settings import Plan
 from . import synthetic
 from .pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
-from .split import Split, choose_identities
+from .split import Split, choose_identities, choose_untrained, held_out_again
+from .validation.own_pairs import images_of_list, own_sets
 from .validation.sets import MeasuredSet, Part
 from .validation.sources import Found, Sources
-from .verification import Verification, files_of, labels_explain, warn_of_overlap
+from .verification import Verification
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +35,20 @@ _USUAL_HOLDOUT = 0.1
 
 
 def about_the_run(plan: Plan) -> dict[str, Any]:
-    """What ``FaceData`` takes from the plan's checkpoint."""
+    """What ``FaceData`` takes from the plan's checkpoint or weights."""
     if not (checkpoint := plan.checkpoint):
-        return {}
+        return {"weights": plan.source}
     is_same_root = checkpoint.values.get("data.root") == plan.config["data"]["root"]
-    return {"split_file": checkpoint.beside(SPLIT), "is_trained_on": is_same_root}
+    return {"weights": checkpoint, "split_file": checkpoint.beside(SPLIT), "is_trained_on": is_same_root}
+
+
+def _own_pairs(sets: list[MeasuredSet]) -> Verification | None:
+    protocols = (each.protocol for each in sets if not (each.name or each.is_trained_on))
+    return next((protocol for protocol in protocols if isinstance(protocol, Verification)), None)
 
 
 def _has_no_folders(source: Path) -> bool:
-    return source.is_dir() and not any(entry.is_dir() for entry in visible_entries(source))
+    return source.is_dir() and not any(image_folders(visible_entries(source)))
 
 
 class FaceData(ImageData):
@@ -51,19 +62,20 @@ class FaceData(ImageData):
         bins, ijb, query, gallery: Further sets, as in ``Sources``.
         holdout: Share of the identities to validate on, without ``val_root`` and ``pairs``. None is a
             tenth, or nothing where there are further sets.
+        weights: What the model starts from, or is.
         split_file: The ``split.json`` of an earlier run, to hold out the same identities and pairs.
         is_trained_on: The model that is measured has learnt from ``root``.
 
     The other arguments are those of ``ImageData``.
 
     Attributes:
-        verification: The run's own pairs: held out, listed or drawn. None if it has only further sets.
-        sets: All that is measured, the run's own first.
+        sets: All that is measured, the run's own pairs first.
+        overlap: Keeps them apart from the training images.
     """
 
     class_names: list[str]
-    verification: Verification | None
     sets: list[MeasuredSet]
+    overlap: Overlap
 
     def __init__(
         self,
@@ -81,6 +93,7 @@ class FaceData(ImageData):
         holdout: float | None = None,
         cache_gib: float = 2.0,
         seed: int = 0,
+        weights: Checkpoint | None = None,
         split_file: Path | None = None,
         is_trained_on: bool = False,
     ) -> None:
@@ -94,15 +107,19 @@ class FaceData(ImageData):
         self.root, self.val_root, self.pairs = root, val_root, pairs
         self.sources = Sources(bins, ijb, query, gallery)
         self.holdout, self.split_file, self.is_trained_on = holdout, split_file, is_trained_on
-        self._can_train = self._can_verify = False
+        self._can_train = self._can_verify = self._with_train_set = False
         self._split: Split | None = None
-        self.sets = []
-        self._own_classes: set[str] = set()  # of the training data, where all of that is verified on
+        self.weights, self.sets = weights, []
 
     @property
     def is_built_in(self) -> bool:
         """Whether the settings name no data at all."""
         return not (self.root or self.val_root or self.pairs or self.sources.are_named)
+
+    @property
+    def verification(self) -> Verification | None:
+        """The run's own pairs: held out, listed or drawn. None if it has only further sets."""
+        return _own_pairs(self.sets)
 
     def setup(self, stage: str) -> None:
         self.prepare(training=stage == "fit")
@@ -116,11 +133,11 @@ class FaceData(ImageData):
             training: False prepares only ``sets``. The run's own is then all of ``root``, unless something
                 sets a part of it aside, or it is training data and there are further sets.
             admit: Is told the number of training identities before any file is decoded, and may refuse it.
-            only_pairs: Leave out the sets that are no pairs of images.
+            only_pairs: Leave out the sets that are no pairs of images, and those of trained people.
         """
         if self._can_train or (self._can_verify and not training):
             return
-        self.class_names, self.verification, self._split, self.cached_bytes = [], None, None, 0
+        self.class_names, self.sets, self._split, self.cached_bytes = [], [], None, 0
         root = None if self.root is None else existing_path(self.root, "data.root")
         further = self.sources.find(root, self.image_size, self.attempt, only_pairs=only_pairs)
         train_source, val_source = find_splits(root) if root else (None, None)
@@ -134,41 +151,48 @@ class FaceData(ImageData):
             )
         if train_source and not training and self._is_only_for_training(train_source, further):
             train_source = None
-        is_seen = self.is_trained_on and not (training or val_source or pair_list or self.split_file)
+        is_seen = self.is_trained_on and not (training or val_source or pair_list or self._has_held_out)
         if train_source and is_seen and (only_pairs or self.holdout == 0):
             raise UserError(
                 f"No identities of {train_source} are known to be held out from this model's training.\n"
                 "Give data.bins=FILE.bin, or data.root=FOLDER of other identities."
+                + f"\nFor figures on the training set, give data.val_root={train_source}."
+                * (not only_pairs)
             )
 
-        train_files = None
+        train_files, known = None, self.weights.class_names if self.weights else []
         if train_source and (training or not (val_source or pair_list)):
-            train_files = require_classes(find_images(train_source), train_source)
+            train_files = require_classes(find_images(train_source, known=known), train_source)
         self.tally = UnreadableTally(further.images + (len(train_files) if train_files else 0))
         share = self.holdout if self.holdout is not None else 0 if further.suffice else _USUAL_HOLDOUT
         holds_out = not (pair_list or val_source) and bool(share or self.split_file)
         if training and train_files and not holds_out:
             admit(len(train_files.class_names))
+        self._compare_with(
+            train_files, training, has_files=bool(val_source or pair_list or self.sources.query)
+        )
+        self._with_train_set = not only_pairs
         with self.attempt():
             if pair_list:
                 pairs = read_pairs_from(pair_list, val_source or train_source, root)
-                source = val_source or (None if training else train_source)
-                self._verify_pairs(pairs, pair_list, source, train_files)
+                log.info("Verifying on the %s pairs of %s.", f"{len(pairs):,}", pair_list)
+                files, labelled = images_of_list(pairs, val_source or (None if training else train_source))
+                self._verify(self._counted(files), pairs, pair_list, labelled=labelled)
             elif val_source:
                 files = require_classes(find_images(val_source), val_source)
-                self._verify_apart(files, None, val_source, train_files, labelled=True)
+                self._verify(self._counted(files), None, val_source)
             elif train_files and (holds_out or not training):
-                train_files = self._hold_out(train_files, share, training, admit)
+                whole = self.overlap.train or Contents.read(train_files, self.workers())
+                self._hold_out(whole, share, training, admit)
             elif not (root or further.suffice):
                 names, identities, self.val_set = synthetic.unseen_faces(self.image_size)
-                self.verification = Verification.drawn(names, identities, PAIR_SEED)
-        self.sets = (
-            [MeasuredSet("", self.verification, [Part.plain(self.val_set)])] if self.verification else []
-        )
-        self.sets += further.load(self.load_further, self.attempt)
+                verification = Verification.drawn(names, identities, PAIR_SEED)
+                self.sets = [MeasuredSet("", verification, [Part.plain(self.val_set)])]
+        further_sets = further.load(self.load_further, self.overlap, self.attempt)
+        self.sets += [each for each in further_sets if self._with_train_set or not each.is_trained_on]
 
-        if training and train_files:
-            self.class_names, self.train_set = train_files.class_names, self.load(train_files)
+        if train := self.overlap.train:
+            self.class_names, self.train_set = train.files.class_names, self.load(train.files)
         elif training:
             self.class_names, self.train_set = synthetic.training_faces(self.image_size)
             admit(len(self.class_names))
@@ -194,77 +218,69 @@ class FaceData(ImageData):
         if self._split:
             self._split.save(Path(folder))
 
-    def warn_of_seen(self, trained: list[str]) -> None:
-        """Of an evaluation's identities that are among a model's ``trained`` ones."""
-        names = self.verification.names if self.verification else []
-        if seen := ({PurePosixPath(name).parent.name for name in names} | self._own_classes) & set(trained):
-            log.warning(
-                "%d of these identities have the names of training ones, which flatters the scores.",
-                len(seen),
-            )
+    @property
+    def _has_held_out(self) -> bool:
+        record = self.weights.trained_on if self.weights else None
+        return bool(self.split_file or (record and len(record.held_out)))
+
+    def _compare_with(self, train_files: ImageFiles | None, training: bool, *, has_files: bool) -> None:
+        """Published sets alone are no reason to read the data of a checkpoint that has no record of it."""
+        before = self.weights.trained_on if self.weights else None
+        if train_files or has_files or training:
+            before = trained_on(self.weights, train_files, self.workers())
+        self.overlap = Overlap(before or TrainedOn(), self.workers())
+        if training and train_files:
+            self.overlap.train = Contents.read(train_files, self.workers())
 
     def _is_only_for_training(self, source: Path, further: Found) -> bool:
         """Whether an evaluation has other sets, and no reason to so much as list ``source``."""
         is_packed = find_rec(source) is not None
         if self.pairs is not None:
             return is_packed
-        if not (further.suffice or further.images) or (self.split_file and self.is_trained_on):
+        if not (further.suffice or further.images) or (self._has_held_out and self.is_trained_on):
             return False
         if is_packed and not self.is_trained_on:
             log.info("Not reading %s. To verify on its identities too, give it as data.val_root.", source)
         return is_packed or self.is_trained_on or _has_no_folders(source)
 
-    def _verify_pairs(
-        self, pairs: list[Pair], pair_list: Path, source: Path | None, train_files: ImageFiles | None
-    ) -> None:
-        """Verify on all of ``source`` if the list pairs up its identities, else on the list alone."""
-        log.info("Verifying on the %s pairs of %s.", f"{len(pairs):,}", pair_list)
-        files = find_images(source) if source else None
-        if files and labels_explain(files, pairs):
-            self._verify_apart(files, pairs, pair_list, train_files, labelled=True)
-        else:
-            self._verify_apart(files_of(pairs), pairs, pair_list, train_files, labelled=False)
-
-    def _verify_apart(
-        self,
-        files: ImageFiles,
-        pairs: list[Pair] | None,
-        source: Path,
-        train_files: ImageFiles | None,
-        *,
-        labelled: bool,
-    ) -> None:
-        """Verify on images that the user set apart from the training ones."""
-        if train_files:
-            warn_of_overlap(train_files, files)
+    def _counted(self, files: ImageFiles) -> Contents:
         self.tally.total += len(files)
-        self._verify(files, pairs, source, labelled=labelled)
+        return Contents.read(files, self.workers())
 
     def _verify(
-        self, files: ImageFiles, pairs: list[Pair] | None, source: Path, *, labelled: bool
-    ) -> Verification:
-        self.val_set, readable = self.load_checked(files)
-        verification = Verification.of_files(files, readable, pairs, labelled=labelled, seed=PAIR_SEED)
-        verification.require_both_outcomes(source)
-        self.verification = verification
-        return verification
+        self, val: Contents, pairs: list[Pair] | None, source: Path, *, labelled: bool = True
+    ) -> None:
+        options = {"labelled": labelled, "with_train_set": self._with_train_set}
+        self.sets = own_sets(val, pairs, source, self.overlap, self.load_checked, **options)
 
-    def _hold_out(
-        self, files: ImageFiles, share: float, training: bool, admit: Callable[[int], None]
-    ) -> ImageFiles | None:
-        """Verify on some of the identities in ``files``, and return the rest if it is wanted for training."""
+    def _hold_out(self, whole: Contents, share: float, training: bool, admit: Callable[[int], None]) -> None:
+        """Verify on some identities of ``whole``. An evaluation takes all, unless its run held some out."""
+        files, overlap = whole.files, self.overlap
+        is_own = overlap.before.held_out_of(whole.digests)
         earlier = Split.load(Path(self.split_file)) if self.split_file else None
-        if not training and (earlier is None or set(earlier.identities).isdisjoint(files.class_names)):
-            self._verify(files, None, files.folder, labelled=True)
-            self._own_classes = set(files.class_names if self.is_trained_on else ())
-            return None
-        identities = earlier.identities if earlier else choose_identities(files, share, self.seed)
+        if earlier and not training:
+            is_meant = is_own or self.is_trained_on or earlier.fits(files)
+            earlier = (
+                earlier if is_meant and not set(earlier.identities).isdisjoint(files.class_names) else None
+            )
+        if earlier:
+            identities = earlier.identities
+        elif training:
+            identities = choose_untrained(whole, overlap, share, self.seed)
+        else:
+            identities = files.select(held_out_again(whole, overlap)).class_names if is_own else []
         if training:
             admit(len(set(files.class_names).difference(identities)))
+        if not identities:
+            if training:  # nothing is gained by leaving out people whom the weights know
+                sample = choose_identities(files, share, self.seed)
+                whole = whole.select(np.isin(files.class_names, sample)[files.labels])
+            self._verify(whole, None, files.folder)
+            return
         held = np.isin(files.class_names, identities)[files.labels]
-        held_files = files.select(held)
-        pairs = earlier.pairs_in(held_files) if earlier else None
-        verification = self._verify(held_files, pairs, files.folder, labelled=True)
-        self._split = earlier or Split(identities, verification.named_pairs())
         log.info("Holding out %d identities, with %d images, for validation.", len(identities), held.sum())
-        return files.select(~held) if training else None
+        val = overlap.hold_out(whole, held, training=training)
+        self._verify(val, earlier.pairs_in(val.files) if earlier else None, files.folder)
+        self._split = earlier or Split(
+            identities, self.verification.named_pairs() if self.verification else []
+        )

@@ -1,6 +1,7 @@
 """``fulgurite export``: a face model in the files that insightface and arcface_torch take."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ def _save_weights(file: Path, plan: Plan, network: Network) -> None:
     }
     state: Any = network.backbone.state_dict()
     state._metadata["fulgurite"] = {"format": 1, "backbone": plan.choices["backbone"], "values": values}
+    if plan.checkpoint and (record := plan.checkpoint.trained_on):  # the file is handed on: no names
+        state._metadata["fulgurite"]["trained_on"] = replace(record, people=record.people[:0]).state()
     with file.open("xb") as stream:  # given a path, torch reports a full disk as a RuntimeError
         torch.save(state, stream)
 

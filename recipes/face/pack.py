@@ -18,6 +18,9 @@ from ..data.layouts import existing_path, find_images, find_splits, require_clas
 from ..data.list_splits import file_and_split
 from ..data.parallel import count_workers
 from ..data.recordio.writer import FILES, write_records
+from ..data.splits.digests import are_among
+from ..data.splits.overlap import Contents, Overlap
+from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from ..run.console import console
 from ..run.folder import all_or_none
@@ -25,7 +28,8 @@ from ..run.settings import Plan
 from .pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
 from .scoring import FOLDS
 from .validation.bins import write_bin
-from .verification import Verification, files_of, warn_of_overlap
+from .validation.own_pairs import images_of_list
+from .verification import Verification
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +55,12 @@ def pack(plan: Plan) -> None:
         raise UserError(f"quality={quality} must be a whole number from 1 to 100, or null for lossless PNG.")
     encoder = Encoder(framing.decoded, framing.fit, quality, count_workers(config["data"]["num_workers"]))
     with console():
-        training, validation = parts = _find_parts(config["data"])
-        if training and validation:  # once packed, the names that show it are gone
-            warn_of_overlap(training.files, validation.files)
+        training, validation = _find_parts(config["data"])
+        if training and validation:
+            training = _without_people_of(validation, training, encoder.workers)
         if config["landmarks"] is not None:
-            training, validation = _with_landmarks(parts, existing_path(config["landmarks"], "landmarks"))
+            table = existing_path(config["landmarks"], "landmarks")
+            training, validation = _with_landmarks((training, validation), table)
         bin_name = f"{_stem(validation.source)}.bin" if validation else ""
         names = ([bin_name] if validation else []) + ([IDENTITIES, *reversed(FILES)] if training else [])
         lines = []
@@ -79,10 +84,25 @@ def _find_parts(data: Mapping[str, Any]) -> tuple[_Part | None, _Part | None]:
     validation = None
     if pair_list:
         pairs = read_pairs_from(pair_list, val or train, root)
-        validation = _Part(pair_list, files_of(pairs), pairs)
+        validation = _Part(pair_list, images_of_list(pairs, None)[0], pairs)
     elif val:
         validation = _Part(val, require_classes(find_images(val), val))
     return _Part(train, require_classes(find_images(train), train)) if train else None, validation
+
+
+def _without_people_of(validation: _Part, training: _Part, workers: int) -> _Part:
+    """Once packed, only an image on both sides could still tell that a person is trained on."""
+    overlap, val = Overlap(TrainedOn(), workers), Contents.read(validation.files, workers)
+    overlap.train = Contents.read(training.files, workers)
+    trained = overlap.separate(val, validation.source, by_people=True, is_published=True).train_set
+    if trained.any() and 2 * val.people_of(are_among(val.digests, overlap.train.digests)).sum() <= len(
+        trained
+    ):
+        raise UserError(
+            f"Most identities of {validation.source} are named like training ones, as no .bin could tell.\n"
+            f"Rename them if they are other people, or pack data.root={training.source} alone."
+        )
+    return replace(training, files=overlap.train.files)
 
 
 def _stem(source: Path) -> str:

@@ -51,8 +51,6 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     if training:
         sizes = f"{len(data.train_set):,} images of {len(class_names):,} identities"
         description = f"Training on {sizes}. {description}"
-    else:
-        data.warn_of_seen(class_names)
 
     def save(folder: Path) -> None:
         may_hold_out = data.root and data.verification and not (data.val_root or data.pairs)
@@ -68,6 +66,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         description=f"{description}.",
         save=save,
         unreadable=lambda: data.unreadable,
+        trained_on=data.overlap.after_training(of_people=True),
+        validation=data.overlap.validation,
     )
 
 

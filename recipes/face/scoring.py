@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fulgurite import TARAtFAR, VerificationAccuracy
 
-from ..run.report import Report
+from ..run.report import TRAIN_SET, Chance, Report
 from .charts import ScoreCounts, histogram, roc_curve
 from .validation.retrieval import Retrieval
 from .validation.sets import MeasuredSet
@@ -40,33 +40,23 @@ class Scorer:
 
     def score_sets(self, sets: Sequence[MeasuredSet], embeddings: Sequence[Tensor]) -> Report:
         """One report of all sets. Without pairs of the run's own, the ``.bin`` files get the plain names."""
-        whole, of_bins = Report(), []
+        if not all(rows.isfinite().all() for rows in embeddings):
+            return Report.not_finite("embeddings")
+        whole, trained, of_bins = Report(), Report(), []
         for measured, rows in zip(sets, embeddings, strict=True):
             name, protocol = measured.name, measured.protocol
-            if not rows.isfinite().all():
-                return Report.not_finite("embeddings")
             if isinstance(protocol, Retrieval):
                 report = protocol.score(rows, self.ranks)
             elif isinstance(protocol, TemplatePairs):
                 report = self._score_templates(rows, protocol)
             else:
                 report = self(rows, protocol)
-                of_bins += [report.metrics] if name else []
-            if name:
-                report = Report(
-                    {f"{name}/{key}": value for key, value in report.metrics.items()},
-                    [f"{name}:", *(f"  {line}" for line in report.lines)],
-                    {f"{name}_{key}": draw for key, draw in report.pictures.items()},
-                )
-            whole.metrics |= report.metrics
-            whole.lines += report.lines
-            whole.pictures |= report.pictures
-        if len(of_bins) == sum(isinstance(measured.protocol, Verification) for measured in sets):
-            if len(of_bins) == 1:
-                whole.metrics |= of_bins[0]
-            elif of_bins and all("accuracy" in metrics for metrics in of_bins):
-                whole.metrics["accuracy"] = mean = fmean(metrics["accuracy"] for metrics in of_bins)
-                whole.lines.append(f"Mean accuracy of the {len(of_bins)} sets {mean:.4f}")
+                of_bins += [report] if name and not measured.is_trained_on else []
+            (trained if measured.is_trained_on else whole).include(report, name)
+        if len(of_bins) == sum(isinstance(each.protocol, Verification) for each in _validating(sets)):
+            _add_mean(whole, of_bins)
+        if trained.lines:
+            whole.include(trained, TRAIN_SET)
         return whole
 
     def __call__(self, embeddings: Tensor, verification: Verification) -> Report:
@@ -110,8 +100,11 @@ class Scorer:
         result = metric.compute()
         accuracy, std, threshold = (result[name].item() for name in ("accuracy", "std", "threshold"))
         report.metrics |= {"accuracy": accuracy, "accuracy_std": std, "threshold": threshold}
+        genuine = int(same.sum())  # calling all pairs the same, or all different, takes no model
+        report.chance["accuracy"] = Chance(max(genuine, len(same) - genuine) / len(same), len(same))
         report.lines.append(
-            f"Pair accuracy {accuracy:.4f} ± {std:.4f} ({folds} folds) at cosine threshold {threshold:.3f}"
+            f"Pair accuracy {report.beside_chance('accuracy')}, ± {std:.4f} over {folds} folds, "
+            f"at cosine threshold {threshold:.3f}"
         )
 
     def _add_rates(
@@ -135,12 +128,32 @@ class Scorer:
             tar, threshold = result["tar"][place], result["threshold"][place]
             report.metrics[f"{prefix}tar_at_far_{name}"] = tar
             report.metrics[f"{prefix}threshold_at_far_{name}"] = threshold
-            report.lines.append(f"  FAR {name}: TAR {tar:.4f} at cosine threshold {threshold:.3f}")
+            report.chance[f"{prefix}tar_at_far_{name}"] = Chance(far, genuine)
+            shown = report.beside_chance(f"{prefix}tar_at_far_{name}")
+            report.lines.append(f"  FAR {name}: TAR {shown} at cosine threshold {threshold:.3f}")
         return ScoreCounts.of(scores, same)
+
+
+def _add_mean(whole: Report, of_bins: list[Report]) -> None:
+    if len(of_bins) == 1:
+        whole.metrics |= of_bins[0].metrics
+        whole.chance |= of_bins[0].chance
+    elif of_bins and all("accuracy" in report.metrics for report in of_bins):
+        chances = [report.chance["accuracy"] for report in of_bins]
+        whole.metrics["accuracy"] = fmean(report.metrics["accuracy"] for report in of_bins)
+        whole.chance["accuracy"] = Chance(
+            fmean(chance.level for chance in chances), sum(chance.samples for chance in chances)
+        )
+        whole.lines.append(f"Mean accuracy of the {len(of_bins)} sets {whole.beside_chance('accuracy')}")
+
+
+def _validating(sets: Sequence[MeasuredSet]) -> list[MeasuredSet]:
+    return [measured for measured in sets if not measured.is_trained_on]
 
 
 def monitor_of(sets: Sequence[MeasuredSet]) -> str:
     """The figure by which ``best.ckpt`` is chosen. A user who gives queries cares most for them."""
+    sets = _validating(sets)
     kinds = {type(measured.protocol) for measured in sets}
     if Retrieval in kinds:
         return "map"

@@ -7,6 +7,8 @@ import numpy as np
 
 from ..data.files import ImageFiles
 from ..data.recordio.images import RecordImages
+from ..data.splits.digests import are_among
+from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.split_file import check_share, reading_split, write_split
 from ..errors import UserError
 from ..run.folder import atomic_write
@@ -25,7 +27,7 @@ def choose_identities(files: ImageFiles, share: float, seed: int) -> list[str]:
     sizes = np.bincount(files.labels)
     shuffled = np.random.default_rng(seed).permutation(len(sizes))
     several, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
-    if len(sizes) < 4 or len(several) < 2:
+    if not _can_hold_out(files):
         raise UserError(
             f"{files.folder} has {len(sizes)} identities, {len(several)} of them with two or more images. "
             "Holding some out for validation takes at least 4 and 2.\nAdd images, or set data.val_root."
@@ -35,12 +37,44 @@ def choose_identities(files: ImageFiles, share: float, seed: int) -> list[str]:
     return [files.class_names[label] for label in sorted(chosen[: len(sizes) - 2])]
 
 
+def _can_hold_out(files: ImageFiles) -> bool:
+    sizes = np.bincount(files.labels)
+    return len(sizes) >= 4 and (sizes > 1).sum() >= 2
+
+
+def held_out_again(whole: Contents, overlap: Overlap) -> np.ndarray:
+    """The mask of the people that the weights' own run held out, whatever they are called now."""
+    held = whole.classes_of(are_among(whole.digests, overlap.before.held_out))
+    return held & ~overlap.trained_before(whole, by_people=True)
+
+
+def choose_untrained(whole: Contents, overlap: Overlap, share: float, seed: int) -> list[str]:
+    """Identities that the starting weights have not learnt, or none where those are too few.
+
+    Those that their run held out come first, so that the people who were added since can be trained on.
+    """
+    trained, again = overlap.trained_before(whole, by_people=True), held_out_again(whole, overlap)
+    if not trained.any():
+        return choose_identities(whole.files, share, seed)
+    check_share(share)
+    held, new = whole.files.select(again), whole.files.select(~trained & ~again)
+    identities = held.class_names if (np.bincount(held.labels) > 1).sum() >= 2 else []
+    if _can_hold_out(new) and (not identities or share * len(new.class_names) >= 2):
+        return [*identities, *choose_identities(new, share, seed)]
+    return identities
+
+
 @dataclass(frozen=True)
 class Split:
     """The held-out ``identities``, and ``pairs`` of their images, named from the data's folder."""
 
     identities: list[str]
     pairs: list[Pair]
+
+    def fits(self, files: ImageFiles) -> bool:
+        """Whether a folder has all the pairs' images by name. The names of records tell nothing."""
+        names = {name for pair in self.pairs for name in pair[:2]}
+        return not isinstance(files, RecordImages) and files.named(names).sum() == len(names)
 
     def pairs_in(self, files: ImageFiles) -> list[Pair]:
         """The pairs as paths of ``files``, the images of these identities."""

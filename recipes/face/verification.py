@@ -1,12 +1,13 @@
 """The images and pairs that a face model is scored on."""
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ..data.files import ImageFiles
@@ -62,48 +63,24 @@ class Verification:
         rows = zip(self.pairs.tolist(), self.same.tolist(), strict=True)
         return [Pair(self.names[first], self.names[second], same) for (first, second), same in rows]
 
+    @property
+    def has_both_outcomes(self) -> bool:
+        return bool(self.same.any() and not self.same.all())
+
     def require_both_outcomes(self, source: Path) -> None:
         same = int(self.same.sum())
-        if same in (0, len(self.same)):
+        if not self.has_both_outcomes:
             raise UserError(
                 f"{source} gives {same} same and {len(self.same) - same} different pairs to verify.\n"
                 "Both kinds are needed: two or more identities, and two or more images of one of them."
             )
 
 
-def labels_explain(files: ImageFiles, pairs: list[Pair]) -> bool:
-    """Whether ``files`` holds every image of ``pairs``, under labels that give the list's outcomes."""
-    label = {files.path(index): files.labels[index] for index in range(len(files))}
-    if not all(pair.first in label and pair.second in label for pair in pairs):
-        return False
-    for first, second, same in pairs:
-        if (label[first] == label[second]) != same:
-            log.warning(
-                "The pair list calls %s and %s %s, unlike their labels. Only its pairs are scored.",
-                *(first, second, "one person" if same else "different people"),
-            )
-            return False
-    return True
-
-
-def files_of(pairs: list[Pair]) -> ImageFiles:
-    """The images that ``pairs`` use, classed by the names of their folders, whatever those mean."""
-    paths = [Path(path) for path in sorted({path for pair in pairs for path in pair[:2]})]
-    folder = Path(os.path.commonpath([path.parent for path in paths]))
-    return ImageFiles(folder, ((path.relative_to(folder).as_posix(), path.parent.name) for path in paths))
-
-
-def warn_of_overlap(training: ImageFiles, validation: ImageFiles) -> None:
-    """Warn about people on both sides: a model recognises those it trained on far better than strangers."""
-    shared = set(training.class_names) & set(validation.class_names)
-    # The same files may go under other labels. Records are no files, and too many to name one by one.
-    if type(training) is ImageFiles and validation.folder.is_relative_to(training.folder):
-        paths = set(map(validation.path, range(len(validation))))
-        labels = {training.labels[index] for index in range(len(training)) if training.path(index) in paths}
-        shared |= {training.class_names[label] for label in labels}
-    if shared:
-        log.warning(
-            "%d validation identities also occur in training, such as %s. "
-            "Unless these are other people under the same names, the scores will be too good.",
-            *(len(shared), ", ".join(sorted(shared)[:3])),
-        )
+def linked_people(files: ImageFiles, same_pairs: np.ndarray) -> ImageFiles:
+    """The names of ``files``, classed by ``same_pairs`` ``[P, 2]`` under labels that no folder can have."""
+    first, second = same_pairs.reshape(-1, 2).T
+    graph = coo_array((np.ones(len(first)), (first, second)), shape=(len(files), len(files)))
+    people = connected_components(graph, directed=False)[1]
+    return ImageFiles(
+        files.folder, ((files.name(index), f"/{person}") for index, person in enumerate(people))
+    )

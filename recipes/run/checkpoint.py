@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from ..data.lfs import refuse_lfs_pointer
+from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from .bare_weights import BARE_NAMES, bare_weights, recognise
 from .folder import BEST, CHECKPOINTS, CONFIG, LAST, START, atomic_write
@@ -28,6 +30,7 @@ _ASSUMED_BY_FORMAT_1 = {
 }
 _NEEDED_TO_RESUME = ("global_step", "loops", "optimizer_states", "batches_per_epoch")
 _START_VERSION = 1
+_OTHER_MODELS = {".onnx": "an ONNX", ".params": "an MXNet", ".caffemodel": "a Caffe", ".h5": "a Keras"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Checkpoint:
     Attributes:
         about: The ``"fulgurite"`` entry.
         step: The optimizer steps taken. None if the file lacks what resuming needs.
+        trained_on: None if the file does not record it.
     """
 
     path: Path
@@ -51,6 +55,7 @@ class Checkpoint:
     is_bare: bool = False
     about: dict[str, Any] = field(default_factory=dict)
     step: int | None = None
+    trained_on: TrainedOn | None = None
 
     @property
     def own_folder(self) -> Path | None:
@@ -114,6 +119,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise UserError(
             f"There is no checkpoint at {path}. Give a run's folder, a .ckpt file or a backbone.pt."
         )
+    refuse_lfs_pointer(path)
+    if kind := _OTHER_MODELS.get(path.suffix.lower()):
+        raise UserError(
+            f"{path} is {kind} model, and this command takes PyTorch weights.\n"
+            "Give the backbone.pt, the .ckpt file or the run's folder that it came from."
+        )
     try:
         is_archive = zipfile.is_zipfile(path)  # torch before 1.6 wrote none, and only those can be mapped
         if is_archive and os.environ.get("LOCAL_RANK", "0") == "0":  # the others read only their share
@@ -132,21 +143,19 @@ def read_checkpoint(path: Path) -> Checkpoint:
             cure = f"Try the run's other checkpoint, {other}"
         if path.suffix != ".ckpt" and not isinstance(error, zipfile.BadZipFile):
             cure = "Save the model's state_dict() rather than the model"
-        if path.suffix in (".onnx", ".params"):
-            cure = "ONNX and MXNet models are not read. Give the backbone.pt or the run that it came from"
         raise UserError(
             f"{path} is damaged, or is not a checkpoint of plain tensors and values.\n"
             f"{cure}, or copy the file again."
         ) from error
     if weights := bare_weights(content):
-        choices, values = {"recipe": "face"}, {}
+        choices, values, record = {"recipe": "face"}, {}, None
         if known := recognise(weights):
             choices["backbone"], values["backbone.embedding_size"] = known
         match getattr(content, "_metadata", None):
-            case {"fulgurite": {"format": 1, "backbone": str(option), "values": dict(noted)}}:  # by export
-                choices["backbone"], values = option, noted
+            case {"fulgurite": {"format": 1, "backbone": str(option), "values": dict(noted)} as notes}:
+                choices["backbone"], values, record = option, noted, _trained_on(notes, path)  # by export
         weights = {f"backbone.{name}": weight for name, weight in weights.items()}
-        return Checkpoint(path, "face", [], choices, values, weights, is_bare=True)
+        return Checkpoint(path, "face", [], choices, values, weights, is_bare=True, trained_on=record)
     about: Any = content.get("fulgurite") if isinstance(content, dict) else None
     match about:
         case {"format": int(version)} if version > FORMAT:
@@ -157,11 +166,18 @@ def read_checkpoint(path: Path) -> Checkpoint:
             "settings": {"choices": dict(choices), "values": dict(values)},
         } if "state_dict" in content:
             step = content["global_step"] if all(key in content for key in _NEEDED_TO_RESUME) else None
-            weights = content["state_dict"]
-            return Checkpoint(path, recipe, names, choices, values, weights, about=about, step=step)
+            weights, record = content["state_dict"], _trained_on(about, path)
+            about.pop("trained_on", None)  # mapped, it would keep the file on the disk
+            return Checkpoint(
+                path, recipe, names, choices, values, weights, about=about, step=step, trained_on=record
+            )
     raise UserError(
         f"{path} was not written by `fulgurite train`. Give a run's {LAST} or {BEST}, or a backbone.pt."
     )
+
+
+def _trained_on(about: Mapping[str, Any], path: Path) -> TrainedOn | None:
+    return TrainedOn.from_state(about["trained_on"], path) if "trained_on" in about else None
 
 
 def _verify(path: Path) -> None:

@@ -5,11 +5,12 @@ A recipe is a package beside ``face`` whose ``recipe.py`` has ``assemble(plan, t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightning import Callback, LightningDataModule
 
+from ..data.splits.trained_on import TrainedOn
 from .task import Task
 
 
@@ -21,6 +22,8 @@ class Parts:
         description: A line on the data, printed at the start.
         save: Writes the recipe's own files into the output folder, before the first step.
         unreadable: Names the images skipped so far.
+        trained_on: What the run's checkpoints remember of its data.
+        validation: Changes whenever the data behind the ``val/`` figures does.
     """
 
     task: Task
@@ -30,3 +33,5 @@ class Parts:
     description: str
     save: Callable[[Path], None]
     unreadable: Callable[[], list[str]]
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
+    validation: str = ""

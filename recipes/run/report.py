@@ -54,7 +54,8 @@ class Report:
         """For ``lines``: ``0.9100 (chance 0.2500)``, or ``0.2600 (no better than chance, 0.2500)``."""
         value, chance = self.metrics[name], self.chance[name]
         verdict = "chance" if chance.is_beaten_by(value) else "no better than chance,"
-        return f"{value:.4f} ({verdict} {chance.level:.4f})"
+        level = f"{chance.level:.0e}" if 0 < chance.level < 1e-4 else f"{chance.level:.4f}"
+        return f"{value:.4f} ({verdict} {level})"
 
     def include(self, other: "Report", name: str = "") -> None:
         """Add another set's results, under its ``name`` if it has one."""

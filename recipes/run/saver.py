@@ -12,13 +12,18 @@ from lightning import Callback, Trainer
 from ..errors import Stopped, UserError
 from . import signals
 from .agreement import highest
-from .checkpoint import lowest_format, read_checkpoint
+from .checkpoint import Checkpoint, lowest_format, read_checkpoint
 from .divergence import diverged
 from .folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
 from .parts import Parts
 from .settings import Plan
 
 log = logging.getLogger(__name__)
+
+_MEASURING: tuple[str, ...] = ("trainer.limit_val_batches", "test.eleven_point")
+_NAMING_DATA = tuple(
+    f"data.{key}" for key in ("root", "val_root", "val_split", "pairs", "bins", "ijb", "query", "gallery")
+)
 
 
 class Saver(Callback):
@@ -37,15 +42,18 @@ class Saver(Callback):
         self.folder = Path()
         settings = plan.saved()
         self.position: Callable[[], dict[str, Any]] = dict  # the other ranks have no journal
-        self._about = {
+        self._about: dict[str, Any] = {
             "format": lowest_format(settings["values"]),
             "recipe": plan.config["recipe"],
             "class_names": parts.class_names,
             "settings": settings,
+            "trained_on": parts.trained_on.state(),
+            "validation": [parts.validation, parts.task.monitor],
         }
         self.saved_step: int | None = None
         self._minutes, self._since = plan.config["checkpoint_minutes"], time.monotonic()
         self._best: float | None = None
+        self._outdated: str | None = None  # the name to keep best.ckpt by, if other data chose it
         self._validation_due = False  # at this step, and not yet done
         self._save_due = False  # after a validation in mid-accumulation
 
@@ -57,9 +65,13 @@ class Saver(Callback):
         best = self.folder / CHECKPOINTS / BEST
         if trainer.is_global_zero and best.exists():
             try:  # it is written first, so after a kill it can be ahead of last.ckpt
-                self._best = read_checkpoint(best).about.get("best")
+                rival = read_checkpoint(best)
             except UserError:
                 log.warning("%s is damaged, and will be replaced.", best)
+            else:
+                self._best = rival.about.get("best")
+                if self._best is not None and not self._is_judged_alike(rival):
+                    self._best, self._outdated = None, f"best-step-{rival.step}.ckpt"
         if checkpoint["fulgurite"].get("validation_due"):
             _validate_before_fitting(trainer, task)
 
@@ -117,7 +129,24 @@ class Saver(Callback):
         else:
             self._save_due = True
             if highest(is_best)[0]:
+                self._keep_outdated_best()
                 trainer.save_checkpoint(self.folder / CHECKPOINTS / BEST, weights_only=False)
+
+    def _is_judged_alike(self, other: Checkpoint) -> bool:
+        """Whether its figure is of this run's validation data. Of some, only the settings are known."""
+        values, keys = self._about["settings"]["values"], _MEASURING
+        if "validation" not in other.about:
+            keys += _NAMING_DATA
+        elif other.about["validation"] != self._about["validation"]:
+            return False
+        return all(other.values[key] == values.get(key) for key in keys if key in other.values)
+
+    def _keep_outdated_best(self) -> None:
+        if self._outdated:
+            best = self.folder / CHECKPOINTS / BEST
+            kept = best.rename(best.with_name(self._outdated))
+            log.info("%s was chosen by another validation, and is kept as %s.", BEST, kept.name)
+            self._outdated = None
 
     def _heed_signal(self, trainer: Trainer, *, is_busy: bool) -> bool:
         """Leave a validation for the resumed run to do. Gives whether any rank is still at work on it."""
@@ -132,6 +161,8 @@ class Saver(Callback):
     def _save(self, trainer: Trainer, *, best: bool) -> None:
         """``best.ckpt`` comes first: after a kill between the two, the resumed run earns it again."""
         last = self.folder / CHECKPOINTS / LAST
+        if best:
+            self._keep_outdated_best()
         trainer.save_checkpoint(last.with_name(BEST) if best else last, weights_only=False)
         if trainer.is_global_zero:
             if best:

@@ -67,6 +67,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         description=description,
         save=collection.save,
         unreadable=lambda: data.unreadable,
+        trained_on=collection.trained_on,
+        validation=collection.validation,
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL.Image import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..run.report import Report
+from ..run.report import TRAIN_SET, Report
 from ..run.task import Task
 from . import insight
 from .assembly import Model
@@ -71,15 +72,24 @@ class DetectionTask(Task):
         train, found_in_train = self._gather(
             self._localise() if trainer.should_stop or not fitting else {}, "train"
         )
-        self.report, thresholds = evaluate(
+        score = functools.partial(
+            evaluate,
             names,
-            val,
-            found,
-            train,
-            found_in_train,
             eleven_point=self.parts.testing.eleven_point,
             thresholds=None if fitting else self.detector.thresholds.cpu().numpy(),
         )
+        is_trained_on = np.array([photo in self.data.collection.val_trained_on for photo in val])
+        counted, apart = (
+            (list(compress(val, mask)), list(compress(found, mask)))
+            for mask in (~is_trained_on, is_trained_on)
+        )
+        self.report, thresholds = score(*counted, train, found_in_train)
+        if is_trained_on.any():
+            report, on_train_set = score(*apart)
+            if is_trained_on.all():
+                corloc = {name: value for name, value in self.report.metrics.items() if TRAIN_SET in name}
+                self.report, thresholds = Report(corloc), on_train_set
+            self.report.include(report, TRAIN_SET)
         self.detector.thresholds.copy_(torch.from_numpy(thresholds))
         if self.detector.context.source != "none" and any(photo.tags for photo in val):
             sheets = functools.cache(self._cscm_sheets)

@@ -13,7 +13,10 @@ from ...errors import UserError
 from ..decode import UnreadableImageError
 from ..files import ImageFiles
 from ..recordio.images import RecordImages
+from .digests import are_among, classes_having, first_copies
+from .overlap import Contents
 from .split_file import check_share, reading_split, write_split
+from .trained_on import TrainedOn
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +24,18 @@ _FINGERPRINTED_FILES, _FINGERPRINTED_BYTES = 16, 2**20
 _MOST_HELD_RECORDS = 100_000  # about; each is named in split.json
 
 
-def choose_images(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """A mask ``[N]`` of about ``share`` of each class: at least one image, but never its last."""
+def choose_images(labels: np.ndarray, share: float, seed: int, free: np.ndarray | None = None) -> np.ndarray:
+    """A mask ``[N]`` of about ``share`` of each class: at least one image, but never its last.
+
+    With the mask ``free``, only those are taken, as far as they go.
+    """
     check_share(share)
-    sizes = np.bincount(labels)
+    sizes, free = np.bincount(labels), np.ones(len(labels), bool) if free is None else free
     quota = np.minimum(np.maximum(1, np.rint(share * sizes)), sizes - 1)
-    order = np.lexsort((np.random.default_rng(seed).permutation(len(labels)), labels))
+    order = np.lexsort((np.random.default_rng(seed).permutation(len(labels)), ~free, labels))
     held = np.empty(len(labels), bool)
     held[order] = np.arange(len(labels)) < np.repeat(sizes.cumsum() - sizes + quota.astype(int), sizes)
-    return held
+    return held & free
 
 
 def fingerprint(files: ImageFiles) -> str:
@@ -49,17 +55,8 @@ class Holdout:
     fingerprint: str
 
     @classmethod
-    def drawn(cls, files: ImageFiles, share: float, seed: int) -> Self:
-        check_share(share)
-        if isinstance(files, RecordImages):
-            share = min(share, _MOST_HELD_RECORDS / len(files))
-        held = np.flatnonzero(choose_images(files.labels, share, seed))
-        if not len(held):
-            raise UserError(
-                f"Every class in {files.folder} has one image, so none can be held out.\n"
-                "Add images, or set data.val_root."
-            )
-        return cls([files.name(int(index)) for index in held], fingerprint(files))
+    def of(cls, files: ImageFiles, held: np.ndarray) -> Self:
+        return cls([files.name(int(index)) for index in np.flatnonzero(held)], fingerprint(files))
 
     @classmethod
     def load(cls, file: Path) -> Self:
@@ -68,18 +65,46 @@ class Holdout:
                 raise TypeError("an entry has the wrong type")
             return cls(record["images"], record["fingerprint"])
 
+    def describes(self, files: ImageFiles) -> bool:
+        """Whether ``files`` looks like the set: by its fingerprint, or else by most of the held-out names."""
+        return self.fingerprint == fingerprint(files) or 2 * files.named(self.images).sum() > len(self.images)
+
     def save(self, folder: Path) -> None:
         write_split(folder, asdict(self), self.load)
 
-    def mask(self, files: ImageFiles) -> np.ndarray:
-        """Which of ``files`` are held out, ``[N]``. Some may be gone: users delete what was mislabelled."""
-        names = set(self.images)
-        held = files.named(names)
-        if not held.any():
-            raise UserError(
-                f"None of the images that the run held out, such as {self.images[0]}, is in {files.folder}.\n"
-                "Restore them, or set data.val_root."
-            )
-        if gone := len(names) - held.sum():
-            log.warning("%d of the %d held-out images are no longer in %s.", gone, len(names), files.folder)
-        return held
+
+def draw_images(whole: Contents, share: float, seed: int, trained: np.ndarray) -> np.ndarray:
+    """The mask of a new hold-out, of images other than the ``trained`` ones if there are any.
+
+    Copies count as one image. One that lies in several classes has no right answer, and stays in training.
+    """
+    check_share(share)
+    files, labels = whole.files, whole.files.labels
+    if isinstance(files, RecordImages):
+        share = min(share, _MOST_HELD_RECORDS / len(files))
+    distinct = first_copies(whole.digests, labels) & (classes_having(whole.digests, labels) == 1)
+    held = np.zeros(len(files), bool)
+    for free in (~trained[distinct], None):
+        held[distinct] = choose_images(labels[distinct], share, seed, free)
+        if held.any():
+            return held
+    raise UserError(
+        f"No class in {files.folder} has two images of its own that differ, so none can be held out.\n"
+        "Add images, or set data.val_root."
+    )
+
+
+def held_earlier(whole: Contents, record: TrainedOn, split_file: Path | None) -> np.ndarray:
+    """The mask of a run's hold-out, by name or by content. Users delete and rename what was mislabelled."""
+    files, names = whole.files, Holdout.load(split_file).images if split_file else []
+    held = files.named(names)
+    renamed = are_among(whole.digests, record.held_out) & ~are_among(whole.digests, whole.digests[held])
+    held |= renamed & first_copies(whole.digests, np.zeros_like(files.labels))
+    if names and not held.any():
+        raise UserError(
+            f"None of the images that the run held out, such as {names[0]}, is in {files.folder}.\n"
+            "Restore them, or set data.val_root."
+        )
+    if (gone := len(names) - held.sum()) > 0:
+        log.warning("%d of the %d held-out images are no longer in %s.", gone, len(names), files.folder)
+    return held

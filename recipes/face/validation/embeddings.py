@@ -45,7 +45,6 @@ def measured_pairs(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[Me
     if data.is_built_in and plan.checkpoint and plan.checkpoint.is_bare:
         return
     data.prepare(training=False, only_pairs=True)
-    data.warn_of_seen(plan.checkpoint.class_names if plan.checkpoint else [])
     for measured in data.sets:
         pairs, images = measured.protocol, measured.parts[0].images
         assert isinstance(pairs, Verification)

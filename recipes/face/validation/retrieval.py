@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.special import digamma
 from torch import Tensor
 
 from ...data.spellings import match_classes
 from ...errors import UserError
-from ...run.report import Report
+from ...run.report import Chance, Report
 from .search_files import SearchFiles
 
 log = logging.getLogger(__name__)
@@ -86,9 +88,31 @@ class Retrieval:
             "map": precision.mean().item(),
             **{f"recall_at_{k}": share for k, share in recalls.items()},
         }
-        figures = [f"mAP {metrics['map']:.4f}", *(f"Recall@{k} {share:.4f}" for k, share in recalls.items())]
-        title = f"{len(first):,} queries in a gallery of {len(gallery.rows):,}"
-        return Report(metrics, [f"{title}: {', '.join(figures)}"])
+        report = Report(metrics, chance=chances(query, gallery, ranks))
+        figures = [f"mAP {report.beside_chance('map')}"]
+        figures += [f"Recall@{k} {report.beside_chance(f'recall_at_{k}')}" for k in recalls]
+        report.lines = [f"{len(first):,} queries in a gallery of {len(gallery.rows):,}: {', '.join(figures)}"]
+        return report
+
+
+def chances(query: Side, gallery: Side, ranks: Sequence[int]) -> dict[str, Chance]:
+    """What a gallery in random order gives on average."""
+
+    def in_gallery(asked: Tensor, held: Tensor) -> np.ndarray:
+        return held.bincount(minlength=int(asked.max()) + 1)[asked].cpu().numpy()
+
+    ignored = in_gallery(query.views, gallery.views)
+    matches = in_gallery(query.labels, gallery.labels) - ignored
+    ranked, matches = len(gallery.rows) - ignored[matches > 0], matches[matches > 0]
+    others = (matches - 1) / np.maximum(ranked - 1, 1)  # how likely another place is to hold a match
+    harmonic = digamma(ranked + 1) + np.euler_gamma
+    levels = {"map": others + (1 - others) * harmonic / ranked}
+    for k in ranks:
+        misses = np.ones(len(matches))
+        for place in range(min(k, len(gallery.rows))):
+            misses *= np.maximum(ranked - matches - place, 0) / np.maximum(ranked - place, 1)
+        levels[f"recall_at_{k}"] = 1 - misses
+    return {name: Chance(min(1.0, float(each.mean())), len(matches)) for name, each in levels.items()}
 
 
 def rank_matches(embeddings: Tensor, query: Side, gallery: Side) -> tuple[Tensor, Tensor]:

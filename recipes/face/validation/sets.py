@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ...data.files import ImageFiles
 from ...data.image_sets import ImageSet
-from ..verification import Verification
+from ...data.splits.digests import digests_of
+from ...data.splits.overlap import Contents, Overlap
+from ..verification import Verification, linked_people
 from .bins import Bin
 from .ijb import Ijb
 from .retrieval import Retrieval
@@ -38,17 +40,24 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class MeasuredSet:
-    """``name`` starts those of its metrics. The run's own pairs, and query and gallery, have none."""
+    """``name`` starts those of its metrics. The run's own pairs, and query and gallery, have none.
+
+    The figures of a set that ``is_trained_on`` are reported apart, and choose no checkpoint.
+    """
 
     name: str
     protocol: Verification | TemplatePairs | Retrieval
     parts: list[Part]
+    is_trained_on: bool = False
 
     @property
     def rows(self) -> int:
         return max(int(part.rows.max()) + 1 for part in self.parts)
 
     def describe(self) -> str:
+        return self._sizes() + " of the training set" * self.is_trained_on
+
+    def _sizes(self) -> str:
         protocol, images = self.protocol, sum(len(part.images) for part in self.parts)
         if isinstance(protocol, Retrieval):
             return f"{len(protocol.query.rows):,} queries in a gallery of {len(protocol.gallery.rows):,}"
@@ -57,33 +66,55 @@ class MeasuredSet:
         return f"{len(protocol.pairs):,} pairs, from {images:,} images"
 
 
-def bin_set(content: Bin, load: Load) -> MeasuredSet:
+def bin_set(content: Bin, load: Load, overlap: Overlap) -> list[MeasuredSet]:
     files = content.images
+    people = Contents(linked_people(files, content.pairs[content.same]), digests_of(files, overlap.workers))
+    measured = overlap.separate(people, files.file, by_people=True, is_published=True)
+    overlap.note_measured(content.pairs, content.same)
     images, readable = load(files)
     pairs, same = _among(readable, len(files), content.pairs, content.same, files.file)
     verification = Verification([files.name(index) for index in readable], None, pairs.long(), same)
     verification.require_both_outcomes(files.file)
-    return MeasuredSet(files.file.stem, verification, [Part.plain(images)])
+    return [MeasuredSet(files.file.stem, verification, [Part.plain(images)], bool(measured.train_set[0]))]
 
 
-def ijb_set(ijb: Ijb, load: Load) -> MeasuredSet:
+def ijb_set(ijb: Ijb, load: Load, overlap: Overlap) -> list[MeasuredSet]:
+    overlap.note_measured(ijb.templates, ijb.pairs, ijb.same)
     images, readable = load(ijb.images)
     present, rows = np.unique(ijb.templates[readable], return_inverse=True)
     weights = pooling_weights(rows, ijb.media[readable], ijb.scores[readable])
     pairs, same = _among(present, int(ijb.templates.max()) + 1, ijb.pairs, ijb.same, ijb.pair_list)
     protocol = TemplatePairs(pairs, same)
     protocol.require_both_outcomes(ijb.pair_list)
-    return MeasuredSet(ijb.name, protocol, [Part(images, torch.from_numpy(rows), torch.from_numpy(weights))])
+    part = Part(images, torch.from_numpy(rows), torch.from_numpy(weights))
+    return [MeasuredSet(ijb.name, protocol, [part])]
 
 
-def search_set(query: SearchFiles, gallery: SearchFiles, load: Load) -> MeasuredSet:
+def search_set(query: SearchFiles, gallery: SearchFiles, load: Load, overlap: Overlap) -> list[MeasuredSet]:
+    """Queries that are trained on are scored apart. A gallery may be the training set, as a catalogue is."""
+    asked = Contents.read(query.files, overlap.workers)
+    overlap.leave_out_people(asked, query.source)
+    measured = overlap.separate(asked, query.source)
+    overlap.note_measured(query.files.labels, Contents.read(gallery.files, overlap.workers).digests)
+    return [
+        _search_set(
+            query if mask.all() else replace(query, files=query.files.select(mask)), gallery, load, apart
+        )
+        for mask, apart in ((measured.val, False), (measured.train_set, True))
+        if mask.any()
+    ]
+
+
+def _search_set(query: SearchFiles, gallery: SearchFiles, load: Load, is_trained_on: bool) -> MeasuredSet:
     """Where both are one folder, its images are embedded once."""
     images, in_query = load(query.files)
     parts, in_gallery, first_row = [Part.plain(images)], in_query, 0
     if gallery is not query:
         images, in_gallery = load(gallery.files)
         parts.append(Part.plain(images, first_row := len(in_query)))
-    return MeasuredSet("", Retrieval.of(query, in_query, gallery, in_gallery, first_row), parts)
+    return MeasuredSet(
+        "", Retrieval.of(query, in_query, gallery, in_gallery, first_row), parts, is_trained_on
+    )
 
 
 def _among(

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from ...data.layouts import existing_path, find_rec
+from ...data.splits.overlap import Overlap
 from ...errors import UserError
 from .bin_search import Origin, bins_beside, named_bins, read_found
 from .ijb import read_ijb
@@ -14,6 +15,7 @@ from .search_files import find_search_files
 from .sets import Load, MeasuredSet, bin_set, ijb_set, search_set
 
 Attempt = Callable[[], AbstractContextManager[None]]
+_Maker = Callable[[Load, Overlap], list[MeasuredSet]]
 
 
 @dataclass
@@ -28,20 +30,20 @@ class Found:
 
     suffice: bool
     images: int = 0
-    _makers: list[Callable[[Load], MeasuredSet]] = field(default_factory=list)
+    _makers: list[_Maker] = field(default_factory=list)
     _names: dict[str, Path] = field(default_factory=dict)
 
-    def add(self, make: Callable[[Load], MeasuredSet], images: int, name: str, source: Path) -> None:
+    def add(self, make: _Maker, images: int, name: str, source: Path) -> None:
         if (other := self._names.setdefault(name, source)) != source:
             raise UserError(f"{other} and {source} would both be reported as {name}. Rename one.")
         self._makers.append(make)
         self.images += images
 
-    def load(self, load: Load, attempt: Attempt) -> list[MeasuredSet]:
+    def load(self, load: Load, overlap: Overlap, attempt: Attempt) -> list[MeasuredSet]:
         sets = []
         while self._makers:  # popped, so that the encoded images are freed once they are cached
             with attempt():
-                sets.append(self._makers.pop(0)(load))
+                sets += self._makers.pop(0)(load, overlap)
         return sets
 
 

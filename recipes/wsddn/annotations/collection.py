@@ -2,13 +2,18 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...data.layouts import existing_path, visible_entries
+from ...data.parallel import count_workers
+from ...data.splits.migration import warn_of_no_record
+from ...data.splits.overlap import Overlap
+from ...data.splits.trained_on import TrainedOn
 from ...errors import UserError
 from ...run.checkpoint import Checkpoint
 from ..photos import Photo
@@ -19,6 +24,7 @@ from .holdout import check_groups, held_out_of, hold_out
 from .image_finder import is_image
 from .inputs import read_input
 from .opening import Opener
+from .overlap import PhotoDigests, separate, tell_apart
 from .splits import choose_splits, role_of, split_called
 
 __all__ = ["Collection", "read_collection", "read_input", "read_photos"]
@@ -40,6 +46,8 @@ class Collection:
         problems: What is wrong with it, a line each.
         skipped: Paths of the missing and unreadable images.
         save: Writes ``split.json`` to a run's folder, if photos were held out.
+        val_trained_on: Those of ``val`` that are measured as the training set.
+        trained_on, validation: As in ``Parts``.
     """
 
     class_names: list[str]
@@ -50,20 +58,24 @@ class Collection:
     problems: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     save: Callable[[Path], None] = _save_nothing
+    val_trained_on: frozenset[Photo] = frozenset()
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
+    validation: str = ""
 
 
 def read_collection(
     data: Mapping[str, Any], seed: int, checkpoint: Checkpoint | None = None, *, command: str = "train"
 ) -> Collection:
-    """Read the set that the ``data`` settings describe, opening only the images' headers.
+    """Read the set that the ``data`` settings describe, decoding only the images' headers.
 
     Args:
         data: The settings.
         seed: Chooses the hold-out, unless ``checkpoint`` has one.
         checkpoint: The run that is resumed or evaluated, which fixes the classes.
-        command: ``"train"``, ``"eval"``, or ``"check"``, which lists problems where the others raise.
+        command: ``"train"``, ``"eval"``, ``"check"``, which lists problems where those raise, or
+            ``"propose"``, which does so too and keeps the photos that are on both sides.
     """
-    problems = Problems(only_collects=command == "check")
+    problems = Problems(only_collects=command in ("check", "propose"))
     limit, group_by = _limit(data), _text(data.get("group_by"))
     evaluated = checkpoint if command == "eval" else None
     folder, train, val = _read_splits(data, problems, evaluated)
@@ -80,20 +92,37 @@ def read_collection(
     save: Callable[[Path], None] = _save_nothing
     if train and group_by and not evaluated:
         check_groups(train, group_by, problems)
-    if train and (held_out_of(train, evaluated, data["root"], bool(val)) if evaluated else not val):
+    digests = PhotoDigests(count_workers(data.get("num_workers")))
+    whole = np.zeros(len(parts[0]), np.int64)
+    if checkpoint and train and (checkpoint.trained_on is None or len(checkpoint.trained_on.held_out)):
+        whole = digests.contents(train.entries).digests
+    is_held = bool(train) and not val
+    if train and evaluated:
+        is_held = held_out_of(train, whole, evaluated, data["root"], bool(val))
+    if train and is_held:
         settings = {f"data.{key}": value for key, value in data.items()} | {"seed": seed}
-        held, record = hold_out(train, settings, checkpoint, problems)
+        held, record = hold_out(train, whole, settings, checkpoint, problems)
         parts[0] = [entry for entry, out in zip(train.entries, held, strict=True) if not out]
         if not val:
             parts[1] = [entry for entry, out in zip(train.entries, held, strict=True) if out]
             boxed[1], save = boxed[0], record.save if record else save
     elif not val:
         parts, boxed = parts[::-1], boxed[::-1]
-    _tell_apart(parts[0], parts[1], problems)
-
     kept = [part[:limit] for part in parts]
-    opener = Opener(sum(map(len, kept)), labels, group_by, problems)
+
+    is_its_set = is_held or not evaluated or evaluated.values["data.root"] == data["root"]
+    its_photos = kept[0 if val or is_held else 1] if is_its_set else []
+    overlap, measured_apart = Overlap(_trained_on(checkpoint, data["root"], its_photos, digests), 0), []
+    if command != "propose" and kept[1]:
+        overlap.train = digests.contents(kept[0]) if kept[0] and not evaluated else None
+        if is_held and not val:
+            overlap.held_out = digests.contents(kept[1]).digests
+        kept[0], kept[1], measured_apart = separate(*kept, digests, overlap, listings[-1].source)
+    tell_apart(kept[0], kept[1] + measured_apart)
+
+    opener = Opener(sum(map(len, kept)) + len(measured_apart), labels, group_by, problems)
     train_photos, val_photos = map(opener.photos, kept, boxed)
+    trained_on = opener.photos(measured_apart, boxed[1])
     for part, photos in zip(kept, (train_photos, val_photos), strict=True):
         if part and not photos:
             problems.refuse(f"No image of the split with {part[0].path} can be read. Replace them.")
@@ -101,7 +130,12 @@ def read_collection(
         warn_of_unlearnable(names, train_photos, problems)
     problems.sum_up()
     ids = category_ids(names, listings[::-1] if evaluated else listings)
-    return Collection(names, train_photos, val_photos, folder, ids, problems.found, opener.skipped, save)
+    return Collection(
+        *(names, train_photos, val_photos + trained_on, folder, ids, problems.found, opener.skipped, save),
+        val_trained_on=frozenset(trained_on),
+        trained_on=overlap.after_training(),
+        validation=overlap.validation,
+    )
 
 
 def read_photos(data: Mapping[str, Any], seed: int) -> list[Photo]:
@@ -109,7 +143,7 @@ def read_photos(data: Mapping[str, Any], seed: int) -> list[Photo]:
     root = existing_path(data["root"], "data.root")
     if not (root.is_file() and is_image(root.name)):
         with contextlib.suppress(UnlabelledError):
-            collection = read_collection(data, seed, command="check")
+            collection = read_collection(data, seed, command="propose")
             photos = [*collection.train, *collection.val]
             # A plain folder's subfolders pass for classes, which would leave out the photos beside them.
             loose = root.is_dir() and any(is_image(entry.name) for entry in visible_entries(root))
@@ -191,20 +225,22 @@ def _read(source: Source, name: str | None) -> Listing:
     return listing
 
 
-def _tell_apart(train: list[Entry], val: list[Entry], problems: Problems) -> None:
-    """Warn of photos on both sides. Others that share a name get their split's folder before it."""
-    folders = {entry.name: entry.folder for entry in train}
-    shared = [entry for entry in val if entry.name in folders]
-    if twice := [entry for entry in shared if entry.folder == folders[entry.name]]:
-        problems.warn(
-            f"{len(twice):,} validation photos are also trained on, such as {twice[0].path}, "
-            "so the scores flatter. Remove them from one side."
-        )
-    elif shared:
-        top = Path(os.path.commonpath([train[0].folder, val[0].folder]))
-        for entry in train + val:
-            name = Path(os.path.relpath(entry.path, top)).as_posix()
-            entry.folder, entry.name, entry.id = top, name, name if entry.id == entry.name else entry.id
+def _trained_on(
+    checkpoint: Checkpoint | None, root: object, at_hand: list[Entry], digests: PhotoDigests
+) -> TrainedOn:
+    """The checkpoint's record, or else one made from its run's data, which may be ``at_hand`` in ``root``."""
+    if checkpoint is None or checkpoint.trained_on or checkpoint.values["data.root"] is None:
+        return (checkpoint and checkpoint.trained_on) or TrainedOn()
+    values, overlap = checkpoint.values, Overlap(TrainedOn(), 0)
+    if values["data.root"] != root:
+        with contextlib.suppress(UserError):
+            data = {key.removeprefix("data."): values[key] for key in values if key.startswith("data.")}
+            return read_collection(data, values["seed"], checkpoint).trained_on
+    if at_hand:
+        overlap.train = digests.contents(at_hand)
+    else:
+        warn_of_no_record(checkpoint)
+    return overlap.after_training()
 
 
 def _text(value: object) -> str | None:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ...data.files import ImageFiles
-from ...data.splits.holdout import Holdout, fingerprint
+from ...data.splits.holdout import Holdout, held_earlier
+from ...data.splits.overlap import Contents
 from ...data.splits.split_file import SPLIT, check_share
+from ...data.splits.trained_on import TrainedOn
 from ...run.checkpoint import Checkpoint
 from ...run.settings import did_you_mean
 from .entries import Entry, Listing, Problems, plain, some
@@ -94,20 +96,23 @@ def choose_photos(
 
 
 def hold_out(
-    listing: Listing, settings: Mapping[str, Any], checkpoint: Checkpoint | None, problems: Problems
+    listing: Listing,
+    digests: np.ndarray,
+    settings: Mapping[str, Any],
+    checkpoint: Checkpoint | None,
+    problems: Problems,
 ) -> tuple[np.ndarray, Holdout | None]:
     """The mask of the held-out entries, and its record. ``settings`` has dotted keys, as a checkpoint's."""
     entries, files = listing.entries, _files(listing)
     settings = {**settings, **checkpoint.values} if checkpoint else settings
     group_by = settings.get("data.group_by")
     groups = [group_of(entry, None if group_by is None else str(group_by)) for entry in entries]
-    if checkpoint and (file := checkpoint.beside(SPLIT)):
-        held = Holdout.load(file).mask(files)
+    record, file = (checkpoint.trained_on, checkpoint.beside(SPLIT)) if checkpoint else (None, None)
+    if file or (record and record.held_out_of(digests)):
+        held = held_earlier(Contents(files, digests), record or TrainedOn(), file)
         apart = {plain(group) for group, out in zip(groups, held, strict=True) if out and group is not None}
         held |= np.array([group is not None and plain(group) in apart for group in groups])  # added since
     else:
-        if checkpoint:
-            log.warning("The checkpoint has no split.json, so the hold-out is drawn again from its seed.")
         tags = [frozenset(plain(mark.name) for mark in entry.marks) for entry in entries]
         held = choose_photos(tags, groups, settings["data.holdout"], settings["seed"])
     if not held.any():
@@ -118,15 +123,19 @@ def hold_out(
         )
         return held, None
     log.info("Holding out %s of %s photos for validation.", f"{held.sum():,}", f"{len(held):,}")
-    return held, Holdout([entries[index].name for index in np.flatnonzero(held)], fingerprint(files))
+    return held, Holdout.of(files, held)
 
 
-def held_out_of(listing: Listing, checkpoint: Checkpoint, root: object, has_val: bool) -> bool:
+def held_out_of(
+    listing: Listing, digests: np.ndarray, checkpoint: Checkpoint, root: object, has_val: bool
+) -> bool:
     """Whether the checkpoint's run held some of these photos out, in this place or in another."""
-    file = checkpoint.beside(SPLIT)
+    file, record = checkpoint.beside(SPLIT), checkpoint.trained_on
+    if record and record.held_out_of(digests):
+        return True
     if checkpoint.values.get("data.root") == root and checkpoint.values.get("data.val_root") is None:
-        return file is not None or not has_val
-    return file is not None and Holdout.load(file).fingerprint == fingerprint(_files(listing))
+        return file is not None or not (has_val or record)
+    return not record and file is not None and Holdout.load(file).describes(_files(listing))
 
 
 def _files(listing: Listing) -> ImageFiles:

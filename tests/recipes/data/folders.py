@@ -1,11 +1,14 @@
 """Makes image folders for the tests."""
 
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 
 def write_image(path, colour=(0, 0, 0)):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", (3, 5), colour).save(path)
+    notes = PngInfo()
+    notes.add_text("Title", ascii(path))  # so that two of one colour are no copies
+    Image.new("RGB", (3, 5), colour).save(path, pnginfo=notes)
     return path
 
 

@@ -41,7 +41,7 @@ def test_train_and_test_folders_with_their_pair_list(lfw, caplog):
     data.save_split(lfw)
     assert data.verification is verification
     assert sorted(lfw.rglob("*")) == before
-    assert "also occur" not in caplog.text
+    assert "Leaving" not in caplog.text
 
 
 @pytest.mark.parametrize("cache_gib", [0, 1])
@@ -86,13 +86,14 @@ def test_folders_that_are_not_identities_give_none(lfw, names):
     assert verification.named_pairs() == [(str(a), str(b), True), (str(b), str(c), False)]
 
 
-def test_people_on_both_sides_are_reported(lfw, caplog):
+def test_people_on_both_sides_are_not_trained_on(lfw, caplog):
     write_people(lfw / "train", {"bo": 1})
-    prepared(lfw)
-    assert "1 validation identities also occur in training, such as bo" in caplog.text
-    (lfw / "list.txt").write_text("test/al/al_0001.png 7\ntrain/p000/p000_0001.png 9\n")
-    assert prepared(lfw / "list.txt", val_root=str(lfw / "test")).class_names == ["7", "9"]
-    assert "such as 7" in caplog.text
+    assert prepared(lfw).class_names == list(crowd(10, 10))
+    assert "Leaving 1 of 101 images (1 identities) out of training" in caplog.text
+    lines = ["test/al/al_0001.png 7", "train/p000/p000_0001.png 7"]
+    lines += [f"train/p00{person}/p00{person}_0001.png 1{person}" for person in range(1, 6)]
+    (lfw / "list.txt").write_text("\n".join(lines))
+    assert "7" not in prepared(lfw / "list.txt", val_root=str(lfw / "test")).class_names
 
 
 def test_a_saved_split_outlives_the_seed_and_new_people(tmp_path):

@@ -30,7 +30,7 @@ def write(path, text):
 def write_images(folder, stems, size=SIZE):
     for stem in stems:
         (folder / stem).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", size[::-1]).save(folder / f"{stem}.jpg")
+        Image.new("RGB", size[::-1]).save(folder / f"{stem}.jpg", comment=ascii(folder / stem))  # no copies
     return folder
 
 

@@ -103,8 +103,32 @@ def test_one_photo_in_a_hundred_may_be_unreadable(tmp_path, caplog):
     assert read(file, limit=5).skipped == []
 
 
-def test_a_class_in_every_photo_and_a_photo_on_both_sides_get_warnings(tmp_path, caplog):
+def test_a_class_in_every_photo_gets_a_warning(tmp_path, caplog):
     read(write_voc(tmp_path / "a", train={"a": TRAIN["a"], "d": TRAIN["d"]}, val={"f": []}))
     assert "Every training photo has 'cat', so" in caplog.text
-    read(write_voc(tmp_path / "b", train=TRAIN | VAL, val=VAL))
-    assert "2 validation photos are also trained on" in caplog.text
+
+
+def test_photos_in_both_splits_are_not_trained_on(tmp_path, caplog):
+    found = read(write_voc(tmp_path, train=herd(8) | VAL, val=VAL))
+    assert (names(found.train), names(found.val)) == ([f"{stem}.jpg" for stem in herd(8)], ["e.jpg", "f.jpg"])
+    assert "Leaving 2 of 10 images out of training" in caplog.text
+
+
+def test_copies_of_held_out_photos_are_not_trained_on(tmp_path):
+    root = write_images(tmp_path, [f"{tag}/{i}" for tag in ("fox", "empty") for i in range(10)])
+    for file in list(root.glob("*/*")):
+        shutil.copy(file, file.with_stem(f"{file.stem} (2)"))
+    found = read(root)
+    train, val = ({photo.path.read_bytes() for photo in part} for part in (found.train, found.val))
+    assert val and train.isdisjoint(val) and len(train | val) == 20
+
+
+def test_a_copied_checkpoint_knows_its_photos_in_a_moved_and_grown_set(tmp_path):
+    root = write_images(tmp_path / "set", [f"{tag}/{i}" for tag in ("fox", "empty") for i in range(10)])
+    first, checkpoint = run_on(root, tmp_path / "run")
+    copied = replace(checkpoint, path=tmp_path / "copy.ckpt", trained_on=first.trained_on)
+    moved = write_images(root.rename(tmp_path / "moved"), ["fox/00"])
+    for source in (checkpoint, copied):
+        assert names(read(moved, command="eval", checkpoint=source).val) == names(first.val)
+    whole = read(moved, command="eval", checkpoint=copied, val_root=moved)
+    assert sorted(names(whole.val_trained_on)) == sorted(names(first.train)) and len(whole.val) == 21

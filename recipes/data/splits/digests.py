@@ -1,0 +1,84 @@
+"""Knowing an image by its content: 8 bytes of the SHA-256 of its file or record."""
+
+import functools
+import hashlib
+
+import numpy as np
+
+from ..decode import UnreadableImageError
+from ..files import ImageFiles
+from ..parallel import in_tasks
+
+UNKNOWN = 0  # in place of the digest of an image that is unreadable, or was not read
+MAX_DIGESTS = 500_000
+
+
+def digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def is_sampled(files: ImageFiles) -> bool:
+    return len(files) > MAX_DIGESTS
+
+
+def digests_of(files: ImageFiles, workers: int, needed: np.ndarray | None = None) -> np.ndarray:
+    """Each image's digest, int64 ``[N]``.
+
+    Of a set beyond ``MAX_DIGESTS``, the first images of each class are read, and those that the mask
+    ``needed`` has.
+    """
+    wanted = np.ones(len(files), bool)
+    if is_sampled(files):
+        wanted = places_in_class(files.labels) < max(1, MAX_DIGESTS // (files.labels.max() + 1))
+    return read_digests(files, wanted if needed is None else wanted | needed, workers)
+
+
+def read_digests(files: ImageFiles, wanted: np.ndarray, workers: int) -> np.ndarray:
+    """The digests of the mask ``wanted``, and ``UNKNOWN`` elsewhere."""
+    digests, indices = np.full(len(files), UNKNOWN, np.int64), np.flatnonzero(wanted)
+    tasks = in_tasks(functools.partial(_read, files), indices.tolist(), workers, "Looking for copies")
+    digests[indices] = [value for task in tasks for value in task]
+    return digests
+
+
+def places_in_class(labels: np.ndarray) -> np.ndarray:
+    """How many images of its class come before each."""
+    sizes, places = np.bincount(labels), np.empty(len(labels), np.int64)
+    places[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(
+        sizes.cumsum() - sizes, sizes
+    )
+    return places
+
+
+def are_among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
+    found = digests != UNKNOWN
+    found[found] = np.isin(digests[found], others[others != UNKNOWN])
+    return found
+
+
+def first_copies(digests: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The mask of the images that repeat no earlier one of their class."""
+    first = digests == UNKNOWN
+    known = np.flatnonzero(~first)
+    first[known[np.unique(np.stack([digests[known], labels[known]]), axis=1, return_index=True)[1]]] = True
+    return first
+
+
+def classes_having(digests: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """In how many classes each image occurs."""
+    counts, known = np.ones(len(digests), np.int64), np.flatnonzero(digests != UNKNOWN)
+    _, image = np.unique(digests[known], return_inverse=True)
+    counts[known] = np.bincount(image, first_copies(digests[known], labels[known]))[image]
+    return counts
+
+
+def _read(files: ImageFiles, indices: list[int]) -> list[int]:
+    digests = []
+    files.prefetch(indices)
+    for index in indices:
+        try:
+            content = files.encoded(index)
+        except UnreadableImageError:  # decoding names it
+            content = b""
+        digests.append(digest(content) if content else UNKNOWN)
+    return digests

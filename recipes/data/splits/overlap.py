@@ -1,0 +1,223 @@
+"""Keeping what is trained on out of every validation figure."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..files import ImageFiles
+from ..recordio.images import RecordImages
+from .digests import UNKNOWN, are_among, classes_having, digests_of, is_sampled, read_digests
+from .trained_on import TrainedOn, name_digests
+
+log = logging.getLogger(__name__)
+
+_MOST_OWNERS = 2  # an image under more identities is a placeholder, such as "no photo", and shows nobody
+_MOST_LOST_PEOPLE = 0.5  # of the training images; beyond it, the user means to measure on trained people
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """Labelled ``files`` and their ``digests``, int64 ``[N]``."""
+
+    files: ImageFiles
+    digests: np.ndarray
+
+    @classmethod
+    def read(cls, files: ImageFiles, workers: int) -> Self:
+        return cls(files, digests_of(files, workers))
+
+    def select(self, mask: np.ndarray) -> Self:
+        return self if mask.all() else type(self)(self.files.select(mask), self.digests[mask])
+
+    def classes_of(self, mask: np.ndarray) -> np.ndarray:
+        """The mask of all images in the classes that ``mask`` touches."""
+        return np.isin(self.files.labels, self.files.labels[mask])
+
+    def people_of(self, mask: np.ndarray) -> np.ndarray:
+        """``mask``, and all other images of the people that it shows."""
+        if not mask.any():
+            return mask
+        return mask | self.classes_of(
+            mask & (classes_having(self.digests, self.files.labels) <= _MOST_OWNERS)
+        )
+
+    def are_named(self, names: np.ndarray) -> np.ndarray:
+        """The mask of the images whose class has one of these digests of ``names``."""
+        return np.isin(self.names, names)[self.files.labels]
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        return name_digests(self.files.class_names)
+
+
+class Measured(NamedTuple):
+    """Masks of the images for the ``val/`` figures and for the ``train_set/`` ones. One has some."""
+
+    val: np.ndarray
+    train_set: np.ndarray
+
+
+class Overlap:
+    """One job's training images, which ``separate`` compares with each set that is to be measured.
+
+    Args:
+        before: What the weights that the job starts from were trained on.
+        workers: Processes that read files.
+
+    Attributes:
+        train: What is left to train on, if the job trains.
+        held_out: The digests of what it holds out of its ``data.root``.
+    """
+
+    def __init__(self, before: TrainedOn, workers: int) -> None:
+        self.before, self.workers = before, workers
+        self.train: Contents | None = None
+        self.held_out = self._lookalikes = np.empty(0, np.int64)
+        self._measured = hashlib.sha256()
+
+    @property
+    def validation(self) -> str:
+        """Differs between jobs whose ``val/`` figures are of different data."""
+        return self._measured.hexdigest()
+
+    def note_measured(self, *arrays: np.ndarray) -> None:
+        """Add what decides a ``val/`` figure besides the images, such as their labels or pairs."""
+        for array in arrays:
+            self._measured.update(np.ascontiguousarray(array))
+
+    def hold_out(self, whole: Contents, held: np.ndarray, *, training: bool) -> Contents:
+        """Give the ``held`` images of ``whole``. Training takes the others."""
+        val = whole.select(held)
+        if (val.digests == UNKNOWN).any():
+            val = Contents.read(val.files, self.workers)
+        self.train, self.held_out = whole.select(~held) if training else None, val.digests
+        return val
+
+    def trained_before(self, val: Contents, *, by_people: bool) -> np.ndarray:
+        """The mask of what the weights have already learnt from."""
+        seen = are_among(val.digests, self.before.images)
+        if by_people:
+            return val.people_of(seen) | val.are_named(self.before.people)
+        if self.before.is_sampled or is_sampled(val.files):
+            return seen | (val.classes_of(seen) & ~are_among(val.digests, self.before.held_out))
+        return seen
+
+    def separate(
+        self, val: Contents, source: object, *, by_people: bool = False, is_published: bool = False
+    ) -> Measured:
+        """Take what is on both sides out of the one that loses the smaller share, and say so.
+
+        What the weights have already learnt from can only leave the figure. Where that is most of the set,
+        it gets figures of its own.
+
+        Args:
+            val: The set.
+            source: Its name, for messages.
+            by_people: Its classes are identities. One that has a training identity's image or name is that
+                person, with all their images.
+            is_published: Its figures compare with others' only if it stays whole.
+        """
+        seen = self.trained_before(val, by_people=by_people)
+        if self.train is not None and not seen.all():
+            seen[~seen] = self._leave_training(val.select(~seen), source, by_people, is_published)
+        if by_people:  # so that `eval` agrees, although it has only the checkpoint to compare with
+            self._lookalikes = np.append(self._lookalikes, val.digests[seen])
+        most = 2 * seen.sum() > len(seen)
+        if seen.any():
+            _tell(val, seen, source, by_people, most, is_published)
+        if is_published:
+            seen = np.full_like(seen, most)
+        self.note_measured(val.digests[~seen])
+        return Measured(~seen, seen & most)
+
+    def leave_out_people(self, val: Contents, source: object) -> None:
+        """Train without the people of ``val`` that the weights have not learnt, unless they are most."""
+        new = ~self.trained_before(val, by_people=True)
+        if self.train is not None and new.any():
+            self._leave_training(val.select(new), source, by_people=True, is_published=True)
+
+    def after_training(self, *, of_people: bool = False) -> TrainedOn:
+        """What the job's checkpoints remember."""
+        if self.train is None:
+            return self.before
+        files, images = self.train.files, np.append(self.train.digests, self._lookalikes)
+        return self.before.then(
+            images, files.class_names if of_people else (), self.held_out, is_sampled(files)
+        )
+
+    def _leave_training(
+        self, val: Contents, source: object, by_people: bool, is_published: bool
+    ) -> np.ndarray:
+        """Train without ``val`` if that loses less. Gives the mask of its images that stay in training."""
+        assert self.train is not None
+        train = self.train = self._with_digests_of_shared_files(self.train, val.files)
+        by_name = by_people and not _are_numbered_afresh(val.files.class_names, train.files.class_names)
+
+        def found(one: Contents, other: Contents) -> np.ndarray:
+            shared = are_among(one.digests, other.digests)
+            if by_name:
+                return one.people_of(shared) | one.are_named(other.names)
+            return one.people_of(shared) if by_people else shared
+
+        shared = found(train, val)
+        if not shared.any():
+            return np.zeros(len(val.digests), bool)
+        most = 1.0 if is_published else found(val, train).mean()
+        if by_people:
+            is_better = shared.mean() <= min(most, _MOST_LOST_PEOPLE)
+            is_better &= len(np.unique(train.files.labels[~shared])) >= 2
+        else:
+            is_better = shared.mean() <= most
+            shared &= train.classes_of(~shared)  # no class loses its last image
+        if is_better and shared.any():
+            log.warning(
+                "Leaving %s out of training, such as %s: %s has them too.",
+                *(_count(train, shared, by_people), train.files.path(int(shared.argmax())), source),
+            )
+            self.train = train.select(~shared)
+        return found(val, self.train)
+
+    def _with_digests_of_shared_files(self, train: Contents, val: ImageFiles) -> Contents:
+        """A very large set is known by a sample, to which the very files of ``val`` are added."""
+        files = train.files
+        if not is_sampled(files):
+            return train
+        if isinstance(files, RecordImages):
+            is_same = isinstance(val, RecordImages) and val.rec.samefile(files.rec)
+            shared = files.named(map(val.name, range(len(val))) if is_same else ())
+        else:
+            paths = set(map(val.path, range(len(val))))
+            shared = np.fromiter((files.path(i) in paths for i in range(len(files))), bool, len(files))
+        unread = shared & (train.digests == UNKNOWN)
+        return Contents(files, np.where(unread, read_digests(files, unread, self.workers), train.digests))
+
+
+def _are_numbered_afresh(val: list[str], train: list[str]) -> bool:
+    """Whether the validation labels count from 0 or 1 on their own, as those of lists and RecordIO do."""
+    if not all(map(str.isdecimal, val)):
+        return False
+    numbers = sorted(map(int, val))
+    return numbers[0] <= 1 and numbers[-1] - numbers[0] < len(val) and set(val) != set(train)
+
+
+def _count(contents: Contents, mask: np.ndarray, by_people: bool) -> str:
+    images = f"{mask.sum():,} of {len(mask):,} images"
+    return f"{images} ({len(np.unique(contents.files.labels[mask])):,} identities)" if by_people else images
+
+
+def _tell(
+    val: Contents, seen: np.ndarray, source: object, by_people: bool, most: bool, is_whole: bool
+) -> None:
+    what = "show people that the model is trained on" if by_people else "are trained on"
+    if most:
+        outcome = f"{'Its' if is_whole else 'Their'} figures are named train_set/…, not val/…."
+    else:
+        outcome = "They count, as the published protocol has it." if is_whole else "They are in no figure."
+    log.warning(
+        "In %s, %s %s, such as %s. %s",
+        *(source, _count(val, seen, by_people), what, val.files.name(int(seen.argmax())), outcome),
+    )
