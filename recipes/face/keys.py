@@ -17,5 +17,5 @@ READERS: Readers = {
     ),
     "trainer=": RUNNING,
     **dict.fromkeys(("margin", "head", "weights", "finetune", "reference_batch"), TRAINING),
-    **dict.fromkeys(("fuse", "compile", "cuda_graphs"), TRAINING),
+    **dict.fromkeys(("init", "sum_gradients", "fuse", "compile", "cuda_graphs"), TRAINING),
 }

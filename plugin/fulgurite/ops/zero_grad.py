@@ -27,7 +27,7 @@ def watch(parameter: Tensor, on_drop: Callable[[], None]) -> None:
 def unwatch(parameter: Tensor) -> None:
     _WATCHED.pop(id(parameter), None)
     if type(parameter) is _WatchedParameter:
-        parameter.__class__ = nn.Parameter
+        parameter.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
 def _notify(parameter: Tensor) -> None:
