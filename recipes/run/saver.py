@@ -71,7 +71,7 @@ class Saver(Callback):
             else:
                 self._best = rival.about.get("best")
                 if self._best is not None and not self._is_judged_alike(rival):
-                    self._best, self._outdated = None, f"best-step-{rival.step}.ckpt"
+                    self._best, self._outdated = None, f"best-step{rival.step}.ckpt"
         if checkpoint["fulgurite"].get("validation_due"):
             _validate_before_fitting(trainer, task)
 

@@ -139,7 +139,7 @@ def test_best_is_chosen_afresh_on_another_validation_set_and_the_old_one_is_kept
     shutil.rmtree(val / "other0")
     moved = [] if has_record else [f"data.val_root={val.rename(cwd / 'moved')}"]
     assert main(["train", f"resume={first}", "trainer.max_steps=4", *moved]) == 0
-    assert [checkpoint(first, name)["global_step"] for name in ("best", "best-step-2")] == [4, 2]
+    assert [checkpoint(first, name)["global_step"] for name in ("best", "best-step2")] == [4, 2]
 
 
 def test_people_who_are_searched_for_inside_the_root_are_not_trained_on(cwd):

@@ -21,8 +21,8 @@ def everything(cwd):
     write_pairs(cwd / "faces/lfw.bin")
     write_pairs(cwd / "faces/agedb.bin", 15, seed=1)
     write_ijb(cwd / "ijb", loose=True)
-    write_faces(cwd / "query", 3, 1)
-    write_faces(cwd / "gallery", 5, 3)
+    write_faces(cwd / "query", 3, 1, "other")
+    write_faces(cwd / "gallery", 5, 3, "other")
     return ["data.root=faces", "data.ijb=ijb", "data.query=query", "data.gallery=gallery"]
 
 
@@ -44,7 +44,7 @@ def test_check_lists_the_problems_of_every_set(everything, cwd):
     write_bin(cwd / "faces/lfw.bin", [*map(png, images[:-1]), b"junk"], same)
     os.truncate(cwd / "faces/agedb.bin", 2000)
     (cwd / "ijb/loose_crop/4.png").unlink()
-    (cwd / "gallery/person4/1.png").write_text("no picture")
+    (cwd / "gallery/other4/1.png").write_text("no picture")
     problems = "\n".join(check(*everything)["problems"])
-    for words in ("agedb.bin is cut short", "lfw.bin, pair 43, second", "loose_crop/4.png", "person4/1.png"):
+    for words in ("agedb.bin is cut short", "lfw.bin, pair 43, second", "loose_crop/4.png", "other4/1.png"):
         assert words in problems
