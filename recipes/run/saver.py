@@ -12,7 +12,7 @@ from lightning import Callback, Trainer
 from ..errors import Stopped, UserError
 from . import signals
 from .agreement import highest
-from .checkpoint import Checkpoint, lowest_format, read_checkpoint
+from .checkpoint import lowest_format, read_checkpoint
 from .divergence import diverged
 from .folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
 from .parts import Parts
@@ -20,10 +20,7 @@ from .settings import Plan
 
 log = logging.getLogger(__name__)
 
-_MEASURING: tuple[str, ...] = ("trainer.limit_val_batches", "test.eleven_point")
-_NAMING_DATA = tuple(
-    f"data.{key}" for key in ("root", "val_root", "val_split", "pairs", "bins", "ijb", "query", "gallery")
-)
+_MEASURING = ("trainer.limit_val_batches", "test.eleven_point")  # settings that change what a figure means
 
 
 class Saver(Callback):
@@ -48,7 +45,7 @@ class Saver(Callback):
             "class_names": parts.class_names,
             "settings": settings,
             "trained_on": parts.trained_on.state(),
-            "validation": [parts.validation, parts.task.monitor],
+            "validation": [parts.validation, parts.task.monitor, *map(settings["values"].get, _MEASURING)],
         }
         self.saved_step: int | None = None
         self._minutes, self._since = plan.config["checkpoint_minutes"], time.monotonic()
@@ -70,7 +67,7 @@ class Saver(Callback):
                 log.warning("%s is damaged, and will be replaced.", best)
             else:
                 self._best = rival.about.get("best")
-                if self._best is not None and not self._is_judged_alike(rival):
+                if self._best is not None and rival.about.get("validation") != self._about["validation"]:
                     self._best, self._outdated = None, f"best-step{rival.step}.ckpt"
         if checkpoint["fulgurite"].get("validation_due"):
             _validate_before_fitting(trainer, task)
@@ -132,20 +129,11 @@ class Saver(Callback):
                 self._keep_outdated_best()
                 trainer.save_checkpoint(self.folder / CHECKPOINTS / BEST, weights_only=False)
 
-    def _is_judged_alike(self, other: Checkpoint) -> bool:
-        """Whether its figure is of this run's validation data. Of some, only the settings are known."""
-        values, keys = self._about["settings"]["values"], _MEASURING
-        if "validation" not in other.about:
-            keys += _NAMING_DATA
-        elif other.about["validation"] != self._about["validation"]:
-            return False
-        return all(other.values[key] == values.get(key) for key in keys if key in other.values)
-
     def _keep_outdated_best(self) -> None:
         if self._outdated:
             best = self.folder / CHECKPOINTS / BEST
             kept = best.rename(best.with_name(self._outdated))
-            log.info("%s was chosen by another validation, and is kept as %s.", BEST, kept.name)
+            log.info("%s was not chosen by this validation, and is kept as %s.", BEST, kept.name)
             self._outdated = None
 
     def _heed_signal(self, trainer: Trainer, *, is_busy: bool) -> bool:

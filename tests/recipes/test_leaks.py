@@ -133,12 +133,11 @@ def test_best_is_chosen_afresh_on_another_validation_set_and_the_old_one_is_kept
     best = checkpoint(first if has_record else without_record(first), "best")
     best["fulgurite"]["best"] = 2.0
     torch.save(best, first / "checkpoints/best.ckpt")
-    assert main(["train", f"resume={first}", "trainer.max_steps=3"]) == 0
-    assert checkpoint(first, "best")["global_step"] == 2
-
-    shutil.rmtree(val / "other0")
-    moved = [] if has_record else [f"data.val_root={val.rename(cwd / 'moved')}"]
-    assert main(["train", f"resume={first}", "trainer.max_steps=4", *moved]) == 0
+    if has_record:
+        assert main(["train", f"resume={first}", "trainer.max_steps=3"]) == 0
+        assert checkpoint(first, "best")["global_step"] == 2
+        shutil.rmtree(val / "other0")
+    assert main(["train", f"resume={first}", "trainer.max_steps=4"]) == 0
     assert [checkpoint(first, name)["global_step"] for name in ("best", "best-step2")] == [4, 2]
 
 
