@@ -8,5 +8,6 @@ output_dir: null  # null: a new folder under outputs/
 seed: 0
 cpu_threads: null  # null: torch's default
 checkpoint_minutes: 15  # train: the longest time between checkpoints; null: no timer
+ddp_timeout_minutes: 30  # train and eval: how long a rank waits for another, unless that is reading the data
 resume: null  # train: a run folder or .ckpt file to continue
 checkpoint: null  # eval, predict and export: a run folder, a .ckpt file or a backbone.pt

@@ -170,7 +170,7 @@ def _run(arguments: argparse.Namespace, rest: Sequence[str]) -> int:
     if arguments.multirun:
         return run_jobs(jobs, plans)
     try:
-        _carry_out(plans[0])
+        _carry_out(plans[0], jobs[0])
     except UserError:
         raise
     except Exception as error:
@@ -180,11 +180,11 @@ def _run(arguments: argparse.Namespace, rest: Sequence[str]) -> int:
     return 0
 
 
-def _carry_out(plan: settings.Plan) -> None:
+def _carry_out(plan: settings.Plan, job: Sequence[str]) -> None:
     if plan.command in ("train", "eval"):
         from .run.runner import run
 
-        run(plan)
+        run(plan, job)
     elif plan.command == "preview":
         from .run.preview import preview
 

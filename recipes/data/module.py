@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 
 import numpy as np
 import torch
@@ -61,7 +62,10 @@ class ShardedData(LightningDataModule):
         if self.num_workers is not None:
             return self.num_workers
         devices = self.trainer.num_devices if self.trainer else 1
-        return max(1, min(most, available_cores() // devices))
+        # srun confines each task to its own cores, which are then not to be shared out again.
+        granted = min(available_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 0)))
+        has_own_cores = granted and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == self.shard()[1]
+        return max(1, min(most, granted if has_own_cores else available_cores() // devices))
 
     def shard(self) -> tuple[int, int]:
         """This rank, and how many there are."""

@@ -127,7 +127,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         )
     try:
         is_archive = zipfile.is_zipfile(path)  # torch before 1.6 wrote none, and only those can be mapped
-        if is_archive and os.environ.get("LOCAL_RANK", "0") == "0":  # the others read only their share
+        local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
+        if is_archive and local_rank == "0":  # the others read only their share
             _verify(path)
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except PermissionError as error:

@@ -18,6 +18,8 @@ CONFIG, METRICS, HISTORY = "config.yaml", "metrics.json", "metrics.csv"
 CHECKPOINTS, PICTURES, TABLES = "checkpoints", "pictures", "tables"
 LAST, BEST = "last.ckpt", "best.ckpt"
 START, UNDONE = "start.json", "metrics-undone.csv"
+JOB = "slurm.json"
+OUTPUTS = "outputs"
 _SIGNS_OF_A_RUN = (CONFIG, METRICS, HISTORY, CHECKPOINTS, START)
 
 
@@ -71,7 +73,7 @@ def atomic_copy(source: Path, path: Path) -> None:
 def new_folder(label: str) -> Path:
     """Create ``outputs/LABEL-DATE-TIME``, numbered if another run took that name in the same second."""
     name, numbers = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}", itertools.count(2)
-    path = Path("outputs", name).absolute()
+    path = Path(OUTPUTS, name).absolute()
     with writable(path):
         path.parent.mkdir(exist_ok=True)
         while True:
@@ -139,17 +141,21 @@ def refuse_if_taken(path: Path) -> None:
 
 
 class Claim:
-    """A new run's hold on its folder, which it can give up if it fails before its first step."""
+    """A new run's hold on its folder, which it can give up if it fails before its first step.
 
-    def __init__(self, path: Path | None, label: str) -> None:
+    With ``again``, the folder is the one that this very run had before its job was requeued.
+    """
+
+    def __init__(self, path: Path | None, label: str, *, again: bool = False) -> None:
         self._created = path is None or not path.exists()
         self.path = path or new_folder(label)
-        refuse_if_taken(self.path)
+        if not again:
+            refuse_if_taken(self.path)
         with writable(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._found = {entry.name for entry in self.path.iterdir()}
             try:
-                (self.path / CONFIG).touch(exist_ok=False)  # of two runs that start together, one gets here
+                (self.path / CONFIG).touch(exist_ok=again)  # of two runs that start together, one gets here
             except FileExistsError:
                 raise _taken(self.path, CONFIG) from None
 
@@ -158,7 +164,7 @@ class Claim:
         if self._created:
             shutil.rmtree(self.path, ignore_errors=True)
             return
-        for name in {CONFIG, HISTORY, START} - self._found:
+        for name in {CONFIG, HISTORY, START, JOB} - self._found:
             (self.path / name).unlink(missing_ok=True)
 
 

@@ -21,7 +21,7 @@ from .components import blame, build
 from .folder import CONFIG, LAST, METRICS, PICTURES, TABLES, atomic_write
 from .history import History
 from .overlays import Overlay, wandb_boxes
-from .settings import Plan
+from .settings import Plan, flatten
 from .spreadsheet import Cell, to_csv
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Journal:
         self._write(CONFIG, OmegaConf.to_yaml(config))
         if self._logger:
             with blame("logger"):
-                self._logger.log_hyperparams(config | {"choices": plan.choices})
+                _send_settings(self._logger, config | {"choices": plan.choices})
         if isinstance(self._logger, WandbLogger):
             run = self._logger.experiment
             run.define_metric(wandb_resume.ROW, hidden=True)
@@ -149,13 +149,36 @@ class Journal:
             file.write(text.encode())
 
 
+def _send_settings(logger: Logger, config: dict[str, Any]) -> None:
+    """This starts a wandb run. In a sweep, wandb has locked the swept keys and drops what is sent for them.
+
+    Sweeping ``margin`` would so lose all of that group's values. They go under dotted keys instead.
+    """
+    if isinstance(logger, WandbLogger):
+        import wandb
+
+        try:
+            swept = set(logger.experiment.config._locked)
+        except wandb.Error as error:
+            raise UserError(
+                f"wandb did not start: {error}\nCheck logger.* and the WANDB_ variables."
+            ) from error
+        dotted = flatten({key: value for key, value in config.items() if key in swept})
+        config = {key: value for key, value in (config | dotted).items() if key not in swept}
+    logger.log_hyperparams(config)
+
+
 def _repeats_itself(plan: Plan) -> bool:
     """Whether the steps after the checkpoint will be the ones that the interrupted run took."""
     if plan.checkpoint is None:
         return False
     before, now = plan.checkpoint.values, plan.saved()["values"]
     changed = {key.split(".")[0] for key in now if key in before and now[key] != before[key]}
-    return plan.checkpoint.path.name == LAST and changed <= {"logger", "checkpoint_minutes"}
+    return plan.checkpoint.path.name == LAST and changed <= {
+        "logger",
+        "checkpoint_minutes",
+        "ddp_timeout_minutes",
+    }
 
 
 @contextmanager
@@ -183,7 +206,6 @@ def _build_logger(plan: Plan, folder: Path, wandb_id: str | None) -> Logger | No
         if node["offline"] and not importlib.util.find_spec("wandb"):
             print("wandb is not installed, so this run logs to its folder only.")
             return None
-        _prepare_wandb(offline=node["offline"])
         extra["name"] = str(node["name"] or "/".join(folder.parts[-2 if folder.name.isdigit() else -1 :]))
         if wandb_id and not (node.get("id") or node.get("version")):
             extra["id"] = wandb_id
@@ -194,14 +216,27 @@ def _build_logger(plan: Plan, folder: Path, wandb_id: str | None) -> Logger | No
     return None if isinstance(logger, CSVLogger) else logger
 
 
-def _prepare_wandb(*, offline: bool) -> None:
+def prepare_logger(plan: Plan) -> None:
+    """Set wandb up, and refuse what it would refuse, before the data is read."""
+    if plan.choices.get("logger") != "wandb":
+        return
+    offline, project = plan.config["logger"]["offline"], plan.config["logger"]["project"]
+    if offline and not importlib.util.find_spec("wandb"):
+        return
     os.environ.setdefault("WANDB_CONSOLE", "off")  # else it records every redraw of the progress bar
     if offline:
         os.environ.setdefault("WANDB_SILENT", "true")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline means no crash reports either
-        return
     with blame("logger"):
         import wandb
+    try:
+        wandb.Settings(project=str(project))
+    except wandb.Error as error:
+        raise UserError(
+            f"logger.project: {error}.\nChoose another name. A team's name goes in logger.entity."
+        ) from error
+    if offline:
+        return
     try:
         wandb.login(timeout=_LOGIN_SECONDS)
     except wandb.Error as error:

@@ -49,25 +49,6 @@ def hand_over(message: str) -> bool:
     return True
 
 
-@contextmanager
-def together(trainer: "Trainer", describe_kill: Callable[[str], str]) -> Iterator[None]:
-    """Around ``fit`` or ``validate``: give a rank's own failure in place of the others' lost connections."""
-    others = _Others(describe_kill)
-    if hasattr(launcher := trainer.strategy.launcher, "procs"):
-        others.adopt_from(launcher)
-    try:
-        yield
-    except BaseException as error:
-        others.finished.set()
-        if trainer.world_size > 1 and _is_lost_peer(error):
-            raise others.reason(trainer.global_rank) from None
-        raise
-    else:
-        others.processes = []
-    finally:
-        others.end()
-
-
 def _is_lost_peer(error: BaseException) -> bool:
     if isinstance(error, UserError | Stopped):
         return False
@@ -75,16 +56,46 @@ def _is_lost_peer(error: BaseException) -> bool:
     return any(sign in text and "Timed out" not in text for text in texts for sign in _SIGNS_OF_A_LOST_PEER)
 
 
-class _Others:
-    """The ranks that this process started. Under torchrun or Slurm there are none."""
+def _is_timeout(error: BaseException) -> bool:
+    """gloo's, or that of the store through which a group is set up. NCCL's watchdog ends the process."""
+    is_gloos = isinstance(error, RuntimeError) and "Timed out" in str(error) and "gloo" in str(error)
+    return is_gloos or type(error).__name__ == "DistStoreError"
 
-    def __init__(self, describe_kill: Callable[[str], str]) -> None:
+
+class OtherRanks:
+    """The ranks that this process starts. Under torchrun or Slurm there are none. Call ``end`` at last."""
+
+    def __init__(self, trainer: "Trainer", describe_kill: Callable[[str], str]) -> None:
         self.processes: list[subprocess.Popen] = []
         self.finished = threading.Event()
         self._describe_kill = describe_kill
         self._mailbox: Path | None = None
+        self._trainer = trainer
+        if hasattr(launcher := trainer.strategy.launcher, "procs"):
+            self._adopt_from(launcher)
 
-    def adopt_from(self, launcher: Any) -> None:
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Around ``fit`` or ``validate``: give a rank's own failure, not the others' lost connections."""
+        rank = self._trainer.global_rank
+        try:
+            yield
+        except BaseException as error:
+            self.finished.set()
+            if self._trainer.world_size > 1 and _is_lost_peer(error):
+                raise self.reason(rank) from None
+            if _is_timeout(error):
+                raise UserError(
+                    f"Rank {rank} has waited too long for another.\n"
+                    "If that one is slow and not stuck, raise ddp_timeout_minutes."
+                ) from error
+            raise
+        else:
+            self.processes = []
+        finally:
+            self.end()
+
+    def _adopt_from(self, launcher: Any) -> None:
         """Lightning's own watch answers any rank's end by killing this one, before it has said a word."""
         start = launcher._call_children_scripts
 

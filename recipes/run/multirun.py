@@ -1,13 +1,15 @@
 """Run a sweep's jobs one after another."""
 
+import itertools
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import shortages, signals
-from .folder import new_folder, refuse_if_taken
+from ..errors import UserError
+from . import requeue, shortages, signals
+from .folder import new_folder, refuse_if_taken, writable
 from .overrides import key_of, quote
 from .settings import Plan
 
@@ -20,12 +22,13 @@ def run_jobs(jobs: Sequence[Sequence[str]], plans: Sequence[Plan]) -> int:
     A signal is passed on to the job in hand, and no further one starts.
     """
     command = plans[0].command
-    default = None if plans[0].config["output_dir"] else new_folder(f"{plans[0].config['recipe']}-multirun")
-    folders = [Path(default or plan.config["output_dir"], str(number)) for number, plan in enumerate(plans)]
-    for folder in folders:
-        refuse_if_taken(folder)
-
-    environment = os.environ | {"PYTHONSAFEPATH": "1"}  # so that no local folder shadows a package
+    _refuse_one_wandb_id(plans)
+    folders = _folders(jobs, plans)
+    saved_before = [requeue.saved_at(folder) for folder in folders]
+    # PYTHONSAFEPATH: so that no local folder shadows a package
+    environment = os.environ | {"PYTHONSAFEPATH": "1", requeue.IN_A_SWEEP: "1"}
+    if len(jobs) > 1:
+        environment.pop("WANDB_RUN_ID", None)  # it would make one wandb run of them all
     report, failed = [], False
     for number, (job, folder) in enumerate(zip(jobs, folders, strict=True)):
         swept = " ".join(override for override in job if not all(override in other for other in jobs))
@@ -43,4 +46,39 @@ def run_jobs(jobs: Sequence[Sequence[str]], plans: Sequence[Plan]) -> int:
         if signals.received():
             break
     print("\nJobs", *report, sep="\n")
-    return 128 + signals.received() if signals.received() else int(failed)
+    if not signals.received():
+        return int(failed)
+    if command == "train" and requeue.is_asked_for(128 + signals.received()):
+        if not _is_first_task():  # a failure could make srun kill the task that is to requeue
+            return 0
+        requeue.requeue(has_saved=saved_before != [requeue.saved_at(folder) for folder in folders])
+    return 128 + signals.received()
+
+
+def _folders(jobs: Sequence[Sequence[str]], plans: Sequence[Plan]) -> list[Path]:
+    """Each job's. A requeued sweep gets those that it had, and its jobs then find their own runs in them."""
+    sweep = requeue.JobCommand(f"{plans[0].command} --multirun", list(itertools.chain(*jobs)))
+    asked, earlier = plans[0].config["output_dir"], sweep.earlier_folder(plans[0])
+    root = Path(earlier or asked or new_folder(f"{plans[0].config['recipe']}-multirun"))
+    folders = [Path(plan.config["output_dir"] or root, str(number)) for number, plan in enumerate(plans)]
+    if not earlier:
+        for folder in folders:
+            refuse_if_taken(folder)
+    if _is_first_task():
+        with writable(root):
+            sweep.mark(root)
+    return folders
+
+
+def _is_first_task() -> bool:
+    """srun and torchrun start the sweep once for each rank."""
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
+def _refuse_one_wandb_id(plans: Sequence[Plan]) -> None:
+    nodes = [plan.config["logger"] for plan in plans if plan.choices.get("logger") == "wandb"]
+    ids = [named for node in nodes if (named := node.get("version") or node.get("id"))]
+    if len(set(ids)) < len(ids):
+        raise UserError(
+            "logger.id would make one wandb run of several jobs. To keep them together, set logger.group."
+        )

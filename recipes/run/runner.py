@@ -2,8 +2,9 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,7 +13,7 @@ from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..errors import Stopped, UserError
-from . import shortages, signals
+from . import requeue, shortages, signals
 from .checkpoint import write_start
 from .components import recipe_module
 from .console import console
@@ -27,57 +28,70 @@ from .folder import (
     remove_leftovers,
     resume_command,
 )
-from .journal import Journal
-from .launch import together
+from .journal import Journal, prepare_logger
+from .launch import OtherRanks
 from .lock import locked
 from .parts import Parts
+from .rendezvous import Rendezvous
 from .resuming import protect_last
 from .saver import Saver
 from .settings import Plan
+from .slurm import check_tasks
 from .tracker import Tracker
 from .trainer import build_trainer
 
 _KILLED_IN_WANDB = 255  # the exit code that it shows as stopped by the user, not as failed
 
 
-def run(plan: Plan) -> None:
-    """Every rank runs this; only the first one writes or prints."""
+def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
+    """Every rank runs this; only the first one writes or prints. ``overrides`` are what the plan came of."""
     started = time.perf_counter()
+    job = requeue.JobCommand(plan.command, overrides)
+    if before_requeue := job.earlier_folder(plan):
+        plan = job.continued(plan, before_requeue)
     with console(), threads(plan.config["cpu_threads"]), ExitStack() as held:
         trainer = build_trainer(plan.config["trainer"])
+        check_tasks(trainer)
+        others = OtherRanks(trainer, lambda who: shortages.killed(who, plan.command, plan.config))
+        held.callback(others.end)
+        rendezvous = Rendezvous(trainer, plan.config["ddp_timeout_minutes"])
+        rendezvous.before_reading()
         asked = Path(plan.config["output_dir"]) if plan.config["output_dir"] else None
         continued = _continued_folder(plan, asked)
         if continued and trainer.is_global_zero:  # now, rather than after reading the data
             held.enter_context(locked(continued))
             trainer.callbacks += protect_last(plan, continued)  # type: ignore[attr-defined]
-        elif asked and trainer.is_global_zero:
+        elif asked and not before_requeue and trainer.is_global_zero:
             refuse_if_taken(asked)
+        if trainer.is_global_zero:
+            prepare_logger(plan)
 
         parts = assemble_parts(plan, trainer)
         tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
         saver = Saver(plan, parts)
         watchers = [DivergenceGuard(), tracker, saver] if plan.command == "train" else [tracker]
-        trainer.callbacks += [*parts.callbacks, *watchers]  # type: ignore[attr-defined]
+        trainer.callbacks += [rendezvous, *parts.callbacks, *watchers]  # type: ignore[attr-defined]
+        execute = partial(_execute, plan, trainer, parts, others, rendezvous)
         if not trainer.is_global_zero:
-            try:
-                _execute(plan, trainer, parts)
-            except Diverged:  # the first rank says so
-                raise Stopped(1) from None
+            _follow(execute)
             return
 
         label = plan.config["recipe"] + ("" if plan.command == "train" else f"-{plan.command}")
-        claim = None if continued else Claim(asked, label)
+        claim = None if continued else Claim(asked, label, again=bool(before_requeue))
         saver.folder = folder = claim.path if claim else continued or Path()
         try:
             if claim:
                 held.enter_context(locked(folder))
-            _lead(plan, trainer, parts, tracker, saver, continues=claim is None)
+            job.mark(folder)
+            _lead(plan, trainer, parts, tracker, saver, execute, continues=claim is None)
         except BaseException as error:
             status = _signal_status(error)
             if tracker.journal:
                 tracker.journal.close(_KILLED_IN_WANDB if status else 1)
-            # A scheduler's SIGTERM is followed by resume=, and anything else by a corrected command.
-            is_preempted = status == 128 + signal.SIGTERM and resume_command(folder) is not None
+            if plan.command == "train" and requeue.is_asked_for(status):
+                requeue.requeue(has_saved=saver.saved_step is not None)
+            # A scheduler's signal is followed by resume=, and anything else by a corrected command.
+            is_preempted = status not in (0, 128 + signal.SIGINT) and resume_command(folder) is not None
             if claim and tracker.steps_taken == 0 and saver.saved_step is None and not is_preempted:
                 claim.give_up()
             _raise_with_the_way_on(error, plan, saver)
@@ -87,8 +101,26 @@ def run(plan: Plan) -> None:
     print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
 
 
+def _follow(execute: Callable[[], None]) -> None:
+    """The work of the other ranks."""
+    try:
+        execute()
+    except Diverged:  # the first rank says so
+        raise Stopped(1) from None
+    except Stopped as stop:
+        if not requeue.is_asked_for(stop.status):  # else srun could kill the rank that is to requeue
+            raise
+
+
 def _lead(
-    plan: Plan, trainer: Trainer, parts: Parts, tracker: Tracker, saver: Saver, *, continues: bool
+    plan: Plan,
+    trainer: Trainer,
+    parts: Parts,
+    tracker: Tracker,
+    saver: Saver,
+    execute: Callable[[], None],
+    *,
+    continues: bool,
 ) -> None:
     """The first rank's work, in the folder that it holds."""
     folder, resumed = saver.folder, plan.checkpoint if plan.command == "train" else None
@@ -107,7 +139,7 @@ def _lead(
     if resumed:
         print(f"Resuming from step {resumed.step}.")
     print(f"{trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}", flush=True)
-    _execute(plan, trainer, parts)
+    execute()
     if resumed and tracker.steps_taken == 0 and saver.saved_step is None:
         print("That run had finished. To go on, raise trainer.max_epochs, max_steps or max_time.")
         if not continues:
@@ -116,7 +148,7 @@ def _lead(
 
 
 def _signal_status(error: BaseException) -> int:
-    """130 or 143 if the error comes of a signal, else 0."""
+    """130, 138 or 143 if the error comes of a signal, else 0."""
     if isinstance(error, Stopped):
         return error.status if error.status > 128 else 0
     # Ctrl-C also ends a ``tee`` that reads the output.
@@ -186,9 +218,10 @@ def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:
     return parts
 
 
-def _execute(plan: Plan, trainer: Trainer, parts: Parts) -> None:
+def _execute(plan: Plan, trainer: Trainer, parts: Parts, others: OtherRanks, rendezvous: Rendezvous) -> None:
     try:
-        with together(trainer, lambda who: shortages.killed(who, plan.command, plan.config)):
+        with others.together():
+            rendezvous.after_reading()
             if plan.command == "train":
                 resumed = plan.checkpoint.path if plan.checkpoint else None
                 trainer.fit(parts.task, datamodule=parts.data, ckpt_path=resumed)

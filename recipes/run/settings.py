@@ -77,6 +77,8 @@ class Plan:
         minutes = self.config["checkpoint_minutes"]
         if minutes is not None and (type(minutes) not in (int, float) or not minutes >= 0):
             raise UserError(f"checkpoint_minutes={minutes} must be a number from 0 up, or null for no timer.")
+        if type(minutes := self.config["ddp_timeout_minutes"]) not in (int, float) or not minutes > 0:
+            raise UserError(f"ddp_timeout_minutes={minutes} must be a number above 0.")
         if not isinstance(seed := self.config["seed"], int) or not 0 <= seed < 2**32:
             raise UserError(f"seed={seed} must be a whole number from 0 to {2**32 - 1}.")
 

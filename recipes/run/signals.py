@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: they end a command at once, unless it has asked for the time to save."""
+"""Ctrl-C, SIGTERM and SIGUSR1: they end a command at once, unless it has asked for the time to save."""
 
 import functools
 import multiprocessing
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from ..errors import Stopped
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGUSR1] if os.name == "posix" else []))
 _ECHO_SECONDS = 0.5  # launchers pass on a Ctrl-C that the terminal has already delivered
 
 
@@ -31,7 +31,7 @@ _state = _State()
 
 @contextmanager
 def handled() -> Iterator[None]:
-    """Within the block, both signals raise :class:`Stopped` with the shell's status for them."""
+    """Within the block, the signals raise :class:`Stopped` with the shell's status for them."""
     global _state
     _state = _State()
     is_main = threading.current_thread() is threading.main_thread()

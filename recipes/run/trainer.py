@@ -15,6 +15,7 @@ from ..errors import UserError
 from .checkpoint import AtomicCheckpointIO
 from .components import build
 from .ddp import keep_ddp_on_the_current_stream
+from .slurm import SlurmTasks
 
 _AT_LEAST = {  # Lightning takes lower values and fails in mid-run, or trains nothing
     "accumulate_grad_batches": 1,
@@ -57,6 +58,11 @@ def _leave_sigterm_to_us(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
+def _load_only_what_is_asked_for(trainer: Any) -> None:
+    """Under SLURM, Lightning would load any ``hpc_ckpt_N.ckpt`` in the working folder, whoever wrote it."""
+    trainer._checkpoint_connector._select_ckpt_path = lambda _stage, path, **_: path
+
+
 def build_trainer(node: Mapping[str, Any]) -> Trainer:
     """A Trainer without loggers, callbacks or bar: the run adds its own once it has checked the data."""
     # The spawning strategies would keep the results in their child processes, and compute the same.
@@ -78,13 +84,18 @@ def build_trainer(node: Mapping[str, Any]) -> Trainer:
             "enable_progress_bar": False,
         },
         callbacks=None,
-        plugins=[AtomicCheckpointIO(), *([SyncKeepingActivations()] if node.get("sync_batchnorm") else [])],
+        plugins=[
+            AtomicCheckpointIO(),
+            *([SyncKeepingActivations()] if node.get("sync_batchnorm") else []),
+            *([SlurmTasks()] if SlurmTasks.detect() else []),
+        ],
         logger=False,
         enable_checkpointing=False,
         use_distributed_sampler=False,
     )
     _leave_sigterm_to_us(trainer)
     keep_ddp_on_the_current_stream(trainer)
+    _load_only_what_is_asked_for(trainer)
     if TorchElasticEnvironment.detect() and trainer.world_size == 1 < int(os.environ.get("WORLD_SIZE", 1)):
         raise UserError(
             f"torchrun started {os.environ['WORLD_SIZE']} processes, but each would train alone.\n"

@@ -5,8 +5,11 @@ import multiprocessing
 import os
 import shlex
 import signal
+import socket
 import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -53,10 +56,10 @@ def ending_group(process):
         end()
 
 
-def job(line, **fault):
+def job(line, environment=None, **fault):
     """Returns once all of the job's processes have closed their output, so none is left behind."""
     reader, writer = _FORKS.Pipe(duplex=False)
-    process = _FORKS.Process(target=saboteur.run_forked, args=(line, fault, writer))
+    process = _FORKS.Process(target=saboteur.run_forked, args=(line, fault, environment or {}, writer))
     process.start()
     writer.close()
     with ending_group(process), reader, open(reader.fileno(), encoding="utf-8", closefd=False) as stream:
@@ -64,6 +67,20 @@ def job(line, **fault):
         process.join()
     assert "Traceback" not in output, output
     return Ended(process.exitcode, output)
+
+
+def side_by_side(line, environments, faults=()):
+    """A job for each environment, as ranks that meet over loopback. ``faults`` maps a rank to its own."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+    if sys.platform == "linux":
+        meeting |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with ThreadPoolExecutor(len(environments)) as pool:
+        ranks = [
+            pool.submit(job, line, meeting | own, **dict(faults).get(rank, {}))
+            for rank, own in enumerate(environments)
+        ]
+    return [rank.result() for rank in ranks]
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from PIL import Image
 from fulgurite.recipes import UserError, cli
 from fulgurite.recipes.classify import charts as classify_charts
 from fulgurite.recipes.face import charts as face_charts
-from fulgurite.recipes.run import saver, signals, task
+from fulgurite.recipes.run import runner, saver, signals, task
 from fulgurite.recipes.wsddn import insight
 from fulgurite.recipes.wsddn.results import drawing
 
@@ -68,6 +68,8 @@ def act(action):
         case ["limit", size]:
             sys.dont_write_bytecode = True  # before 3.12.8, a cut-off .pyc stays and breaks later imports
             resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
+        case ["sleep", seconds]:
+            time.sleep(float(seconds))
         case ["print", "peak"]:
             print(f"peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss} KiB")
         case ["refuse"]:
@@ -104,6 +106,8 @@ def plant(at, n=1, do="kill", rank=None):
             act(do)
 
     match at:
+        case "reading":
+            before(runner, "assemble_parts", reach)
         case "start":
             before(task.Task, "on_fit_start", reach)
         case "end":
@@ -140,14 +144,14 @@ def run(line, fault):
     sys.exit(status)
 
 
-def run_forked(line, fault, output):
+def run_forked(line, fault, environment, output):
     """As a job of its own that prints into the pipe ``output``."""
     os.setsid()
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
     sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, encoding="utf-8", closefd=False) for stream in (1, 2))
     os.environ.pop("WANDB_SERVICE", None)  # an earlier test's wandb process, which the job would share
-    os.environ.update(FAULT=json.dumps(fault), OMP_NUM_THREADS="1")
+    os.environ.update(environment, FAULT=json.dumps(fault), OMP_NUM_THREADS="1")
     subprocess_script._basic_subprocess_cmd = lambda: [sys.executable, __file__, *line]
     multiprocessing.set_start_method(None, force=True)  # the loaders' usual one
     torch.set_num_threads(1)

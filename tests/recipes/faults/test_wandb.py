@@ -82,6 +82,30 @@ def test_steps_beyond_the_checkpoint_are_sent_again_only_if_they_differ(
     assert words in capsys.readouterr().out
 
 
+def test_under_a_sweeps_agent_the_swept_groups_values_are_recorded(line, folder, cwd):
+    swept = {"margin": "arcface", "margin.scale": 16, "seed": 3}
+    (cwd / "swept.yaml").write_text(json.dumps({key: {"value": value} for key, value in swept.items()}))
+    agent = {
+        "WANDB_SWEEP_ID": "sweep",
+        "WANDB_RUN_ID": "trial",
+        "WANDB_SWEEP_PARAM_PATH": str(cwd / "swept.yaml"),
+    }
+    overrides = ["logger=wandb", "trainer.max_steps=1", *(f"{key}={value}" for key, value in swept.items())]
+    status, output = job(line("face", folder, *overrides), agent | {"WANDB_SILENT": "false"})
+    assert status == 0 and "was locked" not in output and ids(folder) == ["trial"], output
+    updates = [[*record.run.config.update, *record.config.update] for record in records_in(*parts(folder))]
+    config = {item.key: json.loads(item.value_json) for update in updates for item in update}
+    assert swept.items() | {("margin.m2", 0.5), ("margin.m3", 0)} == {
+        (key, config[key]) for key in (*swept, "margin.m2", "margin.m3")
+    }
+    assert config["optimizer"]["lr"] == 0.1
+
+
+def test_an_id_that_wandb_refuses_gets_words(line, folder):
+    status, output = job(line("face", folder, "logger=wandb"), {"WANDB_RUN_ID": "a/b"})
+    assert status == 1 and "Run ID" in output and "WANDB_ variables" in output and not folder.exists()
+
+
 def test_on_a_full_disk_wandb_adds_no_traceback(line, folder):
     status, output = job(line("face", folder, "logger=wandb"), at="batch", n=7, do="limit 3000")
     assert status == 1 and output.splitlines()[-3].startswith("error: Cannot write")

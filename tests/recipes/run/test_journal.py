@@ -56,6 +56,14 @@ def test_online_without_an_account_is_refused_before_training(faces, tmp_path, c
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("project", ["team/faces", "'a#1'", "a" * 129])
+def test_a_project_that_wandb_refuses_is_named_before_the_data_is_read(project, cwd, capsys):
+    pytest.importorskip("wandb")
+    line = ["logger=wandb", f"logger.project={project}", "data.root=missing"]
+    assert refusal(capsys, "train", *TINY, *line).startswith("logger.project: ")
+    assert not list(cwd.iterdir())
+
+
 @pytest.mark.parametrize("logger", ["csv", "wandb"])
 def test_training_needs_no_wandb(logger, faces, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)

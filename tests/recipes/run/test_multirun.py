@@ -30,7 +30,12 @@ def test_no_job_starts_if_a_later_one_is_misspelt_or_its_folder_taken(capsys, cw
     assert [path.name for path in cwd.rglob("*")] == ["sweep", "1", "checkpoints"]
 
 
-def test_each_job_under_ddp_has_one_folder_and_one_finished_wandb_run(faces, cwd, capfd):
+def test_one_wandb_id_for_several_jobs_is_refused(capsys):
+    assert "logger.group" in refusal(capsys, "train", "-m", *TINY, "seed=1,2", "logger=wandb", "+logger.id=a")
+
+
+def test_each_job_under_ddp_has_one_folder_and_one_finished_wandb_run(faces, cwd, capfd, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "inherited")
     logger = "wandb" if importlib.util.find_spec("wandb") else "csv"
     line = [*TINY, f"data.root={faces}", "trainer.devices=2", "data.batch_size=3", f"logger={logger}"]
     status = main(["train", "--multirun", *line, "margin=arcface,cosface", "output_dir=a sweep"])
@@ -45,6 +50,8 @@ def test_each_job_under_ddp_has_one_folder_and_one_finished_wandb_run(faces, cwd
         assert metrics(run)["step"] == 2 * (40 // 6)
         if logger == "wandb":
             assert [record.exit.exit_code for record in wandb_records(run) if record.HasField("exit")] == [0]
+    if logger == "wandb":
+        assert len({checkpoint(run)["fulgurite"]["wandb_id"] for run in runs} - {"inherited"}) == 2
 
     assert main(["eval", f"checkpoint={runs[0]}", "trainer=cpu", "logger=csv", "output_dir=alone"]) == 0
     assert metrics(cwd / "alone", "val/") == pytest.approx(metrics(runs[0], "val/"), abs=1e-5)
