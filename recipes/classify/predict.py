@@ -5,7 +5,7 @@ import torch
 from ..deploy.classifier import Classifier
 from ..deploy.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
 from ..deploy.network import Network
-from ..deploy.results import results, write_description
+from ..deploy.results import growing_results, write_description
 from ..errors import UserError
 from ..run.settings import Plan
 from ..run.spreadsheet import Cell, to_csv
@@ -19,10 +19,12 @@ def predict(plan: Plan) -> None:
     top = TOP if plan.config["top"] is None else plan.config["top"]
     if type(top) is not int or top < 1:
         raise UserError(f"top={top} must be a number of classes above 0, or null for up to {TOP}.")
-    with results(plan, (TABLE, UNREADABLE, DESCRIPTION)) as folder:
-        network = Network(plan)
+    with growing_results(plan, (TABLE, UNREADABLE, DESCRIPTION)) as draft:
+        folder, network = draft.folder, Network(plan)
         network.place(plan.config["trainer"])
         classifier, inputs = Classifier(plan, network), Inputs(plan)
+        about = {"score": "probability" if classifier.has_probabilities else "margin"}
+        write_description(folder / DESCRIPTION, plan, {"image_folder": str(inputs.files.folder)} | about)
         top = min(top, len(classifier.class_names))
         ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
         columns = ["file", *(name + rank for rank in ranks for name in ("class", "score"))]
@@ -36,8 +38,7 @@ def predict(plan: Plan) -> None:
                     for score, label in zip(*best, strict=True):
                         row += classifier.class_names[label], float(f"{score:.6g}")
                 file.write(to_csv(columns, rows).removeprefix(header))
-        about = inputs.account(folder) | {
-            "score": "probability" if classifier.has_probabilities else "margin"
-        }
-        write_description(folder / DESCRIPTION, plan, about)
-        print(f"{about['images']:,} images classified.")
+                file.flush()
+                draft.images += len(names)
+        write_description(folder / DESCRIPTION, plan, inputs.account(folder) | about)
+        print(f"{draft.images:,} images classified.")

@@ -1,5 +1,6 @@
 """A ``.npy`` file that is written a few rows at a time."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,10 @@ from numpy.typing import ArrayLike
 
 @contextmanager
 def growing_array(path: Path, dtype: str, *row_shape: int) -> Iterator[Callable[[ArrayLike], None]]:
-    """Give a function that appends rows. NumPy leaves room in its headers for the first axis to grow."""
+    """Give a function that appends rows. The file is a whole array after each call.
+
+    NumPy leaves room in its headers for the first axis to grow.
+    """
     count = 0
 
     def write_header() -> None:
@@ -19,14 +23,15 @@ def growing_array(path: Path, dtype: str, *row_shape: int) -> Iterator[Callable[
         npy.write_array_header_1_0(
             file, {"descr": dtype, "fortran_order": False, "shape": (count, *row_shape)}
         )
+        file.seek(0, os.SEEK_END)  # which also flushes
 
     def append(rows: ArrayLike) -> None:
         nonlocal count
         block = np.asarray(rows, dtype)
         file.write(block.tobytes())
         count += len(block)
+        write_header()
 
     with path.open("xb") as file:
         write_header()
         yield append
-        write_header()

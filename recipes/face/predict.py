@@ -3,7 +3,7 @@
 from ..deploy.growing_array import growing_array
 from ..deploy.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
 from ..deploy.network import Network
-from ..deploy.results import results, write_description
+from ..deploy.results import growing_results, write_description
 from ..run.settings import Plan
 
 EMBEDDINGS, NAMES = "embeddings.npy", "names.npy"
@@ -11,10 +11,12 @@ EMBEDDINGS, NAMES = "embeddings.npy", "names.npy"
 
 def predict(plan: Plan) -> None:
     """Each batch's rows go straight to disk."""
-    with results(plan, (EMBEDDINGS, NAMES, UNREADABLE, DESCRIPTION)) as folder:
-        network = Network(plan)
+    with growing_results(plan, (EMBEDDINGS, NAMES, UNREADABLE, DESCRIPTION)) as draft:
+        folder, network = draft.folder, Network(plan)
         network.place(plan.config["trainer"])
         inputs = Inputs(plan)
+        about = {"mirror": network.mirror, "landmarks": plan.config["landmarks"]}
+        write_description(folder / DESCRIPTION, plan, {"image_folder": str(inputs.files.folder)} | about)
         longest = max(len(inputs.files.name(index)) for index in range(len(inputs.files)))
         with (
             growing_array(folder / EMBEDDINGS, "<f4", network.embedding_size) as add_embeddings,
@@ -22,8 +24,8 @@ def predict(plan: Plan) -> None:
         ):
             for names, pixels in inputs.batches():
                 require_finite(embeddings := network.embed(pixels), names)
+                add_names(names)  # first, so that no embedding is ever without its name
                 add_embeddings(embeddings)
-                add_names(names)
-        about = inputs.account(folder) | {"mirror": network.mirror, "landmarks": plan.config["landmarks"]}
-        write_description(folder / DESCRIPTION, plan, about)
-        print(f"{about['images']:,} embeddings of {network.embedding_size} numbers.")
+                draft.images += len(names)
+        write_description(folder / DESCRIPTION, plan, inputs.account(folder) | about)
+        print(f"{draft.images:,} embeddings of {network.embedding_size} numbers.")

@@ -2,34 +2,36 @@
 
 import functools
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+from tqdm import tqdm
 
 from ..data.decode import UnreadableImageError
 from ..data.parallel import count_workers, in_parallel
+from ..deploy.results import Draft, growing_results
 from ..errors import UserError
-from ..run.console import console
-from ..run.folder import atomic_write, new_file, new_folder, refuse_overwriting, writable
+from ..run.folder import new_file
 from ..run.settings import Plan
 from .annotations.collection import read_input
-from .photos import Photo
+from .photos import Detections, Photo
 from .predictor import Predictor
-from .proposals.source import proposals_for
+from .proposals.source import proposals_in_chunks
 from .results.drawing import boxes_on, draw_boxes, reduced
-from .results.export import Result, digits, image_ids, to_coco, to_table
+from .results.export import CocoWriter, Result, TableWriter, digits, image_ids
 from .results.thresholds import confident, without_nested
 
 log = logging.getLogger(__name__)
 
 DETECTIONS, TABLE, DRAWN, COCO_SET = "detections.json", "detections.csv", "drawn", "coco/annotations.json"
-_DRAWN_SIDE, _MOST_DRAWN = 1280, 100
+_DRAWN_SIDE = 1280
+_CHUNK = 512  # photos whose proposals and boxes are in memory together
 
 
 def predict(plan: Plan) -> None:
-    """Refuse what can be refused before the slow steps, and write the pictures last."""
+    """Refuse what can be refused before the slow steps. Then detect, write and draw a chunk at a time."""
     config, data = plan.config, plan.config["data"]
     threshold, draw, workers = config["threshold"], config["draw"], count_workers(data["num_workers"])
     if threshold is not None and (type(threshold) not in (int, float) or not 0 <= threshold <= 1):
@@ -38,57 +40,44 @@ def predict(plan: Plan) -> None:
         )
     if draw is not None and (type(draw) is not int or draw < 0):
         raise UserError(f"draw={draw} must be a number of photos, 0 for none, or null for all.")
-    asked = config["output_dir"] and Path(config["output_dir"])
-    written = (DETECTIONS, TABLE, DRAWN, COCO_SET)
-    if asked:
-        refuse_overwriting(asked, written)
 
-    with console():
+    with growing_results(plan, (DRAWN, COCO_SET, TABLE, DETECTIONS)) as draft, ExitStack() as stack:
         predictor = Predictor(plan)
         names, thresholds = predictor.class_names, np.array(predictor.thresholds, np.float32)
         if threshold is not None:
             thresholds[:] = threshold
-        photos = _read_photos(plan, names)
-        folder = asked or new_folder("wsddn-predict")
-        with writable(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        try:
-            results = _detect(plan, predictor, photos, thresholds)
-        except BaseException:
-            if not asked:
-                with suppress(OSError):
-                    folder.rmdir()
-            raise
-        refuse_overwriting(folder, written)  # another command may have been given the same folder meanwhile
-        lines = _write(plan, folder, predictor, photos, results, thresholds)
-        drawing = functools.partial(_draw, folder / DRAWN, names)
-        for failure in filter(None, in_parallel(drawing, results[:draw], workers, "Drawing")):
-            log.warning("%s", failure)
-    print(*lines, f"Results in {folder}", sep="\n")
+        tags = config["tags"] and Path(config["tags"])
+        photos = read_input(
+            Path(config["input"]), tags=tags, class_names=names, negative_tags=data["negative_tags"]
+        )
+        files = _Files(plan, draft, stack, predictor, photos, thresholds)
+        drawing = functools.partial(_draw, draft.folder / DRAWN, names)
+        undrawn = len(photos) if draw is None else draw
+        bar = stack.enter_context(
+            tqdm(total=len(photos), desc="Detecting", unit="photo", delay=1, leave=False)
+        )
+        for chunk, proposals in _with_proposals(plan, photos):
+            found = {}
+            try:
+                for index, detections in predictor.detect(chunk, proposals):
+                    found[index] = confident(detections, thresholds)
+                    bar.update()
+            finally:  # a chunk that is cut short is written too
+                exported = [files.add(chunk[index], found[index]) for index in sorted(found)]
+            shown = list(filter(None, exported))[:undrawn]
+            undrawn -= len(shown)
+            for failure in filter(None, in_parallel(drawing, shown, workers, "Drawing")):
+                log.warning("%s", failure)
+        if not draft.images:
+            raise UserError(f"No image in {config['input']} can be read. Replace them.")
+        files.sum_up()
 
 
-def _read_photos(plan: Plan, class_names: list[str]) -> list[Photo]:
-    """After ``input=.``, the pictures that an earlier command drew lie among the photos."""
-    source, tags = Path(plan.config["input"]), plan.config["tags"] and Path(plan.config["tags"])
-    photos = read_input(
-        source, tags=tags, class_names=class_names, negative_tags=plan.config["data"]["negative_tags"]
-    )
-    folders = {folder for photo in photos for folder in PurePosixPath(photo.name).parents}
-    ours = {
-        folder
-        for folder in folders
-        if folder.name == DRAWN and (source / folder.parent / DETECTIONS).exists()
-    }
-    return [photo for photo in photos if ours.isdisjoint(PurePosixPath(photo.name).parents)]
-
-
-def _detect(
-    plan: Plan, predictor: Predictor, photos: Sequence[Photo], thresholds: np.ndarray
-) -> list[Result]:
-    """Each readable photo's confident boxes, in the photos' order."""
+def _with_proposals(plan: Plan, photos: list[Photo]) -> Iterator[tuple[list[Photo], list[np.ndarray]]]:
     data = plan.config["data"]
-    proposals = proposals_for(
+    proposals = proposals_in_chunks(
         photos,
+        _CHUNK,
         file=data["proposals"] and Path(data["proposals"]),
         near=None,
         order=data["proposal_order"],
@@ -96,63 +85,73 @@ def _detect(
         search=plan.config["propose"],
         workers=data["num_workers"],
     )
-    found = {index: confident(each, thresholds) for index, each in predictor.detect(photos, proposals)}
-    if not found:
-        raise UserError(f"No image in {plan.config['input']} can be read. Replace them.")
-    return [(photos[index], found[index]) for index in sorted(found)]
+    chunks = (photos[start : start + _CHUNK] for start in range(0, len(photos), _CHUNK))
+    return zip(chunks, proposals, strict=True)
 
 
-def _write(
-    plan: Plan,
-    folder: Path,
-    predictor: Predictor,
-    photos: Sequence[Photo],
-    results: Sequence[Result],
-    thresholds: np.ndarray,
-) -> list[str]:
-    """Write the JSON and CSV files, and say what they hold."""
-    source, names = Path(plan.config["input"]), predictor.class_names
-    info = {
-        "description": "Boxes found by a detector that Fulgurite trained from image tags.",
-        "model_labelled": True,
-        "image_folder": str(source if source.is_dir() else source.parent),
-        "coordinates": "Pixels of each photo once it is turned upright as its EXIF tag says.",
-        "checkpoint": str(plan.checkpoint and plan.checkpoint.path),
-        "thresholds": dict(zip(names, digits(thresholds), strict=True)),
-    }
-    coco = functools.partial(
-        to_coco, ids=image_ids(photos), class_names=names, category_ids=predictor.category_ids
-    )
-    files = {DETECTIONS: coco(results, info=info), TABLE: to_table(results, names)}
-    empty = sum(not len(found.boxes) for _, found in results)
-    lines = [f"{_count_boxes(results):,} boxes in {len(results):,} photos; nothing was found in {empty:,}."]
-    if plan.config["tags"]:
-        labelled = _labelled(results, thresholds)
+class _Files:
+    """The JSON and CSV files, which ``stack`` closes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        draft: Draft,
+        stack: ExitStack,
+        predictor: Predictor,
+        photos: Sequence[Photo],
+        thresholds: np.ndarray,
+    ) -> None:
+        source, names, ids = Path(plan.config["input"]), predictor.class_names, image_ids(photos)
+
+        def coco(name: str, description: str) -> CocoWriter:
+            info = {
+                "description": description,
+                "model_labelled": True,
+                "image_folder": str(source if source.is_dir() else source.parent),
+                "coordinates": "Pixels of each photo once it is turned upright as its EXIF tag says.",
+                "checkpoint": str(plan.checkpoint and plan.checkpoint.path),
+                "thresholds": dict(zip(names, digits(thresholds), strict=True)),
+            }
+            return stack.enter_context(
+                CocoWriter(draft.folder / name, ids, names, predictor.category_ids, info)
+            )
+
+        self._draft, self._thresholds, self._empty, self._lacking = draft, thresholds, 0, list[Photo]()
+        self._table = TableWriter(stack.enter_context((draft.folder / TABLE).open("xb")), names)
+        self._detections = coco(
+            DETECTIONS, "Boxes found by a detector that Fulgurite trained from image tags."
+        )
         description = "Model-labelled boxes for each photo's tags, by Fulgurite. No person has checked them."
-        files[COCO_SET] = coco(labelled, info=info | {"description": description})
-        lines.append(
-            f"{COCO_SET} has {_count_boxes(labelled):,} model-labelled boxes in {len(labelled):,} photos."
-        )
-    for name, content in files.items():
-        with writable(folder), atomic_write(folder / name) as file:
-            file.write(content)
-    return lines
+        self._labelled = coco(COCO_SET, description) if plan.config["tags"] else None
 
+    def add(self, photo: Photo, found: Detections) -> Result | None:
+        """Write a photo's boxes, and give those to draw: with tags, the ones that are meant for training.
 
-def _labelled(results: Sequence[Result], thresholds: np.ndarray) -> list[Result]:
-    """Boxes to train on. A photo is left out if a tag has none: its object would be taught as background."""
-    labelled = [(photo, without_nested(confident(found, thresholds, photo.tags))) for photo, found in results]
-    lacking = {photo: None for photo, found in labelled if set(photo.tags) != set(found.labels.tolist())}
-    if lacking:
-        log.warning(
-            "%s leaves out %d tagged photos that have no proposals, such as %s.",
-            *(COCO_SET, len(lacking), next(iter(lacking)).name),
-        )
-    return [(photo, found) for photo, found in labelled if photo not in lacking]
+        That set leaves out a photo if a tag has no box, since its object would be taught as background.
+        """
+        self._table.add(photo, found)
+        self._detections.add(photo, found)
+        self._draft.images += 1
+        self._empty += not len(found.boxes)
+        if self._labelled:
+            found = without_nested(confident(found, self._thresholds, photo.tags))
+            if set(photo.tags) != set(found.labels.tolist()):
+                self._lacking.append(photo)
+                return None
+            self._labelled.add(photo, found)
+        return photo, found
 
-
-def _count_boxes(results: Sequence[Result]) -> int:
-    return sum(len(found.boxes) for _, found in results)
+    def sum_up(self) -> None:
+        if self._lacking:
+            log.warning(
+                "%s leaves out %d tagged photos that have no proposals, such as %s.",
+                *(COCO_SET, len(self._lacking), self._lacking[0].name),
+            )
+        photos, boxes, _ = self._detections.written
+        tqdm.write(f"{boxes:,} boxes in {photos:,} photos; nothing was found in {self._empty:,}.")
+        if self._labelled:
+            photos, boxes, _ = self._labelled.written
+            tqdm.write(f"{COCO_SET} has {boxes:,} model-labelled boxes in {photos:,} photos.")
 
 
 def _draw(folder: Path, class_names: Sequence[str], result: Result) -> str | None:
@@ -162,9 +161,7 @@ def _draw(folder: Path, class_names: Sequence[str], result: Result) -> str | Non
     stem = name.stem if name.suffix == ".jpg" else name.name  # a.jpg may lie beside a.png
     try:
         image = reduced(photo, _DRAWN_SIDE)
-        draw_boxes(
-            image, boxes_on(image, photo, class_names, found.boxes, found.labels, found.scores)[:_MOST_DRAWN]
-        )
+        draw_boxes(image, boxes_on(image, photo, class_names, found.boxes, found.labels, found.scores))
         with new_file(folder / name.parent / f"{stem}.jpg") as file:
             image.save(file, format="jpeg", quality=90)
     except (UnreadableImageError, UserError, OSError) as error:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from ..data.module import checked_batch_size
 from ..data.parallel import count_workers
@@ -48,13 +47,11 @@ class Predictor:
         reader = PhotoReader(
             photos, proposals, len(self.class_names), (), self._workers, self._device.type == "cuda"
         )
-        with tqdm(total=len(photos), desc="Detecting", unit="photo", delay=1, leave=False) as bar:
-            for batch in reader.read(model.testing.requests(photos, self._batch_size)):
-                for path, reason in batch.failures.items():
-                    log.warning("Skipping %s: %s.", path, reason)
-                with self._autocast():
-                    found = list(
-                        model.testing.detect(batch.to(self._device), photos, model.extractor, model.detector)
-                    )
-                yield from found
-                bar.update(len(batch.indices))
+        for batch in reader.read(model.testing.requests(photos, self._batch_size)):
+            for path, reason in batch.failures.items():
+                log.warning("Skipping %s: %s.", path, reason)
+            with self._autocast():
+                found = list(
+                    model.testing.detect(batch.to(self._device), photos, model.extractor, model.detector)
+                )
+            yield from found

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,14 @@ _FEW_PHOTOS, _FEW_SHARE = 5, 0.1
 Matches = list[Entry | None]
 
 
-def proposals_for(
+def proposals_for(photos: Sequence[Photo], **options: Any) -> list[np.ndarray]:
+    """All photos' proposals at once. The options are those of :func:`proposals_in_chunks`."""
+    return next(proposals_in_chunks(photos, len(photos), **options), [])
+
+
+def proposals_in_chunks(
     photos: Sequence[Photo],
+    size: int,
     *,
     file: Path | None,
     near: Path | None,
@@ -37,8 +43,8 @@ def proposals_for(
     search: Mapping[str, Any],
     workers: int | None,
     problems: list[str] | None = None,
-) -> list[np.ndarray]:
-    """The boxes that the model scores in each photo.
+) -> Iterator[list[np.ndarray]]:
+    """The boxes that the model scores in each photo, read or made for ``size`` photos at a time.
 
     Args:
         file: ``data.proposals``, a file or a folder.
@@ -49,7 +55,7 @@ def proposals_for(
         workers: Threads that search; None for one a core.
         problems: Each warning is added to it.
 
-    Returns:
+    Yields:
         float32 ``[R, 4]`` a photo: inside it, none empty or repeated, and R from 0 to ``most``.
     """
     if order not in _ORDERS:
@@ -57,8 +63,7 @@ def proposals_for(
     if type(most) is not int or most < 1:
         raise UserError(f"data.max_proposals={most} must be a whole number above 0.")
     if not photos:
-        return []
-    notes: list[str] = []
+        return
     matches = None
     if file is not None:
         path = existing_path(str(file), "data.proposals")
@@ -71,21 +76,23 @@ def proposals_for(
             )
     elif near is not None:
         matches = discover(photos, near.absolute())
-    if matches is None:
-        found, unreadable = search_all(photos, search, workers)
-        proposals = [
-            select(boxes, None, photo.size, most) for photo, boxes in zip(photos, found, strict=True)
-        ]
-        notes += [
-            f"{photos[index].path} has no proposals: {why}." for index, why in sorted(unreadable.items())
-        ]
-    else:
-        proposals = _load(photos, matches, order, most, notes)
-    for note in notes:
-        log.warning("%s", note)
-    if problems is not None:
-        problems += notes
-    return proposals
+    for start in range(0, len(photos), size):
+        chunk, notes = photos[start : start + size], list[str]()
+        if matches is None:
+            found, unreadable = search_all(chunk, search, workers)
+            proposals = [
+                select(boxes, None, photo.size, most) for photo, boxes in zip(chunk, found, strict=True)
+            ]
+            notes += [
+                f"{chunk[index].path} has no proposals: {why}." for index, why in sorted(unreadable.items())
+            ]
+        else:
+            proposals = _load(chunk, matches[start : start + size], order, most, notes)
+        for note in notes:
+            log.warning("%s", note)
+        if problems is not None:
+            problems += notes
+        yield proposals
 
 
 def _gap(path: Path, photos: Sequence[Photo], entries: Sequence[Entry], matches: Matches) -> str | None:

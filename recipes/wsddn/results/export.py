@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,13 +16,18 @@ _COLUMNS = ("file", "class", "score", "x1", "y1", "x2", "y2")
 Result = tuple[Photo, Detections]
 
 
-def to_table(results: Sequence[Result], class_names: Sequence[str]) -> bytes:
+class TableWriter:
     """A row for each box, and a row with the file alone for a photo that has none."""
-    rows: list[list[Cell]] = []
-    for photo, found in results:
-        boxes: list[list[Cell]] = [[class_names[label], score, *box] for label, score, box in _rounded(found)]
-        rows += ([photo.name, *cells] for cells in boxes or [[None] * (len(_COLUMNS) - 1)])
-    return to_csv(_COLUMNS, rows)
+
+    def __init__(self, file: IO[bytes], class_names: Sequence[str]) -> None:
+        self._file, self._names, self._header = file, class_names, to_csv(_COLUMNS, [])
+        file.write(self._header)
+
+    def add(self, photo: Photo, found: Detections) -> None:
+        boxes: list[list[Cell]] = [[self._names[label], score, *box] for label, score, box in _rounded(found)]
+        rows = ([photo.name, *cells] for cells in boxes or [[None] * (len(_COLUMNS) - 1)])
+        self._file.write(to_csv(_COLUMNS, rows).removeprefix(self._header))
+        self._file.flush()
 
 
 def image_ids(photos: Sequence[Photo]) -> dict[Photo, int]:
@@ -32,38 +38,71 @@ def image_ids(photos: Sequence[Photo]) -> dict[Photo, int]:
     return {photo: number for number, photo in enumerate(photos, 1)}
 
 
-def to_coco(
-    results: Sequence[Result],
-    ids: Mapping[Photo, int],
-    class_names: Sequence[str],
-    category_ids: Sequence[int],
-    info: Mapping[str, Any],
-) -> bytes:
-    """A whole COCO set, whose annotations also have a ``score``."""
-    images, annotations = [], list[dict[str, Any]]()
-    for photo, found in results:
-        images.append(
-            {"id": ids[photo], "file_name": photo.name, "height": photo.size[0], "width": photo.size[1]}
-        )
+class Written(NamedTuple):
+    """How much of a COCO set is in its file."""
+
+    photos: int
+    boxes: int
+    length: int
+
+
+class CocoWriter:
+    """A COCO set, whose annotations also have a ``score``. No box stays in memory.
+
+    However its block ends, it leaves a whole set of the photos that were added.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        ids: Mapping[Photo, int],
+        class_names: Sequence[str],
+        category_ids: Sequence[int],
+        info: Mapping[str, Any],
+    ) -> None:
+        categories = [
+            {"id": int(number), "name": name, "supercategory": "none"}
+            for number, name in zip(category_ids, class_names, strict=True)
+        ]
+        start = {"info": {"version": VERSION, **info}, "licenses": [], "categories": categories}
+        self._ids, self._category_ids, self._photos = ids, category_ids, list[Photo]()
+        path.parent.mkdir(exist_ok=True)
+        self._file = path.open("xb")
+        self._file.write(f'{json.dumps(start).removesuffix("}")}, "annotations": ['.encode())
+        self.written = Written(0, 0, self._file.tell())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def add(self, photo: Photo, found: Detections) -> None:
+        photos, boxes, _ = self.written
         for label, score, (x1, y1, x2, y2) in _rounded(found):
-            width, height = round(x2 - x1, 2), round(y2 - y1, 2)
-            annotations.append(
-                {
-                    "id": len(annotations) + 1,  # pycocotools takes 0 for no match
-                    "image_id": ids[photo],
-                    "category_id": int(category_ids[label]),
-                    "bbox": [x1, y1, width, height],
-                    "area": round(width * height, 4),
-                    "iscrowd": 0,
-                    "score": score,
-                }
-            )
-    categories = [
-        {"id": int(number), "name": name, "supercategory": "none"}
-        for number, name in zip(category_ids, class_names, strict=True)
-    ]
-    content = {"licenses": [], "categories": categories, "images": images, "annotations": annotations}
-    return json.dumps({"info": {"version": VERSION, **info}, **content}).encode() + b"\n"
+            width, height, boxes = round(x2 - x1, 2), round(y2 - y1, 2), boxes + 1
+            annotation = {
+                "id": boxes,  # pycocotools takes 0 for no match
+                "image_id": self._ids[photo],
+                "category_id": int(self._category_ids[label]),
+                "bbox": [x1, y1, width, height],
+                "area": round(width * height, 4),
+                "iscrowd": 0,
+                "score": score,
+            }
+            self._write_entry(annotation, boxes)
+        self._photos.append(photo)
+        self.written = Written(photos + 1, boxes, self._file.tell())
+
+    def __exit__(self, *_: object) -> None:
+        with self._file as file:
+            file.truncate(file.seek(self.written.length))  # a signal may have come in the middle of a photo
+            file.write(b'], "images": [')
+            for number, photo in enumerate(self._photos[: self.written.photos], 1):
+                height, width = photo.size
+                image = {"id": self._ids[photo], "file_name": photo.name, "height": height, "width": width}
+                self._write_entry(image, number)
+            file.write(b"]}\n")
+
+    def _write_entry(self, entry: Mapping[str, Any], number: int) -> None:
+        self._file.write(b", " * (number > 1) + json.dumps(entry).encode())
 
 
 def digits(values: np.ndarray) -> list[float]:

@@ -10,7 +10,7 @@ from fulgurite.recipes.run import settings
 
 from ..commands import refusal
 from .models import answers, noise, run, save_checkpoint, settled
-from .test_predict import table
+from .test_predict import stopped_after_a_batch, table
 
 CLASSES = ["=1+1", "cat, tabby", "dog", "猫"]
 TINY = ("recipe=classify", "data.root=x", "backbone=small", "backbone.width=4", "data.image_size=[14,21]")
@@ -51,6 +51,12 @@ def test_predict_lists_the_best_classes(photos, cwd, loss, top, count):
     assert [row[1::2] for row in rows] == [[names[label] for label in row] for row in best.indices]
     np.testing.assert_allclose(np.float32([row[2::2] for row in rows]), best.values, atol=1e-4)
     assert about["score"] == ("margin" if loss == "svm" else "probability")
+
+
+def test_the_rows_so_far_are_kept_when_a_signal_comes(photos, monkeypatch):
+    classifier()
+    kept = stopped_after_a_batch(monkeypatch, "checkpoint=a.ckpt", "input=.")
+    assert [row[0] for row in table(kept / "classes.csv")] == ["file", "0.png", "1.png"]
 
 
 def test_the_exported_files_suffice_to_repeat_predict(photos, cwd):

@@ -1,5 +1,6 @@
 import csv
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fulgurite.recipes import Embedder
+from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.recordio.writer import write_records
 from fulgurite.recipes.deploy.growing_array import growing_array
+from fulgurite.recipes.deploy.inputs import Inputs
+from fulgurite.recipes.errors import Stopped
 
 from ..commands import checkpoint, contents, refusal
 from .models import FACE, noise, reference, run
@@ -42,6 +46,27 @@ def test_rows_keep_their_names_around_unreadable_files(trained, faces, tmp_path,
     np.testing.assert_allclose(rows, reference(trained, [photos / name for name in names]), atol=1e-5)
     assert [row[0] for row in table(out / "unreadable.csv")] == ["file", *bad]
     assert about.items() >= {"version": 1, "images": 61, "unreadable": 9, "image_folder": str(photos)}.items()
+
+
+def stopped_after_a_batch(monkeypatch, *settings):
+    """Give the folder of what a predict that got SIGTERM has kept."""
+    batches = Inputs.batches
+
+    def one_batch(inputs):
+        yield next(batches(inputs))
+        raise Stopped(143)
+
+    monkeypatch.setattr(Inputs, "batches", one_batch)
+    assert main(["predict", *settings, "data.batch_size=2", "output_dir=out"]) == 143
+    (kept,) = Path("out").iterdir()
+    assert kept.name == "incomplete"
+    return kept
+
+
+def test_the_embeddings_so_far_are_kept_when_a_signal_comes(trained, faces, cwd, monkeypatch):
+    names, rows = embedded(stopped_after_a_batch(monkeypatch, f"checkpoint={trained}", f"input={faces}"))
+    assert len(names) == 2
+    np.testing.assert_allclose(rows, reference(trained, [faces / name for name in names]), atol=1e-5)
 
 
 def test_records_are_embedded_and_mirroring_can_be_turned_off(trained, faces, tmp_path):
@@ -99,7 +124,9 @@ def test_a_mistake_is_named_and_changes_no_file(trained, faces, cwd, capsys, mis
 @given(st.lists(st.integers(0, 400), max_size=5), st.integers(1, 7))
 def test_a_growing_array_is_its_blocks_in_order(tmp_path_factory, counts, width):
     file, whole = tmp_path_factory.mktemp("rows") / "a.npy", noise(sum(counts), width)
+    count = 0
     with growing_array(file, "<f4", width) as append:
         for block in np.split(np.asfortranarray(whole), np.cumsum(counts, dtype=int)):
             append(block)
+            assert len(np.load(file)) == (count := count + len(block))
     np.testing.assert_array_equal(np.load(file), whole.astype(np.float32), strict=True)

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,13 @@ import pytest
 from PIL import Image
 
 from fulgurite.recipes.cli import main
+from fulgurite.recipes.errors import Stopped
 from fulgurite.recipes.run import settings
 from fulgurite.recipes.run.checkpoint import Checkpoint
+from fulgurite.recipes.wsddn.results import export
 
 from ..commands import contents, refusal
-from .results.records import detections
+from .results.records import detections, photo
 
 NAMES, SMALL, LARGE = ["cat", "=dog", "$\\eel{$"], [3.5, 5, 33, 25], [50, 30, 80.25, 55]
 ANSWERS = {
@@ -39,7 +43,11 @@ def photos(cwd, monkeypatch):
     checkpoint = Checkpoint(Path("last.ckpt"), "wsddn", NAMES, saved["choices"], saved["values"], {})
     monkeypatch.setattr("fulgurite.recipes.run.checkpoint.read_checkpoint", lambda _: checkpoint)
     monkeypatch.setattr("fulgurite.recipes.wsddn.predict.Predictor", Answering)
-    monkeypatch.setattr("fulgurite.recipes.wsddn.predict.proposals_for", lambda *_, **__: [])
+    monkeypatch.setattr("fulgurite.recipes.wsddn.predict._CHUNK", 3)
+    monkeypatch.setattr(
+        "fulgurite.recipes.wsddn.proposals.source.search_all",
+        lambda photos, *_: ([np.int32([[0, 0, 9, 9]])] * len(photos), {}),
+    )
     for name in ANSWERS:
         (cwd / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (2560, 1400) if name == "b/1.jpg" else (90, 60)).save(cwd / "photos" / name)
@@ -103,6 +111,97 @@ def test_tags_give_a_set_to_train_on(photos, capsys):
     assert "leaves out 1 tagged" in capsys.readouterr().out
     info = json.loads(file.read_bytes())["info"]
     assert "Model-labelled" in info["description"] and info["image_folder"] == str(photos)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The scores of the boxes in each picture."""
+    scores = []
+    monkeypatch.setattr(
+        "fulgurite.recipes.wsddn.predict.draw_boxes", lambda _, boxes: scores.append([b.score for b in boxes])
+    )
+    return scores
+
+
+def test_with_tags_the_pictures_show_the_set_to_train_on(photos, drawn):
+    (photos / "tags.csv").write_text("file,tags\na/1.jpg,cat\na/1.png,cat\nb/1.jpg,empty\n")
+    out = predict("tags=photos/tags.csv")
+    exported = [[score for _, score in boxes] for boxes in boxes_in(out / "coco/annotations.json").values()]
+    assert drawn == exported == [[0.75], [0.5], []]
+
+
+def test_every_box_is_drawn(drawn, monkeypatch):
+    monkeypatch.setitem(ANSWERS, "a/1.jpg", detections(*[(0, 0.75, SMALL)] * 130, cap=130))
+    predict()
+    assert list(map(len, drawn)) == [130, 0, 1, 0]
+
+
+def test_each_chunk_gets_its_own_proposals_from_a_file(cwd, monkeypatch):
+    np.savez("boxes.npz", **{name: [[k, 0, 50, 50]] for k, name in enumerate(ANSWERS)})
+
+    def detect(_, photos, proposals):
+        return [(k, detections((0, 0.75, boxes[0]))) for k, boxes in enumerate(proposals)]
+
+    monkeypatch.setattr(Answering, "detect", detect)
+    coco = json.loads((predict("data.proposals=boxes.npz") / "detections.json").read_bytes())
+    found = [(each["id"], each["image_id"], each["bbox"][0]) for each in coco["annotations"]]
+    assert found == [(k + 1, k + 1, k) for k in range(4)]
+
+
+def test_what_is_done_is_kept_when_a_signal_comes(cwd, monkeypatch, capfd):
+    def detect(_, photos, proposals):
+        for index, each in enumerate(photos):
+            if each.name == "b/1.jpg":
+                raise Stopped(143)
+            yield index, ANSWERS[each.name]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Answering, "detect", detect)
+        assert main(["predict", "checkpoint=run", "input=photos", "output_dir=out"]) == 143
+    kept = cwd / "out/incomplete"
+    assert f"2 images are kept in {kept}" in capfd.readouterr().err
+    assert list(kept.parent.iterdir()) == [kept]
+    assert boxes_in(kept / "detections.json") == {"a/1.jpg": [(3, 0.75), (17, 0.5)], "a/1.png": []}
+    before = contents(kept)
+    assert (predict() / "detections.csv").read_bytes().startswith(before[kept / "detections.csv"])
+    assert contents(kept) == before and not (cwd / "out/incomplete-2").exists()
+
+
+def test_a_signal_in_the_middle_of_a_photo_leaves_a_whole_set(cwd, monkeypatch):
+    rounded = export._rounded
+
+    def interrupted(found):
+        yield from rounded(found)
+        raise Stopped(143)
+
+    first, second = photo(), photo()
+    with (
+        pytest.raises(Stopped),
+        export.CocoWriter(cwd / "a.json", {first: 1, second: 2}, NAMES, [3, 17, 90], {}) as coco,
+    ):
+        coco.add(first, ANSWERS["a/1.png"])
+        monkeypatch.setattr(export, "_rounded", interrupted)
+        coco.add(second, ANSWERS["a/1.jpg"])
+    assert boxes_in(cwd / "a.json") == {"a.png": [(3, 0.5)]}
+    assert len(json.loads((cwd / "a.json").read_bytes())["annotations"]) == 1
+
+
+def test_memory_does_not_grow_with_the_boxes(photos, monkeypatch):
+    for number in range(60):
+        os.link(photos / "a/1.jpg", photos / f"{number}.jpg")
+    many = detections(*[(0, 0.75, SMALL)] * 100)
+
+    def detect(_, photos, proposals):
+        tracemalloc.start()
+        return [(index, many) for index in range(len(photos))]
+
+    monkeypatch.setattr(Answering, "detect", detect)
+    try:
+        predict("draw=0")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 6400 * 100  # a tenth of what so many boxes take as Python's objects
 
 
 def test_earlier_pictures_are_no_input():
