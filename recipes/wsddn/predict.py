@@ -1,6 +1,7 @@
 """``fulgurite predict``: a checkpoint's boxes for new photos, as files and as pictures."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -85,8 +86,8 @@ def _with_proposals(plan: Plan, photos: list[Photo]) -> Iterator[tuple[list[Phot
         search=plan.config["propose"],
         workers=data["num_workers"],
     )
-    chunks = (photos[start : start + _CHUNK] for start in range(0, len(photos), _CHUNK))
-    return zip(chunks, proposals, strict=True)
+    waiting = iter(photos)
+    return ((list(itertools.islice(waiting, len(chunk))), chunk) for chunk in proposals)
 
 
 class _Files:

@@ -60,7 +60,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
             f"Proposals a photo: {np.mean(list(map(len, proposals))):,.0f}. {description}"
         )
     return Parts(
-        task=DetectionTask(config, model, data),
+        task=DetectionTask(config, model, data, plan.checkpoint),
         data=data,
         callbacks=[],
         class_names=collection.class_names,

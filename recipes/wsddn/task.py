@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from PIL.Image import Image
 from torch import Tensor
 from tqdm import tqdm
 
+from ..data.files import ImageFiles
+from ..data.splits.digests import are_among, read_digests
+from ..run.checkpoint import Checkpoint
 from ..run.report import TRAIN_SET, Report
 from ..run.task import Task
 from . import insight
@@ -21,16 +25,31 @@ from .data import DetectionData
 from .photos import Detections, Photo
 from .results.scoring import evaluate
 
+_CHOSEN_ON = "thresholds_chosen_on"
+
 
 class DetectionTask(Task):
-    """The checkpoint's weights are ``backbone.*`` and ``detector.*``."""
+    """The checkpoint's weights are ``backbone.*`` and ``detector.*``.
 
-    def __init__(self, config: Mapping[str, Any], model: Model, data: DetectionData) -> None:
+    It also has the digests of the photos that the thresholds were chosen on, so that those are never
+    judged by them. Where it does not say, that may be any photo.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], model: Model, data: DetectionData, checkpoint: Checkpoint | None
+    ) -> None:
         super().__init__(config, model.extractor.trunk)
         self.detector, self.parts, self.data = model.detector, model, data
         has_boxes = any(photo.truth and not photo.truth.difficult.all() for photo in data.photos["val"])
         self.monitor = "map" if has_boxes else "tag_map"
         self._found: dict[int, Detections] = {}
+        chosen_on = checkpoint.about.get(_CHOSEN_ON) if checkpoint else torch.empty(0, dtype=torch.int64)
+        self._chosen_on = chosen_on.numpy().copy() if isinstance(chosen_on, Tensor) else None
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self._chosen_on is not None:
+            checkpoint["fulgurite"][_CHOSEN_ON] = torch.from_numpy(self._chosen_on)
 
     def lr_factors(self) -> dict[torch.nn.Module, float]:
         trunk = self.parts.extractor.trunk
@@ -77,6 +96,7 @@ class DetectionTask(Task):
             names,
             eleven_point=self.parts.testing.eleven_point,
             thresholds=None if fitting else self.detector.thresholds.cpu().numpy(),
+            chosen_here=self._chosen_on is None or are_among(self._val_digests, self._chosen_on).any(),
         )
         is_trained_on = np.array([photo in self.data.collection.val_trained_on for photo in val])
         counted, apart = (
@@ -88,13 +108,21 @@ class DetectionTask(Task):
             report, on_train_set = score(*apart)
             if is_trained_on.all():
                 corloc = {name: value for name, value in self.report.metrics.items() if TRAIN_SET in name}
-                self.report, thresholds = Report(corloc), on_train_set
+                lines = [line for line in self.report.lines if line.startswith("CorLoc")]
+                self.report, thresholds = Report(corloc, lines, chance=self.report.chance), on_train_set
             self.report.include(report, TRAIN_SET)
         self.detector.thresholds.copy_(torch.from_numpy(thresholds))
+        if fitting:
+            self._chosen_on = self._val_digests
         if self.detector.context.source != "none" and any(photo.tags for photo in val):
             sheets = functools.cache(self._cscm_sheets)
             for name in ("class_maps", "cscm_weights"):
                 self.report.pictures[name] = functools.partial(lambda name: sheets()[name], name)
+
+    @functools.cached_property
+    def _val_digests(self) -> np.ndarray:
+        files = ImageFiles(Path(), ((str(photo.path), "") for photo in self.data.photos["val"]))
+        return read_digests(files, np.ones(len(files), bool), workers=0)
 
     def _detect(self, batch: Batch, split: str) -> dict[int, Detections]:
         parts = self.parts

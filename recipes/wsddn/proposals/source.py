@@ -1,6 +1,8 @@
 """Get every photo's proposals: from the file given, from one found near the data, or by searching."""
 
+import itertools
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -44,7 +46,7 @@ def proposals_in_chunks(
     workers: int | None,
     problems: list[str] | None = None,
 ) -> Iterator[list[np.ndarray]]:
-    """The boxes that the model scores in each photo, read or made for ``size`` photos at a time.
+    """The boxes that the model scores in each photo, read or made for up to ``size`` photos at a time.
 
     Args:
         file: ``data.proposals``, a file or a folder.
@@ -76,8 +78,9 @@ def proposals_in_chunks(
             )
     elif near is not None:
         matches = discover(photos, near.absolute())
-    for start in range(0, len(photos), size):
-        chunk, notes = photos[start : start + size], list[str]()
+    count = math.ceil(len(photos) / size)  # of even sizes, as a few photos say little of how a file fits
+    for start, stop in itertools.pairwise(len(photos) * place // count for place in range(count + 1)):
+        chunk, notes = photos[start:stop], list[str]()
         if matches is None:
             found, unreadable = search_all(chunk, search, workers)
             proposals = [
@@ -87,7 +90,7 @@ def proposals_in_chunks(
                 f"{chunk[index].path} has no proposals: {why}." for index, why in sorted(unreadable.items())
             ]
         else:
-            proposals = _load(chunk, matches[start : start + size], order, most, notes)
+            proposals = _load(chunk, matches[start:stop], order, most, notes)
         for note in notes:
             log.warning("%s", note)
         if problems is not None:

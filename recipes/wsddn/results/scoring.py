@@ -28,6 +28,7 @@ def evaluate(
     *,
     eleven_point: bool = True,
     thresholds: np.ndarray | None = None,
+    chosen_here: bool = False,
 ) -> tuple[Report, np.ndarray]:
     """Score the detections of all ranks' photos. Nothing is exchanged with other ranks.
 
@@ -35,8 +36,9 @@ def evaluate(
         val: Held-out photos, with an entry of ``found`` for each.
         train: Photos to measure CorLoc on, with an entry of ``found_in_train`` for each.
         eleven_point: VOC2007's average precision, rather than the later one.
-        thresholds: A checkpoint's own, ``[C]``. None chooses them on the tags of ``val``, and then
-            judges each photo by thresholds that were chosen on the others.
+        thresholds: A checkpoint's own, ``[C]``. None chooses them on the tags of ``val``.
+        chosen_here: The given ones may have been chosen on some of ``val``. Then, as with None, each photo
+            is judged by thresholds that are chosen on the others.
 
     Returns:
         The report, and the thresholds for new photos, float32 ``[C]``.
@@ -45,7 +47,7 @@ def evaluate(
     scores, tagged = np.zeros((len(val), classes), np.float32), np.zeros((len(val), classes), bool)
     for row, (photo, detections) in enumerate(zip(val, found, strict=True)):
         scores[row], tagged[row, list(photo.tags)] = detections.top_scores, True
-    chosen_here = thresholds is None
+    chosen_here = chosen_here or thresholds is None
     limits = choose_thresholds(scores, tagged) if thresholds is None else np.asarray(thresholds, np.float32)
     predicted = cross_validated(scores, tagged) if chosen_here else scores > limits
 

@@ -151,7 +151,7 @@ def test_each_chunk_gets_its_own_proposals_from_a_file(cwd, monkeypatch):
 def test_what_is_done_is_kept_when_a_signal_comes(cwd, monkeypatch, capfd):
     def detect(_, photos, proposals):
         for index, each in enumerate(photos):
-            if each.name == "b/1.jpg":
+            if each.name == "b/é, 2.jpg":
                 raise Stopped(143)
             yield index, ANSWERS[each.name]
 
@@ -159,9 +159,13 @@ def test_what_is_done_is_kept_when_a_signal_comes(cwd, monkeypatch, capfd):
         patch.setattr(Answering, "detect", detect)
         assert main(["predict", "checkpoint=run", "input=photos", "output_dir=out"]) == 143
     kept = cwd / "out/incomplete"
-    assert f"2 images are kept in {kept}" in capfd.readouterr().err
+    assert f"3 images are kept in {kept}" in capfd.readouterr().err
     assert list(kept.parent.iterdir()) == [kept]
-    assert boxes_in(kept / "detections.json") == {"a/1.jpg": [(3, 0.75), (17, 0.5)], "a/1.png": []}
+    assert boxes_in(kept / "detections.json") == {
+        "a/1.jpg": [(3, 0.75), (17, 0.5)],
+        "a/1.png": [],
+        "b/1.jpg": [(17, 0.375)],
+    }
     before = contents(kept)
     assert (predict() / "detections.csv").read_bytes().startswith(before[kept / "detections.csv"])
     assert contents(kept) == before and not (cwd / "out/incomplete-2").exists()

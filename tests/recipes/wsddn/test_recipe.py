@@ -212,6 +212,22 @@ def test_steps_that_need_pixels_get_them_though_features_are_kept(setting, voc, 
     assert "train/cscm_foreground" in metrics(train(voc, tmp_path / "run", setting, *kept))
 
 
+@pytest.mark.parametrize(
+    ("changed", "is_noted", "words"),
+    [(4, True, "cross-validated"), (5, True, "the checkpoint's"), (5, False, "cross-validated")],
+)
+def test_eval_judges_no_photo_by_thresholds_chosen_on_it(changed, is_noted, words, run, voc, cwd, capsys):
+    shutil.copytree(voc, "copy")
+    for file in (f"copy/JPEGImages/{number}.jpg" for number in range(12, 12 + changed)):
+        Image.open(file).rotate(180).save(file)
+    content = checkpoint(run)
+    if not is_noted:
+        del content["fulgurite"]["thresholds_chosen_on"]
+    torch.save(content, "a.ckpt")
+    assert main(["eval", "checkpoint=a.ckpt", "data.root=copy", "trainer=cpu", "logger=csv"]) == 0
+    assert f"at {words} thresholds" in capsys.readouterr().out
+
+
 def test_one_class_learns_from_empty_photos(tmp_path):
     rng, proposals = np.random.default_rng(0), {}
     for number in range(40):
