@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from fulgurite import Augment
 
 from ..data.framing import Framing
+from ..data.tones import DECODING
 from ..errors import UserError
 from ..run.components import build_augment, build_backbone
 from ..run.settings import Plan
@@ -76,4 +77,5 @@ def normalisation(augment: Augment) -> dict[str, Any]:
         (np.broadcast_to(values, 3) * 255.0).round(6).tolist()
         for values in (augment.mean or 0, augment.std or 1)
     )
-    return {"color": "RGB", "layout": "NCHW", "dtype": "float32", "mean": mean, "std": std}
+    form = {"decoding": DECODING, "color": "RGB", "layout": "NCHW", "dtype": "float32"}
+    return form | {"mean": mean, "std": std}

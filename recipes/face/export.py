@@ -10,6 +10,7 @@ import torch
 from ..deploy.graph import DESCRIPTION, MODEL, checked_opset, export_images_model
 from ..deploy.network import Network
 from ..deploy.results import results, write_description
+from ..deploy.second_size import ToSecondSize
 from ..deploy.thresholds import measure_thresholds
 from ..run.settings import Plan
 
@@ -28,9 +29,12 @@ def export(plan: Plan) -> None:
         backbone = network.backbone.cpu()
         for weight in backbone.parameters():  # contiguous() would leave a 1×1 kernel's strides as they are
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-        preprocessing = network.preprocessing()
+        model, preprocessing, size = backbone, network.preprocessing(), network.framing.decoded
+        if preprocessing["then"]:  # in the graph, since insightface and its like only resize once
+            model = torch.nn.Sequential(ToSecondSize(network), backbone)
+            preprocessing |= {"then": None, "size": list(size)}
         about = {
-            "onnx": export_images_model(backbone, folder / MODEL, opset, network.framing.seen, "embedding"),
+            "onnx": export_images_model(model, folder / MODEL, opset, size, "embedding"),
             "backbone": plan.choices["backbone"],
             "preprocessing": preprocessing,
             "thresholds": thresholds,
@@ -61,9 +65,5 @@ def _warn_where_insightface_differs(preprocessing: dict[str, Any]) -> None:
     mean, std, (height, width) = (preprocessing[key] for key in ("mean", "std", "size"))
     if not mean == std == _INSIGHTFACE_LEVELS:
         log.warning("This model needs mean %s and std %s, where insightface applies 127.5.", mean, std)
-    if preprocessing["then"]:
-        log.warning(
-            "This model sees images at a second size, as %s says and insightface does not.", DESCRIPTION
-        )
     if (height, width) != (112, 112):
         log.info("insightface's get_model expects 112×112, not %d×%d. Use its ArcFaceONNX.", height, width)

@@ -10,6 +10,7 @@ from fulgurite.recipes.run import settings
 
 from ..commands import refusal
 from .models import answers, noise, run, save_checkpoint, settled
+from .test_export import docs_example, write_photos
 from .test_predict import stopped_after_a_batch, table
 
 CLASSES = ["=1+1", "cat, tabby", "dog", "猫"]
@@ -51,6 +52,19 @@ def test_predict_lists_the_best_classes(photos, cwd, loss, top, count):
     assert [row[1::2] for row in rows] == [[names[label] for label in row] for row in best.indices]
     np.testing.assert_allclose(np.float32([row[2::2] for row in rows]), best.values, atol=1e-4)
     assert about["score"] == ("margin" if loss == "svm" else "probability")
+
+
+@pytest.mark.parametrize(
+    "framing", ["data.fit=crop", "data.fit=pad augment=none data.image_size=[19,18] augment.size=[14,21]"]
+)
+def test_the_manuals_example_repeats_predict(framing, cwd):
+    classifier("loss=svm", *framing.split())
+    write_photos()
+    run("export", "a.ckpt", cwd / "deployed")
+    run("predict", "a.ckpt", cwd / "out", "input=.")
+    logits = np.float32([row[2::2] for row in table(cwd / "out/classes.csv")[1:]])
+    outputs = -np.sort(-docs_example("export.md")["outputs"])
+    np.testing.assert_allclose(outputs, logits, atol=0.03 * abs(logits).max())  # Pillow rounds to 8 bits
 
 
 def test_the_rows_so_far_are_kept_when_a_signal_comes(photos, monkeypatch):

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from PIL import ExifTags, Image
 from torch import nn
 
 from fulgurite.recipes import Embedder, UserError
@@ -14,7 +15,7 @@ from fulgurite.recipes.deploy import graph
 from fulgurite.recipes.face.validation.bins import write_bin
 
 from ..commands import checkpoint, contents, refusal
-from .models import answers, backbone_of, normalised, reference, run, settled
+from .models import answers, backbone_of, noise, normalised, reference, run, settled
 from .test_embedder import DOCS
 
 
@@ -142,10 +143,42 @@ def test_a_mistake_is_named_and_changes_no_file(trained, cwd, capsys, mistake, w
     assert contents(cwd) == {cwd / "backbone.pt": b"mine"}
 
 
+def docs_example(page):
+    """Run it, and give its variables."""
+    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+    exec(example, names := {})
+    return names
+
+
+def write_photos():
+    """For the example: a large one that its EXIF tag turns, and a small one."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(noise(7, 9, 3)).resize((301, 190)).save("a.jpg", exif=exif)
+    Image.fromarray(noise(23, 31, 3)).save("b.jpg")
+    return ["a.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize("resize", [False, True])
+def test_a_second_size_is_in_the_graph_so_the_example_gives_the_embedders_result(resize, trained, cwd):
+    """Without resizing, the rows are cropped and the columns padded, both by an odd number."""
+    sizes = (
+        "data.image_size=[18,8]",
+        "augment.size=[13,11]",
+        f"augment.resize={resize}",
+        "augment.mean=[0.3,0.5,0.6]",
+    )
+    about = run("export", trained, cwd / "deployed", *sizes)
+    assert (about["onnx"]["opset"], about["onnx"]["inputs"]) == (11, {"data": ["batch", 3, 18, 8]})
+    assert (about["preprocessing"]["then"], about["preprocessing"]["size"]) == (None, [18, 8])
+    expected = Embedder.load(trained, *sizes, device="cpu", mirror=False)(write_photos())
+    names = docs_example("export.md")
+    np.testing.assert_allclose([names["first"], names["second"]], expected, atol=1e-4)
+
+
 def test_the_docs_example_gives_the_embedders_cosine(exported, trained, faces, cwd):
     shutil.copytree(exported[0], "deployed")
     files = [shutil.copy(faces / f"person{n}/0.png", name) for n, name in enumerate(["a.jpg", "b.jpg"])]
-    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "export.md").read_text("utf-8"), re.DOTALL)
-    exec(example, names := {})
+    names = docs_example("export.md")
     first, second = reference(trained, files, mirror=False)
     assert names["cosine"] == pytest.approx(first @ second, abs=1e-5)

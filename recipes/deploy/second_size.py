@@ -1,0 +1,40 @@
+"""The step from the decoded size to ``augment.size``, in operations that the oldest ONNX opset has."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, pad
+
+from .network import Network
+
+
+class ToSecondSize(nn.Module):
+    """Crops, pads or resizes normalised images as the network's ``augment`` does outside training.
+
+    Each of those acts on rows and on columns alone, so it is a matrix on either side of the image.
+    """
+
+    rows: Tensor
+    columns: Tensor
+    padding: Tensor
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        framing, augment = network.framing, network.augment
+        rows, columns = (
+            _matrix(*lengths, augment.resize) for lengths in zip(framing.decoded, framing.seen, strict=True)
+        )
+        black = augment(torch.zeros(1, 3, *framing.decoded, dtype=torch.uint8))
+        self.register_buffer("rows", rows.T.contiguous())
+        self.register_buffer("columns", columns)
+        self.register_buffer("padding", black * torch.outer(rows.sum(0), columns.sum(0)).eq(0))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.rows @ images @ self.columns + self.padding
+
+
+def _matrix(before: int, after: int, resize: bool) -> Tensor:
+    """Each old pixel's weight in each new one, ``[before, after]``."""
+    if resize:
+        return interpolate(torch.eye(before)[None], after, mode="linear")[0]
+    offset = (after - before) // 2
+    return pad(torch.eye(before), (offset, after - before - offset))
