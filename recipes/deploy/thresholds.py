@@ -7,6 +7,7 @@ from typing import Any
 from fulgurite import TARAtFAR, VerificationAccuracy
 
 from ..errors import UserError
+from ..face.charts import format_cosine
 from ..face.scoring import FOLDS, Scorer
 from ..face.validation.embeddings import MeasuredPairs, measured_pairs
 from ..run.components import build
@@ -57,14 +58,18 @@ def _thresholds(pairs: MeasuredPairs, fars: Sequence[float]) -> dict[str, Any]:
         log.warning("%s gives no thresholds: it takes both same and different pairs.", name)
         return entry
     accuracy = VerificationAccuracy(min(FOLDS, len(same)))(cosines, same)
-    best = {key: round(accuracy[key].item(), 6) for key in ("threshold", "accuracy")}
+    best = {"threshold": accuracy["threshold"].item(), "accuracy": round(accuracy["accuracy"].item(), 6)}
     rates = {key: values.tolist() for key, values in TARAtFAR(fars)(cosines, same).items()}
     at_far = [
         {"far": far, "threshold": rates["threshold"][place], "tar": round(rates["tar"][place], 6)}
         for place, far in enumerate(fars)
         if rates["supported"][place]
     ]
-    log.info("%s, unmirrored: accuracy %.4f at cosine %.3f", name, best["accuracy"], best["threshold"])
+    log.info(
+        "%s, unmirrored: accuracy %.4f at cosine %s", name, best["accuracy"], format_cosine(best["threshold"])
+    )
     for rate in at_far:
-        log.info("  FAR %(far)g: TAR %(tar).4f at cosine %(threshold).3f", rate)
+        log.info(
+            "  FAR %g: TAR %.4f at cosine %s", rate["far"], rate["tar"], format_cosine(rate["threshold"])
+        )
     return entry | {"best_accuracy": best, "at_far": at_far}

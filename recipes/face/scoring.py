@@ -12,7 +12,7 @@ from torch import Tensor
 from fulgurite import TARAtFAR, VerificationAccuracy
 
 from ..run.report import TRAIN_SET, Chance, Report
-from .charts import ScoreCounts, histogram, roc_curve
+from .charts import ScoreCounts, format_cosine, histogram, roc_curve
 from .validation.retrieval import Retrieval
 from .validation.sets import MeasuredSet
 from .validation.templates import FARS, TemplatePairs
@@ -104,7 +104,7 @@ class Scorer:
         report.chance["accuracy"] = Chance(max(genuine, len(same) - genuine) / len(same), len(same))
         report.lines.append(
             f"Pair accuracy {report.beside_chance('accuracy')}, ± {std:.4f} over {folds} folds, "
-            f"at cosine threshold {threshold:.3f}"
+            f"at cosine threshold {format_cosine(threshold)}"
         )
 
     def _add_rates(
@@ -130,7 +130,7 @@ class Scorer:
             report.metrics[f"{prefix}threshold_at_far_{name}"] = threshold
             report.chance[f"{prefix}tar_at_far_{name}"] = Chance(far, genuine)
             shown = report.beside_chance(f"{prefix}tar_at_far_{name}")
-            report.lines.append(f"  FAR {name}: TAR {shown} at cosine threshold {threshold:.3f}")
+            report.lines.append(f"  FAR {name}: TAR {shown} at cosine threshold {format_cosine(threshold)}")
         return ScoreCounts.of(scores, same)
 
 

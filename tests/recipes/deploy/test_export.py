@@ -14,7 +14,7 @@ from fulgurite.recipes.backbones import IResNet
 from fulgurite.recipes.deploy import graph
 from fulgurite.recipes.face.validation.bins import write_bin
 
-from ..commands import checkpoint, contents, refusal
+from ..commands import checkpoint, contents, refusal, write_faces
 from .models import answers, backbone_of, noise, normalised, reference, run, settled
 from .test_embedder import DOCS
 
@@ -76,8 +76,8 @@ def test_the_weights_alone_remember_their_settings(translated, trained, faces, c
     np.testing.assert_array_equal(Embedder.load(alone)(files), Embedder.load(trained, *settings)(files))
 
 
-def test_thresholds_are_those_of_unmirrored_cosines(translated, trained, faces, cwd):
-    files = sorted(faces.glob("*/*.png"))
+def test_thresholds_are_those_of_unmirrored_cosines(translated, trained, cwd):
+    files = sorted(write_faces(cwd / "strangers", people=11).glob("*/*.png"))
     pairs = np.random.default_rng(0).integers(0, len(files), (300, 2))
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     same = pairs[:, 0] // 5 == pairs[:, 1] // 5
