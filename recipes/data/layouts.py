@@ -36,6 +36,7 @@ _PART_OF_A_SET = re.compile(  # what lies beside train/ when that is a split
     re.IGNORECASE,
 )
 _MOST_COMPARED = 20
+_FEW = 4  # up to this many folders of folders beside train/ may be other sets
 _SEARCH_FOLDERS = re.compile(r"(image_)?(query|gallery|train|test)|bounding_box_\w+|gt_\w+", re.IGNORECASE)
 
 
@@ -93,10 +94,16 @@ def _is_a_class(folder: Path, beside: list[os.DirEntry[str]]) -> bool:
         return False
     loose = sum(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in inside)
     are_nested = all(any(image_folders(visible_entries(Path(other)))) for other in others)
-    is_small = folder.name.lower() in TRAIN_FOLDERS and len(subfolders) <= len(others)
-    if loose >= len(subfolders) or is_small or (are_nested and len(others) > 1):
+    if folder.name.lower() in TRAIN_FOLDERS:
+        is_alike = are_nested and len(others) > 1 and (len(others) > _FEW or len(subfolders) <= 2 * _FEW)
+        is_class = is_alike or len(subfolders) <= len(others)
+    else:
+        is_class = len(subfolders) == 1
+    if is_class or loose >= len(subfolders):
         log.info("Taking %s as one class, like %s/ beside it.", folder, others[0].name)
         return True
+    if are_nested and folder.name.lower() in VALIDATION_FOLDERS:
+        return False
     raise UserError(
         f"{folder} could be a split that holds classes, or one class like {others[0].name}/ beside it.\n"
         f"If it is a split, give its own path. If it is a class, rename it, as to {folder.name}s."

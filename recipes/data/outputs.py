@@ -15,10 +15,9 @@ from .decode import UnreadableImageError, upright_size
 
 _RUN_RECORDS = {HISTORY, METRICS, START, UNDONE}
 _RUN_FOLDERS = {CHECKPOINTS, "wandb", "tensorboard"}
-_RUN_PICTURES = {
-    *("augmented.png", "roc.png", "scores.png", "confusion.png", "mistakes.png"),
-    *("detections.png", "class_maps.png", "cscm_weights.png"),
-}
+_RUN_PICTURE_OR_TABLE = re.compile(  # a set's name may stand in front
+    r"(.*_)?((augmented|roc|scores|confusion|mistakes|detections|class_maps|cscm_weights)\.png|classes\.csv)"
+)
 _DETECTIONS = {"detections.json", "detections.csv"}
 _PREDICTIONS = {"predict.json", "classes.csv", "unreadable.csv", "embeddings.npy", "names.npy"}
 _PREVIEW = re.compile(r"preview(-\d+)?\.png")
@@ -40,8 +39,9 @@ def our_names(folder: Path, names: Set[str]) -> Set[str]:
         ours |= {CONFIG, *_RUN_RECORDS, *_RUN_FOLDERS}
         ours |= {"split.json", "pairs.txt"} if "split.json" in names else set()
     if folder.name in (PICTURES, TABLES) and _is_run(_names_in(folder.parent)):
-        written = {name for name in names if re.fullmatch(r"[a-z_]+\.(png|csv)|\..*", name)}
-        ours |= written if written == names else _RUN_PICTURES | {"classes.csv"}
+        ours |= set(filter(_RUN_PICTURE_OR_TABLE.fullmatch, names))
+        if all(re.fullmatch(r"[a-z_]+\.(png|csv)", name) for name in names - ours):
+            return names
     if "predict.json" in names:
         ours |= _PREDICTIONS
     if names >= _DETECTIONS:

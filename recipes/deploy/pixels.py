@@ -67,8 +67,8 @@ def _as_bytes(image: np.ndarray | torch.Tensor, bgr: bool) -> np.ndarray:
         image = to_8_bits(image)
     if image.dtype != np.uint8:
         raise UnreadableImageError(
-            f"it is {image.dtype} from {image.min()} to {image.max()}. Give uint8, uint16, or floats "
-            "from 0 to 1, without normalising them"
+            f"it is {image.dtype} from {image.min()} to {image.max()}. Give uint8, or floats from 0 to 1, "
+            "without normalising them. A camera's raw values may be uint16"
         )
     order = [2, 1, 0, 3] if bgr else [0, 1, 2, 3]
     return image[..., [0, 0, 0] if image.shape[2] == 1 else order[: image.shape[2]]]

@@ -174,7 +174,14 @@ def test_folders_beside_a_split_are_said_to_be_left_out(tmp_path, caplog, beside
     assert "only train/" in caplog.text
 
 
-@pytest.mark.parametrize("folders", ["bus train/steam train/diesel", "al bo test/cy test/di"])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "bus train/steam train/diesel",
+        "al bo test/cy test/di",
+        "lfw/al web/bo " + " ".join(f"train/{n}" for n in range(9)),
+    ],
+)
 def test_a_folder_that_could_be_a_class_or_a_split_is_asked_about(tmp_path, folders):
     write_folders(tmp_path, folders)
     with pytest.raises(UserError, match="could be a split"):

@@ -23,6 +23,7 @@ def outputs(trained, tmp_path_factory):
         assert main([command, "recipe=classify", f"data.root={faces}", f"output_dir={folder}"]) == 0
     assert main(["predict", f"checkpoint={trained}", f"input={faces}", f"output_dir={folder / 'more'}"]) == 0
     write_image(folder / "drawn/a/1.jpg")
+    write_image(folder / "pictures/CFP-FP_scores.png")
     write_image(folder / "wandb/offline-run-1/files/media/images/roc.png")
     for name in ("detections.json", "detections.csv"):
         (folder / name).touch()

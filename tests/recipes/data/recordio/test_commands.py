@@ -55,7 +55,7 @@ def test_classify_holds_out_records_and_finds_them_again(faces, tmp_path):
 
 
 def test_a_large_set_holds_out_a_bounded_number(tmp_path, monkeypatch):
-    monkeypatch.setattr("fulgurite.recipes.classify.holdout._MOST_HELD_RECORDS", 10)
+    monkeypatch.setattr("fulgurite.recipes.data.splits.holdout._MOST_HELD_RECORDS", 10)
     files = find_images(write(tmp_path / "a.rec", im2rec([0, 1] * 100)))
     assert np.bincount(files.labels[Holdout.drawn(files, 0.2, 0).mask(files)]).tolist() == [5, 5]
 
