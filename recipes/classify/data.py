@@ -121,7 +121,7 @@ class ClassifyData(ImageData):
         known = self.checkpoint.class_names if self.checkpoint else []
         val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
         if self.root is None or (val_root and not training):
-            return None, val_root and _labelled(val_root, known), val_root
+            return None, _labelled(val_root, known) if val_root else None, val_root
         root = existing_path(self.root, "data.root")
         train_source, val_source = find_splits(root)
         if training and train_source is None:

@@ -7,7 +7,7 @@ the timeout, one that ends closes its connection, and one that is only slow is w
 import os
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from lightning import Callback, Trainer
@@ -27,7 +27,7 @@ class Rendezvous(Callback):
     def __init__(self, trainer: Trainer, minutes: float) -> None:
         self._minutes = minutes
         self._timeout = timedelta(seconds=min(60 * minutes, _NO_LIMIT.total_seconds()))
-        self._strategy: Any = trainer.strategy
+        self._strategy = cast(Any, trainer.strategy)
         self._strategy._timeout = self._timeout  # whichever of the DDP strategies Lightning has chosen
         self._is_needed = trainer.world_size > 1 and hasattr(self._strategy.launcher, "procs")
         self._group: Any = None

@@ -96,7 +96,7 @@ class DetectionTask(Task):
             names,
             eleven_point=self.parts.testing.eleven_point,
             thresholds=None if fitting else self.detector.thresholds.cpu().numpy(),
-            chosen_here=self._chosen_on is None or are_among(self._val_digests, self._chosen_on).any(),
+            chosen_here=self._chosen_on is None or bool(are_among(self._val_digests, self._chosen_on).any()),
         )
         is_trained_on = np.array([photo in self.data.collection.val_trained_on for photo in val])
         counted, apart = (

@@ -87,7 +87,7 @@ class Overlap:
     def note_measured(self, *arrays: np.ndarray) -> None:
         """Add what decides a ``val/`` figure besides the images, such as their labels or pairs."""
         for array in arrays:
-            self._measured.update(np.ascontiguousarray(array))
+            self._measured.update(array.tobytes())
 
     def hold_out(self, whole: Contents, held: np.ndarray, *, training: bool) -> Contents:
         """Give the ``held`` images of ``whole``. Training takes the others."""

@@ -112,12 +112,13 @@ def read_collection(
 
     is_its_set = is_held or not evaluated or evaluated.values["data.root"] == data["root"]
     its_photos = kept[0 if val or is_held else 1] if is_its_set else []
-    overlap, measured_apart = Overlap(_trained_on(checkpoint, data["root"], its_photos, digests), 0), []
+    overlap = Overlap(_trained_on(checkpoint, data["root"], its_photos, digests), 0)
+    measured_apart: list[Entry] = []
     if command != "propose" and kept[1]:
         overlap.train = digests.contents(kept[0]) if kept[0] and not evaluated else None
         if is_held and not val:
             overlap.held_out = digests.contents(kept[1]).digests
-        kept[0], kept[1], measured_apart = separate(*kept, digests, overlap, listings[-1].source)
+        kept[0], kept[1], measured_apart = separate(kept[0], kept[1], digests, overlap, listings[-1].source)
     tell_apart(kept[0], kept[1] + measured_apart)
 
     opener = Opener(sum(map(len, kept)) + len(measured_apart), labels, group_by, problems)

@@ -64,7 +64,7 @@ def _hits(photos: Sequence[Photo], classes: int, *, with_difficult: bool) -> tup
     for row, (truth, size) in enumerate(known):
         crowd = np.zeros_like(truth.difficult) if truth.crowd is None else truth.crowd
         counted = ~(crowd if with_difficult else truth.difficult)
-        boxes.append(truth.boxes[counted] / np.float32(size[::-1] * 2))
+        boxes.append(truth.boxes[counted] / np.array(size[::-1] * 2, np.float32))
         cells.append(row * classes + truth.labels[counted])
     cell, shape = np.concatenate(cells), (len(known), classes)
     guess, box = (box_iou(_GUESSES, torch.from_numpy(np.concatenate(boxes))) > 0.5).numpy().nonzero()
