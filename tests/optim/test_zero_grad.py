@@ -29,6 +29,9 @@ def assign_none_by_groups(twins):
 WAYS = {
     "module": lambda twins: model_of(twins).zero_grad(),
     "module, to zero": lambda twins: model_of(twins).zero_grad(set_to_none=False),
+    "module, compiled": lambda twins: torch.compile(lambda x: x.zero_grad(), backend="eager")(
+        model_of(twins)
+    ),
     "each module": lambda twins: (twins.head.zero_grad(), twins.body.zero_grad()),
     "optimizer": lambda twins: twins.optimizer.zero_grad(),
     "optimizer, to zero": lambda twins: twins.optimizer.zero_grad(set_to_none=False),
@@ -58,6 +61,16 @@ def test_dropping_other_gradients_keeps_the_centres(device):
     twins.twin_loss(batch).backward()
     for module in (twins.body, twins.twin_body, other.head, copy.deepcopy(twins.head)):
         module.zero_grad()
+    twins.step()
+    twins.assert_equal()
+
+
+def test_torch_is_not_patched_and_looking_at_the_gradient_keeps_it():
+    twins = Twins(torch.device("cpu"), classes=9)
+    twins.loss(batch := twins.batch()).backward()
+    twins.twin_loss(batch).backward()
+    assert twins.head.centers.grad is None and not hasattr(torch.nn.Module.zero_grad, "__wrapped__")
+    torch.nn.utils.clip_grad_norm_(model_of(twins).parameters(), 1e9)
     twins.step()
     twins.assert_equal()
 

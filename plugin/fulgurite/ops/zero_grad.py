@@ -1,15 +1,17 @@
 """Notice when a parameter's gradient is dropped, though that gradient is not in its ``.grad``.
 
-torch has no hook for it. ``parameter.grad = None`` is seen by a subclass that the parameter takes on while it
-is watched. ``Module.zero_grad`` passes over a parameter whose ``.grad`` is None, so that method is wrapped.
-An extra parameter in the module would show both, but would shift every ``zip`` over two models' parameters.
+torch has no hook for it, so the parameter takes on a subclass while it is watched. That sees
+``parameter.grad = None``. ``Module.zero_grad`` only reads a ``.grad`` that is None, so the subclass looks
+at who is reading. An extra parameter in the module would show both, but would shift every ``zip`` over two
+models' parameters.
 """
 
-import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _WATCHED: dict[int, "weakref.WeakMethod[Callable[[], None]]"] = {}
@@ -17,7 +19,6 @@ _WATCHED: dict[int, "weakref.WeakMethod[Callable[[], None]]"] = {}
 
 def watch(parameter: Tensor, on_drop: Callable[[], None]) -> None:
     """Call the method ``on_drop`` when the gradient is dropped, until :func:`unwatch`."""
-    _wrap_module_zero_grad()
     key = id(parameter)
     _WATCHED[key] = weakref.WeakMethod(on_drop, lambda _: _WATCHED.pop(key, None))
     if type(parameter) is nn.Parameter:
@@ -35,7 +36,22 @@ def _notify(parameter: Tensor) -> None:
         on_drop()
 
 
+@torch.compiler.disable
+def _notify_if_zeroing(parameter: Tensor) -> None:
+    """Look for ``Module.zero_grad`` among the callers, under any name that ``torch.compile`` gives it."""
+    frame, home = inspect.currentframe(), vars(torch.nn.modules.module)
+    while frame and not (frame.f_globals is home and "zero_grad" in frame.f_code.co_name):
+        frame = frame.f_back
+    if frame:
+        _notify(parameter)
+
+
 class _WatchedParameter(nn.Parameter):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "grad":
+            _notify_if_zeroing(self)
+        return Tensor.__getattribute__(self, name)
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "grad" and value is None:
@@ -50,16 +66,3 @@ class _WatchedParameter(nn.Parameter):
         copy = super().__deepcopy__(memo)
         unwatch(copy)
         return copy
-
-
-@functools.cache
-def _wrap_module_zero_grad() -> None:
-    original = nn.Module.zero_grad
-
-    @functools.wraps(original)
-    def zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
-        original(self, set_to_none)
-        for parameter in self.parameters() if _WATCHED else ():
-            _notify(parameter)
-
-    nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
