@@ -112,10 +112,20 @@ def test_a_run_that_moved_on_after_it_was_read_is_not_rewound(run):
     assert contents(run) == before
 
 
-def test_a_file_system_without_locks_can_be_trained_on(run, monkeypatch, capsys):
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+@pytest.mark.parametrize("locks", ["none", "for each machine"])
+def test_without_shared_locks_a_live_run_is_refused_and_a_killed_one_resumed(locks, run, monkeypatch, capsys):
+    def lockf(*_):
+        if locks == "none":
+            raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(fcntl, "lockf", unsupported)
-    resume(run, "trainer.max_epochs=3")
-    assert "has no locks" in capsys.readouterr().out and checkpoint(run)["global_step"] == 15
+    monkeypatch.setattr(fcntl, "lockf", lockf)
+    if locks != "none":
+        monkeypatch.setattr("socket.gethostname", lambda: "another-node")
+    with started([sys.executable, "-c", HOLDER, run]) as holder:
+        assert holder.stdout.readline() == "held\n"
+        assert "still going" in refusal(capsys, "train", f"resume={run}", "trainer.max_epochs=3")
+        holder.send_signal(signal.SIGKILL)
+        holder.wait()
+        monkeypatch.setattr("fulgurite.recipes.run.lock._BEAT_SECONDS", 0.01)
+        resume(run, "trainer.max_epochs=3")
+    assert checkpoint(run)["global_step"] == 15 and not (run / LOCK).exists()
