@@ -98,7 +98,7 @@ class HeadPlan:
         return self._numbers(classes) > _MOST_DRAWN_ON_THE_HOST
 
     def require_room(self, classes: int) -> None:
-        """Refuse centres that the devices could not train even if they held nothing else."""
+        """Refuse centres that the devices could not train, or the host not save, with nothing else there."""
         trainer, device = self._trainer, self._trainer.strategy.root_device
         shards, itemsize = trainer.world_size if self.sharded else 1, _ITEMSIZES.get(trainer.precision, 4)
         if classes < shards:
@@ -114,11 +114,11 @@ class HeadPlan:
                 + "\n".join(self._cures(math.ceil(shards * needed / available)))
             )
         saved = self._numbers(classes) * itemsize * (1 + self._moments)
-        if self.sharded and trainer.is_global_zero and saved > capacity(torch.device("cpu")):
-            log.warning(
-                "A checkpoint gathers %s GiB of centres and their state on this machine, which is more than "
-                "its memory. Start the first rank on a larger one.",
-                f"{saved / 2**30:,.1f}",
+        if self.sharded and trainer.is_global_zero and saved > (memory := capacity(torch.device("cpu"))):
+            raise UserError(
+                f"A checkpoint gathers {saved / 2**30:,.1f} GiB of centres and their state on this machine, "
+                f"which has {memory / 2**30:,.1f} GiB, so the run could never be saved.\n"
+                "Start the first rank on a larger one, or lower backbone.embedding_size."
             )
 
     def _cures(self, devices: int) -> list[str]:

@@ -166,6 +166,12 @@ def test_a_head_that_cannot_fit_is_refused_before_any_decoding(
     assert draws == [] and list(cwd.iterdir()) == []
 
 
+def test_a_sharded_head_that_could_never_be_saved_is_refused(faces, capsys, monkeypatch):
+    monkeypatch.setattr(head, "training_bytes", lambda *_: 0)
+    monkeypatch.setattr(head, "capacity", lambda device: 100)
+    assert "never be saved" in refusal(capsys, "train", *TINY, f"data.root={faces}", "trainer.devices=3")
+
+
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
