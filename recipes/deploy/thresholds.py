@@ -11,6 +11,7 @@ from ..face.charts import format_cosine
 from ..face.scoring import FOLDS, Scorer
 from ..face.validation.embeddings import MeasuredPairs, measured_pairs
 from ..run.components import build
+from ..run.report import Chance
 from ..run.settings import Plan
 from .network import Network
 
@@ -65,11 +66,10 @@ def _thresholds(pairs: MeasuredPairs, fars: Sequence[float]) -> dict[str, Any]:
         for place, far in enumerate(fars)
         if rates["supported"][place]
     ]
-    log.info(
-        "%s, unmirrored: accuracy %.4f at cosine %s", name, best["accuracy"], format_cosine(best["threshold"])
-    )
+    chance = Chance(max(entry.values()) / len(same), len(same))  # of giving all pairs the commoner outcome
+    shown = chance.beside(best["accuracy"])
+    log.info("%s, unmirrored: accuracy %s at cosine %s", name, shown, format_cosine(best["threshold"]))
     for rate in at_far:
-        log.info(
-            "  FAR %g: TAR %.4f at cosine %s", rate["far"], rate["tar"], format_cosine(rate["threshold"])
-        )
-    return entry | {"best_accuracy": best, "at_far": at_far}
+        shown = Chance(rate["far"], entry["same_pairs"]).beside(rate["tar"])
+        log.info("  FAR %g: TAR %s at cosine %s", rate["far"], shown, format_cosine(rate["threshold"]))
+    return entry | {"best_accuracy": best | {"chance": round(chance.level, 6)}, "at_far": at_far}

@@ -22,6 +22,12 @@ class Chance:
         right = value * self.samples
         return value > self.level and bool(betainc(right, self.samples - right + 1, self.level) < 0.05)
 
+    def beside(self, value: float) -> str:
+        """``0.9100 (chance 0.2500)``, or ``0.2600 (no better than chance, 0.2500)``."""
+        verdict = "chance" if self.is_beaten_by(value) else "no better than chance,"
+        level = f"{self.level:.0e}" if 0 < self.level < 1e-4 else f"{self.level:.4f}"
+        return f"{value:.4f} ({verdict} {level})"
+
 
 @dataclass
 class Report:
@@ -51,11 +57,8 @@ class Report:
         return cls(lines=[line], is_finite=False)
 
     def beside_chance(self, name: str) -> str:
-        """For ``lines``: ``0.9100 (chance 0.2500)``, or ``0.2600 (no better than chance, 0.2500)``."""
-        value, chance = self.metrics[name], self.chance[name]
-        verdict = "chance" if chance.is_beaten_by(value) else "no better than chance,"
-        level = f"{chance.level:.0e}" if 0 < chance.level < 1e-4 else f"{chance.level:.4f}"
-        return f"{value:.4f} ({verdict} {level})"
+        """One of ``metrics`` as it is to stand in ``lines``."""
+        return self.chance[name].beside(self.metrics[name])
 
     def include(self, other: "Report", name: str = "") -> None:
         """Add another set's results, under its ``name`` if it has one."""

@@ -76,7 +76,7 @@ def test_the_weights_alone_remember_their_settings(translated, trained, faces, c
     np.testing.assert_array_equal(Embedder.load(alone)(files), Embedder.load(trained, *settings)(files))
 
 
-def test_thresholds_are_those_of_unmirrored_cosines(translated, trained, cwd):
+def test_thresholds_are_those_of_unmirrored_cosines(translated, trained, cwd, capsys):
     files = sorted(write_faces(cwd / "strangers", people=11).glob("*/*.png"))
     pairs = np.random.default_rng(0).integers(0, len(files), (300, 2))
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
@@ -93,6 +93,9 @@ def test_thresholds_are_those_of_unmirrored_cosines(translated, trained, cwd):
         assert rate["tar"] == pytest.approx((cosines[same] > rate["threshold"]).mean(), abs=1e-6)
     best = max(((cosines > threshold) == same).sum() for threshold in 1 - np.arange(400) / 200)
     assert ((cosines > measured["best_accuracy"]["threshold"]) == same).sum() == best
+    assert measured["best_accuracy"]["chance"] == pytest.approx((~same).mean(), abs=1e-6)
+    said = capsys.readouterr().out
+    assert f" {(~same).mean():.4f}) at cosine" in said and " 0.1000) at cosine" in said
 
 
 def test_a_run_whose_data_is_gone_is_exported_unless_thresholds_are_asked_for(
