@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from tqdm import tqdm
 
 from ..errors import UserError
 from .files import ImageFiles
-from .list_splits import file_and_split, is_split_title, part_of, with_splits
+from .list_splits import file_and_split, is_split_title, may_mean_usable, part_of, with_splits
 from .spellings import fold, merge_spellings
 from .tables import Row, name_and_path, read_rows, whole_number
 
@@ -33,12 +34,22 @@ _LST_FORMS = (
 
 def splits_of_list(file: Path) -> tuple[Path | None, Path | None]:
     """The training and the validation rows of a list with a column of splits, or else all of it."""
-    splits = set()
+    splits: Counter[str | None] = Counter()
+    doubtful = None
     with suppress(UserError):  # reading the list says what is wrong
         for row, split in with_splits(read_rows(file, _LIST_COLUMNS)):
             if split is None and row.split_paths()[0]:
                 break
-            splits.add(split)
+            if split and not splits[split]:
+                doubtful = may_mean_usable(row)
+            splits[split] += 1
+    if doubtful and 2 * splits["train"] < splits["val"]:
+        if not splits["train"]:
+            return file, None
+        raise UserError(
+            f"Most rows of {file} are marked as valid, which could mean validation, or usable.\n"
+            "Call that column validation for the first. For the second, remove it and the unmarked rows."
+        )
     if not (held := [split for split in ("val", "test") if split in splits]):
         return file, None
     log.info("Taking the splits from a column of %s, with its %s rows for validation.", file, held[0])

@@ -16,8 +16,8 @@ _SPLITS = {
 }
 _SURE_TITLE = re.compile(r"(data|dataset)?(split|partition)(name)?")
 _FLAG_TITLE = re.compile(rf"(?:is|in|for)?({'|'.join(_SPLITS)})(?:set|image|img)?")
-_FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "x"), True)
-_FLAGS |= dict.fromkeys(("", "0", "0.0", "false", "no"), False)
+_FLAGS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y", "x"), True)
+_FLAGS |= dict.fromkeys(("", "0", "0.0", "false", "f", "no", "n"), False)
 
 
 def part_of(file: Path, split: str) -> Path:
@@ -32,6 +32,18 @@ def file_and_split(source: Path) -> tuple[Path, str | None]:
         if name and split in _SPLITS and not source.exists()
         else (source, None)
     )
+
+
+def are_of_one_list(first: Path | None, second: Path | None) -> bool:
+    return bool(
+        first and second and first != second and file_and_split(first)[0] == file_and_split(second)[0]
+    )
+
+
+def may_mean_usable(row: Row) -> str | None:
+    """The title of the only column of flags, if it is one that can also mark the rows worth using."""
+    flags = list(_find_columns(row.others)[1])
+    return flags[0] if flags in (["valid"], ["isvalid"]) else None
 
 
 def is_split_title(title: str) -> bool:
@@ -64,12 +76,13 @@ def _find_columns(cells: dict[str, str]) -> tuple[str | None, dict[str, str]]:
         if _SURE_TITLE.fullmatch(title) or (may_be and cell.lower() in _SPLITS):
             return title, {}
     titles = filter(None, map(_FLAG_TITLE.fullmatch, cells))
-    return None, {title[0]: _SPLITS[title[1]] for title in titles if title[0] != "train"}
+    flags = (title for title in titles if title[0] != title[1] or cells[title[0]].lower() in _FLAGS)
+    return None, {title[0]: _SPLITS[title[1]] for title in flags}
 
 
 def _flagged(row: Row, flags: dict[str, str]) -> str:
     """A row that no column marks is in the split that has none."""
-    for title, split in flags.items():
+    for title, split in sorted(flags.items(), key=lambda flag: flag[1] == "train"):
         if (cell := row.others.get(title, "")).lower() not in _FLAGS:
             raise row.error(f"It has {cell!r} in the column of its split. Write true or false.")
         if _FLAGS[cell.lower()]:
