@@ -9,7 +9,7 @@ import torch
 from ..data.decode import Fit
 from ..data.files import ImageFiles
 from ..data.image_sets import CachedImages
-from ..data.layouts import existing_path, find_images, find_splits, require_classes
+from ..data.layouts import existing_path, find_images, find_parts, require_classes, training_images
 from ..data.module import ImageData
 from ..data.spellings import match_classes
 from ..data.splits.holdout import Holdout, draw_images, held_earlier
@@ -123,14 +123,14 @@ class ClassifyData(ImageData):
         if self.root is None or (val_root and not training):
             return None, _labelled(val_root, known) if val_root else None, val_root
         root = existing_path(self.root, "data.root")
-        train_source, val_source = find_splits(root)
+        train_source, source = find_parts(root, val_root)
         if training and train_source is None:
             raise UserError(f"{root} has no train folder. Add one, or set data.root to the classes' folder.")
         files = val = None
         if training and train_source:
-            files = require_classes(find_images(train_source, known=known), train_source)
+            files = training_images(train_source, source, known)
             known = files.class_names
-        if source := val_root or val_source:
+        if source:
             is_needed = val_root or not train_source
             val = _labelled(source, known) if is_needed else find_images(source, known=known)
             if not val:  # as competitions hand out their test sets

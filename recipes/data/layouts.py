@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from ..errors import UserError
@@ -16,6 +17,7 @@ from .decode import IMAGE_SUFFIXES
 from .files import ImageFiles
 from .label_list import LIST_ROW, listed_images, splits_of_list
 from .lfs import is_lfs_pointer
+from .list_splits import file_and_split
 from .listing import files_below as files_below
 from .listing import image_folders, report_left_out, walk
 from .listing import visible_entries as visible_entries
@@ -41,9 +43,9 @@ _SEARCH_FOLDERS = re.compile(r"(image_)?(query|gallery|train|test)|bounding_box_
 
 
 def existing_path(value: str, key: str) -> Path:
-    """The absolute path that the config key ``key`` names."""
+    """The absolute path that the config key ``key`` names, which may be a part such as ``list.csv#train``."""
     path = Path(os.path.normpath(Path(str(value)).expanduser().absolute()))
-    if not os.access(path, os.R_OK):
+    if not os.access(file_and_split(path)[0], os.R_OK):
         spelt_out = "" if str(path) == str(value) else f": {path}"
         raise UserError(f"{key}={value}{spelt_out} does not exist, or cannot be read. Check the path.")
     return path
@@ -76,6 +78,37 @@ def find_splits(root: Path) -> tuple[Path | None, Path | None]:
             log.info("Reading only %s in %s, and not its other folders, such as %s/.", used, root, other.name)
         return train, validation or validation_rec
     return root, None
+
+
+def find_parts(root: Path | None, val_root: Path | None) -> tuple[Path | None, Path | None]:
+    """As ``find_splits``, with ``val_root`` for validation. It may lie among the classes of ``root``."""
+    if root and val_root and folder_inside(root, val_root) == f"{val_root.name}/":
+        others = image_folders(entry for entry in visible_entries(root) if entry.name != val_root.name)
+        has_train = any(entry.name.lower() in TRAIN_FOLDERS for entry in visible_entries(root))
+        if not (has_train or find_rec(root)) and any(others):
+            return root, val_root
+    train, val = find_splits(root) if root else (None, None)
+    return train, val_root or val
+
+
+def folder_inside(root: Path, folder: Path | None) -> str | None:
+    """What the names of its files start with, if ``folder`` lies below ``root``."""
+    if folder is None or not folder.is_dir():
+        return None
+    for outer, inner in ((root, folder), (root.resolve(), folder.resolve())):
+        if outer in inner.parents:
+            return f"{inner.relative_to(outer).as_posix()}/"
+    return None
+
+
+def training_images(source: Path, val_source: Path | None, known: Sequence[str] = ()) -> ImageFiles:
+    """As ``find_images``, of two or more classes. A validation folder in ``source`` is none of them."""
+    files = find_images(source, known)
+    if (inside := folder_inside(source, val_source)) and not find_rec(source):
+        files = files.select(
+            np.array([not files.name(i).startswith(inside) for i in range(len(files))], bool)
+        )
+    return require_classes(files, source)
 
 
 def _is_split(folder: Path | None) -> bool:

@@ -13,7 +13,7 @@ from ..run.survey import Survey
 from .files import ImageFiles
 from .framing import Framing
 from .image_sets import ImageSet, StreamedImages
-from .layouts import existing_path, find_images, find_splits, visible_entries
+from .layouts import existing_path, find_images, find_parts, folder_inside, training_images, visible_entries
 from .module import ImageData
 from .outputs import is_our_output
 from .recordio.images import RecordImages
@@ -34,11 +34,11 @@ class Rehearsal(ImageData):
     def rehearse(self, survey: Survey, prepare: Callable[[], None]) -> None:
         """Read every labelled image, and list whatever else stops ``prepare``, training's first step."""
         self.survey = survey
-        train, val = find_splits(existing_path(self.root, "data.root")) if self.root else (None, None)
-        if self.val_root is not None:
-            val = existing_path(self.val_root, "data.val_root")
+        root = existing_path(self.root, "data.root") if self.root else None
+        val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
+        train, val = find_parts(root, val_root)
         for source in filter(None, (train, val)):
-            files = find_images(source)
+            files = training_images(source, val) if folder_inside(source, val) else find_images(source)
             self.load(files)
             if source.is_dir() and not isinstance(files, RecordImages):
                 self._list_empty_folders(files)

@@ -79,7 +79,8 @@ def splits_of_images(listing: Listing) -> dict[str, Listing]:
     parts: dict[str, Listing] = {}
     for entry in listing.entries:
         name = plain(str(entry.fields.get("split") or entry.fields.get("subset") or ""))
-        parts.setdefault(name, Listing(listing.source, [], dict(listing.categories))).entries.append(entry)
+        part = Listing(listing.source, [], dict(listing.categories), whole_file=listing.entries)
+        parts.setdefault(name, part).entries.append(entry)
     if len(set(map(role_of, parts)) - {None}) < 2:
         return {}
     if odd := [name for name in parts if not role_of(name)]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...data.layouts import existing_path, visible_entries
+from ...data.layouts import existing_path, folder_inside, visible_entries
 from ...data.parallel import count_workers
 from ...data.splits.migration import warn_of_no_record
 from ...data.splits.overlap import Overlap
@@ -20,7 +20,7 @@ from ..photos import Photo
 from .classes import category_ids, drop_negatives, find_class_names, number_classes, warn_of_unlearnable
 from .entries import Entry, Listing, Problems, Reading, UnlabelledError, some
 from .forms import Source, find_source
-from .holdout import check_groups, held_out_of, hold_out
+from .holdout import check_groups, held_out_of, hold_out, once_merged
 from .image_finder import is_image
 from .inputs import read_input
 from .opening import Opener
@@ -112,6 +112,9 @@ def read_collection(
 
     is_its_set = is_held or not evaluated or evaluated.values["data.root"] == data["root"]
     its_photos = kept[0 if val or is_held else 1] if is_its_set else []
+    if is_its_set and train and checkpoint and not checkpoint.trained_on:
+        its_val = val if data.get("val_root") is None else None
+        its_photos = [*its_photos, *once_merged(train, its_val, folder, checkpoint)]
     overlap = Overlap(_trained_on(checkpoint, data["root"], its_photos, digests), 0)
     measured_apart: list[Entry] = []
     if command != "propose" and kept[1]:
@@ -204,6 +207,10 @@ def _read_splits(
             "Splits of %s: %s.", source.folder, some([n for n in (train_name, not val and val_name) if n])
         )
     train = _read(source, train_name) if train_name or not val_name else None
+    if train and val and train.of_folders:  # a validation folder among the classes is none of them
+        inside = folder_inside(train.source, existing_path(data["val_root"], "data.val_root"))
+        if inside and (others := [entry for entry in train.entries if not entry.name.startswith(inside)]):
+            train = replace(train, entries=others)
     if val_name and not val:
         try:
             val = _read(source, val_name)

@@ -68,12 +68,14 @@ class Listing:
     """A split's entries, and the classes that its file declares, with their ids if they have any.
 
     With ``of_folders`` the tags are folders' names, and so distinct however alike they are spelt.
+    ``whole_file`` has the entries of all splits, where a column or key of one file parts them.
     """
 
     source: Path
     entries: list[Entry]
     categories: dict[str, int | None] = field(default_factory=dict)
     of_folders: bool = False
+    whole_file: list[Entry] = field(default_factory=list)
 
 
 class Problems:

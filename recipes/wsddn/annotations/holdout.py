@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...data.splits.trained_on import TrainedOn
 from ...run.checkpoint import Checkpoint
 from ...run.settings import did_you_mean
 from .entries import Entry, Listing, Problems, plain, some
+from .image_finder import ANNOTATION_FOLDERS, subfolder
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +138,15 @@ def held_out_of(
     if checkpoint.values.get("data.root") == root and checkpoint.values.get("data.val_root") is None:
         return file is not None or not (has_val or record)
     return not record and file is not None and Holdout.load(file).describes(_files(listing))
+
+
+def once_merged(train: Listing, val: Listing | None, folder: Path, checkpoint: Checkpoint) -> list[Entry]:
+    """What a run without a record trained on, where its release saw one set in what are now splits."""
+    file, entries = checkpoint.beside(SPLIT), train.whole_file
+    if file and val and val.source.suffix.lower() == ".csv" and subfolder(folder, *ANNOTATION_FOLDERS):
+        entries = [*train.entries, *val.entries]  # it read the XML files, and not the tables of their boxes
+    held = set(Holdout.load(file).images) if file else set()
+    return [entry for entry in entries if entry.name not in held]
 
 
 def _files(listing: Listing) -> ImageFiles:

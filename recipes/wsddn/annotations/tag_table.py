@@ -39,7 +39,7 @@ class TagTable:
     def read_split(self, name: str) -> Listing:
         whole = self.read_all()
         entries = [entry for entry in whole.entries if self._split_of[entry] == name]
-        return Listing(whole.source, entries, whole.categories)
+        return Listing(whole.source, entries, whole.categories, whole_file=whole.entries)
 
     def _tag_columns(self) -> tuple[list[int], bool]:
         table, group = self.table, plain(self.reading.group_by or "")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fulgurite.recipes.data.layouts import find_images, find_splits
+from fulgurite.recipes.data.layouts import existing_path, find_images, find_splits
 from fulgurite.recipes.errors import UserError
 
 from .folders import write_image
@@ -28,6 +28,9 @@ def read(tmp_path):
         ("Usage", ["test", "Training"], [[1], [0]]),
         ("split", ["test", "test"], [None, [0, 1]]),
         ("split", ["train", "train"], [[0, 1], None]),
+        ("train", "101", [[0, 2], [1]]),
+        ("is_valid", "111", [[0, 1, 2], None]),
+        ("test", ["PCR", "smear"], [[0, 1], None]),
         ("stage", ["kitten", "adult"], [[0, 1], None]),
         ("Confidence", ["1", "0", "0.0", "0.9"], [[0, 3], None]),
     ],
@@ -43,6 +46,19 @@ def test_rows_go_to_their_splits(read, title, cells, parts):
 def test_an_unknown_split_is_refused(read, title, cells):
     with pytest.raises(UserError, match=r"line \d.*\n.*split"):
         read(title, cells)
+
+
+def test_valid_on_most_rows_may_mean_usable(read):
+    with pytest.raises(UserError, match="validation, or usable"):
+        read("is_valid", "11101")
+    assert read("validation", "11101") == [[3], [0, 1, 2, 4]]
+
+
+def test_a_split_can_be_given_as_messages_name_it(read, tmp_path):
+    read("split", ["train", "val", "test"])
+    part, other = find_splits(existing_path(f"{tmp_path}/list.csv#test", "data.root"))
+    files = find_images(part)
+    assert (len(files), files.name(0), other) == (1, "2.png", None)
 
 
 def test_a_split_is_no_label(tmp_path):

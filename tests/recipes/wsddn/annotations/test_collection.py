@@ -132,3 +132,24 @@ def test_a_copied_checkpoint_knows_its_photos_in_a_moved_and_grown_set(tmp_path)
         assert names(read(moved, command="eval", checkpoint=source).val) == names(first.val)
     whole = read(moved, command="eval", checkpoint=copied, val_root=moved)
     assert sorted(names(whole.val_trained_on)) == sorted(names(first.train)) and len(whole.val) == 21
+
+
+@pytest.mark.parametrize("name", ["val", "check"])
+def test_a_validation_folder_among_the_classes_is_no_class(name, tmp_path):
+    write_images(tmp_path, ["cat/a", "cat/b", "dog/c", "dog/d", f"{name}/cat/e", f"{name}/dog/f"])
+    found = read(tmp_path, val_root=tmp_path / name)
+    assert (found.class_names, len(found.train), len(found.val)) == (["cat", "dog"], 4, 2)
+    assert not found.val_trained_on
+
+
+def test_a_run_without_a_record_trained_on_every_split_of_its_table(tmp_path):
+    root = write_csv(tmp_path / "set" / "tags.csv", tmp_path / "set", herd(20))
+    first, checkpoint = run_on(root, tmp_path / "run")
+    header, *rows = root.read_text().splitlines()
+    write(
+        root,
+        "\n".join([f"{header},split", *(f"{r},{'val' if i < 12 else 'train'}" for i, r in enumerate(rows))]),
+    )
+    found = read(root, command="eval", checkpoint=checkpoint)
+    counted = names(photo for photo in found.val if photo not in found.val_trained_on)
+    assert counted == [name for name in names(first.val) if name < "p012"]
