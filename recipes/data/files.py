@@ -41,6 +41,11 @@ class ImageFiles:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def packed_in(self) -> Path | None:
+        """The one file that holds all the images, if they are no files of their own."""
+        return None
+
     def name(self, index: int) -> str:
         return os.fsdecode(bytes(self._text[self._offsets[index] : self._offsets[index + 1]]))
 

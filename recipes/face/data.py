@@ -10,8 +10,9 @@ import numpy as np
 
 from ..data.files import ImageFiles
 from ..data.image_sets import ImageSet
-from ..data.layouts import existing_path, find_images, find_rec, find_splits, require_classes, visible_entries
-from ..data.listing import image_folders
+from ..data.layouts import existing_path, find_images, find_parts, find_rec, require_classes, training_images
+from ..data.list_splits import are_of_one_list
+from ..data.listing import image_folders, visible_entries
 from ..data.module import ImageData
 from ..data.splits.migration import trained_on
 from ..data.splits.overlap import Contents, Overlap
@@ -140,9 +141,8 @@ class FaceData(ImageData):
         self.class_names, self.sets, self._split, self.cached_bytes = [], [], None, 0
         root = None if self.root is None else existing_path(self.root, "data.root")
         further = self.sources.find(root, self.image_size, self.attempt, only_pairs=only_pairs)
-        train_source, val_source = find_splits(root) if root else (None, None)
-        if self.val_root is not None:
-            val_source = existing_path(self.val_root, "data.val_root")
+        val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
+        train_source, val_source = find_parts(root, val_root)
         listed = None if self.pairs is None else existing_path(self.pairs, "data.pairs")
         pair_list = listed or pair_list_for(val_source, root)
         if training and root and not train_source:
@@ -162,7 +162,7 @@ class FaceData(ImageData):
 
         train_files, known = None, self.weights.class_names if self.weights else []
         if train_source and (training or not (val_source or pair_list)):
-            train_files = require_classes(find_images(train_source, known=known), train_source)
+            train_files = training_images(train_source, val_source, known)
         self.tally = UnreadableTally(further.images + (len(train_files) if train_files else 0))
         share = self.holdout if self.holdout is not None else 0 if further.suffice else _USUAL_HOLDOUT
         holds_out = not (pair_list or val_source) and bool(share or self.split_file)
@@ -171,6 +171,7 @@ class FaceData(ImageData):
         self._compare_with(
             train_files, training, has_files=bool(val_source or pair_list or self.sources.query)
         )
+        self.overlap.numbers_agree = are_of_one_list(train_source, val_source)
         self._with_train_set = not only_pairs
         with self.attempt():
             if pair_list:

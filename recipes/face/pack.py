@@ -14,11 +14,11 @@ from ..data.encoding import Encoder
 from ..data.files import ImageFiles
 from ..data.framing import Framing
 from ..data.landmarks import read_landmarks
-from ..data.layouts import existing_path, find_images, find_splits, require_classes
-from ..data.list_splits import file_and_split
+from ..data.layouts import existing_path, find_images, find_parts, require_classes, training_images
+from ..data.list_splits import are_of_one_list, file_and_split
 from ..data.parallel import count_workers
 from ..data.recordio.writer import FILES, write_records
-from ..data.splits.digests import are_among
+from ..data.splits.originals import Originals, table_of
 from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
@@ -63,6 +63,7 @@ def pack(plan: Plan) -> None:
             training, validation = _with_landmarks((training, validation), table)
         bin_name = f"{_stem(validation.source)}.bin" if validation else ""
         names = ([bin_name] if validation else []) + ([IDENTITIES, *reversed(FILES)] if training else [])
+        names[:0] = [table_of(Path(name)).name for name in names if name in (bin_name, FILES[0])]
         lines = []
         with all_or_none(config["output_dir"], "face-pack", names) as stage:
             if validation:  # first: it is quick, and one bad image can fail it
@@ -78,8 +79,7 @@ def _find_parts(data: Mapping[str, Any]) -> tuple[_Part | None, _Part | None]:
         None if data[key] is None else existing_path(data[key], f"data.{key}")
         for key in ("root", "val_root", "pairs")
     )
-    train, val = find_splits(root) if root else (None, None)
-    val = val_root or val
+    train, val = find_parts(root, val_root)
     pair_list = pair_list or pair_list_for(val, root)
     validation = None
     if pair_list:
@@ -87,17 +87,16 @@ def _find_parts(data: Mapping[str, Any]) -> tuple[_Part | None, _Part | None]:
         validation = _Part(pair_list, images_of_list(pairs, None)[0], pairs)
     elif val:
         validation = _Part(val, require_classes(find_images(val), val))
-    return _Part(train, require_classes(find_images(train), train)) if train else None, validation
+    return _Part(train, training_images(train, val)) if train else None, validation
 
 
 def _without_people_of(validation: _Part, training: _Part, workers: int) -> _Part:
     """Once packed, only an image on both sides could still tell that a person is trained on."""
     overlap, val = Overlap(TrainedOn(), workers), Contents.read(validation.files, workers)
     overlap.train = Contents.read(training.files, workers)
+    overlap.numbers_agree = are_of_one_list(training.source, validation.source)
     trained = overlap.separate(val, validation.source, by_people=True, is_published=True).train_set
-    if trained.any() and 2 * val.people_of(are_among(val.digests, overlap.train.digests)).sum() <= len(
-        trained
-    ):
+    if trained.any() and 2 * val.people_of(val.are_among(overlap.train.known_as)).sum() <= len(trained):
         raise UserError(
             f"Most identities of {validation.source} are named like training ones, as no .bin could tell.\n"
             f"Rename them if they are other people, or pack data.root={training.source} alone."
@@ -145,8 +144,13 @@ def _pack_identities(part: _Part, encoder: Encoder, folder: Path) -> str:
     labels: dict[int, int] = {}  # numbered as they come, so that one without a readable image leaves no gap
     skipped: dict[str, str] = {}
     images = _readable(part, encoder, np.argsort(files.labels, kind="stable"), skipped)
-    labelled = ((labels.setdefault(int(files.labels[i]), len(labels)), image) for i, image in images)
+    originals = Originals(files)
+    labelled = (
+        (labels.setdefault(int(files.labels[i]), len(labels)), originals.note(i, image))
+        for i, image in images
+    )
     count = write_records(folder, labelled, encoder.size)
+    originals.save(folder / FILES[0])
     names = [files.class_names[label] for label in labels]
     description = {"version": VERSION, "identities": names, "skipped": skipped}
     (folder / IDENTITIES).write_text(json.dumps(description, indent=1), encoding="ascii")
@@ -170,6 +174,10 @@ def _pack_pairs(part: _Part, encoder: Encoder, path: Path) -> str:
             "Without their pairs the folds would shift. Mend them, or take those pairs off the list."
         )
     write_bin(path, [images[index] for index in indices], same[order].tolist())
+    originals = Originals(part.files)
+    for index, image in images.items():
+        originals.note(index, image)
+    originals.save(path)
     return f"{path.name}: {same.sum():,} same and {(~same).sum():,} different pairs."
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from ..data.files import ImageFiles
 from ..data.recordio.images import RecordImages
-from ..data.splits.digests import are_among
 from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.split_file import check_share, reading_split, write_split
 from ..errors import UserError
@@ -44,7 +43,7 @@ def _can_hold_out(files: ImageFiles) -> bool:
 
 def held_out_again(whole: Contents, overlap: Overlap) -> np.ndarray:
     """The mask of the people that the weights' own run held out, whatever they are called now."""
-    held = whole.classes_of(are_among(whole.digests, overlap.before.held_out))
+    held = whole.classes_of(whole.are_among(overlap.before.held_out))
     return held & ~overlap.trained_before(whole, by_people=True)
 
 

@@ -40,6 +40,10 @@ class RecordImages(ImageFiles):
     def class_names(self) -> list[str]:  # type: ignore[override]
         return list(map(str, self._numbers.tolist()))
 
+    @property
+    def packed_in(self) -> Path:
+        return self.rec
+
     def name(self, index: int) -> str:
         return f"{self.rec.name}, record {self.keys[index]}"
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -10,28 +11,45 @@ import numpy as np
 
 from ..files import ImageFiles
 from ..recordio.images import RecordImages
-from .digests import UNKNOWN, are_among, classes_having, digests_of, is_sampled, read_digests
+from .digests import UNKNOWN, are_among, classes_having, digest, digests_of, is_sampled, read_digests
+from .originals import originals_of, read_originals
 from .trained_on import TrainedOn, name_digests
 
 log = logging.getLogger(__name__)
 
 _MOST_OWNERS = 2  # an image under more identities is a placeholder, such as "no photo", and shows nobody
 _MOST_LOST_PEOPLE = 0.5  # of the training images; beyond it, the user means to measure on trained people
+_MOST_LOST_IMAGES = 0.8  # beyond it, the set is the training set, give or take some images
 
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """Labelled ``files`` and their ``digests``, int64 ``[N]``."""
+    """Labelled ``files`` and their ``digests``, int64 ``[N]``. ``table`` is ``read_originals``'s."""
 
     files: ImageFiles
     digests: np.ndarray
+    table: np.ndarray | None = None
 
     @classmethod
     def read(cls, files: ImageFiles, workers: int) -> Self:
-        return cls(files, digests_of(files, workers))
+        return cls(files, digests_of(files, workers), read_originals(files.packed_in))
 
     def select(self, mask: np.ndarray) -> Self:
-        return self if mask.all() else type(self)(self.files.select(mask), self.digests[mask])
+        return self if mask.all() else type(self)(self.files.select(mask), self.digests[mask], self.table)
+
+    @property
+    def originals(self) -> np.ndarray:
+        """Each image's digest before it was packed, ``[N]``."""
+        return originals_of(self.digests, self.table)
+
+    @property
+    def known_as(self) -> np.ndarray:
+        """The digests of the images and of their originals."""
+        return self.digests if self.table is None else np.append(self.digests, self.originals)
+
+    def are_among(self, others: np.ndarray) -> np.ndarray:
+        """The mask of the images that have one of these digests, or whose originals do."""
+        return are_among(self.known_as, others).reshape(1 + (self.table is not None), -1).any(0)
 
     def classes_of(self, mask: np.ndarray) -> np.ndarray:
         """The mask of all images in the classes that ``mask`` touches."""
@@ -53,6 +71,16 @@ class Contents:
     def names(self) -> np.ndarray:
         return name_digests(self.files.class_names)
 
+    @cached_property
+    def homes(self) -> np.ndarray:
+        """The digest of each class's folder, if all have their own: two lists may label one person apart."""
+        if self.files.packed_in:
+            return np.full(len(self.files.class_names), UNKNOWN, np.int64)
+        first = np.unique(self.files.labels, return_index=True)[1].tolist()
+        folders = [os.fsencode(self.files.path(index).rpartition(os.sep)[0]) for index in first]
+        are_own = len(set(folders)) == len(folders) > 1
+        return np.array([digest(folder) if are_own else UNKNOWN for folder in folders], np.int64)
+
 
 class Measured(NamedTuple):
     """Masks of the images for the ``val/`` figures and for the ``train_set/`` ones. One has some."""
@@ -71,12 +99,14 @@ class Overlap:
     Attributes:
         train: What is left to train on, if the job trains.
         held_out: The digests of what it holds out of its ``data.root``.
+        numbers_agree: The validation labels are surely numbered as the training ones are.
     """
 
     def __init__(self, before: TrainedOn, workers: int) -> None:
         self.before, self.workers = before, workers
         self.train: Contents | None = None
         self.held_out = self._lookalikes = np.empty(0, np.int64)
+        self.numbers_agree = False
         self._measured = hashlib.sha256()
 
     @property
@@ -99,11 +129,11 @@ class Overlap:
 
     def trained_before(self, val: Contents, *, by_people: bool) -> np.ndarray:
         """The mask of what the weights have already learnt from."""
-        seen = are_among(val.digests, self.before.images)
+        seen = val.are_among(self.before.images)
         if by_people:
             return val.people_of(seen) | val.are_named(self.before.people)
         if self.before.is_sampled or is_sampled(val.files):
-            return seen | (val.classes_of(seen) & ~are_among(val.digests, self.before.held_out))
+            return seen | (val.classes_of(seen) & ~val.are_among(self.before.held_out))
         return seen
 
     def separate(
@@ -144,7 +174,7 @@ class Overlap:
         """What the job's checkpoints remember."""
         if self.train is None:
             return self.before
-        files, images = self.train.files, np.append(self.train.digests, self._lookalikes)
+        files, images = self.train.files, np.append(self.train.known_as, self._lookalikes)
         return self.before.then(
             images, files.class_names if of_people else (), self.held_out, is_sampled(files)
         )
@@ -155,13 +185,16 @@ class Overlap:
         """Train without ``val`` if that loses less. Gives the mask of its images that stay in training."""
         assert self.train is not None
         train = self.train = self._with_digests_of_shared_files(self.train, val.files)
-        by_name = by_people and not _are_numbered_afresh(val.files.class_names, train.files.class_names)
+        by_name = self.numbers_agree or not _are_numbered_afresh(
+            val.files.class_names, train.files.class_names
+        )
 
         def found(one: Contents, other: Contents) -> np.ndarray:
-            shared = are_among(one.digests, other.digests)
-            if by_name:
-                return one.people_of(shared) | one.are_named(other.names)
-            return one.people_of(shared) if by_people else shared
+            shared = one.are_among(other.known_as)
+            if not by_people:
+                return shared
+            shared = one.people_of(shared) | are_among(one.homes, other.homes)[one.files.labels]
+            return shared | one.are_named(other.names) if by_name else shared
 
         shared = found(train, val)
         if not shared.any():
@@ -171,7 +204,7 @@ class Overlap:
             is_better = shared.mean() <= min(most, _MOST_LOST_PEOPLE)
             is_better &= len(np.unique(train.files.labels[~shared])) >= 2
         else:
-            is_better = shared.mean() <= most
+            is_better = shared.mean() <= min(most, _MOST_LOST_IMAGES)
             shared &= train.classes_of(~shared)  # no class loses its last image
         if is_better and shared.any():
             log.warning(
@@ -193,7 +226,9 @@ class Overlap:
             paths = set(map(val.path, range(len(val))))
             shared = np.fromiter((files.path(i) in paths for i in range(len(files))), bool, len(files))
         unread = shared & (train.digests == UNKNOWN)
-        return Contents(files, np.where(unread, read_digests(files, unread, self.workers), train.digests))
+        return replace(
+            train, digests=np.where(unread, read_digests(files, unread, self.workers), train.digests)
+        )
 
 
 def _are_numbered_afresh(val: list[str], train: list[str]) -> bool:

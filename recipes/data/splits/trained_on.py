@@ -53,8 +53,14 @@ class TrainedOn:
         )
 
     def held_out_of(self, digests: np.ndarray) -> bool:
-        """Whether the run's hold-out was drawn from this set, however it was moved, renamed or changed."""
-        return bool(are_among(digests, self.held_out).any() and are_among(digests, self.images).any())
+        """Whether the run's hold-out was drawn from this set, however it was moved, renamed or changed.
+
+        A set that only shares a few images with the run's is another set.
+        """
+        held, trained = are_among(digests, self.held_out), are_among(digests, self.images)
+        is_mostly_known = 2 * (held | trained).sum() > (digests != UNKNOWN).sum()
+        has_most = 2 * are_among(self.held_out, digests).sum() > len(self.held_out)
+        return bool(held.any() and trained.any() and (is_mostly_known or has_most))
 
     def state(self) -> dict[str, Any]:
         arrays = {name: torch.from_numpy(getattr(self, name)) for name in _ARRAYS}

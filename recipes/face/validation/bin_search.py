@@ -63,7 +63,7 @@ def _in_root(value: str, root: Path | None) -> str:
 def bins_beside(root: Path) -> list[tuple[Path, Origin]]:
     """Those in ``root``, or in its folder if it is a file. Failing these, a folder's own neighbours."""
     inside = _bins_in(root if root.is_dir() else root.parent)
-    if root.is_file() and not is_rec(root.name):  # a list may lie among anything
+    if not (root.is_dir() or is_rec(root.name)):  # a list may lie among anything
         return [(file, Origin.ABOVE) for file in inside]
     found = [(file, Origin.INSIDE) for file in inside]
     if root.is_dir() and not any(map(_starts_with_an_image, inside)) and os.access(root.parent, os.R_OK):

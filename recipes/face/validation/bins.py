@@ -41,6 +41,10 @@ class BinImages(ImageFiles):
         self._buffer = b"".join(images)
         self._table = np.stack([lengths.cumsum() - lengths, lengths.cumsum(), places], axis=1)
 
+    @property
+    def packed_in(self) -> Path:
+        return self.file
+
     def name(self, index: int) -> str:
         pair, side = divmod(int(self._table[index, 2]), 2)
         return f"{self.file.name}, pair {pair + 1}, {('first', 'second')[side]} image"

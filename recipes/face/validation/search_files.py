@@ -13,16 +13,28 @@ from ...errors import UserError
 
 @dataclass(frozen=True)
 class SearchFiles:
-    """Labelled images from ``source``. ``has_cameras`` says that their names tell who took them."""
+    """Labelled images from ``source``. ``has_cameras`` says that their names tell who took them.
+
+    ``digests``, ``[N]``, tell the copies of an image.
+    """
 
     source: Path
     files: ImageFiles
     has_cameras: bool
+    digests: np.ndarray | None = None
 
     def view(self, index: int) -> str:
-        """A match from the query's own view is too easy to count: its camera, or else its very file."""
+        """A match from the query's own view is too easy to count: its camera, or else its very photo."""
         camera = camera_of(self.files.name(index)) if self.has_cameras else None
-        return self.files.path(index) if camera is None else f"camera {camera}"
+        if camera is not None:
+            return f"camera {camera}"
+        return self.files.path(index) if self.digests is None else f"photo {self.digests[index]}"
+
+    def select(self, mask: np.ndarray) -> "SearchFiles":
+        if mask.all():
+            return self
+        digests = None if self.digests is None else self.digests[mask]
+        return SearchFiles(self.source, self.files.select(mask), self.has_cameras, digests)
 
     @property
     def identities(self) -> list[str]:

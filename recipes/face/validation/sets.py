@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...data.files import ImageFiles
 from ...data.image_sets import ImageSet
-from ...data.splits.digests import digests_of
+from ...data.splits.digests import is_sampled
 from ...data.splits.overlap import Contents, Overlap
 from ..verification import Verification, linked_people
 from .bins import Bin
@@ -68,7 +68,9 @@ class MeasuredSet:
 
 def bin_set(content: Bin, load: Load, overlap: Overlap) -> list[MeasuredSet]:
     files = content.images
-    people = Contents(linked_people(files, content.pairs[content.same]), digests_of(files, overlap.workers))
+    people = replace(
+        Contents.read(files, overlap.workers), files=linked_people(files, content.pairs[content.same])
+    )
     measured = overlap.separate(people, files.file, by_people=True, is_published=True)
     overlap.note_measured(content.pairs, content.same)
     images, readable = load(files)
@@ -95,11 +97,13 @@ def search_set(query: SearchFiles, gallery: SearchFiles, load: Load, overlap: Ov
     asked = Contents.read(query.files, overlap.workers)
     overlap.leave_out_people(asked, query.source)
     measured = overlap.separate(asked, query.source)
-    overlap.note_measured(query.files.labels, Contents.read(gallery.files, overlap.workers).digests)
+    held = asked if gallery is query else Contents.read(gallery.files, overlap.workers)
+    overlap.note_measured(query.files.labels, held.digests)
+    if not (is_sampled(query.files) or is_sampled(gallery.files)):
+        query = replace(query, digests=asked.originals)
+        gallery = query if held is asked else replace(gallery, digests=held.originals)
     return [
-        _search_set(
-            query if mask.all() else replace(query, files=query.files.select(mask)), gallery, load, apart
-        )
+        _search_set(query.select(mask), gallery, load, apart)
         for mask, apart in ((measured.val, False), (measured.train_set, True))
         if mask.any()
     ]

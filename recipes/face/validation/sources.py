@@ -88,7 +88,7 @@ class Sources:
         if self.query and self.gallery and not only_pairs:
             with attempt():
                 query = gallery = find_search_files(existing_path(self.query, "data.query"), "data.query")
-                if not (other := existing_path(self.gallery, "data.gallery")).samefile(query.source):
+                if (other := existing_path(self.gallery, "data.gallery")).resolve() != query.source.resolve():
                     gallery = find_search_files(other, "data.gallery")
                 images = len(query.files) + len(gallery.files) * (gallery is not query)
                 found.add(partial(search_set, query, gallery), images, "", other)

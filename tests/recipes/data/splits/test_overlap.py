@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from fulgurite.recipes.classify.data import ClassifyData
 from fulgurite.recipes.data.files import ImageFiles
 from fulgurite.recipes.data.splits import digests
+from fulgurite.recipes.data.splits.holdout import Holdout
 from fulgurite.recipes.data.splits.overlap import Contents, Overlap
 from fulgurite.recipes.data.splits.trained_on import TrainedOn
 from fulgurite.recipes.errors import UserError
@@ -136,3 +137,39 @@ def test_the_hold_out_is_found_again_under_other_names(tmp_path):
     for training in (True, False):
         again = found(moved, training, seed=9, checkpoint=checkpoint_of(first, tmp_path))
         assert sorted(colours(again.val_set)) == sorted(colours(first.val_set))
+
+
+@pytest.mark.parametrize("name", ["val", "check", "sets/ours"])
+def test_a_validation_folder_among_the_classes_is_no_class(name, tmp_path):
+    write_people(write_people(tmp_path, crowd(3, 8)) / name, crowd(3, 2))
+    data = found(tmp_path, val_root=str(tmp_path / name))
+    assert data.class_names == list(crowd(3, 1))
+    assert (len(data.train_set), len(data.val_set), data.val_trained_on.any()) == (24, 6, False)
+
+
+def test_a_set_that_shares_a_few_images_with_the_run_is_measured_on_all_its_others(tmp_path):
+    first = found(root := write_people(tmp_path / "set", crowd(2, 20)))
+    other = write_people(tmp_path / "other", crowd(2, 15))
+    trained = next(file for file in root.glob("p000/*") if f"p000/{file.name}" not in first.val_names)
+    shutil.copy(trained, other / "p000/trained.png")
+    shutil.copy(root / first.val_names[0], other / "p000/held.png")
+    assert len(found(other, False, checkpoint=checkpoint_of(first, tmp_path)).val_set) == 31
+
+
+def test_an_older_copy_of_the_training_set_does_not_empty_it(tmp_path):
+    older = shutil.copytree(root := write_people(tmp_path / "set", crowd(2, 20)), tmp_path / "older")
+    for file in older.glob("*/*_0001.png"):
+        file.unlink()
+    data = found(root, val_root=str(older))
+    assert len(data.train_set) == 40 and data.val_trained_on.all()
+
+
+def test_a_run_without_a_record_trained_on_every_split_of_its_list(tmp_path):
+    files = sorted(write_people(tmp_path, crowd(2, 5)).glob("*/*"))
+    rows = [f"{file},{file.parent.name},{file.stem[-1] in '12'}" for file in files]
+    (root := tmp_path / "list.csv").write_text("\n".join(["path,label,is_valid", *rows]))
+    Holdout([str(files[0])], "").save(tmp_path)
+    values = {"data.root": str(root)}
+    old = Checkpoint(tmp_path / "checkpoints/last.ckpt", "classify", list(crowd(2, 1)), {}, values, {})
+    data = found(root, False, checkpoint=old)
+    assert np.array(data.val_names)[~data.val_trained_on].tolist() == [str(files[0])]
