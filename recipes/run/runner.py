@@ -69,6 +69,7 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
         parts = assemble_parts(plan, trainer)
         tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
         saver = Saver(plan, parts)
+        tracker.keeps_untrained = not (plan.checkpoint and saver.validated_otherwise(plan.checkpoint))
         watchers = [DivergenceGuard(), tracker, saver] if plan.command == "train" else [tracker]
         trainer.callbacks += [rendezvous, *parts.callbacks, *watchers]  # type: ignore[attr-defined]
         execute = partial(_execute, plan, trainer, parts, others, rendezvous)

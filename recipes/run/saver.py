@@ -12,7 +12,7 @@ from lightning import Callback, Trainer
 from ..errors import Stopped, UserError
 from . import signals
 from .agreement import highest
-from .checkpoint import lowest_format, read_checkpoint
+from .checkpoint import Checkpoint, lowest_format, read_checkpoint
 from .divergence import diverged
 from .folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
 from .parts import Parts
@@ -53,6 +53,10 @@ class Saver(Callback):
         self._outdated: str | None = None  # the name to keep best.ckpt by, if other data chose it
         self._validation_due = False  # at this step, and not yet done
         self._save_due = False  # after a validation in mid-accumulation
+
+    def validated_otherwise(self, checkpoint: Checkpoint) -> bool:
+        """Whether its figures are known to be of another validation than this run's."""
+        return checkpoint.about.get("validation") not in (None, self._about["validation"])
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         state = {"best": self._best, "validation_due": self._validation_due}

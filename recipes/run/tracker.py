@@ -24,12 +24,13 @@ class Tracker(Callback):
     Attributes:
         journal: None on all ranks but the first.
         figures: The latest value of everything logged: what ``metrics.json`` holds.
+        keeps_untrained: Whether a checkpoint's figure from before training compares with this run's.
     """
 
     def __init__(self, unreadable: Callable[[], list[str]], *, progress: bool) -> None:
         self.journal: Journal | None = None
         self.figures: dict[str, float] = {}
-        self.steps_taken = 0
+        self.steps_taken, self.keeps_untrained = 0, True
         self._lines: list[str] = []
         self._unreadable, self._progress = unreadable, progress
         self._bar = self._validation_bar = tqdm(disable=True)
@@ -41,6 +42,8 @@ class Tracker(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.figures, self._lines = state["figures"], state["lines"]
+        if not self.keeps_untrained:
+            self.figures = {name: x for name, x in self.figures.items() if not name.startswith("untrained/")}
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         total = int(trainer.estimated_stepping_batches)

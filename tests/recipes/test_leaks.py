@@ -129,16 +129,17 @@ def test_queries_that_were_trained_on_are_scored_apart(cwd):
 @pytest.mark.parametrize("has_record", [True, False])
 def test_best_is_chosen_afresh_on_another_validation_set_and_the_old_one_is_kept(has_record, cwd):
     faces, val = write_faces(cwd / "faces"), write_faces(cwd / "val", people=5, prefix="other")
-    first = train(faces, cwd / "run", SHORT, f"data.val_root={val}")
+    first = train(faces, cwd / "run", SHORT, f"data.val_root={val}", "trainer.num_sanity_val_steps=-1")
     best = checkpoint(first if has_record else without_record(first), "best")
     best["fulgurite"]["best"] = 2.0
     torch.save(best, first / "checkpoints/best.ckpt")
     if has_record:
         assert main(["train", f"resume={first}", "trainer.max_steps=3"]) == 0
-        assert checkpoint(first, "best")["global_step"] == 2
+        assert checkpoint(first, "best")["global_step"] == 2 and metrics(first, "untrained/")
         shutil.rmtree(val / "other0")
     assert main(["train", f"resume={first}", "trainer.max_steps=4"]) == 0
     assert [checkpoint(first, name)["global_step"] for name in ("best", "best-step2")] == [4, 2]
+    assert not (has_record and metrics(first, "untrained/"))  # it was measured on the old set
 
 
 def test_people_who_are_searched_for_inside_the_root_are_not_trained_on(cwd):
