@@ -97,6 +97,11 @@ class DetectionTask(Task):
             eleven_point=self.parts.testing.eleven_point,
             thresholds=None if fitting else self.detector.thresholds.cpu().numpy(),
             chosen_here=self._chosen_on is None or bool(are_among(self._val_digests, self._chosen_on).any()),
+            proposals={
+                photo: boxes
+                for split, photos in self.data.photos.items()
+                for photo, boxes in zip(photos, self.data.proposals[split], strict=True)
+            },
         )
         is_trained_on = np.array([photo in self.data.collection.val_trained_on for photo in val])
         counted, apart = (

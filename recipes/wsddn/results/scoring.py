@@ -12,7 +12,7 @@ from fulgurite import CorLoc, VOCAveragePrecision
 from ...run.overlays import BoxReport
 from ...run.report import TRAIN_SET, Report
 from ..photos import Detections, Photo
-from .chance import corloc_chance, map_chance, tag_chances
+from .chance import Proposals, corloc_chance, map_chance, tag_chances
 from .drawing import detection_sheet, examples
 from .thresholds import choose_thresholds, cross_validated, cuts
 
@@ -29,6 +29,7 @@ def evaluate(
     eleven_point: bool = True,
     thresholds: np.ndarray | None = None,
     chosen_here: bool = False,
+    proposals: Proposals | None = None,
 ) -> tuple[Report, np.ndarray]:
     """Score the detections of all ranks' photos. Nothing is exchanged with other ranks.
 
@@ -39,6 +40,7 @@ def evaluate(
         thresholds: A checkpoint's own, ``[C]``. None chooses them on the tags of ``val``.
         chosen_here: The given ones may have been chosen on some of ``val``. Then, as with None, each photo
             is judged by thresholds that are chosen on the others.
+        proposals: Each photo's, for what a random one of them would score.
 
     Returns:
         The report, and the thresholds for new photos, float32 ``[C]``.
@@ -67,9 +69,9 @@ def evaluate(
 
     report = BoxReport(metrics, chance=tag_chances(tagged))
     if "map" in metrics:
-        report.chance["map"] = map_chance(val, classes, eleven_point)
+        report.chance["map"] = map_chance(val, classes, eleven_point, proposals)
     if _CORLOC in metrics:
-        report.chance[_CORLOC] = corloc_chance(train, classes)
+        report.chance[_CORLOC] = corloc_chance(train, classes, proposals)
     report.lines += _box_lines(report, val, train, eleven_point)
     report.lines += _tag_lines(report, class_names, tagged, chosen_here)
     report.overlays["detections"] = shown = functools.cache(lambda: examples(class_names, val, found, limits))

@@ -30,6 +30,22 @@ def test_map_is_the_metrics_for_that_box_with_random_scores(eleven_point):
     assert map_chance(PHOTOS, 3, eleven_point).level == pytest.approx(expected, rel=0.15)
 
 
+def test_on_small_objects_chance_is_a_random_proposal():
+    photos, boxes = [photo([0], [CORNER]) for _ in range(40)], np.float32([CORNER, WHOLE, LARGE, WHOLE])
+    proposals = dict.fromkeys(photos, boxes)
+    assert (corloc_chance(photos, 1).level, corloc_chance(photos, 1, proposals).level) == (0, 0.25)
+    rng, metric = np.random.default_rng(1), VOCAveragePrecision(1)
+    target = [{"boxes": each.truth.boxes, "labels": each.truth.labels} for each in photos]
+    draws = [
+        metric(
+            [{"boxes": rng.choice(boxes, 1), "labels": [0], "scores": rng.random(1)} for _ in photos], target
+        )
+        for _ in range(200)
+    ]
+    expected = np.mean([draw["mean"] for draw in draws])
+    assert map_chance(photos, 1, True, proposals).level == pytest.approx(expected, rel=0.2)
+
+
 def test_the_tags_chances_are_scikit_learns_for_blind_answers():
     rng = np.random.default_rng(0)
     tagged = np.array([[1, 0]] * 11 + [[1, 1]] * 3 + [[0, 0]] * 6, bool)
