@@ -15,6 +15,7 @@ _BOOKKEEPING = re.compile(
     r"|unnamed\d*|(image|img|photo|file|row|camera|site|location)id|id|index|width|height|count|[xy](min|max)"
     r"|k?fold|confidence|(is)?(verified|reviewed|label+ed|annotated|difficult|groupof)|iscrowd"
 )
+_ALSO_A_THING = ("id", "index", "count", "fold")  # a card, a finger, a crease
 _SELDOM_A_CLASS = re.compile(  # but a date is also a fruit
     r"(image|img|photo|file|row)?(index|name|path|url|width|height|size)|camera|site|location|folder|split"
     r"|(sub)?set|date|time|datetime|timestamp|notes?|comments?|(is)?(occluded|truncated|depiction|inside)"
@@ -34,6 +35,7 @@ def tag_columns(table: Table, taken: Collection[int], row_per_object: bool) -> t
     if not table.header:
         return _untitled_columns(table, [i for i in range(width) if i not in taken]), False
     titles = {i: bare(title) for i, title in enumerate(table.header) if i not in taken}
+    things = [i for i, title in titles.items() if title in _ALSO_A_THING and _is_marked(table, i)]
     titles = {i: title for i, title in titles.items() if not _BOOKKEEPING.fullmatch(title)}
     columns = _titled_tag_columns(table, titles)
     if columns and (row_per_object or not _gives_way_to_flags(table, columns, titles)):
@@ -42,6 +44,8 @@ def tag_columns(table: Table, taken: Collection[int], row_per_object: bool) -> t
         columns = flags = [i for i in titles if _is_a_class(table, i)]
     else:
         columns, flags = _columns_by_content(table, titles)
+    if flags and things:
+        columns = flags = sorted(flags + things)
     used = some([table.header[i] for i in columns])
     log.info("The %s in %s: %s.", "classes' columns" if flags else "tags' columns", table.file.name, used)
     if not flags:  # tags run on into the columns that have no title
@@ -49,6 +53,11 @@ def tag_columns(table: Table, taken: Collection[int], row_per_object: bool) -> t
         end = next((i for i in following if i < len(table.header) and table.header[i]), width)
         columns += range(columns[-1] + 1, end)
     return columns, bool(flags)
+
+
+def _is_marked(table: Table, index: int) -> bool:
+    """Whether it holds flags such as x or yes, with which nobody numbers rows or folds."""
+    return _holds_flags(table, index) and not all(map(_NUMBER.fullmatch, filter(None, table.column(index))))
 
 
 def _untitled_columns(table: Table, free: list[int]) -> list[int]:

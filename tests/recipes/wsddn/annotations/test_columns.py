@@ -27,7 +27,9 @@ def table(tmp_path):
     return lambda text, **data: read(write(tmp_path / "tags.csv", text), **data)
 
 
-@pytest.mark.parametrize("title", ["date", "camera", "note", "split", "label", "train"])
+@pytest.mark.parametrize(
+    "title", ["date", "camera", "note", "split", "label", "train", "id", "index", "fold"]
+)
 def test_any_title_marked_with_x_is_a_class(table, title):
     found = table(beside(FLAGS, f"{title} x _ _ X"))
     assert all_tags(found) == PETS | {"a": sorted(["cat", title]), "d": sorted(["cat", title])}
