@@ -23,9 +23,20 @@ def needs_opencv(image: Image.Image) -> bool:
     decoding: Any = image.tile[0].args
     if image.format == "PNG":
         return ";16" in decoding
+    if image.format == "JPEG2000":
+        return _jpeg_2000_bits(image) > 8
     if image.format == "PPM":
         return isinstance(decoding, tuple) and decoding[-1] > 255
     return image.format == "TIFF" and is_deep_tiff(image.getexif())
+
+
+def _jpeg_2000_bits(image: Any) -> int:
+    """Of the first channel, from the marker that starts the code stream. Pillow does not tell them."""
+    place = image.fp.tell()
+    image.fp.seek(0)
+    marker = image.fp.read(2**20).partition(b"\xff\x4f\xff\x51")[2]
+    image.fp.seek(place)
+    return (marker[38] & 0x7F) + 1 if len(marker) > 38 else 8
 
 
 def is_deep_tiff(tags: Mapping[int, Any]) -> bool:

@@ -37,6 +37,7 @@ _PART_OF_A_SET = re.compile(  # what lies beside train/ when that is a split
     r"|outputs?|results|runs)([-_. \d].*|set)?",
     re.IGNORECASE,
 )
+_LABELLED_SETS = ("data.root", "data.val_root", "data.query", "data.gallery")
 _MOST_COMPARED = 20
 _FEW = 4  # up to this many folders of folders beside train/ may be other sets
 _SEARCH_FOLDERS = re.compile(r"(image_)?(query|gallery|train|test)|bounding_box_\w+|gt_\w+", re.IGNORECASE)
@@ -45,7 +46,7 @@ _SEARCH_FOLDERS = re.compile(r"(image_)?(query|gallery|train|test)|bounding_box_
 def existing_path(value: str, key: str) -> Path:
     """The absolute path that the config key ``key`` names, which may be a part such as ``list.csv#train``."""
     path = Path(os.path.normpath(Path(str(value)).expanduser().absolute()))
-    if not os.access(file_and_split(path)[0], os.R_OK):
+    if not os.access(file_and_split(path)[0] if key in _LABELLED_SETS else path, os.R_OK):
         spelt_out = "" if str(path) == str(value) else f": {path}"
         raise UserError(f"{key}={value}{spelt_out} does not exist, or cannot be read. Check the path.")
     return path

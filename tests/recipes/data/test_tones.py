@@ -156,3 +156,10 @@ def test_heic_is_read_with_its_plugin_and_else_names_it(tmp_path):
         image = Image.fromarray((COLOURS * 255).astype(np.uint8))
         pillow_heif.from_pillow(image).save(tmp_path / "a.heic", quality=-1, chroma=444)
         assert abs(shown(tmp_path / "a.heic") - COLOURS * 255).max() < 5
+
+
+def test_a_12_bit_colour_jpeg_2000_keeps_its_contrast(tmp_path):
+    ramp = np.linspace(0, 4095, 64 * 48).reshape(64, 48).astype(np.uint16)
+    cv2.imwrite(file := str(tmp_path / "a.jp2"), np.dstack([ramp, ramp // 2, ramp // 4]))
+    corner = np.asarray(decode_upright(file))[-1, -1]
+    assert corner.tolist() == pytest.approx([64, 127, 255], abs=2)
