@@ -49,7 +49,8 @@ class Contents:
 
     def are_among(self, others: np.ndarray) -> np.ndarray:
         """The mask of the images that have one of these digests, or whose originals do."""
-        return are_among(self.known_as, others).reshape(1 + (self.table is not None), -1).any(0)
+        found = are_among(self.digests, others)
+        return found if self.table is None else found | are_among(self.originals, others)
 
     def classes_of(self, mask: np.ndarray) -> np.ndarray:
         """The mask of all images in the classes that ``mask`` touches."""
