@@ -8,19 +8,20 @@ from pathlib import Path
 
 from .decode import IMAGE_SUFFIXES
 from .label_list import read_label_list
-from .layouts import find_splits, visible_entries
+from .layouts import find_parts, find_splits, visible_entries
 
 _LIST_ROWS = 50_000
 
 
-def sample_images(root: Path, seed: int) -> Iterator[Path]:
+def sample_images(root: Path, seed: int, val_root: Path | None = None) -> Iterator[Path]:
     """The training images under ``root`` in a seeded order, lazily. They need not have classes.
 
     ``root`` is a folder, one image, or a label list, of which only the start is read.
     """
     rng = random.Random(seed)
     if root.is_dir():
-        return _in_turns(find_splits(root)[0] or root, rng, set())
+        folder = find_parts(root, val_root)[0] or root
+        return _in_turns(folder, rng, {val_root.resolve()} - {folder.resolve()} if val_root else set())
     if root.name.lower().endswith(IMAGE_SUFFIXES):
         return iter([root])
     names = [name for name, _ in itertools.islice(read_label_list(find_splits(root)[0] or root), _LIST_ROWS)]

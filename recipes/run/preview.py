@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..data.decode import Fit, UnreadableImageError, decode_image
 from ..data.framing import Framing
-from ..data.layouts import existing_path, find_images, find_rec, find_splits
+from ..data.layouts import existing_path, find_images, find_parts, find_rec
 from ..data.sampling import sample_images
 from ..errors import UserError
 from .components import build_augment, recipe_module
@@ -78,7 +78,7 @@ def _from_files(plan: Plan, framing: Framing) -> list[Example]:
 
 
 def _sources(plan: Plan, root: Path) -> Iterator[Source]:
-    if plan.config["recipe"] != "wsddn" and (rec := find_rec(find_splits(root)[0] or root)):
+    if plan.config["recipe"] != "wsddn" and (rec := find_rec(find_parts(root, _val_root(plan))[0] or root)):
         files, rng = find_images(rec), np.random.default_rng(plan.config["seed"])
         for index in rng.choice(len(files), min(len(files), _MOST_TRIED), replace=False).tolist():
             name = f"class {files.class_names[files.labels[index]]}"
@@ -88,11 +88,15 @@ def _sources(plan: Plan, root: Path) -> Iterator[Source]:
             yield str(path), f"{path.parent.name}/{path.name}", functools.partial(decode_image, str(path))
 
 
+def _val_root(plan: Plan) -> Path | None:
+    return Path(folder) if (folder := plan.config["data"]["val_root"]) else None
+
+
 def _sample(plan: Plan, root: Path) -> Iterator[Path]:
     """A detection set's annotations say where its photos are, and its folder may hold masks too."""
     data, seed = plan.config["data"], plan.config["seed"]
     if plan.config["recipe"] != "wsddn":
-        return sample_images(root, seed)
+        return sample_images(root, seed, _val_root(plan))
     from ..wsddn.annotations.collection import read_photos
 
     photos = read_photos(data | {"limit": data["limit"] or _MOST_OPENED}, seed)

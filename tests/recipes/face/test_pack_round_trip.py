@@ -28,7 +28,8 @@ def test_training_gives_the_same_weights_and_scores(tmp_path):
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])
-def test_a_bin_gives_the_lists_accuracy(trained, faces, tmp_path, is_sorted):
+def test_a_bin_gives_the_lists_accuracy(trained, tmp_path, is_sorted):
+    faces = write_faces(tmp_path / "strangers", people=13)
     write_pairs(tmp_path / "ours.txt", [i < 21 if is_sorted else i % 4 < 2 for i in range(43)])
     listed = f"data.val_root={faces}", f"data.pairs={tmp_path / 'ours.txt'}"
     packed = pack(tmp_path / "packed", *listed)

@@ -111,3 +111,9 @@ def test_a_terminal_that_cannot_spell_the_path_still_gets_it(cwd, tiles, monkeyp
 def test_names_stay_apart_when_shortened_or_without_a_font():
     texts, _ = legible(["Vögel", "a\nb\udcff", "x" * 40 + "1", "x" * 40 + "2"], 12)
     assert texts == ["Vögel", "a\\nb\\udcff", "xxxxx…xxxxx1", "xxxxx…xxxxx2"]
+
+
+def test_a_validation_folder_among_the_classes_is_not_shown(cwd):
+    for name in ("cat/1.png", "dog/1.png", "val/cat/2.png", "val/dog/2.png"):
+        write_image(cwd / name)
+    assert sorted(sampling.sample_images(cwd, 0, cwd / "val")) == [cwd / "cat/1.png", cwd / "dog/1.png"]

@@ -156,13 +156,11 @@ def test_when_identities_are_held_out(place, overrides, classes, reported, cwd):
     assert evaluate(run, cwd / "again") == found
 
 
-def test_records_alone_are_held_out_from(records, cwd, capsys):
+def test_records_alone_are_held_out_from(records, cwd):
     run = train(records, cwd / "run", *UNASKED)
     assert evaluate(run, cwd / "again") == metrics(run, "val/") != {}
-    assert "flatters" not in capsys.readouterr().out
     (run / "split.json").unlink()
-    evaluate(run, cwd / "whole")
-    assert "warning: 6 of these identities" in capsys.readouterr().out
+    assert evaluate(run, cwd / "without") == metrics(run, "val/")  # the checkpoint knows them by content
 
 
 def test_a_run_may_do_without_validation(faces, cwd, capsys):
