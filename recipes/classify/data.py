@@ -152,7 +152,7 @@ class ClassifyData(ImageData):
         else:
             return whole
         log.info("Holding out %s of %s images for validation.", f"{held.sum():,}", f"{len(held):,}")
-        self.split = Holdout.of(whole.files, held)
+        self.split = Holdout.load(split_file) if split_file and training else Holdout.of(whole.files, held)
         return overlap.hold_out(whole, held, training=training)
 
     def _read_digits(self) -> None:

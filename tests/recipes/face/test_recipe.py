@@ -58,9 +58,9 @@ def test_eval_on_other_pairs_matches_a_plain_reference(trained, cwd):
     assert metrics(cwd / "out")["val/threshold_at_far_1e-1"] == pytest.approx(different[-3], abs=1e-5)
 
 
-def test_a_lone_checkpoint_is_evaluated_with_a_warning_about_seen_identities(trained, cwd, capsys):
+def test_a_lone_checkpoint_is_evaluated_on_its_held_out_identities(trained, cwd, capsys):
     assert evaluate(shutil.copy(trained / "checkpoints" / "best.ckpt", cwd)) == 0
-    assert "warning: 8 of these identities" in capsys.readouterr().out
+    assert "Holding out 4 identities, with 20 images" in capsys.readouterr().out
 
 
 def test_eval_on_another_root_forgets_the_runs_validation_data(faces, cwd, capsys):

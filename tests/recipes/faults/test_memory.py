@@ -1,5 +1,4 @@
 import gc
-import os
 import re
 
 import numpy as np
@@ -15,13 +14,13 @@ from .jobs import RECIPES, job
 SIDE, FEW, MANY = 128, 500, 5000
 
 
-def copies_of_a_photo(root, count):
+def look_alikes(root, count):
     """Twenty folders, which every recipe reads as its classes, and the detector's proposals."""
     photo = root.with_suffix(".jpg")
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)).save(photo)
     for number in range(count):
         (root / f"{number % 20}").mkdir(parents=True, exist_ok=True)
-        os.link(photo, root / f"{number % 20}" / f"{number}.jpg")
+        (root / f"{number % 20}" / f"{number}.jpg").write_bytes(photo.read_bytes() + b"%d" % number)
     boxes = np.array([[0, 0, 60, 90], [30, 20, 127, 127]], np.uint16)
     np.savez(root / "proposals.npz", **{str(number): boxes for number in range(count)})
     return root
@@ -32,7 +31,7 @@ def test_ten_times_the_images_cost_a_fraction_of_their_pixels(recipe, line, cwd)
     size = [] if recipe == "wsddn" else [f"data.image_size=[{SIDE},{SIDE}]"]
     peaks = {}
     for count in (FEW, MANY):
-        data = (f"data.root={copies_of_a_photo(cwd / f'set{count}', count)}", "data.cache_gib=0", *size)
+        data = (f"data.root={look_alikes(cwd / f'set{count}', count)}", "data.cache_gib=0", *size)
         brief = ("trainer.max_epochs=1", "trainer.limit_train_batches=3", "data.holdout=0.1")
         status, output = job(line(recipe, cwd / f"run{count}", *data, *brief), at="end", do="print peak")
         assert status == 0, output

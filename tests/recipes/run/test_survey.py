@@ -51,7 +51,7 @@ def test_each_fault_is_listed_once_from_every_split(recipe, cwd, capsys):
 
 @pytest.mark.parametrize(
     ("recipe", "prefix", "words"),
-    [("face", "person", "also occur in training"), ("classify", "other", "not trained on: 'other0'")],
+    [("face", "person", "Leaving 15 of 60 images"), ("classify", "other", "not trained on: 'other0'")],
 )
 def test_trainings_warnings_and_refusals_are_problems(recipe, prefix, words, faces, cwd):
     write_faces(cwd / "val", people=3, prefix=prefix)

@@ -15,7 +15,7 @@ def photos(cwd):
     """A COCO set of 60 photos with a box each; a third of the boxes are in the top left corner."""
     (cwd / "set").mkdir()
     for name in NAMES:
-        Image.new("RGB", (83, 61)).save(cwd / "set" / name)
+        Image.new("RGB", (83, 61)).save(cwd / "set" / name, comment=name)  # no copies
     coco = {
         "images": [{"id": number, "file_name": name} for number, name in enumerate(NAMES)],
         "categories": [{"id": 4, "name": "cat"}, {"id": 9, "name": "dog"}],
