@@ -9,7 +9,7 @@ from PIL import Image
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.layouts import find_images
 from fulgurite.recipes.data.module import ImageData
-from fulgurite.recipes.data.splits.holdout import draw_images
+from fulgurite.recipes.data.splits.holdout import Holdout, draw_images
 from fulgurite.recipes.data.splits.overlap import Contents
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.pairs import Pair
