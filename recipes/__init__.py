@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import UserError
 
 if TYPE_CHECKING:
-    from .deploy.embedder import Embedder
+    from .inference.embedder import Embedder
 
 __all__ = ["Embedder", "UserError"]
 
@@ -14,7 +14,7 @@ def _load(name: str) -> Any:
     """Import torch only for those who ask for a model, so that the command's help comes at once."""
     if name != "Embedder":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .deploy.embedder import Embedder
+    from .inference.embedder import Embedder
 
     return Embedder
 

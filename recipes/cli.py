@@ -9,9 +9,11 @@ from importlib import metadata
 
 from omegaconf import OmegaConf
 
+from .commands.multirun import run_jobs
+from .config import overrides, planning
 from .errors import Stopped, UserError
-from .run import launch, overrides, settings, shortages, signals
-from .run.multirun import run_jobs
+from .system import out_of_memory, signals
+from .training.distributed import launch
 
 COMMANDS = {
     "train": (
@@ -161,7 +163,7 @@ def _say(words: str) -> None:
 
 def _run(arguments: argparse.Namespace, rest: Sequence[str]) -> int:
     jobs = overrides.expand([*arguments.overrides, *rest], multirun=arguments.multirun)
-    plans = [settings.plan(arguments.command, job) for job in jobs]
+    plans = [planning.plan(arguments.command, job) for job in jobs]
     if arguments.cfg:
         print(*(OmegaConf.to_yaml(plan.config) for plan in plans), sep="---\n", end="")
         return 0
@@ -174,23 +176,23 @@ def _run(arguments: argparse.Namespace, rest: Sequence[str]) -> int:
     except UserError:
         raise
     except Exception as error:
-        if words := shortages.explain(error, arguments.command, plans[0].config):
+        if words := out_of_memory.explain(error, arguments.command, plans[0].config):
             raise UserError(words) from error
         raise
     return 0
 
 
-def _carry_out(plan: settings.Plan, job: Sequence[str]) -> None:
+def _carry_out(plan: planning.Plan, job: Sequence[str]) -> None:
     if plan.command in ("train", "eval"):
-        from .run.runner import run
+        from .commands.runner import run
 
         run(plan, job)
     elif plan.command == "preview":
-        from .run.preview import preview
+        from .inspection.preview import preview
 
         preview(plan)
     else:
-        from .run.dispatch import hand_to_recipe
+        from .commands.dispatch import hand_to_recipe
 
         hand_to_recipe(plan)
 
@@ -203,7 +205,7 @@ def _version() -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    groups = "\n".join(f"  {group}={'|'.join(options)}" for group, options in settings.groups().items())
+    groups = "\n".join(f"  {group}={'|'.join(options)}" for group, options in planning.groups().items())
     groups = f"groups:\n{groups}"
     parser = argparse.ArgumentParser(
         prog="fulgurite",

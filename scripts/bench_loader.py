@@ -21,11 +21,11 @@ from timing import Figures
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from fulgurite.recipes.data.files import ImageFiles
-from fulgurite.recipes.data.layouts import find_images, find_splits
-from fulgurite.recipes.data.module import ImageData
-from fulgurite.recipes.data.parallel import available_cores
-from fulgurite.recipes.data.recordio.writer import write_records
+from fulgurite.recipes.data.loading.module import ImageData
+from fulgurite.recipes.data.loading.parallel import available_cores
+from fulgurite.recipes.data.sources.files import ImageFiles
+from fulgurite.recipes.data.sources.layouts import find_images, find_splits
+from fulgurite.recipes.data.sources.recordio.writer import write_records
 
 SIZE = (112, 112)
 _DISTINCT_IMAGES = 512

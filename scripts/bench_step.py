@@ -27,16 +27,16 @@ from timing import DEVICE, ON_GPU, Figures, peak_gib, settled_clock
 from torch import Tensor
 
 from fulgurite.recipes.backbones import IResNet
-from fulgurite.recipes.data.layouts import find_images
-from fulgurite.recipes.data.recordio.writer import write_records
-from fulgurite.recipes.run import settings
-from fulgurite.recipes.run.compilation import compile_for_training
-from fulgurite.recipes.run.console import console
-from fulgurite.recipes.run.divergence import DivergenceGuard
-from fulgurite.recipes.run.overrides import quote
-from fulgurite.recipes.run.runner import assemble_parts
-from fulgurite.recipes.run.tracker import Tracker
-from fulgurite.recipes.run.trainer import build_trainer
+from fulgurite.recipes.commands.runner import assemble_parts
+from fulgurite.recipes.config import planning
+from fulgurite.recipes.config.overrides import quote
+from fulgurite.recipes.data.sources.layouts import find_images
+from fulgurite.recipes.data.sources.recordio.writer import write_records
+from fulgurite.recipes.system.console import console
+from fulgurite.recipes.training.compilation import compile_for_training
+from fulgurite.recipes.training.divergence import DivergenceGuard
+from fulgurite.recipes.training.tracker import Tracker
+from fulgurite.recipes.training.trainer import build_trainer
 
 
 @dataclass(eq=False)
@@ -122,7 +122,7 @@ def ours(
     overrides = f"""recipe=face backbone=iresnet{options.depth} margin=arcface augment=moderate compile=false
         data.batch_size={batch_size} data.holdout=0 data.bins=[] data.cache_gib=0 trainer.max_steps={steps}
         trainer.limit_val_batches=0 trainer.num_sanity_val_steps=0 {keys}""".split()
-    plan = settings.plan("train", [*overrides, f"data.root={quote(str(options.records / 'identities'))}"])
+    plan = planning.plan("train", [*overrides, f"data.root={quote(str(options.records / 'identities'))}"])
     with console():
         trainer = build_trainer(plan.config["trainer"])
         parts = assemble_parts(plan, trainer)

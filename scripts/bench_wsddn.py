@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchvision.models import vgg16
 from torchvision.ops import roi_pool
 
-from fulgurite.recipes.run import settings
+from fulgurite.recipes.config import planning
 from fulgurite.recipes.wsddn.assembly import build_model
 from fulgurite.recipes.wsddn.batches import Batch
 from fulgurite.recipes.wsddn.model.regions import Regions, Tags
@@ -61,7 +61,7 @@ def stock_step(size: tuple[int, int], count: int, *, tuned: bool) -> Step:
 
 def our_step(size: tuple[int, int], count: int) -> Step:
     """The recipe's own parts, from uint8 pixels to the optimizer's step."""
-    model = build_model(settings.plan("train", OURS.split()), CLASSES, PRECISION)
+    model = build_model(planning.plan("train", OURS.split()), CLASSES, PRECISION)
     modules = nn.ModuleList([model.extractor.trunk, model.detector])
     modules.to(DEVICE).to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD([p for p in modules.parameters() if p.requires_grad], 1e-6, 0.9, fused=True)

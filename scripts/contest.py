@@ -15,7 +15,7 @@ from results import Results, Row, three_digits
 from tables import table
 from timing import ON_GPU, Figures, Step, measure, reset_peak
 
-from fulgurite.recipes.data.parallel import available_cores
+from fulgurite.recipes.data.loading.parallel import available_cores
 
 _BUDGET, _TOY_BUDGET = 0.3, 0.01  # seconds of timing for each contender
 

@@ -14,7 +14,7 @@ from lightning import Trainer
 
 from fulgurite import functional
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run import settings
+from fulgurite.recipes.config import planning
 
 from . import manual
 from .manual import PAGES, ROOT
@@ -24,8 +24,8 @@ from .test_package import PACKAGES
 RUN_APART = {
     "CONTRIBUTING.md": "tests/test_docs.py::test_the_contributors_op_and_recipe_work",
     "docs/config.md": "tests/test_docs.py::test_the_hydra_app_gets_its_parts",
-    "docs/export.md": "tests/recipes/deploy/test_export.py::test_the_docs_example_gives_the_embedders_cosine",
-    "docs/predict.md": "tests/recipes/deploy/test_embedder.py::test_the_docs_examples_run",
+    "docs/export.md": "tests/recipes/inference/test_export.py::test_the_docs_example_runs",
+    "docs/predict.md": "tests/recipes/inference/test_embedder.py::test_the_docs_examples_run",
 }
 SELF_CONTAINED = [page for page in PAGES if manual.blocks(page, "python") and page not in RUN_APART]
 COMMANDS = {" ".join(arguments): arguments for page in PAGES for arguments in manual.commands(page)}
@@ -113,8 +113,8 @@ def test_the_contributors_op_and_recipe_work(tmp_path):
 def checkpoints(tmp_path_factory):
     """One of each recipe, with its default settings and no weights."""
     files = []
-    for recipe in sorted(settings.groups()["recipe"], key=lambda name: name != "face"):  # the likeliest first
-        saved = settings.plan("train", [f"recipe={recipe}", "data.root=photos"]).saved()
+    for recipe in sorted(planning.groups()["recipe"], key=lambda name: name != "face"):  # the likeliest first
+        saved = planning.plan("train", [f"recipe={recipe}", "data.root=photos"]).saved()
         about = {"format": 1, "recipe": recipe, "class_names": [], "settings": saved}
         files.append(tmp_path_factory.mktemp(recipe) / "last.ckpt")
         position = {"global_step": 1, "batches_per_epoch": 1, "loops": {}, "optimizer_states": []}

@@ -1,8 +1,8 @@
 """``fulgurite check recipe=classify``."""
 
-from ..data.rehearsal import Rehearsal
-from ..run.settings import Plan
-from ..run.survey import surveying
+from ..config.planning import Plan
+from ..inspection.dataset_report import surveying
+from ..inspection.labelled_images import Rehearsal
 from .data import ClassifyData
 
 

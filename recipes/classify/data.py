@@ -6,20 +6,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..data.decode import Fit
-from ..data.files import ImageFiles
-from ..data.image_sets import CachedImages
-from ..data.layouts import existing_path, find_images, find_parts, require_classes, training_images
-from ..data.module import ImageData
-from ..data.spellings import match_classes
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.training_data import trained_on
+from ..config.planning import did_you_mean
+from ..data.images.decode import Fit
+from ..data.loading.image_sets import CachedImages
+from ..data.loading.module import ImageData
+from ..data.sources.files import ImageFiles
+from ..data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
 from ..data.splits.holdout import Holdout, draw_images, held_earlier
-from ..data.splits.migration import trained_on
 from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import name_digests
+from ..data.tables.spellings import match_classes
 from ..errors import UserError
-from ..run.checkpoint import Checkpoint
-from ..run.settings import did_you_mean
 from . import digits
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,10 @@
 """``fulgurite export``: a classifier as ONNX, with its classes' names."""
 
-from ..deploy.classifier import Classifier
-from ..deploy.graph import DESCRIPTION, MODEL, checked_opset, export_images_model
-from ..deploy.network import Network
-from ..deploy.results import results, write_description
-from ..run.settings import Plan
+from ..config.planning import Plan
+from ..inference.network import Network
+from ..inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_images_model
+from ..inference.results import results, write_description
+from .classifier import Classifier
 
 
 def export(plan: Plan) -> None:

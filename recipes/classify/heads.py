@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from fulgurite import MarginSoftmaxLoss, SVMLoss
 
+from ..config.planning import Plan
 from ..errors import UserError
-from ..run.components import build
-from ..run.settings import Plan
+from ..training.components import build
 
 
 class LinearHead(nn.Module):

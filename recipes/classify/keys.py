@@ -1,6 +1,6 @@
 """The commands that read the classify recipe's keys, where ``run/keys.py`` does not say or says otherwise."""
 
-from ..run.keys import MEASURING, RUNNING, Readers
+from ..config.keys import MEASURING, RUNNING, Readers
 
 READERS: Readers = {
     "top": ("predict",),

@@ -2,13 +2,13 @@
 
 import torch
 
-from ..deploy.classifier import Classifier
-from ..deploy.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
-from ..deploy.network import Network
-from ..deploy.results import growing_results, write_description
+from ..config.planning import Plan
 from ..errors import UserError
-from ..run.settings import Plan
-from ..run.spreadsheet import Cell, to_csv
+from ..inference.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
+from ..inference.network import Network
+from ..inference.results import growing_results, write_description
+from ..system.spreadsheet import Cell, to_csv
+from .classifier import Classifier
 from .scoring import TOP
 
 TABLE = "classes.csv"

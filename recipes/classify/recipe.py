@@ -5,10 +5,10 @@ from torch import Tensor
 
 from fulgurite import GPUAugmentation
 
-from ..data.framing import Framing
-from ..run.components import build_augment, build_backbone, build_data
-from ..run.parts import Parts
-from ..run.settings import Plan
+from ..config.planning import Plan
+from ..data.images.framing import Framing
+from ..training.components import build_augment, build_backbone, build_data
+from ..training.parts import Parts
 from .data import ClassifyData
 from .digits import load_digits
 from .heads import build_head

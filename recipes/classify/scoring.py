@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from ..run.report import Chance
+from ..tracking.report import Chance
 
 TOP = 5
 

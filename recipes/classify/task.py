@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..run.report import TRAIN_SET, Report
-from ..run.task import Task
-from . import charts
+from ..tracking.report import TRAIN_SET, Report
+from ..training.task import Task
+from . import plots
 from .data import ClassifyData
 from .heads import Head
 from .scoring import TOP, Predictions, accuracies, chances
@@ -73,9 +73,9 @@ class ClassifyTask(Task):
             f"Wrong on {predictions.wrong.sum():,} of {len(predictions.labels):,} images: {words}"
         ]
         report.pictures = {
-            "confusion": partial(charts.confusion_matrix, predictions, data.class_names),
+            "confusion": partial(plots.confusion_matrix, predictions, data.class_names),
             "mistakes": partial(
-                charts.worst_mistakes, predictions, data.class_names, data.val_set, data.val_names
+                plots.worst_mistakes, predictions, data.class_names, data.val_set, data.val_names
             ),
         }
         return report

@@ -7,12 +7,12 @@ from pathlib import PurePosixPath
 import numpy as np
 import torch
 
-from ..data.files import ImageFiles
-from ..data.image_sets import ImageSet, StreamedImages
-from ..data.rehearsal import Rehearsal
+from ..config.planning import Plan
+from ..data.loading.image_sets import ImageSet, StreamedImages
+from ..data.sources.files import ImageFiles
 from ..errors import UserError
-from ..run.settings import Plan
-from ..run.survey import Survey, surveying
+from ..inspection.dataset_report import Survey, surveying
+from ..inspection.labelled_images import Rehearsal
 from .data import FaceData
 
 

@@ -8,20 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from ..data.files import ImageFiles
-from ..data.image_sets import ImageSet
-from ..data.layouts import existing_path, find_images, find_parts, find_rec, require_classes, training_images
-from ..data.list_splits import are_of_one_list
-from ..data.listing import image_folders, visible_entries
-from ..data.module import ImageData
-from ..data.splits.migration import trained_on
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.training_data import trained_on
+from ..config.planning import Plan
+from ..data.loading.image_sets import ImageSet
+from ..data.loading.module import ImageData
+from ..data.loading.unreadable import UnreadableTally
+from ..data.sources.files import ImageFiles
+from ..data.sources.layouts import (
+    existing_path,
+    find_images,
+    find_parts,
+    find_rec,
+    require_classes,
+    training_images,
+)
+from ..data.sources.list_splits import are_of_one_list
+from ..data.sources.listing import image_folders, visible_entries
 from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import TrainedOn
-from ..data.unreadable import UnreadableTally
 from ..errors import UserError
-from ..run.checkpoint import Checkpoint
-from ..run.settings import Plan
 from . import synthetic
 from .pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
 from .split import Split, choose_identities, choose_untrained, held_out_again

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ..deploy.graph import DESCRIPTION, MODEL, checked_opset, export_images_model
-from ..deploy.network import Network
-from ..deploy.results import results, write_description
-from ..deploy.second_size import ToSecondSize
-from ..deploy.thresholds import measure_thresholds
-from ..run.settings import Plan
+from ..config.planning import Plan
+from ..inference.network import Network
+from ..inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_images_model
+from ..inference.results import results, write_description
+from ..inference.second_size import ToSecondSize
+from .thresholds import measure_thresholds
 
 log = logging.getLogger(__name__)
 

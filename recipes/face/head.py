@@ -14,9 +14,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from fulgurite import CenterAdamW, CenterSGD, MarginSoftmaxLoss
 from fulgurite.ops.room import capacity, training_bytes
 
+from ..config.planning import Plan
 from ..errors import UserError
-from ..run.components import blame, build
-from ..run.settings import Plan
+from ..training.components import blame, build
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """The commands that read the face recipe's keys, where ``run/keys.py`` does not say or says otherwise."""
 
-from ..run.keys import MEASURING, RUNNING, TRAINING, Readers
+from ..config.keys import MEASURING, RUNNING, TRAINING, Readers
 
 _THRESHOLDS = (*MEASURING, "export")  # which measures them on eval's pairs
 

@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from ..data.encoding import Encoder
-from ..data.files import ImageFiles
-from ..data.framing import Framing
-from ..data.landmarks import read_landmarks
-from ..data.layouts import existing_path, find_images, find_parts, require_classes, training_images
-from ..data.list_splits import are_of_one_list, file_and_split
-from ..data.parallel import count_workers
-from ..data.recordio.writer import FILES, write_records
+from ..config.planning import Plan
+from ..data.images.framing import Framing
+from ..data.loading.parallel import count_workers
+from ..data.sources.files import ImageFiles
+from ..data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
+from ..data.sources.list_splits import are_of_one_list, file_and_split
+from ..data.sources.recordio.writer import FILES, write_records
 from ..data.splits.originals import Originals, table_of
 from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.trained_on import TrainedOn
+from ..data.tables.landmarks import read_landmarks
 from ..errors import UserError
-from ..run.console import console
-from ..run.folder import all_or_none
-from ..run.settings import Plan
+from ..system.console import console
+from ..system.output_folder import all_or_none
+from .encoding import Encoder
 from .pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
 from .scoring import FOLDS
 from .validation.bins import write_bin

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.decode import IMAGE_SUFFIXES
-from ..data.label_list import as_stored
-from ..data.layouts import visible_entries
-from ..data.spellings import fold
-from ..data.tables import Row, name_and_path, read_rows, whole_number
+from ..data.images.decode import IMAGE_SUFFIXES
+from ..data.sources.label_list import as_stored
+from ..data.sources.layouts import visible_entries
+from ..data.tables.reader import Row, name_and_path, read_rows, whole_number
+from ..data.tables.spellings import fold
 from ..errors import UserError
 
 log = logging.getLogger(__name__)

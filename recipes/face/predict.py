@@ -1,10 +1,10 @@
 """``fulgurite predict``: an embedding for each image, beside its name."""
 
-from ..deploy.growing_array import growing_array
-from ..deploy.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
-from ..deploy.network import Network
-from ..deploy.results import growing_results, write_description
-from ..run.settings import Plan
+from ..config.planning import Plan
+from ..inference.growing_array import growing_array
+from ..inference.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
+from ..inference.network import Network
+from ..inference.results import growing_results, write_description
 
 EMBEDDINGS, NAMES = "embeddings.npy", "names.npy"
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fulgurite import GPUAugmentation, MarginWarmup
 
-from ..data.framing import Framing
+from ..config.planning import Plan
+from ..data.images.framing import Framing
 from ..data.splits.split_file import SPLIT
 from ..errors import UserError
-from ..run.components import build, build_augment, build_backbone, build_data
-from ..run.parts import Parts
-from ..run.settings import Plan
+from ..training.components import build, build_augment, build_backbone, build_data
+from ..training.parts import Parts
 from .data import FaceData, about_the_run
 from .head import HeadPlan
 from .scoring import Scorer

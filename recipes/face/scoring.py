@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fulgurite import TARAtFAR, VerificationAccuracy
 
-from ..run.report import TRAIN_SET, Chance, Report
-from .charts import ScoreCounts, format_cosine, histogram, roc_curve
+from ..tracking.report import TRAIN_SET, Chance, Report
+from .plots import ScoreCounts, format_cosine, histogram, roc_curve
 from .validation.retrieval import Retrieval
 from .validation.sets import MeasuredSet
 from .validation.templates import FARS, TemplatePairs

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.files import ImageFiles
-from ..data.recordio.images import RecordImages
+from ..data.sources.files import ImageFiles
+from ..data.sources.recordio.images import RecordImages
 from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.split_file import check_share, reading_split, write_split
 from ..errors import UserError
-from ..run.folder import atomic_write
+from ..system.output_folder import atomic_write
 from .pairs import Pair
 
 MAX_IDENTITIES = 1000

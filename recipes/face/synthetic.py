@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.image_sets import CachedImages
+from ..data.loading.image_sets import CachedImages
 
 TRAINING_PEOPLE, TRAINING_PHOTOS = 500, 12
 UNSEEN_PEOPLE, UNSEEN_PHOTOS = 60, 10

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from fulgurite import MarginSoftmaxLoss
 
-from ..run.components import blame
-from ..run.task import Task
+from ..training.components import blame
+from ..training.task import Task
 from .head import HeadPlan
 from .scoring import Scorer, monitor_of
 from .validation.sets import MeasuredSet

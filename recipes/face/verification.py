@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from ..data.files import ImageFiles
+from ..data.sources.files import ImageFiles
 from ..errors import UserError
 from .pairs import Pair, draw_pairs
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from hydra.utils import get_object
 
-from ..data.framing import Framing
+from ..config.planning import Plan
+from ..data.images.framing import Framing
 from ..errors import UserError
-from ..run.components import blame, build, build_augment, build_backbone
-from ..run.settings import Plan
+from ..training.components import blame, build, build_augment, build_backbone
 from .features import Extractor
 from .inference import Testing
 from .model.detector import Detector

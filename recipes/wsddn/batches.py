@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..data.decode import UnreadableImageError, decode_upright
-from ..run.signals import shelter_worker
+from ..data.images.decode import UnreadableImageError, decode_upright
+from ..system.signals import shelter_worker
 from .model.regions import Regions, Tags
 from .photos import Photo
 from .views import View

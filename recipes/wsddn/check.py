@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..config.planning import Plan
 from ..errors import UserError
-from ..run.settings import Plan
-from ..run.survey import Survey, surveying
+from ..inspection.dataset_report import Survey, surveying
 from .annotations.collection import Collection, read_collection
 from .photos import Photo
 from .proposals.source import discover, proposals_for

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data.loaders import Resumable
-from ..data.module import ShardedData
+from ..data.loading.loaders import Resumable
+from ..data.loading.module import ShardedData
 from .annotations.collection import Collection
 from .assembly import Model
 from .batches import Batch, PhotoReader, Request

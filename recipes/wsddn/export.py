@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ..deploy.graph import DESCRIPTION, MODEL, checked_opset, export_model
-from ..deploy.network import normalisation
-from ..deploy.results import results, write_description
-from ..run.settings import Plan
+from ..config.planning import Plan
+from ..inference.network import normalisation
+from ..inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_model
+from ..inference.results import results, write_description
 from .assembly import build_model
 from .model.detector import Detector
 from .model.regions import Regions

@@ -1,6 +1,6 @@
 """The commands that read the detector's keys, where ``run/keys.py`` does not say or says otherwise."""
 
-from ..run.keys import MEASURING, RUNNING, TRAINING, Readers
+from ..config.keys import MEASURING, RUNNING, TRAINING, Readers
 
 _COLLECTION = ("root", "val_root", "images", "train_split", "val_split", "holdout", "group_by", "limit")
 _PROPOSING = (*MEASURING, "predict", "propose")

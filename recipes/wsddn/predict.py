@@ -10,12 +10,12 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from tqdm import tqdm
 
-from ..data.decode import UnreadableImageError
-from ..data.parallel import count_workers, in_parallel
-from ..deploy.results import Draft, growing_results
+from ..config.planning import Plan
+from ..data.images.decode import UnreadableImageError
+from ..data.loading.parallel import count_workers, in_parallel
 from ..errors import UserError
-from ..run.folder import new_file
-from ..run.settings import Plan
+from ..inference.results import Draft, growing_results
+from ..system.output_folder import new_file
 from .annotations.collection import read_input
 from .photos import Detections, Photo
 from .predictor import Predictor

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..data.module import checked_batch_size
-from ..data.parallel import count_workers
-from ..deploy.device import one_device_trainer
-from ..run.settings import Plan
+from ..config.planning import Plan
+from ..data.loading.module import checked_batch_size
+from ..data.loading.parallel import count_workers
+from ..inference.device import one_device_trainer
 from .assembly import build_model
 from .batches import PhotoReader
 from .photos import Detections, Photo

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
+from ..config.planning import Plan
 from ..errors import UserError
-from ..run.console import console
-from ..run.folder import atomic_write, new_folder, writable
-from ..run.settings import Plan
+from ..system.console import console
+from ..system.output_folder import atomic_write, new_folder, writable
 from .annotations.collection import read_photos
 from .photos import Photo
 from .proposals.archive import is_our_archive, write_archive

@@ -9,11 +9,11 @@ import torch
 from lightning import Trainer
 from torch import Tensor
 
-from ..data.decode import decode_image
-from ..data.module import checked_batch_size
+from ..config.planning import Plan
+from ..data.images.decode import decode_image
+from ..data.loading.module import checked_batch_size
 from ..errors import UserError
-from ..run.parts import Parts
-from ..run.settings import Plan
+from ..training.parts import Parts
 from .annotations.collection import read_collection
 from .assembly import Model, build_model
 from .data import DetectionData, find_proposals

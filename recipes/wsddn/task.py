@@ -13,16 +13,16 @@ from PIL.Image import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..data.files import ImageFiles
+from ..checkpoints.checkpoint import Checkpoint
+from ..data.sources.files import ImageFiles
 from ..data.splits.digests import are_among, read_digests
-from ..run.checkpoint import Checkpoint
-from ..run.report import TRAIN_SET, Report
-from ..run.task import Task
-from . import insight
+from ..tracking.report import TRAIN_SET, Report
+from ..training.task import Task
 from .assembly import Model
 from .batches import Batch
 from .data import DetectionData
 from .photos import Detections, Photo
+from .results import visualize
 from .results.scoring import evaluate
 
 _CHOSEN_ON = "thresholds_chosen_on"
@@ -64,7 +64,7 @@ class DetectionTask(Task):
         return sorted(super().numbered_parameters(), key=lambda parameter: places.get(parameter, -1))
 
     def batch_picture(self, batch: Batch) -> Image:
-        return insight.augmented_sheet(self.parts, batch)
+        return visualize.augmented_sheet(self.parts, batch)
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         trace = self.detector.context.needs_image_gradient
@@ -158,6 +158,6 @@ class DetectionTask(Task):
 
     def _cscm_sheets(self) -> dict[str, Image]:
         with self.trainer.precision_plugin.forward_context():
-            return insight.cscm_sheets(
+            return visualize.cscm_sheets(
                 self.parts, self.data.reader("val"), self.data.collection.class_names, self.device
             )

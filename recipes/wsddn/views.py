@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..data.framing import MAX_IMAGE_SIDE
+from ..data.images.framing import MAX_IMAGE_SIDE
 from ..errors import UserError
 from .photos import Photo
 

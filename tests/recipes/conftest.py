@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from .commands import train, write_faces
+from .running import train, write_faces
 
 
 @pytest.fixture(scope="session")
@@ -24,4 +24,4 @@ def cwd(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _without_charts(monkeypatch):
     """They take most of a tiny run's time. The ``trained`` run is made first, and has real ones."""
-    monkeypatch.setattr("fulgurite.recipes.face.charts.chart", lambda _: Image.new("RGB", (1, 1)))
+    monkeypatch.setattr("fulgurite.recipes.face.plots.chart", lambda _: Image.new("RGB", (1, 1)))

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from fulgurite.recipes.cli import COMMANDS, main
 
-from .commands import TINY, refusal
+from .running import TINY, refusal
 
 pytestmark = pytest.mark.usefixtures("cwd")
 

@@ -8,7 +8,7 @@ import torch
 
 from fulgurite.recipes.cli import main
 
-from .commands import TINY, checkpoint, metrics, train, write_faces
+from .running import TINY, checkpoint, metrics, train, write_faces
 
 CLASSIFY = (*(each for each in TINY if each != "recipe=face"), "recipe=classify", "trainer.max_steps=2")
 SHORT = "trainer.max_steps=2"
@@ -38,7 +38,7 @@ def without_record(folder):
 
 @pytest.fixture(autouse=True)
 def _without_drawing(monkeypatch):
-    monkeypatch.setattr("fulgurite.recipes.run.tracker._show", lambda *_: None)
+    monkeypatch.setattr("fulgurite.recipes.training.tracker._show", lambda *_: None)
 
 
 @pytest.mark.parametrize("has_record", [True, False])

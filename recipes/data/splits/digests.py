@@ -5,9 +5,9 @@ import hashlib
 
 import numpy as np
 
-from ..decode import UnreadableImageError
-from ..files import ImageFiles
-from ..parallel import in_tasks
+from ..images.decode import UnreadableImageError
+from ..loading.parallel import in_tasks
+from ..sources.files import ImageFiles
 
 UNKNOWN = 0  # in place of the digest of an image that is unreadable, or was not read
 MAX_DIGESTS = 500_000

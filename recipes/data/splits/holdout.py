@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 
 from ...errors import UserError
-from ..decode import UnreadableImageError
-from ..files import ImageFiles
-from ..recordio.images import RecordImages
+from ..images.decode import UnreadableImageError
+from ..sources.files import ImageFiles
+from ..sources.recordio.images import RecordImages
 from .digests import are_among, classes_having, first_copies
 from .overlap import Contents
 from .split_file import check_share, reading_split, write_split

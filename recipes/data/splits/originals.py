@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import UserError
-from ..files import ImageFiles
+from ..sources.files import ImageFiles
 from .digests import digest
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..files import ImageFiles
-from ..recordio.images import RecordImages
+from ..sources.files import ImageFiles
+from ..sources.recordio.images import RecordImages
 from .digests import UNKNOWN, are_among, classes_having, digest, digests_of, is_sampled, read_digests
 from .originals import originals_of, read_originals
 from .trained_on import TrainedOn, name_digests

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
-from ...run.folder import atomic_write
+from ...system.output_folder import atomic_write
 
 SPLIT = "split.json"
 VERSION = 1

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...errors import UserError
-from ..spellings import fold
+from ..tables.spellings import fold
 from .digests import UNKNOWN, are_among, digest
 
 VERSION = 1

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ...data.decode import Fit, decode_image
-from ...data.files import ImageFiles
+from ...data.images.decode import Fit, decode_image
 from ...data.lfs import refuse_lfs_pointer
 from ...data.safe_pickle import load_pickle
+from ...data.sources.files import ImageFiles
 from ...errors import UserError
-from ...run.folder import atomic_write
+from ...system.output_folder import atomic_write
 
 _FORM = "A verification .bin is a pickle of two lists: 2N encoded images, and N flags that say 'same'."
 _PICKLE_STARTS = (b"\x80", b"(", b"]", b"c")

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import tqdm
 
-from ...data.framing import Framing
-from ...data.loaders import ImageLoader, ordered_batches
-from ...run.components import build_data
-from ...run.settings import Plan
+from ...config.planning import Plan
+from ...data.images.framing import Framing
+from ...data.loading.loaders import ImageLoader, ordered_batches
+from ...training.components import build_data
 from ..data import FaceData, about_the_run
 from ..scoring import cosines
 from ..verification import Verification

@@ -10,10 +10,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ...data.alignment import ORDER, fault_of, similarity, template
-from ...data.decode import Fit, UnreadableImageError, decode_upright, upright_size
-from ...data.files import ImageFiles
-from ...data.layouts import visible_entries
+from ...data.images.alignment import ORDER, fault_of, similarity, template
+from ...data.images.decode import Fit, UnreadableImageError, decode_upright, upright_size
+from ...data.sources.files import ImageFiles
+from ...data.sources.layouts import visible_entries
 from ...errors import UserError
 from .ijb_tables import read_faces, read_points, read_template_pairs
 

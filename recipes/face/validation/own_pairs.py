@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.files import ImageFiles
-from ...data.layouts import find_images
+from ...data.sources.files import ImageFiles
+from ...data.sources.layouts import find_images
 from ...data.splits.digests import first_copies
 from ...data.splits.overlap import Contents, Overlap
 from ..pairs import PAIR_SEED, Pair

@@ -11,9 +11,9 @@ import torch
 from scipy.special import digamma
 from torch import Tensor
 
-from ...data.spellings import match_classes
+from ...data.tables.spellings import match_classes
 from ...errors import UserError
-from ...run.report import Chance, Report
+from ...tracking.report import Chance, Report
 from .search_files import SearchFiles
 
 log = logging.getLogger(__name__)

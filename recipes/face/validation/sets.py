@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.files import ImageFiles
-from ...data.image_sets import ImageSet
+from ...data.loading.image_sets import ImageSet
+from ...data.sources.files import ImageFiles
 from ...data.splits.digests import is_sampled
 from ...data.splits.overlap import Contents, Overlap
 from ..verification import Verification, linked_people

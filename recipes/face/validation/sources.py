@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ...data.layouts import existing_path, find_rec
+from ...data.sources.layouts import existing_path, find_rec
 from ...data.splits.overlap import Overlap
 from ...errors import UserError
 from .bin_search import Origin, bins_beside, named_bins, read_found

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...data.decode import exif_orientation
+from ...data.images.decode import exif_orientation
 from ..photos import Truth
 from .entries import Entry, Problems
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ...data.layouts import existing_path, folder_inside, visible_entries
-from ...data.parallel import count_workers
-from ...data.splits.migration import warn_of_no_record
+from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.training_data import warn_of_no_record
+from ...data.loading.parallel import count_workers
+from ...data.sources.layouts import existing_path, folder_inside, visible_entries
 from ...data.splits.overlap import Overlap
 from ...data.splits.trained_on import TrainedOn
 from ...errors import UserError
-from ...run.checkpoint import Checkpoint
 from ..photos import Photo
 from .classes import category_ids, drop_negatives, find_class_names, number_classes, warn_of_unlearnable
 from .entries import Entry, Listing, Problems, Reading, UnlabelledError, some

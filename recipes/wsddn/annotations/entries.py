@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...data.lfs import LFS_POINTER, is_lfs_pointer
-from ...data.spellings import fold
+from ...data.tables.spellings import fold
 from ...errors import UserError
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ...data.layouts import files_below, visible_entries
 from ...data.lfs import is_lfs_pointer, refuse_lfs_pointer
-from ...data.listing import image_folders
-from ...data.outputs import is_our_output
+from ...data.sources.layouts import files_below, visible_entries
+from ...data.sources.listing import image_folders
+from ...data.sources.outputs import is_our_output
 from ...errors import UserError
 from .class_folders import read_class_folders
 from .coco import is_coco_file, read_coco, splits_of_images

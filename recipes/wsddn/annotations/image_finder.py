@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ...data.decode import IMAGE_SUFFIXES
-from ...data.layouts import files_below, visible_entries
+from ...data.images.decode import IMAGE_SUFFIXES
+from ...data.sources.layouts import files_below, visible_entries
 from ...errors import UserError
 from .entries import Reading, plain, some
 

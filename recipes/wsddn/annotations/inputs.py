@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ...data.decode import UnreadableImageError, upright_size
-from ...data.layouts import existing_path, files_below
+from ...data.images.decode import UnreadableImageError, upright_size
+from ...data.sources.layouts import existing_path, files_below
 from ...errors import UserError
 from ..photos import Photo
 from .classes import drop_negatives, number_classes

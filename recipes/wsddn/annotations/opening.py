@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ...data.decode import UnreadableImageError, upright_size
-from ...data.unreadable import UnreadableTally
+from ...data.images.decode import UnreadableImageError, upright_size
+from ...data.loading.unreadable import UnreadableTally
 from ..photos import Photo
 from .boxes import truth_of
 from .entries import Entry, Problems

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.files import ImageFiles
+from ...data.sources.files import ImageFiles
 from ...data.splits.digests import digests_of
 from ...data.splits.overlap import Contents, Overlap
 from ...data.splits.trained_on import name_digests

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from ...data.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS
+from ...config.planning import did_you_mean
+from ...data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS
 from ...errors import UserError
-from ...run.settings import did_you_mean
 from .entries import some
 
 ROLES = (

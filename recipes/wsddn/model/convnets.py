@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...backbones.timm_models import create_timm_model
-from ...run.overrides import expand_home
+from ...config.overrides import expand_home
 from .trunk import Trunk
 
 _POOL4, _POOL5 = 23, 30  # places in VGG16's layers

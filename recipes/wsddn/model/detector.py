@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...run.components import build
+from ...training.components import build
 from .context import Context
 from .refinement import STEP_UNIT, Refinement
 from .regions import Regions, Tags, take_steps

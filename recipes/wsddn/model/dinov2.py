@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...config.overrides import expand_home
 from ...errors import UserError
-from ...run.overrides import expand_home
 from .trunk import Trunk
 
 _HEAD_WIDTH = 64

@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from ...data.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS, files_below, visible_entries
+from ...data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS, files_below, visible_entries
 from ...errors import UserError
 from .archive import read_archive
 from .detections import read_detections

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...data.decode import IMAGE_SUFFIXES
+from ...data.images.decode import IMAGE_SUFFIXES
 from ...errors import UserError
 from ..photos import Photo
 from .entries import Entry

@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from ...data.decode import UnreadableImageError, decode_upright
-from ...data.parallel import count_workers
+from ...data.images.decode import UnreadableImageError, decode_upright
+from ...data.loading.parallel import count_workers
 from ...errors import UserError
 from ..photos import Photo
 from .store import Store

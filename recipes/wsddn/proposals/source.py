@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ...data.layouts import existing_path
+from ...data.sources.layouts import existing_path
 from ...errors import UserError
 from ..photos import Photo
 from .entries import Entry

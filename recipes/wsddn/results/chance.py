@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
-from ...run.report import Chance
+from ...tracking.report import Chance
 from ..photos import Photo
 
 _SIDES = torch.tensor([1, 0.85, 0.7, 0.55, 0.4, 0.25])[:, None]  # shares of the photo's

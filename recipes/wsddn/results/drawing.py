@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ...data.decode import UnreadableImageError, decode_upright
-from ...run.lettering import legible
-from ...run.overlays import Box, Overlay
-from ...run.pictures import captioned_sheet
+from ...data.images.decode import UnreadableImageError, decode_upright
+from ...tracking.fonts import legible
+from ...tracking.overlays import Box, Overlay
+from ...tracking.plots import captioned_sheet
 from ..photos import Detections, Photo
 from .thresholds import confident
 

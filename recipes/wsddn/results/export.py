@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
-from ...run.spreadsheet import Cell, to_csv
+from ...system.spreadsheet import Cell, to_csv
 from ..photos import Detections, Photo
 
 VERSION = 1

@@ -9,8 +9,8 @@ import numpy as np
 
 from fulgurite import CorLoc, VOCAveragePrecision
 
-from ...run.overlays import BoxReport
-from ...run.report import TRAIN_SET, Report
+from ...tracking.overlays import BoxReport
+from ...tracking.report import TRAIN_SET, Report
 from ..photos import Detections, Photo
 from .chance import Proposals, corloc_chance, map_chance, tag_chances
 from .drawing import detection_sheet, examples

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from fulgurite.recipes.backbones import IResNet, MobileFaceNet, SmallConvNet, TimmEmbedder
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.run.trainer import build_trainer
+from fulgurite.recipes.training.trainer import build_trainer
 
 
 def batch_norm(name, width):

@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 
 from fulgurite.recipes.backbones import SmallConvNet
-from fulgurite.recipes.classify import charts
+from fulgurite.recipes.classify import plots
 from fulgurite.recipes.classify.heads import build_head
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run import settings
+from fulgurite.recipes.config import planning
 
-from ..commands import checkpoint, metrics, refusal, wandb_records
+from ..running import checkpoint, metrics, refusal, wandb_records
 
 pytestmark = pytest.mark.usefixtures("cwd")
 
@@ -77,7 +77,7 @@ def run(photos, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _without_drawing(monkeypatch):
     for name in ("chart", "captioned_sheet"):
-        monkeypatch.setattr(charts, name, lambda *_, **__: Image.new("RGB", (1, 1)))
+        monkeypatch.setattr(plots, name, lambda *_, **__: Image.new("RGB", (1, 1)))
 
 
 def test_the_digits_are_learned(cwd, capsys):
@@ -110,7 +110,7 @@ def test_a_run_leaves_its_figures_and_pictures(run):
     ],
 )
 def test_a_margin_brings_its_own_head(margin, kind, rows, photos, cwd):
-    plan = settings.plan("train", [*TINY, f"data.root={photos}", f"margin={margin}"])
+    plan = planning.plan("train", [*TINY, f"data.root={photos}", f"margin={margin}"])
     assert type(build_head(plan, 7)).__name__ == kind
     folder = train(photos, cwd / "run", f"margin={margin}", "trainer.max_steps=2")
     assert checkpoint(folder)["state_dict"]["head.centers"].shape == (rows, 9)
@@ -136,13 +136,13 @@ def test_every_loss_learns(choice, weights, photos, cwd):
 
 
 def test_a_margin_selects_its_loss_unless_another_is_named():
-    plan = settings.plan("train", ["recipe=classify", "margin=arcface"])
+    plan = planning.plan("train", ["recipe=classify", "margin=arcface"])
     assert (plan.choices["loss"], plan.config["margin"]["m2"], plan.config["margin"]["m3"]) == (
         "margin",
         0.5,
         0,
     )
-    assert settings.plan("train", ["recipe=classify", "margin=arcface", "loss=svm"]).choices["loss"] == "svm"
+    assert planning.plan("train", ["recipe=classify", "margin=arcface", "loss=svm"]).choices["loss"] == "svm"
 
 
 def test_eval_finds_the_held_out_images_of_the_same_set_only(run, photos, cwd, capsys):

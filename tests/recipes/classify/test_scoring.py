@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulgurite.recipes.classify import charts
+from fulgurite.recipes.classify import plots
 from fulgurite.recipes.classify.scoring import Predictions, accuracies
-from fulgurite.recipes.data.files import ImageFiles
-from fulgurite.recipes.data.image_sets import CachedImages, StreamedImages
+from fulgurite.recipes.data.loading.image_sets import CachedImages, StreamedImages
+from fulgurite.recipes.data.sources.files import ImageFiles
 
 
 def predictions_of(labels, ranked, gaps=None):
@@ -36,7 +36,7 @@ def test_figures_and_counts_match_plain_loops(classes, images):
         expected["top5_accuracy"] = sum(label in top for label, top in rows) / images
     assert accuracies(predictions_of(labels, ranked), classes) == pytest.approx(expected)
 
-    shown, counts = charts.confusions(predictions_of(labels, ranked))
+    shown, counts = plots.confusions(predictions_of(labels, ranked))
     pairs = Counter((label, top[0] if top[0] in shown else None) for label, top in rows)
     assert counts.tolist() == [[pairs[label, guess] for guess in [*shown, None]] for label in shown]
 
@@ -47,23 +47,23 @@ def test_a_hundred_thousand_classes_give_a_small_matrix_of_the_worst():
     guesses = torch.cat([torch.arange(classes) // 2 * 2, torch.full((9,), 99_999)])
     predictions = predictions_of(labels, guesses[:, None])
     assert accuracies(predictions, classes)["balanced_accuracy"] == pytest.approx(0.5)
-    shown, counts = charts.confusions(predictions)
+    shown, counts = plots.confusions(predictions)
     assert len(shown) == 30 and counts[shown.index(77_777), shown.index(99_999)] == 9
     names = [f"$\\bad{{ 猫 \udcff {'long' * 50} ${label}" for label in range(classes)]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph|constrained_layout")
-        assert max(charts.confusion_matrix(predictions, names).size) < 1600
+        assert max(plots.confusion_matrix(predictions, names).size) < 1600
 
 
 def test_the_worst_mistakes_come_first(monkeypatch):
-    monkeypatch.setattr(charts, "captioned_sheet", lambda *arguments, columns: arguments)
+    monkeypatch.setattr(plots, "captioned_sheet", lambda *arguments, columns: arguments)
     images = CachedImages(
         torch.arange(4, dtype=torch.uint8).view(4, 1, 1, 1).expand(4, 5, 3, 3), torch.arange(4)
     )
     predictions = predictions_of(
         torch.tensor([0, 1, 1, 0]), torch.tensor([[1], [1], [0], [1]]), torch.tensor([0.5, 0, 2, 1])
     )
-    title, tiles, captions = charts.worst_mistakes(predictions, ["cat", "dog"], images, list("abcd"))
+    title, tiles, captions = plots.worst_mistakes(predictions, ["cat", "dog"], images, list("abcd"))
     assert title == "Wrong on 3 of 4 images"
     assert [tile.max() for tile in tiles] == [2, 3, 0]
     assert captions[0] == ["true: dog", "pred: cat", "c"]
@@ -74,4 +74,4 @@ def test_no_mistakes_give_a_title_alone(tmp_path):
     streamed = StreamedImages(ImageFiles(tmp_path, [("a.png", "cat")]), (5, 3), "crop", torch.arange(1), 0)
     predictions = predictions_of(torch.tensor([0]), torch.tensor([[0, 1]]))
     for images in (cached, streamed):
-        assert charts.worst_mistakes(predictions, ["cat", "dog"], images, ["a.png"]).height < 50
+        assert plots.worst_mistakes(predictions, ["cat", "dog"], images, ["a.png"]).height < 50

@@ -6,8 +6,8 @@ import sys
 from PIL import Image
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.face import charts
+from fulgurite.recipes.face import plots
 
 if __name__ == "__main__":
-    charts.chart = lambda _: Image.new("RGB", (1, 1))
+    plots.chart = lambda _: Image.new("RGB", (1, 1))
     sys.exit(any(main(line) for line in json.loads(sys.argv[1])))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fulgurite.recipes.data.loaders import ShuffledBatches
+from fulgurite.recipes.data.loading.loaders import ShuffledBatches
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.data import FaceData
 

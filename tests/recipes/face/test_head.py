@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from fulgurite import MarginSoftmaxLoss
+from fulgurite.recipes.checkpoints.checkpoint import AtomicCheckpointIO
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.face import head
 from fulgurite.recipes.face.task import FaceTask
-from fulgurite.recipes.run.checkpoint import AtomicCheckpointIO
 
-from ..commands import TINY, checkpoint, history, refusal, train
+from ..running import TINY, checkpoint, history, refusal, train
 
 pytestmark = pytest.mark.usefixtures("cwd")
 
@@ -159,7 +159,7 @@ def test_a_head_that_cannot_fit_is_refused_before_any_decoding(
     cost = head.training_bytes
     monkeypatch.setattr(head, "training_bytes", lambda *arguments: cost(*arguments) * 2**30)
     monkeypatch.setattr(head, "capacity", lambda device: 100 * 2**30)
-    monkeypatch.delattr("fulgurite.recipes.data.module.decode_all")
+    monkeypatch.delattr("fulgurite.recipes.data.loading.module.decode_all")
     line = [*TINY, f"data.root={faces}", *(override.format(faces=faces) for override in overrides)]
     message = refusal(capsys, "train", *line)
     assert needed in message and cure in message

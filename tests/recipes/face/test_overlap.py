@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from fulgurite.recipes.checkpoints.checkpoint import Checkpoint
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.splits.overlap import Overlap
 from fulgurite.recipes.data.splits.trained_on import TrainedOn
@@ -11,7 +12,6 @@ from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.data import FaceData
 from fulgurite.recipes.face.validation.search_files import find_search_files
 from fulgurite.recipes.face.validation.sets import search_set
-from fulgurite.recipes.run.checkpoint import Checkpoint
 
 from ..data.folders import crowd, write_people
 
@@ -79,7 +79,9 @@ def test_a_packed_image_and_its_original_are_one_image(tmp_path):
 def test_weights_without_a_record_are_followed_to_what_they_started_from(tmp_path, monkeypatch):
     faces, others = (write_people(tmp_path / name, crowd(4, 3, name)) for name in "pq")
     first = checkpoint_of(prepared(faces, holdout=0), tmp_path / "first.ckpt")
-    monkeypatch.setattr("fulgurite.recipes.data.splits.migration.read_checkpoint", {first.path: first}.get)
+    monkeypatch.setattr(
+        "fulgurite.recipes.checkpoints.training_data.read_checkpoint", {first.path: first}.get
+    )
     values = {"data.root": str(others), "weights": str(first.path)}
     second = Checkpoint(tmp_path / "second.ckpt", "face", list(crowd(4, 1, "q")), {}, values, {})
     assert [each.is_trained_on for each in prepared(faces, False, second).sets] == [True]

@@ -12,10 +12,10 @@ from PIL import ExifTags, Image
 from sklearn.model_selection import KFold
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.data.alignment import ARCFACE_TEMPLATE
-from fulgurite.recipes.data.decode import decode_image
+from fulgurite.recipes.data.images.alignment import ARCFACE_TEMPLATE
+from fulgurite.recipes.data.images.decode import decode_image
 
-from ..commands import contents, refusal, write_faces
+from ..running import contents, refusal, write_faces
 
 SIZE = (13, 11)
 SMALL = ("data.image_size=[13,11]", "data.num_workers=0")

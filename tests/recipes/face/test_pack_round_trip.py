@@ -6,7 +6,7 @@ from PIL import Image
 
 from fulgurite.recipes.cli import main
 
-from ..commands import checkpoint, history, metrics, train, write_faces
+from ..running import checkpoint, history, metrics, train, write_faces
 from .test_pack import pack, records, write_pairs
 
 

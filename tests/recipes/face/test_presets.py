@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run import settings
-from fulgurite.recipes.run.components import build_backbone
+from fulgurite.recipes.config import planning
+from fulgurite.recipes.training.components import build_backbone
 
-from ..commands import TINY, checkpoint, history, refusal, train
+from ..running import TINY, checkpoint, history, refusal, train
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from ..commands import TINY, checkpoint, history, refusal, train
     ],
 )
 def test_a_preset_has_the_published_settings(preset, m2, m3, decay, sample_rate, lr, gpus, warmup):
-    config = settings.flatten(settings.plan("train", [f"preset={preset}", "data.root=faces"]).config)
+    config = planning.flatten(planning.plan("train", [f"preset={preset}", "data.root=faces"]).config)
     published = {
         **{"margin.scale": 64, "margin.m1": 1, "margin.m2": m2, "margin.m3": m3, "margin.slope": "unit"},
         **{"optimizer.lr": lr, "optimizer.momentum": 0.9, "optimizer.weight_decay": decay},
@@ -54,7 +54,7 @@ def test_the_rate_follows_the_images_of_a_step(optimizer, faces, tmp_path):
     ],
 )
 def test_a_backbone_starts_as_its_preset_was_tuned(line, weight, deviation):
-    backbone = build_backbone(settings.plan("train", [*line.split(), "data.root=faces"]), image_size=(16, 16))
+    backbone = build_backbone(planning.plan("train", [*line.split(), "data.root=faces"]), image_size=(16, 16))
     assert backbone.get_parameter(weight).std().item() == pytest.approx(deviation, rel=0.02)
 
 
@@ -89,7 +89,7 @@ def test_a_run_from_before_a_key_goes_on_as_it_began(faces, tmp_path):
     for key in keys:
         del content["fulgurite"]["settings"]["values"][key]
     torch.save(content, tmp_path / "checkpoints" / "last.ckpt")
-    config = settings.flatten(settings.plan("train", [f"resume={tmp_path}"]).config)
+    config = planning.flatten(planning.plan("train", [f"resume={tmp_path}"]).config)
     assert [config[key] for key in keys] == [False, False, False, True]
 
 

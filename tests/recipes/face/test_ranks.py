@@ -9,7 +9,7 @@ import torch
 
 from fulgurite.recipes.cli import main
 
-from ..commands import TINY, checkpoint, history, metrics
+from ..running import TINY, checkpoint, history, metrics
 
 pytestmark = pytest.mark.usefixtures("cwd")
 

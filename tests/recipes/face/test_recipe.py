@@ -8,7 +8,7 @@ from PIL import Image
 from fulgurite.recipes.backbones import SmallConvNet
 from fulgurite.recipes.cli import main
 
-from ..commands import checkpoint, history, metrics, train, write_faces
+from ..running import checkpoint, history, metrics, train, write_faces
 
 pytestmark = pytest.mark.usefixtures("cwd")
 

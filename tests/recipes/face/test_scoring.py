@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
-from fulgurite.recipes.face.charts import ScoreCounts
+from fulgurite.recipes.face.plots import ScoreCounts
 from fulgurite.recipes.face.scoring import Scorer, choose_images
 from fulgurite.recipes.face.verification import Verification
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulgurite.recipes.data.files import ImageFiles
+from fulgurite.recipes.data.sources.files import ImageFiles
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.pairs import Pair
 from fulgurite.recipes.face.split import Split, choose_identities

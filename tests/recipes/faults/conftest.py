@@ -4,7 +4,7 @@ import pytest
 
 from fulgurite.recipes.cli import main
 
-from .. import commands
+from .. import running
 from ..classify import test_recipe as classify
 from ..wsddn import test_recipe as wsddn
 from .saboteur import skip_charts
@@ -15,7 +15,7 @@ def line(faces, tmp_path_factory):
     """Gives a recipe's command for two epochs, of 5 steps (face) or 3, with several validation batches."""
     data = tmp_path_factory.mktemp("sets")
     recipes = {
-        "face": [*commands.TINY, f"data.root={faces}"],
+        "face": [*running.TINY, f"data.root={faces}"],
         "classify": [
             *classify.TINY,
             f"data.root={classify.write_photos(data / 'photos')}",

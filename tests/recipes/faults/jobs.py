@@ -18,7 +18,7 @@ import torch
 
 from fulgurite.recipes.cli import main
 
-from ..commands import checkpoint, metrics
+from ..running import checkpoint, metrics
 from . import saboteur
 
 RECIPES = ("face", "classify", "wsddn")
@@ -28,7 +28,7 @@ _FORKS = multiprocessing.get_context("forkserver")  # imports torch once, which 
 _FORKS.set_forkserver_preload(
     [
         *(f"fulgurite.recipes.{recipe}.recipe" for recipe in RECIPES),
-        *("fulgurite.recipes.run.runner", "torch._dynamo"),
+        *("fulgurite.recipes.commands.runner", "torch._dynamo"),
         *filter(find_spec, ["wandb"]),
     ]
 )

@@ -20,13 +20,15 @@ from lightning.pytorch.strategies.launchers import subprocess_script
 from PIL import Image
 
 from fulgurite.recipes import UserError, cli
-from fulgurite.recipes.classify import charts as classify_charts
-from fulgurite.recipes.face import charts as face_charts
-from fulgurite.recipes.run import runner, saver, signals, task
-from fulgurite.recipes.wsddn import insight
-from fulgurite.recipes.wsddn.results import drawing
+from fulgurite.recipes.classify import plots as classify_charts
+from fulgurite.recipes.commands import runner
+from fulgurite.recipes.face import plots as face_charts
+from fulgurite.recipes.system import signals
+from fulgurite.recipes.training import saver, task
+from fulgurite.recipes.wsddn.results import drawing, visualize
 
-RUN_CODE = str(Path(saver.__file__).parent)
+_RUN_PACKAGES = ("commands", "training", "tracking", "checkpoints", "config", "system")
+RUN_CODE = tuple(str(Path(saver.__file__).parents[1] / name) for name in _RUN_PACKAGES)
 
 
 def send(name, target):
@@ -129,7 +131,7 @@ def plant(at, n=1, do="kill", rank=None):
 
 def skip_charts(replace=setattr):
     """They take most of a tiny run's time."""
-    sheets = [(module, "captioned_sheet") for module in (classify_charts, insight, drawing)]
+    sheets = [(module, "captioned_sheet") for module in (classify_charts, visualize, drawing)]
     for module, name in [(face_charts, "chart"), (classify_charts, "chart"), *sheets]:
         replace(module, name, lambda *_, **__: Image.new("RGB", (1, 1)))
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from ..commands import checkpoint, contents, refusal
+from ..running import checkpoint, contents, refusal
 from .jobs import RECIPES, resume
 
 

@@ -6,10 +6,10 @@ import torch
 
 from fulgurite.recipes.classify.task import ClassifyTask
 from fulgurite.recipes.face.task import FaceTask
-from fulgurite.recipes.run.divergence import Diverged, DivergenceGuard
+from fulgurite.recipes.training.divergence import Diverged, DivergenceGuard
 from fulgurite.recipes.wsddn.task import DetectionTask
 
-from ..commands import checkpoint, refusal
+from ..running import checkpoint, refusal
 from .jobs import RECIPES, assert_same_run, resume
 
 TASKS = dict(zip(RECIPES, (FaceTask, ClassifyTask, DetectionTask), strict=True))

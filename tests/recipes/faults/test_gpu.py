@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ...support import needs_gpu
-from ..commands import checkpoint, refusal
+from ..running import checkpoint, refusal
 from .jobs import job
 
 pytestmark = needs_gpu

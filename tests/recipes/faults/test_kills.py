@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run import saver
+from fulgurite.recipes.training import saver
 
-from ..commands import checkpoint, refusal
+from ..running import checkpoint, refusal
 from .jobs import RECIPES, assert_same_run, job, resume, rows
 
 KILLED = -signal.SIGKILL

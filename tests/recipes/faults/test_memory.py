@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run.task import Task
+from fulgurite.recipes.training.task import Task
 
 from .jobs import RECIPES, job
 

@@ -11,17 +11,18 @@ import pytest
 
 from fulgurite.recipes import UserError
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run import runner, settings
-from fulgurite.recipes.run.lock import LOCK
-from fulgurite.recipes.run.overrides import quote
+from fulgurite.recipes.commands import runner
+from fulgurite.recipes.config import planning
+from fulgurite.recipes.config.overrides import quote
+from fulgurite.recipes.system.lock import LOCK
 
-from ..commands import checkpoint, contents, refusal
+from ..running import checkpoint, contents, refusal
 from .jobs import resume, started
 
 # Its forked child stands for a loader's worker, which outlives a kill.
 HOLDER = """
 import os, pathlib, sys, time
-from fulgurite.recipes.run.lock import locked
+from fulgurite.recipes.system.lock import locked
 with locked(pathlib.Path(sys.argv[1])):
     if os.fork():
         print("held")
@@ -98,13 +99,13 @@ def test_a_run_holds_its_folder_while_it_trains(is_new, line, run, cwd, monkeypa
         with started([sys.executable, "-c", HOLDER, folder]) as other:
             said.extend(next(words for words in other.stdout if "held" in words or "going" in words).split())
 
-    monkeypatch.setattr("fulgurite.recipes.run.task.Task.on_fit_end", try_from_another_process)
+    monkeypatch.setattr("fulgurite.recipes.training.task.Task.on_fit_end", try_from_another_process)
     assert main(line("face", folder) if is_new else ["train", f"resume={folder}"]) == 0
     assert "going," in said
 
 
 def test_a_run_that_moved_on_after_it_was_read_is_not_rewound(run):
-    stale = settings.plan("train", [f"resume={quote(str(run))}", "trainer.max_epochs=3"])
+    stale = planning.plan("train", [f"resume={quote(str(run))}", "trainer.max_epochs=3"])
     resume(run, "trainer.max_epochs=4")
     before = contents(run)
     with pytest.raises(UserError, match="to step 20 while this one was starting"):
@@ -126,6 +127,6 @@ def test_without_shared_locks_a_live_run_is_refused_and_a_killed_one_resumed(loc
         assert "still going" in refusal(capsys, "train", f"resume={run}", "trainer.max_epochs=3")
         holder.send_signal(signal.SIGKILL)
         holder.wait()
-        monkeypatch.setattr("fulgurite.recipes.run.lock._BEAT_SECONDS", 0.01)
+        monkeypatch.setattr("fulgurite.recipes.system.lock._BEAT_SECONDS", 0.01)
         resume(run, "trainer.max_epochs=3")
     assert checkpoint(run)["global_step"] == 15 and not (run / LOCK).exists()

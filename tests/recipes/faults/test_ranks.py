@@ -2,10 +2,10 @@
 
 from lightning import Trainer
 
-from fulgurite.recipes.run import settings
-from fulgurite.recipes.run.trainer import build_trainer
+from fulgurite.recipes.config import planning
+from fulgurite.recipes.training.trainer import build_trainer
 
-from ..commands import checkpoint
+from ..running import checkpoint
 from .jobs import assert_same_run, job, printed_command
 
 
@@ -39,7 +39,7 @@ def test_lightnings_own_broadcast_after_each_step_is_off(monkeypatch):
     """It reads a flag back from the device, and so waits for the whole step."""
     sent = []
     monkeypatch.setattr("torch.distributed.broadcast", lambda *_, **__: sent.append(True))
-    ours = build_trainer(settings.plan("train", ["recipe=face", "trainer=cpu"]).config["trainer"])
+    ours = build_trainer(planning.plan("train", ["recipe=face", "trainer=cpu"]).config["trainer"])
     for trainer, broadcasts in ((ours, 0), (Trainer(accelerator="cpu", logger=False), 1)):
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor()
         assert len(sent) == broadcasts

@@ -7,7 +7,7 @@ import torch
 
 from fulgurite.recipes.cli import main
 
-from ..commands import checkpoint, refusal
+from ..running import checkpoint, refusal
 from .jobs import RECIPES, assert_same_run, job, printed_command
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from fulgurite.recipes.cli import main
 
-from ..commands import checkpoint
+from ..running import checkpoint
 from .jobs import assert_same_run, job, printed_command, resume, started
 
 STATUS = {"INT": 130, "TERM": 143}

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.data.module import ShardedData
-from fulgurite.recipes.run import settings
-from fulgurite.recipes.run.slurm import check_tasks
-from fulgurite.recipes.run.trainer import build_trainer
+from fulgurite.recipes.config import planning
+from fulgurite.recipes.data.loading.module import ShardedData
+from fulgurite.recipes.training.distributed.slurm import check_tasks
+from fulgurite.recipes.training.trainer import build_trainer
 
-from ..commands import checkpoint, contents, metrics, refusal
+from ..running import checkpoint, contents, metrics, refusal
 from .jobs import assert_same_run, job, side_by_side, started
 
 REQUEUED = {"SLURM_RESTART_COUNT": "1"}
@@ -100,14 +100,14 @@ def test_tasks_that_fit_use_every_device(environment, devices, nodes, rank, ente
     monkeypatch.setattr("lightning.fabric.utilities.rank_zero.rank_zero_only.rank", 0)  # to have it back
     enter(environment)
     overrides = ["recipe=face", "trainer=cpu", f"trainer.devices={devices}", f"trainer.num_nodes={nodes}"]
-    trainer = build_trainer(settings.plan("train", overrides).config["trainer"])
+    trainer = build_trainer(planning.plan("train", overrides).config["trainer"])
     check_tasks(trainer)
     assert (trainer.global_rank, trainer.world_size) == (rank, devices * nodes)
 
 
 @pytest.mark.parametrize(("tasks", "cores", "workers"), [(4, 12, 12), (4, 48, 12), (1, 12, 3)])
 def test_a_rank_decodes_on_the_cores_of_its_task(tasks, cores, workers, enter, monkeypatch):
-    monkeypatch.setattr("fulgurite.recipes.data.module.available_cores", lambda: cores)
+    monkeypatch.setattr("fulgurite.recipes.data.loading.module.available_cores", lambda: cores)
     enter({"SLURM_CPUS_PER_TASK": "12", "SLURM_STEP_NUM_TASKS": str(tasks)})
     data = ShardedData(batch_size=2, num_workers=None, seed=0)
     data.trainer = SimpleNamespace(num_devices=4, world_size=4, global_rank=0)

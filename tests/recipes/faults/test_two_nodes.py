@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ...support import needs_gpu
-from ..commands import checkpoint, history, refusal
+from ..running import checkpoint, history, refusal
 from .jobs import job, side_by_side
 
 # NCCL refuses two ranks on one GPU, unless each claims to be a host of its own.

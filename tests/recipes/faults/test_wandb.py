@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fulgurite.recipes.run import wandb_resume
+from fulgurite.recipes.tracking import wandb_resume
 
-from ..commands import checkpoint, records_in
+from ..running import checkpoint, records_in
 from .jobs import job, resume, rows
 
 pytest.importorskip("wandb")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ..commands import refusal
-from ..run.test_survey import check, cut_short
+from ..inspection.test_dataset_report import check, cut_short
+from ..running import refusal
 
 NAMES = [f"{number}.jpg" for number in range(60)]
 

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fulgurite.recipes.checkpoints.checkpoint import Checkpoint
 from fulgurite.recipes.cli import main
+from fulgurite.recipes.config import planning
 from fulgurite.recipes.errors import Stopped
-from fulgurite.recipes.run import settings
-from fulgurite.recipes.run.checkpoint import Checkpoint
 from fulgurite.recipes.wsddn.results import export
 
-from ..commands import contents, refusal
+from ..running import contents, refusal
 from .results.records import detections, photo
 
 NAMES, SMALL, LARGE = ["cat", "=dog", "$\\eel{$"], [3.5, 5, 33, 25], [50, 30, 80.25, 55]
@@ -39,9 +39,9 @@ class Answering:
 
 @pytest.fixture(autouse=True)
 def photos(cwd, monkeypatch):
-    saved = settings.plan("train", ["recipe=wsddn", "data.root=old"]).saved()
+    saved = planning.plan("train", ["recipe=wsddn", "data.root=old"]).saved()
     checkpoint = Checkpoint(Path("last.ckpt"), "wsddn", NAMES, saved["choices"], saved["values"], {})
-    monkeypatch.setattr("fulgurite.recipes.run.checkpoint.read_checkpoint", lambda _: checkpoint)
+    monkeypatch.setattr("fulgurite.recipes.checkpoints.checkpoint.read_checkpoint", lambda _: checkpoint)
     monkeypatch.setattr("fulgurite.recipes.wsddn.predict.Predictor", Answering)
     monkeypatch.setattr("fulgurite.recipes.wsddn.predict._CHUNK", 3)
     monkeypatch.setattr(

@@ -10,12 +10,12 @@ from torch.testing import assert_close
 from torchvision.ops import box_iou
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run.settings import plan
+from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.wsddn.model.detector import Detector
 from fulgurite.recipes.wsddn.model.trunk import TinyTrunk
 from fulgurite.recipes.wsddn.photos import Photo, Truth
 
-from ..commands import checkpoint, history
+from ..running import checkpoint, history
 from .model.samples import CHANNELS, CLASSES, random_boxes, regions_of, tags_of
 from .test_recipe import _without_sheets, assert_same_weights, write_voc  # noqa: F401
 

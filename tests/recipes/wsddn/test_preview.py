@@ -1,7 +1,7 @@
 import pytest
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.run import preview
+from fulgurite.recipes.inspection import preview
 
 from .annotations.sets import herd, write_coco, write_csv, write_images, write_voc
 

@@ -12,7 +12,7 @@ from PIL import Image
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.wsddn.scenes import draw_scene, sliding_windows
 
-from ..commands import checkpoint, history, metrics, refusal, wandb_records
+from ..running import checkpoint, history, metrics, refusal, wandb_records
 from .model.test_trunks import write_dinov2
 
 NAMES = ("ball", "crate", "tent")

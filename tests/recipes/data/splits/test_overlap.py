@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fulgurite.recipes.checkpoints.checkpoint import Checkpoint
 from fulgurite.recipes.classify.data import ClassifyData
-from fulgurite.recipes.data.files import ImageFiles
+from fulgurite.recipes.data.sources.files import ImageFiles
 from fulgurite.recipes.data.splits import digests
 from fulgurite.recipes.data.splits.holdout import Holdout
 from fulgurite.recipes.data.splits.overlap import Contents, Overlap
 from fulgurite.recipes.data.splits.trained_on import TrainedOn
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.run.checkpoint import Checkpoint
 
 from ..folders import crowd, write_people
 

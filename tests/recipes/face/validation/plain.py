@@ -10,7 +10,7 @@ from PIL import Image
 from fulgurite.recipes.backbones import SmallConvNet
 from fulgurite.recipes.cli import main
 
-from ...commands import checkpoint, metrics
+from ...running import checkpoint, metrics
 
 SIZE = (13, 11)
 

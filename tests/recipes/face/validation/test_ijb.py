@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fulgurite.recipes.data.alignment import template
+from fulgurite.recipes.data.images.alignment import template
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.scoring import Scorer
 from fulgurite.recipes.face.validation import ijb_tables
@@ -59,7 +59,7 @@ def test_the_figures_are_those_of_loops(loose, scored, trained, cwd):
 
 
 def test_a_template_without_a_readable_face_loses_its_pairs(trained, cwd, capsys, monkeypatch):
-    monkeypatch.setattr("fulgurite.recipes.data.unreadable.UnreadableTally.allowed", 99)
+    monkeypatch.setattr("fulgurite.recipes.data.loading.unreadable.UnreadableTally.allowed", 99)
     faces, pairs = write_ijb(cwd / "IJBC", loose=True)
     lost = {number for number, face in enumerate(faces) if face[1] == 10} | {0}
     for number in lost:

@@ -9,8 +9,8 @@ from fulgurite.recipes.face.validation import retrieval
 from fulgurite.recipes.face.validation.retrieval import Retrieval, Side, rank_matches
 from fulgurite.recipes.face.validation.search_files import find_search_files
 
-from ...commands import TINY, checkpoint, metrics, refusal, train
 from ...data.folders import write_image
+from ...running import TINY, checkpoint, metrics, refusal, train
 from .plain import embedder, evaluate, photo, save, unit
 
 pytestmark = pytest.mark.usefixtures("cwd")

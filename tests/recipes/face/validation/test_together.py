@@ -8,7 +8,7 @@ import pytest
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.face.validation.bins import write_bin
 
-from ...commands import TINY, metrics, write_faces
+from ...running import TINY, metrics, write_faces
 from ..test_ranks import launch
 from .plain import evaluate, png, write_ijb, write_pairs
 

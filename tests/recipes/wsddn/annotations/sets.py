@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fulgurite.recipes.run.checkpoint import Checkpoint
+from fulgurite.recipes.checkpoints.checkpoint import Checkpoint
 from fulgurite.recipes.wsddn.annotations.collection import read_collection
 
 BOX = (3, 2, 21, 17)

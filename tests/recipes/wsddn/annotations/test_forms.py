@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.run.folder import CONFIG, HISTORY, METRICS, PICTURES, TABLES
+from fulgurite.recipes.system.output_folder import CONFIG, HISTORY, METRICS, PICTURES, TABLES
 
 from ...data.folders import write_lfs_pointer
 from .sets import (

@@ -4,8 +4,8 @@ import json
 import numpy as np
 import pytest
 
+from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.run.settings import plan
 from fulgurite.recipes.wsddn.photos import Truth
 from fulgurite.recipes.wsddn.proposals import search
 from fulgurite.recipes.wsddn.proposals.archive import write_archive

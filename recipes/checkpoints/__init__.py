@@ -1,0 +1,1 @@
+"""The checkpoint's format, and reading what any release or arcface_torch wrote."""

@@ -1,0 +1,237 @@
+"""The checkpoint file: Lightning's dictionary, plus a ``"fulgurite"`` entry that says what was trained."""
+
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from ..data.lfs import refuse_lfs_pointer
+from ..data.splits.trained_on import TrainedOn
+from ..errors import UserError
+from ..system.out_of_memory import is_out_of_memory
+from ..system.output_folder import BEST, CHECKPOINTS, CONFIG, LAST, START, atomic_write
+from .bare_weights import BARE_NAMES, bare_weights, recognise
+
+FORMAT = 2
+_ASSUMED_BY_FORMAT_1 = {
+    "head.sample_rate": 1,
+    "head.warmup_epochs": 0,
+    "mirror": True,
+    "reference_batch": None,
+    "finetune.frozen_epochs": 0,
+    "finetune.lr_factor": 1,
+    "finetune.keep_statistics": False,
+}
+_NEEDED_TO_RESUME = ("global_step", "loops", "optimizer_states", "batches_per_epoch")
+_START_VERSION = 1
+_OTHER_MODELS = {".onnx": "an ONNX", ".params": "an MXNet", ".caffemodel": "a Caffe", ".h5": "a Keras"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What the commands need from a checkpoint. ``choices`` and ``values`` are as in ``Plan.saved``.
+
+    A bare one is a backbone's state dict, such as arcface_torch's ``backbone.pt``. It has no classes, and
+    of the settings only what its keys and shapes tell, or ``export`` noted in it.
+
+    Attributes:
+        about: The ``"fulgurite"`` entry.
+        step: The optimizer steps taken. None if the file lacks what resuming needs.
+        trained_on: None if the file does not record it.
+    """
+
+    path: Path
+    recipe: str
+    class_names: list[str]
+    choices: dict[str, str]
+    values: dict[str, Any]
+    weights: dict[str, torch.Tensor]
+    is_bare: bool = False
+    about: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    trained_on: TrainedOn | None = None
+
+    @property
+    def own_folder(self) -> Path | None:
+        """The folder that resuming may write to. None for a copy, even in some other ``checkpoints/``."""
+        config = self.beside(CONFIG)
+        if config is None or self.path.name not in (LAST, BEST):
+            return None
+        return (
+            config.parent if f"recipe: {self.recipe}".encode() in config.read_bytes().splitlines() else None
+        )
+
+    def beside(self, name: str) -> Path | None:
+        """A file that the run left in its folder, if both are there."""
+        file = self.path.parent.parent / name
+        return file if self.path.parent.name == CHECKPOINTS and file.exists() else None
+
+    def load_backbone(self, backbone: torch.nn.Module) -> None:
+        """Copy the backbone's weights, or name the first one that the settings give another shape."""
+        self._copy(backbone, "backbone.")
+
+    def load_into(self, task: torch.nn.Module) -> None:
+        """Copy the weights, or name the first one that the settings give another shape.
+
+        Weights on the meta device are only compared. A head that is to be sharded stands here as such an
+        outline of all its classes, so no rank waits for another or reads another's rows.
+        """
+        if self.is_bare:
+            self.load_backbone(task.get_submodule("backbone"))
+        else:
+            self._copy(task, "")
+
+    def _copy(self, module: torch.nn.Module, prefix: str) -> None:
+        own = module.state_dict()
+        saved = {
+            key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)
+        }
+        for name in own | saved:
+            theirs, ours = (list(side[name].shape) if name in side else "absent" for side in (saved, own))
+            if theirs != ours:
+                raise UserError(
+                    f"{self.path} does not fit these settings: {name} is {theirs} in the file and {ours} in "
+                    f"the model.\n{self._cure(own, prefix)}"
+                )
+        module.load_state_dict({name: saved[name] for name in own if not own[name].is_meta}, strict=False)
+
+    def _cure(self, own: Mapping[str, torch.Tensor], prefix: str) -> str:
+        held, built = self.choices.get("backbone"), recognise(own)
+        if prefix and held and built and held != built[0]:
+            return f"It holds {held}, not {built[0]}. Leave backbone= out to take the file's."
+        if self.is_bare:
+            return "Set backbone, its keys and data.image_size as they were when these weights were trained."
+        return "Leave out overrides that change the model: backbone, loss, margin, data.image_size."
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Open a ``.ckpt`` file, a run folder's ``last.ckpt`` or bare weights, and run nothing that it names."""
+    if path.is_dir():
+        usual = path / CHECKPOINTS / LAST
+        path = next(filter(Path.exists, [path / LAST, usual, *(path / name for name in BARE_NAMES)]), usual)
+    if not path.is_file():
+        raise UserError(
+            f"There is no checkpoint at {path}. Give a run's folder, a .ckpt file or a backbone.pt."
+        )
+    refuse_lfs_pointer(path)
+    if kind := _OTHER_MODELS.get(path.suffix.lower()):
+        raise UserError(
+            f"{path} is {kind} model, and this command takes PyTorch weights.\n"
+            "Give the backbone.pt, the .ckpt file or the run's folder that it came from."
+        )
+    try:
+        is_archive = zipfile.is_zipfile(path)  # torch before 1.6 wrote none, and only those can be mapped
+        local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
+        if is_archive and local_rank == "0":  # the others read only their share
+            _verify(path)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except Exception as error:  # damage surfaces as any of a dozen types
+        if is_out_of_memory(error) and zipfile.is_zipfile(path):
+            raise UserError(f"The machine is out of memory for opening {path}.") from error
+        cure = f"Try the run's other checkpoint ({LAST} or {BEST})"
+        if (
+            path.name in (LAST, BEST)
+            and (other := path.with_name(BEST if path.name == LAST else LAST)).exists()
+        ):
+            cure = f"Try the run's other checkpoint, {other}"
+        if path.suffix != ".ckpt" and not isinstance(error, zipfile.BadZipFile):
+            cure = "Save the model's state_dict() rather than the model"
+        raise UserError(
+            f"{path} is damaged, or is not a checkpoint of plain tensors and values.\n"
+            f"{cure}, or copy the file again."
+        ) from error
+    if weights := bare_weights(content):
+        choices, values, record = {"recipe": "face"}, {}, None
+        if known := recognise(weights):
+            choices["backbone"], values["backbone.embedding_size"] = known
+        match getattr(content, "_metadata", None):
+            case {"fulgurite": {"format": 1, "backbone": str(option), "values": dict(noted)} as notes}:
+                choices["backbone"], values, record = option, noted, _trained_on(notes, path)  # by export
+        weights = {f"backbone.{name}": weight for name, weight in weights.items()}
+        return Checkpoint(path, "face", [], choices, values, weights, is_bare=True, trained_on=record)
+    about: Any = content.get("fulgurite") if isinstance(content, dict) else None
+    match about:
+        case {"format": int(version)} if version > FORMAT:
+            raise UserError(f"{path} has format {version}; this release reads {FORMAT}. Upgrade fulgurite.")
+        case {
+            "recipe": str(recipe),
+            "class_names": list(names),
+            "settings": {"choices": dict(choices), "values": dict(values)},
+        } if "state_dict" in content:
+            step = content["global_step"] if all(key in content for key in _NEEDED_TO_RESUME) else None
+            weights, record = content["state_dict"], _trained_on(about, path)
+            about.pop("trained_on", None)  # mapped, it would keep the file on the disk
+            return Checkpoint(
+                path, recipe, names, choices, values, weights, about=about, step=step, trained_on=record
+            )
+    raise UserError(
+        f"{path} was not written by `fulgurite train`. Give a run's {LAST} or {BEST}, or a backbone.pt."
+    )
+
+
+def _trained_on(about: Mapping[str, Any], path: Path) -> TrainedOn | None:
+    return TrainedOn.from_state(about["trained_on"], path) if "trained_on" in about else None
+
+
+def _verify(path: Path) -> None:
+    """Stream the file past its checksums, which torch writes but never compares."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.CRC:  # torch can be told to leave them out
+                with archive.open(entry) as stream:
+                    while stream.read(2**20):
+                        pass
+
+
+def write_start(folder: Path, recipe: str, settings: Mapping[str, Any]) -> None:
+    """Note a new run's settings, so that it can be resumed before it has a checkpoint."""
+    with atomic_write(folder / START) as file:
+        file.write(json.dumps({"version": _START_VERSION, "recipe": recipe, **settings}).encode())
+
+
+def read_start(source: Path) -> Checkpoint | None:
+    """The settings, without weights, of a run that ended before its first ``last.ckpt``."""
+    folder = source.parent.parent if source.parts[-2:] == (CHECKPOINTS, LAST) else source
+    path = folder / START
+    if not path.is_file() or (folder / CHECKPOINTS / LAST).exists():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        content = None
+    match content:
+        case {"version": int(version)} if version > _START_VERSION:
+            raise UserError(f"{path} has version {version}. Upgrade fulgurite.")
+        case {"recipe": str(recipe), "choices": dict(choices), "values": dict(values)}:
+            return Checkpoint(path, recipe, [], choices, values, {}, step=0)
+    raise UserError(f"{path} is damaged, and the run has no checkpoint. Start it again in an empty folder.")
+
+
+def lowest_format(values: dict[str, Any]) -> int:
+    """Releases that read only format 1 would ignore these settings, and not say so."""
+    return 1 if all(values.get(key, value) == value for key, value in _ASSUMED_BY_FORMAT_1.items()) else 2
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Streams to a file in the same folder. Lightning's own may move one in from another file system."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with atomic_write(Path(path)) as file:
+            torch.save(checkpoint, file)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        """Mapped, so that a rank reads only its own centres. Saving renames, which leaves a mapping whole."""
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)

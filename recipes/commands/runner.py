@@ -1,0 +1,238 @@
+"""Carry out one job: check everything, claim the folder, train or evaluate, sum up."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from lightning import Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from ..checkpoints.checkpoint import write_start
+from ..config.planning import Plan
+from ..errors import Stopped, UserError
+from ..system import out_of_memory, signals
+from ..system.console import console
+from ..system.lock import locked
+from ..system.output_folder import (
+    CHECKPOINTS,
+    LAST,
+    START,
+    Claim,
+    atomic_copy,
+    refuse_if_taken,
+    remove_leftovers,
+    resume_command,
+)
+from ..tracking.run_logger import Journal, prepare_logger
+from ..training.components import recipe_module
+from ..training.distributed.launch import OtherRanks
+from ..training.distributed.rendezvous import Rendezvous
+from ..training.distributed.slurm import check_tasks
+from ..training.divergence import Diverged, DivergenceGuard
+from ..training.parts import Parts
+from ..training.resuming import protect_last
+from ..training.saver import Saver
+from ..training.tracker import Tracker
+from ..training.trainer import build_trainer
+from . import requeue
+
+_KILLED_IN_WANDB = 255  # the exit code that it shows as stopped by the user, not as failed
+
+
+def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
+    """Every rank runs this; only the first one writes or prints. ``overrides`` are what the plan came of."""
+    started = time.perf_counter()
+    job = requeue.JobCommand(plan.command, overrides)
+    if before_requeue := job.earlier_folder(plan):
+        plan = job.continued(plan, before_requeue)
+    with console(), threads(plan.config["cpu_threads"]), ExitStack() as held:
+        trainer = build_trainer(plan.config["trainer"])
+        check_tasks(trainer)
+        others = OtherRanks(trainer, lambda who: out_of_memory.killed(who, plan.command, plan.config))
+        held.callback(others.end)
+        rendezvous = Rendezvous(trainer, plan.config["ddp_timeout_minutes"])
+        rendezvous.before_reading()
+        asked = Path(plan.config["output_dir"]) if plan.config["output_dir"] else None
+        continued = _continued_folder(plan, asked)
+        if continued and trainer.is_global_zero:  # now, rather than after reading the data
+            held.enter_context(locked(continued))
+            trainer.callbacks += protect_last(plan, continued)  # type: ignore[attr-defined]
+        elif asked and not before_requeue and trainer.is_global_zero:
+            refuse_if_taken(asked)
+        if trainer.is_global_zero:
+            prepare_logger(plan)
+
+        parts = assemble_parts(plan, trainer)
+        tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
+        saver = Saver(plan, parts)
+        tracker.keeps_untrained = not (plan.checkpoint and saver.validated_otherwise(plan.checkpoint))
+        watchers = [DivergenceGuard(), tracker, saver] if plan.command == "train" else [tracker]
+        trainer.callbacks += [rendezvous, *parts.callbacks, *watchers]  # type: ignore[attr-defined]
+        execute = partial(_execute, plan, trainer, parts, others, rendezvous)
+        if not trainer.is_global_zero:
+            _follow(execute)
+            return
+
+        label = plan.config["recipe"] + ("" if plan.command == "train" else f"-{plan.command}")
+        claim = None if continued else Claim(asked, label, again=bool(before_requeue))
+        saver.folder = folder = claim.path if claim else continued or Path()
+        try:
+            if claim:
+                held.enter_context(locked(folder))
+            job.mark(folder)
+            _lead(plan, trainer, parts, tracker, saver, execute, continues=claim is None)
+        except BaseException as error:
+            status = _signal_status(error)
+            if tracker.journal:
+                tracker.journal.close(_KILLED_IN_WANDB if status else 1)
+            if plan.command == "train" and requeue.is_asked_for(status):
+                requeue.requeue(has_saved=saver.saved_step is not None)
+            # A scheduler's signal is followed by resume=, and anything else by a corrected command.
+            is_preempted = status not in (0, 128 + signal.SIGINT) and resume_command(folder) is not None
+            if claim and tracker.steps_taken == 0 and saver.saved_step is None and not is_preempted:
+                claim.give_up()
+            _raise_with_the_way_on(error, plan, saver)
+        if tracker.journal:
+            tracker.journal.close(0)
+    lines = [*tracker.summary(parts.task), f"Results in {folder}"]
+    print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
+
+
+def _follow(execute: Callable[[], None]) -> None:
+    """The work of the other ranks."""
+    try:
+        execute()
+    except Diverged:  # the first rank says so
+        raise Stopped(1) from None
+    except Stopped as stop:
+        if not requeue.is_asked_for(stop.status):  # else srun could kill the rank that is to requeue
+            raise
+
+
+def _lead(
+    plan: Plan,
+    trainer: Trainer,
+    parts: Parts,
+    tracker: Tracker,
+    saver: Saver,
+    execute: Callable[[], None],
+    *,
+    continues: bool,
+) -> None:
+    """The first rank's work, in the folder that it holds."""
+    folder, resumed = saver.folder, plan.checkpoint if plan.command == "train" else None
+    if continues:
+        remove_leftovers(folder)
+    if plan.restarts:
+        print(f"{plan.restarts} has no checkpoint yet, so the run starts again from its first step.")
+    if resumed and (folder / CHECKPOINTS / LAST).exists():
+        (folder / START).unlink(missing_ok=True)
+    if plan.command == "train" and not resumed:
+        write_start(folder, plan.config["recipe"], plan.saved())
+    parts.save(folder)
+    tracker.journal = Journal(folder, plan, continues=continues)
+    saver.position = tracker.journal.position
+    print(parts.description)
+    if resumed:
+        print(f"Resuming from step {resumed.step}.")
+    print(f"{trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}", flush=True)
+    execute()
+    if resumed and tracker.steps_taken == 0 and saver.saved_step is None:
+        print("That run had finished. To go on, raise trainer.max_epochs, max_steps or max_time.")
+        if not continues:
+            atomic_copy(resumed.path, folder / CHECKPOINTS / LAST)
+    tracker.save_metrics()
+
+
+def _signal_status(error: BaseException) -> int:
+    """130, 138 or 143 if the error comes of a signal, else 0."""
+    if isinstance(error, Stopped):
+        return error.status if error.status > 128 else 0
+    # Ctrl-C also ends a ``tee`` that reads the output.
+    is_a_consequence = signals.has_cut_in() or isinstance(error, BrokenPipeError)
+    return 128 + signals.received() if signals.received() and is_a_consequence else 0
+
+
+def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: Saver) -> NoReturn:
+    """Add what is saved, and the command that continues from it. A bug keeps its traceback."""
+    way_on = _way_on(plan, saver) if plan.command == "train" else ""
+    if status := _signal_status(error):
+        raise Stopped(status, f"Stopped by {signal.Signals(status - 128).name}. {way_on}".strip()) from None
+    words = (
+        str(error)
+        if isinstance(error, UserError)
+        else out_of_memory.explain(error, plan.command, plan.config)
+    )
+    if not words or not way_on:
+        raise error
+    raise UserError(f"{words}\n{way_on}") from error
+
+
+def _way_on(plan: Plan, saver: Saver) -> str:
+    step, command = saver.saved_step, resume_command(saver.folder)
+    if step is None and plan.checkpoint:
+        if plan.checkpoint.path.name != LAST:  # the folder's is then of another step
+            return ""
+        step = plan.checkpoint.step
+    saved = "There is no checkpoint yet" if step is None else f"{LAST} holds step {step}"
+    return f"{saved}. Continue with: {command}" if command else ""
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count:
+            torch.set_num_threads(before)
+
+
+def _continued_folder(plan: Plan, asked: Path | None) -> Path | None:
+    """The resumed run's own folder, unless the user asked for another."""
+    own = plan.checkpoint.own_folder if plan.command == "train" and plan.checkpoint else plan.restarts
+    return own if own and (asked is None or asked.resolve() == own.resolve()) else None
+
+
+def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:
+    """The recipe's parts, with a checkpoint's weights in them."""
+    torch.manual_seed(plan.config["seed"])
+    parts: Parts = recipe_module(plan).assemble(plan, trainer)
+    if plan.config["trainer"].get("max_epochs") == "auto":  # a recipe that knows it has put in a number
+        raise UserError("trainer.max_epochs=auto is for recipe=wsddn. Give a whole number.")
+    parts.task.to(memory_format=torch.channels_last)
+    if checkpoint := plan.checkpoint:
+        if parts.class_names != checkpoint.class_names:
+            raise UserError(
+                f"data.root gives {len(parts.class_names)} classes that are not the "
+                f"{len(checkpoint.class_names)} of {checkpoint.path}.\n"
+                "Resume on the same data, or start a new run."
+            )
+        checkpoint.load_into(parts.task)
+        if plan.command == "train":  # mapped, they would keep the file on the disk after it is replaced
+            checkpoint.weights.clear()
+        parts.task.keeps_optimizer_state = plan.choices["optimizer"] == checkpoint.choices.get("optimizer")
+    return parts
+
+
+def _execute(plan: Plan, trainer: Trainer, parts: Parts, others: OtherRanks, rendezvous: Rendezvous) -> None:
+    try:
+        with others.together():
+            rendezvous.after_reading()
+            if plan.command == "train":
+                resumed = plan.checkpoint.path if plan.checkpoint else None
+                trainer.fit(parts.task, datamodule=parts.data, ckpt_path=resumed)
+            else:
+                trainer.validate(parts.task, datamodule=parts.data, verbose=False)
+    except (MisconfigurationException, ValueError) as error:
+        # Some settings can only be judged against the number of batches, which Lightning does as it starts.
+        if isinstance(error, MisconfigurationException) or "val_check_interval" in str(error):
+            raise UserError(f"trainer: {str(error).strip()}") from error
+        raise

@@ -1,0 +1,1 @@
+"""From an image file to pixels of the size that a model takes."""

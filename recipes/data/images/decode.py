@@ -1,0 +1,182 @@
+"""From an image file of any common kind to upright RGB pixels, as a viewer shows them."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+
+from ..lfs import POINTER_BYTES
+from .high_depth import decode_deep, is_deep_tiff, levels_of, needs_opencv
+from .kinds import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from .kinds import RAW_FILE, RAW_SUFFIXES, pillow_formats, why_undecoded
+from .tones import flatten
+
+MAX_PIXELS = 150_000_000
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
+
+Fit = Literal["crop", "pad", "stretch"]
+
+
+class UnreadableImageError(Exception):
+    """The file gives no picture. The message says why, without naming it."""
+
+
+def decode_image(file: str | IO[bytes], size: tuple[int, int], fit: Fit = "stretch") -> np.ndarray:
+    """Read an image, turn it upright as its EXIF tag says, and bring it to ``size`` = (H, W).
+
+    An image of another shape loses its ends with ``fit="crop"``, and gets black bars with ``"pad"``.
+
+    Returns:
+        RGB as uint8, ``[H, W, 3]``.
+
+    Raises:
+        UnreadableImageError: The file is missing, damaged, or larger than ``MAX_PIXELS``.
+    """
+    with _opened(file) as image:
+        if (image.format, image.mode, image.size[::-1]) == ("JPEG", "RGB", size) and not (
+            "exif" in image.info or "xmp" in image.info
+        ):
+            return np.asarray(image)  # an aligned crop: nothing to turn, convert or resize
+        image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes at a fraction of its size
+        return np.asarray(_resize(_shown(image), (size[1], size[0]), fit))
+
+
+def upright_size(file: str | Path | IO[bytes]) -> tuple[int, int]:
+    """Height and width once turned as the EXIF tag says, from the header. Raises ``UnreadableImageError``."""
+    with _opened(file) as image:
+        width, height = image.size
+        if isinstance(image, TiffImagePlugin.TiffImageFile):  # some releases of Pillow turn its size
+            width, height = (
+                image.tag_v2[tag] for tag in (ExifTags.Base.ImageWidth, ExifTags.Base.ImageLength)
+            )
+        return (width, height) if _orientation(image) in _QUARTER_TURNS else (height, width)
+
+
+def decode_upright(file: str | Path | IO[bytes], least: tuple[int, int] | None = None) -> Image.Image:
+    """Read an image as RGB, turned as its EXIF tag says. Raises ``UnreadableImageError``.
+
+    Args:
+        file: The image.
+        least: Height and width, upright, that the caller needs. A JPEG may then come at a half, a quarter
+            or an eighth of its size, which is much quicker, but never smaller than this.
+    """
+    with _opened(file) as image:
+        if least:
+            height, width = (max(1, side) for side in least)
+            image.draft(None, (height, width) if _orientation(image) in _QUARTER_TURNS else (width, height))
+        return _shown(image)
+
+
+def exif_orientation(file: str | Path | IO[bytes]) -> int:
+    """The EXIF tag, from 1 (stored upright) to 8. Raises ``UnreadableImageError``."""
+    with _opened(file) as image:
+        return _orientation(image)
+
+
+def _orientation(image: Image.Image) -> int:
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)  # PNG's own method decodes the pixels
+
+
+@contextmanager
+def _opened(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
+    """Whatever goes wrong within the block becomes an ``UnreadableImageError``."""
+    try:
+        # Pillow warns about odd metadata and large images; neither says which file, or needs the user.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Path(file).open("rb") if isinstance(file, str | Path) else nullcontext(file) as stream,
+            _identify(stream, Path(file).suffix.lower() if isinstance(file, str | Path) else "") as image,
+        ):
+            _check_size(*image.size)
+            yield image
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(f"it claims more than {MAX_PIXELS:,} pixels") from None
+    except MemoryError:  # no fault of this image
+        raise
+    except Exception as error:  # Pillow's decoders answer damage with a dozen kinds of exception
+        raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
+
+
+def _identify(stream: IO[bytes], suffix: str) -> Image.Image:
+    try:
+        image = Image.open(stream, formats=pillow_formats())
+    except UnidentifiedImageError:
+        stream.seek(0)
+        start = stream.read(POINTER_BYTES)
+        if start.startswith(_TIFF_STARTS) and suffix not in RAW_SUFFIXES:
+            return _tiff_beyond_pillow(stream)
+        raise ValueError(why_undecoded(start, suffix)) from None
+    if image.format == "TIFF" and (suffix in RAW_SUFFIXES or _starts_with_a_thumbnail(image.getexif())):
+        raise ValueError(RAW_FILE)
+    return image
+
+
+def _starts_with_a_thumbnail(tags: Mapping[int, Any]) -> bool:
+    """Most RAW files are TIFFs that do, and Pillow would give it as the photo."""
+    return bool(tags.get(ExifTags.Base.NewSubfileType, 0) & 1) and ExifTags.Base.SubIFDs in tags
+
+
+def _tiff_beyond_pillow(stream: IO[bytes]) -> Image.Image:
+    """Such as one of float colours, or of doubles."""
+    stream.seek(0)
+    header = stream.read(16)
+    tags = TiffImagePlugin.ImageFileDirectory_v2(
+        header if b"+" in header[2:4] else header[:8]
+    )  # + is BigTIFF
+    stream.seek(tags.next)
+    tags.load(stream)
+    if not is_deep_tiff(tags):
+        raise ValueError("it is a damaged TIFF, or one of a kind that is not read")
+    _check_size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
+    stream.seek(0)
+    return decode_deep(stream.read(), tags)
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
+    """``size`` is Pillow's: width, height."""
+    if fit == "stretch":
+        return image.resize(size, Image.Resampling.BILINEAR)
+    if fit == "crop":
+        return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    scale = min(size[0] / image.width, size[1] / image.height)  # ImageOps.pad rounds a thin image to nothing
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    left, top = (width - size[0]) // 2, (height - size[1]) // 2
+    return image.resize((width, height), Image.Resampling.BILINEAR).crop(
+        (left, top, left + size[0], top + size[1])
+    )
+
+
+def _shown(image: Image.Image) -> Image.Image:
+    """The upright 8-bit RGB picture of a file that is open."""
+    tags = dict(image.getexif()) if image.format == "TIFF" else None
+    if needs_opencv(image):
+        image = _through_opencv(image, tags)
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F" or image.mode.startswith("I"):
+        samples = np.asarray(image)
+        levels = levels_of(samples, tags or {})
+        if "transparency" in image.info:
+            levels = np.dstack([levels, np.uint8(255) * (samples != image.info["transparency"])])
+        image = Image.fromarray(levels)
+    return flatten(image)
+
+
+def _through_opencv(image: Any, tiff_tags: Mapping[int, Any] | None) -> Image.Image:
+    image.fp.seek(0)
+    data = image.fp.read()
+    if image.format == "PNG":
+        image.load()  # for damage, Pillow has words where OpenCV prints its own
+    picture = decode_deep(data, tiff_tags)
+    if tiff_tags is None:
+        picture.getexif()[ExifTags.Base.Orientation] = _orientation(image)
+    return picture

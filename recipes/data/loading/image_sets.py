@@ -1,0 +1,86 @@
+"""Labelled images at one size: decoded once and kept in memory, or decoded for every batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from ..images.decode import Fit, UnreadableImageError
+from ..sources.files import ImageFiles
+
+
+@dataclass(frozen=True)
+class CachedImages:
+    """Decoded ``pixels``, uint8 ``[N, H, W, 3]``, and their ``labels``, int64 ``[N]``."""
+
+    pixels: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, indices: Tensor, pin: bool) -> tuple[Tensor, Tensor]:
+        """Gather a batch with one copy, straight into pinned memory if ``pin``."""
+        pixels = torch.empty(len(indices), *self.pixels.shape[1:], dtype=torch.uint8, pin_memory=pin)
+        labels = torch.empty(len(indices), dtype=torch.int64, pin_memory=pin)
+        torch.index_select(self.pixels, 0, indices, out=pixels)
+        torch.index_select(self.labels, 0, indices, out=labels)
+        return pixels, labels
+
+    def pixels_at(self, indices: Sequence[int]) -> Tensor:
+        return self.pixels[list(indices)]
+
+
+class StreamedImages(Dataset):
+    """Files that are decoded a batch at a time.
+
+    The next readable image stands in for an unreadable one, so batches keep their size and ranks their
+    step count. Failures travel with the batch: raised in a worker, they would arrive as a traceback.
+
+    Args:
+        files: The images.
+        size: ``(H, W)``.
+        fit: How other shapes are brought to it.
+        labels: What to give with each file, int64 ``[N]``.
+        patience: Unreadable images in one batch beyond which the run is lost, and reading ends.
+    """
+
+    def __init__(
+        self, files: ImageFiles, size: tuple[int, int], fit: Fit, labels: Tensor, patience: int
+    ) -> None:
+        self.files, self.size, self.fit, self.labels, self.patience = files, size, fit, labels, patience
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor, dict[str, str]]:
+        """Pixels ``[B, H, W, 3]``, labels ``[B]``, and the reason for each path that was skipped."""
+        pixels = np.empty((len(indices), *self.size, 3), np.uint8)
+        labels, failures = self.fill(pixels, indices)
+        return torch.from_numpy(pixels[: len(labels)]), torch.from_numpy(labels), failures
+
+    def fill(self, pixels: np.ndarray, indices: Sequence[int]) -> tuple[np.ndarray, dict[str, str]]:
+        """Decode into the first rows of ``pixels``, and give their labels and the failures."""
+        read: list[int] = []
+        failures: dict[str, str] = {}
+        self.files.prefetch(indices)
+        for index in indices:
+            while len(failures) <= self.patience and len(failures) < len(self):
+                try:
+                    pixels[len(read)] = self.files.read(index, self.size, self.fit)
+                except UnreadableImageError as error:
+                    failures[self.files.path(index)] = str(error)
+                    index = (index + 1) % len(self)
+                else:
+                    read.append(index)
+                    break
+        return self.labels.numpy()[read], failures
+
+    def pixels_at(self, indices: Sequence[int]) -> Tensor:
+        return self[indices][0]
+
+
+ImageSet = CachedImages | StreamedImages

@@ -1,0 +1,173 @@
+"""The parts of a DataModule that the recipes share."""
+
+import logging
+import math
+import os
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from ...errors import UserError
+from ..images.decode import Fit
+from ..images.framing import checked_size
+from ..sources.files import ImageFiles
+from .image_sets import CachedImages, ImageSet, StreamedImages
+from .loaders import ImageLoader, ShuffledBatches, ordered_batches
+from .parallel import available_cores, count_workers, decode_all, faults_in
+from .unreadable import UnreadableTally
+
+log = logging.getLogger(__name__)
+
+_MAX_DEFAULT_WORKERS = 16
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def checked_batch_size(value: int) -> int:
+    if not _is_count(value, 1):
+        raise UserError(f"data.batch_size is {value!r}. Give a whole number above 0.")
+    return value
+
+
+class ShardedData(LightningDataModule):
+    """Shards, shuffles and resumes batches. The Trainer needs ``use_distributed_sampler=False``.
+
+    Args:
+        batch_size: Images a step on each device.
+        num_workers: Decoding processes a device. None shares out the machine's cores.
+        seed: Decides the order of each epoch.
+    """
+
+    def __init__(self, *, batch_size: int, num_workers: int | None, seed: int) -> None:
+        super().__init__()
+        self.batch_size = checked_batch_size(batch_size)
+        count_workers(num_workers)  # refuses a bad one
+        if not _is_count(seed, 0):
+            raise UserError(f"seed is {seed!r}. Give a whole number from 0 up.")
+        self.num_workers, self.seed, self.tally = num_workers, seed, UnreadableTally()
+
+    @property
+    def unreadable(self) -> list[str]:
+        """The paths skipped so far."""
+        return list(self.tally.reasons)
+
+    def shuffled(self, images: int) -> ShuffledBatches:
+        return ShuffledBatches(images, self.batch_size, self.seed, *self.shard(), self._position)
+
+    def workers(self, most: int = _MAX_DEFAULT_WORKERS) -> int:
+        if self.num_workers is not None:
+            return self.num_workers
+        devices = self.trainer.num_devices if self.trainer else 1
+        # srun confines each task to its own cores, which are then not to be shared out again.
+        granted = min(available_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 0)))
+        has_own_cores = granted and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == self.shard()[1]
+        return max(1, min(most, granted if has_own_cores else available_cores() // devices))
+
+    def shard(self) -> tuple[int, int]:
+        """This rank, and how many there are."""
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def pins(self) -> bool:
+        return self.trainer.strategy.root_device.type == "cuda" if self.trainer else torch.cuda.is_available()
+
+    def _position(self) -> tuple[int, int]:
+        """The epoch and the batches done in it, from the batch counters.
+
+        ``current_epoch`` will not do: it moves on when ``max_steps`` ends a run in the middle of an epoch.
+        """
+        if self.trainer is None or self.trainer.num_training_batches == 0:
+            return 0, 0
+        progress = self.trainer.fit_loop.epoch_loop.batch_progress
+        done = progress.current.completed
+        return math.ceil((progress.total.completed - done) / self.trainer.num_training_batches), done
+
+
+class ImageData(ShardedData):
+    """Caches or streams labelled images of one size.
+
+    A recipe finds its files, sets ``tally.total`` to their number, and fills ``val_set`` and ``train_set``
+    from ``load_checked`` and ``load``.
+
+    Args:
+        image_size: ``(H, W)``.
+        fit: How images of another shape are brought to it.
+        cache_gib: Memory for decoded images, in each training process. Sets that do not fit are streamed.
+    """
+
+    train_set: ImageSet
+    val_set: ImageSet
+
+    def __init__(
+        self,
+        *,
+        image_size: tuple[int, int],
+        fit: Fit = "stretch",
+        batch_size: int,
+        num_workers: int | None = None,
+        cache_gib: float = 2.0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size=batch_size, num_workers=num_workers, seed=seed)
+        self.image_size, self.fit = checked_size(image_size, "data.image_size"), fit
+        if not isinstance(cache_gib, int | float) or not cache_gib >= 0:
+            raise UserError(f"data.cache_gib is {cache_gib!r}. Give a number of GiB, or 0 to stream.")
+        self.cache_gib = cache_gib
+        self.cached_bytes = 0
+
+    def load(self, files: ImageFiles) -> ImageSet:
+        """Training images. If they are streamed, an unreadable one is found only when its batch comes."""
+        labels = torch.from_numpy(files.labels)
+        if self._fits(files):
+            pixels, kept = self._cache(files)
+            return CachedImages(pixels, labels[kept])
+        log.info("Streaming %s images: decoded, they do not fit in data.cache_gib.", f"{len(files):,}")
+        return StreamedImages(files, self.image_size, self.fit, labels, self.tally.allowed)
+
+    def load_checked(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
+        """Evaluation images, all read once now so that every rank and epoch scores the same ones.
+
+        Returns:
+            The readable images, labelled 0, 1, 2, …, and where in ``files`` each of them is.
+        """
+        if self._fits(files):
+            pixels, kept = self._cache(files)
+            return CachedImages(pixels, torch.arange(len(kept))), kept
+        mask = np.ones(len(files), bool)
+        for index, fault in faults_in(files, self.workers()):
+            self.tally.add({files.path(index): fault})
+            mask[index] = False
+        readable, kept = files.select(mask), np.flatnonzero(mask).tolist()
+        labels = torch.arange(len(kept))
+        return StreamedImages(readable, self.image_size, self.fit, labels, self.tally.allowed), kept
+
+    def train_dataloader(self) -> ImageLoader:
+        if self.batch_size < 2:
+            raise UserError("data.batch_size is 1, but BatchNorm cannot train on fewer than 2 images.")
+        return self._loader(self.train_set, self.shuffled(len(self.train_set)))
+
+    def val_dataloader(self) -> ImageLoader:
+        rank, world_size = self.shard()
+        images = len(self.val_set)
+        if images < world_size:
+            raise UserError(f"{images} validation images cannot occupy {world_size} devices. Use fewer.")
+        return self._loader(self.val_set, ordered_batches(images, self.batch_size, rank, world_size))
+
+    def _fits(self, files: ImageFiles) -> bool:
+        height, width = self.image_size
+        return self.cached_bytes + len(files) * height * width * 3 <= self.cache_gib * 2**30
+
+    def _cache(self, files: ImageFiles) -> tuple[Tensor, list[int]]:
+        pixels = np.empty((len(files), *self.image_size, 3), np.uint8)
+        kept: list[int] = []
+        for index, image in decode_all(files, self.image_size, self.fit, self.tally, self.workers()):
+            pixels[len(kept)] = image
+            kept.append(index)
+        self.cached_bytes += pixels.nbytes
+        return torch.from_numpy(pixels[: len(kept)]), kept
+
+    def _loader(self, images: ImageSet, batches: ShuffledBatches | list[list[int]]) -> ImageLoader:
+        return ImageLoader(images, batches, self.tally, workers=self.workers(), pin=self.pins())

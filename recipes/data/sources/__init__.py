@@ -1,0 +1,1 @@
+"""Listing labelled images: folders, lists and RecordIO."""

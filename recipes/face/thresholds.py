@@ -1,0 +1,75 @@
+"""The cosine thresholds of a face model as it is deployed: one pass an image, and no mirror."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from fulgurite import TARAtFAR, VerificationAccuracy
+
+from ..config.planning import Plan
+from ..errors import UserError
+from ..inference.network import Network
+from ..tracking.report import Chance
+from ..training.components import build
+from .plots import format_cosine
+from .scoring import FOLDS, Scorer
+from .validation.embeddings import MeasuredPairs, measured_pairs
+
+log = logging.getLogger(__name__)
+
+_DECADES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
+_SOURCES = ("root", "val_root", "pairs", "bins")
+_CURE = (
+    "To get them, export with data.bins=FILE.bin, or data.root=FOLDER of identities that it has not learnt."
+)
+
+
+def measure_thresholds(plan: Plan, network: Network) -> dict[str, Any]:
+    """An entry for each set of pairs. That the run's own data is gone does not stop an export."""
+    assert plan.checkpoint
+    measure, data, saved = plan.config["measure"], plan.config["data"], plan.checkpoint.values
+    if measure is not None and type(measure) is not bool:
+        raise UserError(f"measure={measure} must be true, false or null.")
+    named = [key for key in _SOURCES if data[key] not in (None, saved.get(f"data.{key}"))]
+    if measure is False:
+        if named:
+            raise UserError(f"With measure=false, data.{named[0]} would be ignored. Leave one of them out.")
+        return {}
+    fars = sorted({*_DECADES, *build("verification", plan.config["verification"], Scorer).fars}, reverse=True)
+    is_asked_for = measure or bool(named)
+    network.place(plan.config["trainer"])
+    try:
+        sets = list(measured_pairs(plan, network))
+        if not sets:
+            raise UserError(f"There are no validation pairs.{f' {_CURE}' if is_asked_for else ''}")
+    except UserError as error:
+        if is_asked_for:
+            raise
+        log.warning("No thresholds were measured. %s\n%s", str(error).partition("\n")[0], _CURE)
+        return {}
+    return {pairs.name: _thresholds(pairs, fars) for pairs in sets}
+
+
+def _thresholds(pairs: MeasuredPairs, fars: Sequence[float]) -> dict[str, Any]:
+    name, cosines, same = pairs
+    if not cosines.isfinite().all():
+        raise UserError("Some embeddings are not finite. If training diverged, take an earlier checkpoint.")
+    entry: dict[str, Any] = {"same_pairs": int(same.sum()), "different_pairs": int((~same).sum())}
+    if same.all() or not same.any():
+        log.warning("%s gives no thresholds: it takes both same and different pairs.", name)
+        return entry
+    accuracy = VerificationAccuracy(min(FOLDS, len(same)))(cosines, same)
+    best = {"threshold": accuracy["threshold"].item(), "accuracy": round(accuracy["accuracy"].item(), 6)}
+    rates = {key: values.tolist() for key, values in TARAtFAR(fars)(cosines, same).items()}
+    at_far = [
+        {"far": far, "threshold": rates["threshold"][place], "tar": round(rates["tar"][place], 6)}
+        for place, far in enumerate(fars)
+        if rates["supported"][place]
+    ]
+    chance = Chance(max(entry.values()) / len(same), len(same))  # of giving all pairs the commoner outcome
+    shown = chance.beside(best["accuracy"])
+    log.info("%s, unmirrored: accuracy %s at cosine %s", name, shown, format_cosine(best["threshold"]))
+    for rate in at_far:
+        shown = Chance(rate["far"], entry["same_pairs"]).beside(rate["tar"])
+        log.info("  FAR %g: TAR %s at cosine %s", rate["far"], shown, format_cosine(rate["threshold"]))
+    return entry | {"best_accuracy": best | {"chance": round(chance.level, 6)}, "at_far": at_far}

@@ -1,0 +1,1 @@
+"""What ``predict``, ``export`` and ``Embedder`` share across the recipes."""

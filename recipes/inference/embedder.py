@@ -1,0 +1,142 @@
+"""Embeddings from Python."""
+
+import io
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ..config import planning
+from ..config.keys import refuse_unread
+from ..config.overrides import expand, key_of, quote
+from ..data.images.decode import UnreadableImageError
+from ..data.loading.module import checked_batch_size
+from ..errors import UserError
+from .network import Network
+from .pixels import AnyImage, pixels_of
+
+
+class Embedder:
+    """A trained backbone that turns images into unit vectors, whose dot products are cosines.
+
+    Example::
+
+        embed = Embedder.load("outputs/RUN")
+        first, second = embed(["a.jpg", "b.jpg"])
+    """
+
+    def __init__(self, network: Network, batch_size: int) -> None:
+        self._network, self._batch_size = network, batch_size
+
+    @classmethod
+    def load(
+        cls,
+        checkpoint: str | os.PathLike[str],
+        *overrides: str,
+        device: str | torch.device | None = None,
+        mirror: bool | None = None,
+    ) -> Self:
+        """Read the backbone of a face or classify checkpoint, and none of its class centres.
+
+        Args:
+            checkpoint: A run's folder, a ``.ckpt`` file or a ``backbone.pt``.
+            overrides: Settings as ``predict`` takes them, such as ``"data.batch_size=32"``.
+            device: By default CUDA if there is one, or else the CPU.
+            mirror: Whether to add each mirror image's embedding. By default as in the run's validation.
+
+        Raises:
+            UserError: The file or a setting cannot be used.
+        """
+        (job,) = expand([f"checkpoint={quote(os.fspath(checkpoint))}", *overrides], multirun=False)
+        plan = planning.plan("eval", job)
+        if plan.config["recipe"] == "wsddn":
+            raise UserError(f"{checkpoint} holds a detector, which has no embeddings. Use fulgurite predict.")
+        refuse_unread("predict", plan.config["recipe"], job)
+        network = Network(plan)
+        network.mirror = network.mirror if mirror is None else mirror
+        if any(key_of(override).split(".")[0] == "trainer" for override in job):
+            network.place(plan.config["trainer"])
+            device = network.device if device is None else device
+        device = device if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
+        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return cls(network, checked_batch_size(plan.config["data"]["batch_size"]))
+
+    @property
+    def embedding_size(self) -> int:
+        return self._network.embedding_size
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        """The height and width that images are resized or aligned to."""
+        return self._network.framing.decoded
+
+    @property
+    def mirror(self) -> bool:
+        return self._network.mirror
+
+    def __call__(
+        self, images: AnyImage | Iterable[AnyImage], landmarks: Any = None, *, bgr: bool = False
+    ) -> np.ndarray:
+        """Embed one image or many, a batch at a time.
+
+        Args:
+            images: Each a path, an open file or its bytes, a PIL image, an array ``[H, W, 3]`` or a tensor
+                ``[3, H, W]``. The last two hold uint8, or floats from 0 to 1, and may be stacked.
+            landmarks: Five x, y for each image, ``[5, 2]`` or ``[N, 5, 2]``, by which its face is aligned.
+                Without them the whole image is resized.
+            bgr: The arrays and tensors are in OpenCV's order of colours.
+
+        Returns:
+            Float32 ``[D]`` for one image, and ``[N, D]`` for many.
+
+        Raises:
+            UserError: An image or its landmarks cannot be used.
+        """
+        is_one = _is_one(images)
+        many: Any = [images] if is_one else images
+        pixels = self._read(many, None if landmarks is None else _checked_points(landmarks), bgr)
+        rows = [np.empty((0, self.embedding_size), np.float32)]
+        while batch := list(itertools.islice(pixels, self._batch_size)):
+            rows.append(self._network.embed(np.stack(batch)))
+        return rows[1][0] if is_one else np.concatenate(rows)
+
+    def _read(self, images: Iterable[AnyImage], points: np.ndarray | None, bgr: bool) -> Iterator[np.ndarray]:
+        count = 0
+        for count, image in enumerate(images, 1):
+            if points is not None and count > len(points):
+                break
+            if isinstance(image, io.IOBase):
+                image = image.read()
+            try:
+                yield pixels_of(
+                    image, self._network.framing, None if points is None else points[count - 1], bgr
+                )
+            except UnreadableImageError as error:
+                name = image if isinstance(image, str | os.PathLike) else f"the image at index {count - 1}"
+                raise UserError(f"Cannot embed {name}: {error}.") from None
+        if points is not None and count != len(points):
+            amount = "more" if count > len(points) else "fewer"
+            raise UserError(f"There are {amount} images than the {len(points)} faces of landmarks.")
+
+
+def _is_one(images: object) -> bool:
+    if isinstance(images, np.ndarray) and images.dtype.kind in "UO":  # of paths, or of images
+        return False
+    if isinstance(images, np.ndarray | torch.Tensor):
+        return images.ndim != 4
+    return isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable)
+
+
+def _checked_points(landmarks: Any) -> np.ndarray:
+    """Give ``[N, 5, 2]``."""
+    cure = "Give five rows of x, y for each image: [5, 2] or [N, 5, 2]."
+    try:
+        points = np.asarray(landmarks.tolist() if isinstance(landmarks, torch.Tensor) else landmarks, float)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"landmarks is not a block of numbers. {cure}") from error
+    if points.size and (points.ndim > 3 or points.shape[-2:] != (5, 2)):
+        raise UserError(f"landmarks has the shape {list(points.shape)}. {cure}")
+    return points.reshape(-1, 5, 2)

@@ -1,0 +1,81 @@
+"""A checkpoint's backbone, with the steps that bring pixels to it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from fulgurite import Augment
+
+from ..config.planning import Plan
+from ..data.images.framing import Framing
+from ..data.images.tones import DECODING
+from ..errors import UserError
+from ..training.components import build_augment, build_backbone
+
+_AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class Network(nn.Module):
+    """Maps uint8 images ``[N, 3, H, W]`` of ``framing.decoded`` to embeddings, as validation does.
+
+    The head is neither built nor read: the checkpoint is mapped, and the centres' pages stay untouched.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        assert plan.checkpoint
+        self.framing = Framing.of(plan.config)
+        with torch.random.fork_rng(devices=[]):  # the first weights are drawn only to be replaced
+            self.backbone = build_backbone(plan, image_size=self.framing.seen)
+        plan.checkpoint.load_backbone(self.backbone)
+        self.augment: Augment = build_augment(plan, self.framing, backbone=self.backbone)
+        self.embedding_size: int = plan.config["backbone"]["embedding_size"]
+        self.mirror: bool = plan.config.get("mirror", False)
+        self._autocast: torch.dtype | None = None
+        self.eval().requires_grad_(False)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def place(self, node: Mapping[str, Any]) -> None:
+        """Move to the first device that the ``trainer`` settings choose. No precision means float32."""
+        from .device import one_device_trainer
+
+        trainer = one_device_trainer({**node, "precision": node["precision"] or "32-true"})
+        if trainer.precision not in _AUTOCAST:
+            raise UserError(f"trainer.precision={node['precision']} must be one of {', '.join(_AUTOCAST)}.")
+        self._autocast = _AUTOCAST[trainer.precision]
+        self.to(trainer.strategy.root_device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, pixels: Tensor, mirror: bool = False) -> Tensor:
+        """Float32 ``[N, D]`` on the network's device. With ``mirror``, the mirror image's is added."""
+        images = self.augment(pixels.to(self.device))
+        with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
+            embeddings = self.backbone(images).float()
+            return embeddings + self.backbone(images.flip(3)).float() if mirror else embeddings
+
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        """Unit embeddings of uint8 ``[N, H, W, 3]``, mirrored as the settings say."""
+        return normalize(self(torch.from_numpy(pixels).permute(0, 3, 1, 2), self.mirror)).cpu().numpy()
+
+    def preprocessing(self) -> dict[str, Any]:
+        """The same steps, for another program to follow."""
+        decoded, seen = self.framing.decoded, self.framing.seen
+        second_step = None if decoded == seen else "resize" if self.augment.resize else "center"
+        sizes = {"fit": self.framing.fit, "fit_size": list(decoded), "then": second_step, "size": list(seen)}
+        return sizes | normalisation(self.augment)
+
+
+def normalisation(augment: Augment) -> dict[str, Any]:
+    """The input's form, with ``mean`` and ``std`` for pixels from 0 to 255."""
+    mean, std = (
+        (np.broadcast_to(values, 3) * 255.0).round(6).tolist()
+        for values in (augment.mean or 0, augment.std or 1)
+    )
+    form = {"decoding": DECODING, "color": "RGB", "layout": "NCHW", "dtype": "float32"}
+    return form | {"mean": mean, "std": std}

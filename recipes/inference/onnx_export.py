@@ -1,0 +1,195 @@
+"""Write a module as one ONNX file, and hold that file to torch's answers."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from ..config.planning import Plan
+from ..errors import UserError
+from .roi_ops import TRANSLATIONS
+
+log = logging.getLogger(__name__)
+
+MODEL, DESCRIPTION = "model.onnx", "model.json"
+_OLDEST_OPSET, _TORCH_OPSET = 11, 18  # that of arcface_torch's files, and the one that torch translates to
+# Since opset 11 these have only gained types, and attributes that they can do without here.
+_UNCHANGED = {"Add", "BatchNormalization", "Conv", "Flatten", "Gemm", "MatMul", "PRelu", "Relu", "Reshape"}
+_LATER_ATTRIBUTES = ("training_mode", "allowzero")
+_MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+_TOLERANCE = 1e-3  # of an output's largest value; float32's rounding comes to about 1e-5
+
+Case = Sequence[Tensor]
+
+
+def checked_opset(plan: Plan) -> int | None:
+    opset, newest = plan.config["opset"], onnx.defs.onnx_opset_version()
+    if opset is not None and (type(opset) is not int or not _OLDEST_OPSET <= opset <= newest):
+        raise UserError(f"opset={opset} must be a whole number from {_OLDEST_OPSET} to {newest}, or null.")
+    return opset
+
+
+def export_images_model(
+    module: nn.Module, file: Path, opset: int | None, size: tuple[int, int], output: str
+) -> dict[str, Any]:
+    """For a module of normalised images ``[batch, 3, H, W]``, with one output."""
+    generator = torch.Generator().manual_seed(0)
+    cases = [[torch.rand(batch, 3, *size, generator=generator) * 2 - 1] for batch in (2, 1, 5)]
+    return export_model(module, file, opset, {"data": {0: "batch"}}, [output], cases, lambda x: [module(x)])
+
+
+@torch.no_grad()
+def export_model(
+    module: nn.Module,
+    file: Path,
+    opset: int | None,
+    inputs: Mapping[str, Mapping[int, str]],
+    outputs: Sequence[str],
+    cases: Sequence[Case],
+    reference: Callable[..., Sequence[Tensor]],
+) -> dict[str, Any]:
+    """Write and check the file, and describe it.
+
+    Args:
+        module: On the CPU, in float32.
+        file: To write.
+        opset: None takes the oldest that the graph is sure to suit.
+        inputs: Each input's name, and the names of its free axes.
+        outputs: Their names.
+        cases: Inputs. The first is traced, and the others should differ from it on every free axis.
+        reference: Gives the outputs that the file must reproduce.
+    """
+    if (size := sum(weight.nbytes for weight in module.state_dict().values())) > _MOST_BYTES:
+        raise UserError(f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds under 2.")
+    log.info("Translating to ONNX.")
+    model = _translate(module.eval(), cases[0], inputs, outputs, opset or _TORCH_OPSET)
+    opset = _make_portable(model, opset)
+    onnx.save(model, file)
+    about = {"file": file.name, "opset": opset, "ir_version": model.ir_version}
+    del model
+    with _refusing("onnxruntime cannot run the exported model"):
+        session = _session(file)
+        answers = [
+            session.run(None, {name: x.numpy() for name, x in zip(inputs, case, strict=True)})
+            for case in cases
+        ]
+    error = max(
+        _difference(name, given, wanted.numpy(), case)
+        for case, answer in zip(cases, answers, strict=True)
+        for name, given, wanted in zip(outputs, answer, reference(*case), strict=True)
+    )
+    batches = sorted({len(case[0]) for case in cases})
+    log.info(
+        "%s has opset %d. At batch sizes %s, onnxruntime differs from torch by %.1e.",
+        *(file.name, opset, ", ".join(map(str, batches)), error),
+    )
+    return about | {
+        "inputs": {port.name: port.shape for port in session.get_inputs()},
+        "outputs": {port.name: port.shape for port in session.get_outputs()},
+        "check": {"onnxruntime": onnxruntime.__version__, "batch_sizes": batches, "difference": error},
+    }
+
+
+def _translate(
+    module: nn.Module, case: Case, inputs: Mapping[str, Mapping[int, str]], outputs: Sequence[str], opset: int
+) -> onnx.ModelProto:
+    with _refusing("torch cannot translate this model to ONNX"), _quiet():
+        program = torch.onnx.export(
+            module,
+            tuple(case),
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_shapes=tuple(dict(axes) for axes in inputs.values()),
+            opset_version=max(opset, _TORCH_OPSET),
+            custom_translation_table=TRANSLATIONS,
+            dynamo=True,
+            verbose=False,
+        )
+        assert program
+        return program.model_proto
+
+
+def _make_portable(model: onnx.ModelProto, opset: int | None) -> int:
+    """Ask no more of a runtime than the graph needs, and give the opset."""
+    graph = model.graph
+    (standard,) = (entry for entry in model.opset_import if not entry.domain)
+    newer = sorted({node.op_type for node in graph.node} - _UNCHANGED)
+    if not newer and (opset or _OLDEST_OPSET) < standard.version:
+        standard.version = opset or _OLDEST_OPSET
+        for node in graph.node:
+            for attribute in [each for each in node.attribute if each.name in _LATER_ATTRIBUTES]:
+                node.attribute.remove(attribute)
+    if opset not in (None, standard.version):
+        raise UserError(
+            f"This model cannot be written at opset={opset}, as it has nodes such as {', '.join(newer[:3])}."
+            f"\nLeave opset out, for {standard.version}."
+        )
+    model.ir_version = onnx.helper.find_min_ir_version_for([standard])
+    # torch's notes need IR version 10, and hold this machine's paths.
+    parts: Iterable[Any] = (graph, *graph.node, *graph.input, *graph.output, *graph.initializer)
+    for part in parts:
+        part.ClearField("metadata_props")
+    graph.ClearField("value_info")
+    # insightface leaves pixels unnormalised if the names of the first nodes start with Sub and Mul.
+    for number, node in enumerate(graph.node):
+        node.name = f"node{number}_{node.op_type}"
+    return standard.version
+
+
+def _session(file: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+
+
+def _difference(name: str, given: np.ndarray, wanted: np.ndarray, case: Case) -> float:
+    """The largest, as a share of the largest value. Refuses one above the tolerance."""
+    if not np.isfinite(wanted).all():
+        raise UserError(
+            f"The model's {name} is not finite. If training diverged, take an earlier checkpoint."
+        )
+    error = np.inf
+    if given.shape == wanted.shape:
+        error = float(abs(given - wanted).max()) / (float(abs(wanted).max()) or 1)
+    if not error <= _TOLERANCE:
+        raise UserError(
+            f"For an input of {list(case[0].shape)}, onnxruntime's {name} differs from torch's by "
+            f"{error:.1e} of its largest value, where {_TOLERANCE} is allowed.\nNothing was written."
+        )
+    return error
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # both libraries have many kinds, and wrap the cause in pages of advice
+        reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        raise UserError(
+            f"{what}: {reason}\nNothing was written. Try another opset, or newer torch and onnxruntime."
+        ) from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter talks of its insides, and prints whole graphs when it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(before)

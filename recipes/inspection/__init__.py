@@ -1,0 +1,1 @@
+"""What ``check`` and ``preview`` share across the recipes."""

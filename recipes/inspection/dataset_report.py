@@ -1,0 +1,203 @@
+"""``fulgurite check``: what it finds in any recipe's data, and how that is printed and saved."""
+
+import itertools
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from ..config.planning import Plan
+from ..data.images.decode import UnreadableImageError, decode_upright
+from ..data.loading.parallel import count_workers, faults_in, in_parallel
+from ..data.sources.files import ImageFiles
+from ..data.sources.recordio.images import RecordImages
+from ..errors import UserError
+from ..system.console import console
+from ..system.output_folder import atomic_write, new_folder, writable
+
+DATASET = "dataset.json"
+VERSION = 1
+_MOST_CLASSES, _MOST_PROBLEMS = 40, 30  # printed
+_MOST_LISTED = 100_000  # unreadable images of one set
+
+
+class Survey:
+    """The findings so far.
+
+    Attributes:
+        images: How many can be read.
+        unreadable: How many cannot.
+        classes: The number of those that each class has.
+        problems: A line each. One that is found twice is listed once.
+        fatal: Those of them that leave nothing to learn or to measure. With any, the check fails.
+        notes: Further lines to print.
+        figures: Further entries of ``dataset.json``.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self.images = self.unreadable = 0
+        self.classes: Counter[str] = Counter()
+        self.problems: list[str] = []
+        self.fatal: list[str] = []
+        self.notes: list[str] = []
+        self.figures: dict[str, float] = {}
+        self.workers = workers
+        self._readable: dict[str, bool] = {}
+        self._keys: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # of a .rec: the seen, the unreadable
+
+    def read(self, images: Iterable[tuple[str, Iterable[str]]]) -> None:
+        """Decode and count images, given as paths with their classes. One seen before is passed over."""
+        new = {path: names for path, names in images if path not in self._readable}
+        faults = in_parallel(_fault_of, list(new), self.workers, "Decoding")
+        for (path, names), fault in zip(new.items(), faults, strict=True):
+            self._readable[path] = fault is None
+            if fault is None:
+                self.count(names)
+            else:
+                self.unreadable += 1
+                self.problems.append(_unreadable(path, fault))
+
+    def read_files(self, files: ImageFiles) -> np.ndarray:
+        """Decode and count those of ``files`` not seen before, and give the mask ``[N]`` of the readable."""
+        readable = self._readable_among(files)
+        if len(files) and not readable.any():
+            self.fail(f"None of {len(files):,} images in {files.folder} can be read. Replace them.")
+        return readable
+
+    def _readable_among(self, files: ImageFiles) -> np.ndarray:
+        if isinstance(files, RecordImages):  # too many for a string each
+            seen, failed = self._keys.get(files.rec, (files.keys[:0], files.keys[:0]))
+            new = ~np.isin(files.keys, seen)
+            failed = np.append(failed, files.keys[new][~self._read_new(files, new)])
+            self._keys[files.rec] = np.append(seen, files.keys[new]), failed
+            return ~np.isin(files.keys, failed)
+        paths = list(map(files.path, range(len(files))))
+        new = np.array([path not in self._readable for path in paths], bool)
+        self._readable.update(
+            zip(itertools.compress(paths, new), self._read_new(files, new).tolist(), strict=True)
+        )
+        return np.array(list(map(self.is_readable, paths)), bool)
+
+    def _read_new(self, files: ImageFiles, new: np.ndarray) -> np.ndarray:
+        """Which of the images in the mask ``new`` can be read."""
+        readable, faults = np.ones(np.count_nonzero(new), bool), 0
+        if not len(readable):
+            return readable
+        files = files if new.all() else files.select(new)
+        for faults, (index, fault) in enumerate(faults_in(files, self.workers), start=1):
+            readable[index] = False
+            if faults <= _MOST_LISTED:
+                self.problems.append(_unreadable(files.path(index), fault))
+        if faults > _MOST_LISTED:
+            self.problems.append(f"{faults - _MOST_LISTED:,} more images in {files.folder} cannot be read.")
+        sizes = np.bincount(files.labels[readable]).tolist()
+        self.classes.update(
+            {name: size for name, size in zip(files.class_names, sizes, strict=False) if size}
+        )
+        self.images, self.unreadable = self.images + len(readable) - faults, self.unreadable + faults
+        return readable
+
+    def count(self, class_names: Iterable[str]) -> None:
+        """Add a readable image."""
+        self.images += 1
+        self.classes.update(class_names)
+
+    def is_readable(self, path: str) -> bool:
+        return self._readable[path]
+
+    def refused(self, error: UserError) -> None:
+        """List what would stop a run."""
+        self.problems.append(" ".join(str(error).splitlines()))
+
+    def fail(self, problem: str) -> None:
+        """List what makes the set useless."""
+        self.problems.append(problem)
+        self.fatal.append(problem)
+
+
+@contextmanager
+def surveying(plan: Plan) -> Iterator[Survey]:
+    """Give a survey to fill, and then save and print it. Warnings logged meanwhile become its problems.
+
+    Raises:
+        UserError: No image can be read or, once the findings are saved, one of them is fatal.
+    """
+    survey, asked = Survey(count_workers(plan.config["data"]["num_workers"])), plan.config["output_dir"]
+    if asked and Path(asked, DATASET).exists() and not _is_ours(Path(asked, DATASET)):
+        raise UserError(f"check would overwrite {Path(asked, DATASET)}. Choose another output_dir.")
+    said: set[str] = set()
+
+    def is_printed(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            survey.problems.append(message)
+        elif message not in said:
+            said.add(message)
+            return True
+        return False
+
+    with console():
+        logging.getLogger("fulgurite").handlers[-1].addFilter(is_printed)  # the console's own
+        yield survey
+    problems = list(dict.fromkeys(survey.problems))
+    if not survey.images:
+        first = problems[0] if problems else "Set it to the images' folder."
+        raise UserError(f"data.root={plan.config['data']['root']} gives no readable image.\n{first}")
+
+    record = {"images": survey.images, "classes": len(survey.classes), "problems": problems}
+    path = Path(asked or new_folder(f"{plan.config['recipe']}-check"), DATASET)
+    with writable(path.parent), atomic_write(path) as file:
+        file.write(json.dumps({"version": VERSION, **record, **survey.figures}, indent=2).encode() + b"\n")
+    print(f"{survey.images:,} readable images of {len(survey.classes):,} classes")
+    print(*_class_lines(survey.classes), *survey.notes, *_problem_lines(problems), sep="\n")
+    print(f"Results in {path}")
+    if survey.fatal:
+        raise UserError(f"This data cannot be used.\n{survey.fatal[0]}")
+
+
+def _fault_of(path: str) -> str | None:
+    try:
+        decode_upright(path)
+    except UnreadableImageError as error:
+        return str(error)
+    return None
+
+
+def _unreadable(path: str, fault: str) -> str:
+    return f"{path} cannot be read: {fault}. Replace or remove it."
+
+
+def _is_ours(file: Path) -> bool:
+    """A data set's annotations may well have the same name."""
+    try:
+        record = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return False
+    match record:
+        case {"version": int(), "images": int(), "classes": int(), "problems": list()}:
+            return True
+    return False
+
+
+def _class_lines(classes: Counter[str]) -> list[str]:
+    """Of many classes, the largest and the smallest."""
+    lines = [f"{count:>11,}  {_printable(name)}" for name, count in classes.most_common()]
+    if len(lines) > _MOST_CLASSES:
+        half = _MOST_CLASSES // 2
+        lines[half:-half] = [f"{'…':>11}  {len(lines) - _MOST_CLASSES:,} more classes"]
+    return lines
+
+
+def _problem_lines(problems: list[str]) -> list[str]:
+    lines = [f"  {_printable(problem)}" for problem in problems[:_MOST_PROBLEMS]]
+    if rest := len(problems) - len(lines):
+        lines.append(f"  and {rest:,} more, in {DATASET}")
+    return [f"Problems: {len(problems):,}" if problems else "No problems found.", *lines]
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

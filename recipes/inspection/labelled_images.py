@@ -1,0 +1,77 @@
+"""``check`` for the recipes on labelled images: their own reading, with a survey in place of the cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..config.planning import Plan
+from ..data.images.framing import Framing
+from ..data.loading.image_sets import ImageSet, StreamedImages
+from ..data.loading.module import ImageData
+from ..data.loading.unreadable import UnreadableTally
+from ..data.sources.files import ImageFiles
+from ..data.sources.layouts import (
+    existing_path,
+    find_images,
+    find_parts,
+    folder_inside,
+    training_images,
+    visible_entries,
+)
+from ..data.sources.outputs import is_our_output
+from ..data.sources.recordio.images import RecordImages
+from ..errors import UserError
+from ..training.components import build_data
+from .dataset_report import Survey
+
+
+class Rehearsal(ImageData):
+    """Mixed into a recipe's data, it keeps no pixels, and does not stop at unreadable images."""
+
+    survey: Survey
+    root: str | None
+    val_root: str | None
+
+    @classmethod
+    def of(cls, plan: Plan) -> Any:
+        return build_data(plan, None, Framing.of(plan.config), cls)  # type: ignore[arg-type]
+
+    def rehearse(self, survey: Survey, prepare: Callable[[], None]) -> None:
+        """Read every labelled image, and list whatever else stops ``prepare``, training's first step."""
+        self.survey = survey
+        root = existing_path(self.root, "data.root") if self.root else None
+        val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
+        train, val = find_parts(root, val_root)
+        for source in filter(None, (train, val)):
+            files = training_images(source, val) if folder_inside(source, val) else find_images(source)
+            self.load(files)
+            if source.is_dir() and not isinstance(files, RecordImages):
+                self._list_empty_folders(files)
+        try:
+            prepare()
+        except UserError as error:
+            if self.root is None or not survey.images:
+                raise
+            survey.refused(error)
+        if survey.unreadable > UnreadableTally(survey.images + survey.unreadable).allowed:
+            survey.notes.append("Over 1% of the images cannot be read, so training would stop.")
+
+    def load(self, files: ImageFiles) -> ImageSet:
+        self.survey.read_files(files)
+        return self._unread(files)
+
+    def load_checked(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
+        return self._unread(files), np.flatnonzero(self.survey.read_files(files)).tolist()
+
+    def _unread(self, files: ImageFiles) -> ImageSet:
+        return StreamedImages(files, self.image_size, self.fit, torch.from_numpy(files.labels), 0)
+
+    def _list_empty_folders(self, files: ImageFiles) -> None:
+        classes = set(files.class_names)
+        for entry in visible_entries(files.folder):
+            folder = files.folder / entry.name
+            is_unused = classes and entry.is_dir() and entry.name not in classes
+            if is_unused and not visible_entries(folder) and not is_our_output(folder):
+                self.survey.problems.append(f"{folder} is empty, so it is no class. Fill or remove it.")

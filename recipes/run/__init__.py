@@ -1,1 +1,0 @@
-"""What every recipe needs around its task: settings, output folder, checkpoints and tracking."""

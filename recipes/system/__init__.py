@@ -1,0 +1,1 @@
+"""The process and its files: signals, the console, the output folder and running out of memory."""

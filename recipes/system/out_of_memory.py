@@ -1,0 +1,98 @@
+"""Recognise that memory or disk space ran out, under the many names it has, and name what to lower."""
+
+import errno
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..config.composition import flatten
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DEVICE = re.compile(r"(CUDA|HIP|MPS|XPU).{0,20}out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
+_HOST = re.compile(r"can't allocate memory|not enough memory|Cannot allocate memory|bad_alloc")
+_SHARED = re.compile(r"signal: Bus error|/torch_\w+>.*No space left")
+_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly$)")
+
+_ON_THE_DEVICE = ("data.batch_size", "data.image_size", "data.scales", "test.scales", "data.max_proposals")
+_FIXED_BY_A_CHECKPOINT = ("data.image_size",)
+_ONLY_IN_TRAINING = ("data.scales", "head.sample_rate")
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and then those that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def full_disk(error: BaseException) -> OSError | None:
+    """torch's writer reports it as a ``RuntimeError``, raised while the ``OSError`` was passing."""
+    return next((e for e in causes(error) if isinstance(e, OSError) and e.errno in _NO_ROOM), None)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_HOST.search(str(error)))
+
+
+def explain(error: BaseException, command: str, config: Mapping[str, Any]) -> str | None:
+    """A few lines on the shortage behind ``error``, or None if there was none."""
+    if full := full_disk(error):
+        return (
+            f"Cannot write {full.filename or 'the results'}: {full.strerror}.\n"
+            "Free some space on that disk, or choose another output_dir."
+        )
+    for cause in causes(error):
+        text = str(cause).strip()
+        if type(cause).__name__ == "OutOfMemoryError" or _DEVICE.search(text):
+            return f"The GPU is out of memory{_asked(text)}.\n{_cure(command, config, on_host=False)}"
+        if isinstance(cause, RuntimeError) and _SHARED.search(text):
+            return (
+                "The decoding processes are out of shared memory.\n"
+                "Lower data.num_workers or data.batch_size, or enlarge /dev/shm (in docker, with --shm-size)."
+            )
+        if _WORKER.search(text):
+            return killed("A decoding process", command, config)
+        if is_out_of_memory(cause):
+            return f"The machine is out of memory{_asked(text)}.\n{_cure(command, config, on_host=True)}"
+    return None
+
+
+def killed(who: str, command: str, config: Mapping[str, Any]) -> str:
+    return (
+        f"{who} was killed, most likely by the system because the machine is out of memory.\n"
+        f"{_cure(command, config, on_host=True)}"
+    )
+
+
+def _asked(text: str) -> str:
+    if found := re.search(r"allocate (\d+) bytes", text):
+        return f": {int(found[1]) / 2**20:,.0f} MiB more were needed"
+    found = re.search(r"allocate ([\d.]+ [KMGTP]iB)", text)
+    return f": {found[1]} more were needed" if found else ""
+
+
+def _cure(command: str, config: Mapping[str, Any], *, on_host: bool) -> str:
+    """The keys that this command has and may change, with their values, the likeliest first."""
+    values, trains = flatten(config), command == "train"
+    keys = [*_ON_THE_DEVICE, "head.sample_rate"]
+    if on_host:
+        keys[1:1] = ["data.num_workers", *(["data.cache_gib"] if command in ("train", "eval") else [])]
+    elif config.get("recipe") == "wsddn" and trains:
+        keys.append("data.cache_gib")
+    if not trains:
+        keys = [key for key in keys if key not in _ONLY_IN_TRAINING]
+    if config.get("resume") or config.get("checkpoint"):
+        keys = [key for key in keys if key not in _FIXED_BY_A_CHECKPOINT]
+    named = [
+        key if values[key] is None else f"{key} (now {str(values[key]).replace(' ', '')})"
+        for key in keys
+        if key in values
+    ]
+    cure = f"Lower {', '.join(named[:-1])}{' or ' * (len(named) > 1)}{''.join(named[-1:])}."
+    if trains:
+        cure += "\nRaising trainer.accumulate_grad_batches makes up for a smaller batch."
+    if trains and not on_host and config.get("cuda_graphs", False) is not False:
+        cure += " cuda_graphs=false can save some too."
+    return cure

@@ -1,0 +1,1 @@
+"""A run's metrics, plots and tables, in its folder and in its logger."""

@@ -1,0 +1,1 @@
+"""Training in several processes: starting them, connecting them and keeping them in step."""

@@ -1,0 +1,75 @@
+"""Pictures of what training works with: the augmented photos, the class maps and CSCM's weights."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torchvision.utils import draw_bounding_boxes
+
+from ...tracking.plots import captioned_sheet, to_pixels
+from ..assembly import Model
+from ..batches import Batch, PhotoReader, Request
+from .drawing import map_sheet, weight_sheet
+
+_PHOTOS, _PROPOSALS, _CLASSES_A_PHOTO = 12, 4, 2
+
+
+def augmented_sheet(model: Model, batch: Batch) -> Image:
+    """The batch as the backbone sees it, each image with a few of its proposals."""
+    views = batch.rounds[0]
+    lacking = {place for place, view in enumerate(views) if view.path not in batch.sizes}
+    images, regions = model.extractor.prepare(batch, views, model.distorts, skip=lacking)
+    tiles = []
+    for place, image in list(images.items())[:_PHOTOS]:
+        boxes = regions.boxes[place][regions.valid[place]]
+        boxes = _in_pixels(boxes[len(boxes) // (2 * _PROPOSALS) :: len(boxes) // _PROPOSALS + 1], image)
+        width = max(1, max(image.shape) // 200)
+        tile = _pixels(model, image)
+        tiles.append(draw_bounding_boxes(tile, boxes, colors="white", width=width) if len(boxes) else tile)
+    arrays = [tile.permute(1, 2, 0).numpy() for tile in tiles]
+    captions = [[views[place].path.name] for place in images][:_PHOTOS]
+    return captioned_sheet("Training photos and some of their proposals", arrays, captions, columns=4)
+
+
+def cscm_sheets(
+    model: Model, reader: PhotoReader, class_names: list[str], device: torch.device
+) -> dict[str, Image]:
+    """The maps and the weights of tagged photos from all along the list, the same each time."""
+    tagged = [index for index, photo in enumerate(reader.photos) if photo.tags]
+    chosen = [
+        tagged[place] for place in np.linspace(0, len(tagged), min(len(tagged), _PHOTOS), False, dtype=int)
+    ]
+    side = model.scales.sides[len(model.scales.sides) // 2]
+    requests = [
+        Request([index], [[model.scales.view(reader.photos[index], side, False)]]) for index in chosen
+    ]
+    images, maps, boxes, weights, captions = [], [], [], [], []
+    with torch.inference_mode(False), torch.enable_grad():  # for the gradient map
+        for batch in replace(reader, known=(), workers=0).read(requests):
+            batch = batch.to(device)
+            seen = model.extractor(batch, batch.rounds[0], trace=True)
+            scores = model.detector.streams(seen.features, seen.regions).scores
+            contrast = model.detector.context.inspect(
+                scores, seen.features, [seen.images[0]], seen.regions, batch.tags
+            )
+            photo, image = reader.photos[batch.indices[0]], seen.images[0].detach()
+            for slot, label in enumerate(() if batch.failures else photo.tags[:_CLASSES_A_PHOTO]):
+                images.append(_pixels(model, image).permute(1, 2, 0).numpy())
+                maps.append(contrast.maps[0, slot].cpu().numpy())
+                boxes.append(_in_pixels(seen.regions.boxes[0], image).numpy())
+                weights.append(contrast.values[0, :, slot].cpu().numpy())
+                captions.append(f"{class_names[label]}\n{photo.name}")
+    return {
+        "class_maps": map_sheet(images, maps, captions),
+        "cscm_weights": weight_sheet(images, boxes, weights, captions),
+    }
+
+
+def _pixels(model: Model, image: Tensor) -> Tensor:
+    return to_pixels(image, mean=model.extractor.augment.mean, std=model.extractor.augment.std)[0]
+
+
+def _in_pixels(boxes: Tensor, image: Tensor) -> Tensor:
+    return boxes.cpu() * torch.tensor([image.shape[3], image.shape[2]] * 2)
