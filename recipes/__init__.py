@@ -1,22 +1,57 @@
-"""The command line, the training recipes behind it, and :class:`Embedder`, which puts their models to use."""
+"""The command line, its recipes, :class:`Embedder`, and what a recipe of your own is made of."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import UserError
+from .settings import Component, DataSettings, PredictSettings, RecipeSettings, setting
+from .spec import Command, RecipeSpec
 
 if TYPE_CHECKING:
+    from .config.instantiate import build
+    from .config.planning import Plan
+    from .data.loading.module import ShardedData
     from .inference.embedder import Embedder
+    from .inference.results import results
+    from .tracking.report import Report
+    from .training.parts import Parts
+    from .training.task import Task
 
-__all__ = ["Embedder", "UserError"]
+__all__ = [
+    "Command",
+    "Component",
+    "DataSettings",
+    "Embedder",
+    "Parts",
+    "Plan",
+    "PredictSettings",
+    "RecipeSettings",
+    "RecipeSpec",
+    "Report",
+    "ShardedData",
+    "Task",
+    "UserError",
+    "build",
+    "results",
+    "setting",
+]
+_MODULES = {
+    "Embedder": ".inference.embedder",
+    "Parts": ".training.parts",
+    "Plan": ".config.planning",
+    "Report": ".tracking.report",
+    "ShardedData": ".data.loading.module",
+    "Task": ".training.task",
+    "build": ".config.instantiate",
+    "results": ".inference.results",
+}
 
 
 def _load(name: str) -> Any:
     """Import torch only for those who ask for a model, so that the command's help comes at once."""
-    if name != "Embedder":
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .inference.embedder import Embedder
-
-    return Embedder
+    return getattr(import_module(_MODULES[name], __name__), name)
 
 
 if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name

@@ -1,5 +1,8 @@
 """The exceptions that the command line prints without a traceback."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class UserError(Exception):
     """A mistake in the user's settings or files. The message names the key or file, and the cure."""
@@ -14,3 +17,12 @@ class Stopped(BaseException):
     def __init__(self, status: int, message: str = "") -> None:
         super().__init__(message)
         self.status, self.message = status, message
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, with a leading space; empty if none is near."""
+    known = list(known)
+    same_ending = [other for other in known if other.rpartition(".")[2] == word.rpartition(".")[2]]
+    most = [other for other in known if other.endswith(f".max_{word}")]  # trainer.max_epochs for epochs
+    nearest = same_ending or most or difflib.get_close_matches(word.lower(), known, n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

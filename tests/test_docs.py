@@ -14,7 +14,7 @@ from lightning import Trainer
 
 from fulgurite import functional
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.config import planning
+from fulgurite.recipes.config import composition, planning
 
 from . import manual
 from .manual import PAGES, ROOT
@@ -113,7 +113,9 @@ def test_the_contributors_op_and_recipe_work(tmp_path):
 def checkpoints(tmp_path_factory):
     """One of each recipe, with its default settings and no weights."""
     files = []
-    for recipe in sorted(planning.groups()["recipe"], key=lambda name: name != "face"):  # the likeliest first
+    for recipe in sorted(
+        composition.groups()["recipe"], key=lambda name: name != "face"
+    ):  # the likeliest first
         saved = planning.plan("train", [f"recipe={recipe}", "data.root=photos"]).saved()
         about = {"format": 1, "recipe": recipe, "class_names": [], "settings": saved}
         files.append(tmp_path_factory.mktemp(recipe) / "last.ckpt")

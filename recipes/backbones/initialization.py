@@ -2,19 +2,16 @@
 
 from torch import nn
 
-from ..errors import UserError
 from .iresnet import IResNet
 from .mobilefacenet import MobileFaceNet
 
 
-def initialize(backbone: nn.Module, init: object) -> None:
+def initialize(backbone: nn.Module, init: str) -> None:
     """Follow the key ``init``. Backbones that arcface_torch does not have keep their own weights.
 
     Before a BatchNorm, a step turns a convolution's weights by an angle that falls with their norm squared.
     So a published learning rate holds only with the published initialisation.
     """
-    if init not in ("torch", "arcface_torch"):
-        raise UserError(f"init={init} must be torch or arcface_torch.")
     for module in backbone.modules() if init == "arcface_torch" else ():
         if isinstance(backbone, IResNet) and isinstance(module, nn.Conv2d):
             nn.init.normal_(module.weight, std=0.1)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from .. import registry
 from ..data.lfs import refuse_lfs_pointer
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
@@ -18,16 +19,7 @@ from ..system.out_of_memory import is_out_of_memory
 from ..system.output_folder import BEST, CHECKPOINTS, CONFIG, LAST, START, atomic_write
 from .bare_weights import BARE_NAMES, bare_weights, recognise
 
-FORMAT = 2
-_ASSUMED_BY_FORMAT_1 = {
-    "head.sample_rate": 1,
-    "head.warmup_epochs": 0,
-    "mirror": True,
-    "reference_batch": None,
-    "finetune.frozen_epochs": 0,
-    "finetune.lr_factor": 1,
-    "finetune.keep_statistics": False,
-}
+FORMAT = 2  # format 1 has the same layout, and lacks some settings
 _NEEDED_TO_RESUME = ("global_step", "loops", "optimizer_states", "batches_per_epoch")
 _START_VERSION = 1
 _OTHER_MODELS = {".onnx": "an ONNX", ".params": "an MXNet", ".caffemodel": "a Caffe", ".h5": "a Keras"}
@@ -149,14 +141,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{cure}, or copy the file again."
         ) from error
     if weights := bare_weights(content):
-        choices, values, record = {"recipe": "face"}, {}, None
+        recipe = next(name for name, spec in registry.recipes().items() if spec.opens_bare_weights)
+        choices, values, record = {"recipe": recipe}, {}, None
         if known := recognise(weights):
             choices["backbone"], values["backbone.embedding_size"] = known
         match getattr(content, "_metadata", None):
             case {"fulgurite": {"format": 1, "backbone": str(option), "values": dict(noted)} as notes}:
                 choices["backbone"], values, record = option, noted, _trained_on(notes, path)  # by export
         weights = {f"backbone.{name}": weight for name, weight in weights.items()}
-        return Checkpoint(path, "face", [], choices, values, weights, is_bare=True, trained_on=record)
+        return Checkpoint(path, recipe, [], choices, values, weights, is_bare=True, trained_on=record)
     about: Any = content.get("fulgurite") if isinstance(content, dict) else None
     match about:
         case {"format": int(version)} if version > FORMAT:
@@ -213,11 +206,6 @@ def read_start(source: Path) -> Checkpoint | None:
         case {"recipe": str(recipe), "choices": dict(choices), "values": dict(values)}:
             return Checkpoint(path, recipe, [], choices, values, {}, step=0)
     raise UserError(f"{path} is damaged, and the run has no checkpoint. Start it again in an empty folder.")
-
-
-def lowest_format(values: dict[str, Any]) -> int:
-    """Releases that read only format 1 would ignore these settings, and not say so."""
-    return 1 if all(values.get(key, value) == value for key, value in _ASSUMED_BY_FORMAT_1.items()) else 2
 
 
 class AtomicCheckpointIO(CheckpointIO):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .. import registry
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import find_images, find_splits
 from ..data.splits.holdout import Holdout, choose_images
@@ -36,7 +37,7 @@ def trained_on(
     before = trained_on(_started_from(checkpoint), None, workers, (*later, checkpoint.path))
     if checkpoint.values.get("data.root") is None:
         return before
-    overlap, of_people = Overlap(before, workers), checkpoint.recipe == "face"
+    overlap, of_people = Overlap(before, workers), registry.recipe(checkpoint.recipe).has_identities
     files, has_val = _listed(checkpoint)
     if files is None and at_hand is not None and _is_the_same_set(checkpoint, at_hand):
         files = at_hand
@@ -88,4 +89,6 @@ def _is_the_same_set(checkpoint: Checkpoint, files: ImageFiles) -> bool:
     if not set(checkpoint.class_names) <= set(files.class_names):
         return False
     file = checkpoint.beside(SPLIT)
-    return checkpoint.recipe == "face" or (file is not None and Holdout.load(file).describes(files))
+    return registry.recipe(checkpoint.recipe).has_identities or (
+        file is not None and Holdout.load(file).describes(files)
+    )

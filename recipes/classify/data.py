@@ -8,8 +8,6 @@ import torch
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.training_data import trained_on
-from ..config.planning import did_you_mean
-from ..data.images.decode import Fit
 from ..data.loading.image_sets import CachedImages
 from ..data.loading.module import ImageData
 from ..data.sources.files import ImageFiles
@@ -19,7 +17,8 @@ from ..data.splits.overlap import Contents, Overlap
 from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import name_digests
 from ..data.tables.spellings import match_classes
-from ..errors import UserError
+from ..errors import UserError, did_you_mean
+from ..settings import Fit
 from . import digits
 
 log = logging.getLogger(__name__)

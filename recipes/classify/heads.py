@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from fulgurite import MarginSoftmaxLoss, SVMLoss
 
+from ..config.instantiate import build
 from ..config.planning import Plan
 from ..errors import UserError
-from ..training.components import build
 
 
 class LinearHead(nn.Module):
@@ -42,7 +42,4 @@ def build_head(plan: Plan, num_classes: int) -> Head:
         if node.get("sharded"):
             raise UserError("Only recipe=face shards its head. Leave out sharded=true.")
         return build("margin", node, num_classes=num_classes, embedding_size=embedding_size)
-    smoothing = config["loss"].get("label_smoothing", 0)
-    if isinstance(smoothing, int | float) and not 0 <= smoothing <= 1:  # torch would only say so in mid-run
-        raise UserError(f"loss.label_smoothing={smoothing} must be from 0 to 1.")
     return LinearHead(num_classes, embedding_size, build("loss", config["loss"]))

@@ -3,7 +3,6 @@
 import torch
 
 from ..config.planning import Plan
-from ..errors import UserError
 from ..inference.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
 from ..inference.network import Network
 from ..inference.results import growing_results, write_description
@@ -17,8 +16,6 @@ TABLE = "classes.csv"
 def predict(plan: Plan) -> None:
     """Each batch's rows go straight to disk."""
     top = TOP if plan.config["top"] is None else plan.config["top"]
-    if type(top) is not int or top < 1:
-        raise UserError(f"top={top} must be a number of classes above 0, or null for up to {TOP}.")
     with growing_results(plan, (TABLE, UNREADABLE, DESCRIPTION)) as draft:
         folder, network = draft.folder, Network(plan)
         network.place(plan.config["trainer"])

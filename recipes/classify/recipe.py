@@ -1,12 +1,12 @@
 """Put the classification recipe together from its settings."""
 
 from lightning import Trainer
-from torch import Tensor
 
 from fulgurite import GPUAugmentation
 
 from ..config.planning import Plan
 from ..data.images.framing import Framing
+from ..inspection.preview import draw_preview
 from ..training.components import build_augment, build_backbone, build_data
 from ..training.parts import Parts
 from .data import ClassifyData
@@ -47,6 +47,5 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     )
 
 
-def built_in_images(size: tuple[int, int]) -> Tensor:
-    """For ``preview``: uint8 ``[N, H, W, 3]``."""
-    return load_digits(size)[0]
+def preview(plan: Plan) -> None:
+    draw_preview(plan, lambda size: load_digits(size)[0], Framing.of(plan.config))

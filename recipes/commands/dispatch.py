@@ -1,20 +1,26 @@
-"""The commands that each recipe carries out in its own way."""
+"""Carry out one job: ``train`` and ``eval`` here, and any other command as its recipe's spec says."""
 
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Sequence
+from pkgutil import resolve_name
 
 from ..config.planning import Plan
 from ..errors import UserError
-from .runner import threads
+from ..system import out_of_memory
 
 
-def hand_to_recipe(plan: Plan) -> None:
-    """Call the function of the command's name, in the recipe's module of that name."""
-    module = f"..{plan.config['recipe']}.{plan.command}"
-    if find_spec(module, __package__) is None:
-        raise UserError(
-            f"recipe={plan.config['recipe']} has no {plan.command} command.\n"
-            f"See: fulgurite {plan.command} --help"
-        )
-    with threads(plan.config["cpu_threads"]):
-        getattr(import_module(module, __package__), plan.command)(plan)
+def carry_out(plan: Plan, overrides: Sequence[str]) -> None:
+    """``overrides`` are what the plan came of. Running out of memory or disk space is the user's to cure."""
+    try:
+        from .runner import run, threads
+
+        if plan.command in ("train", "eval"):
+            run(plan, overrides)
+        else:
+            with threads(plan.config["cpu_threads"]):
+                resolve_name(plan.spec.commands[plan.command].run)(plan)
+    except UserError:
+        raise
+    except Exception as error:
+        if words := out_of_memory.explain(error, plan.memory_advice):
+            raise UserError(words) from error
+        raise

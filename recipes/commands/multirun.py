@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..config.overrides import key_of, quote
+from ..config.keys import key_of
+from ..config.overrides import quote
 from ..config.planning import Plan
 from ..errors import UserError
 from ..system import out_of_memory, signals
@@ -40,7 +41,7 @@ def run_jobs(jobs: Sequence[Sequence[str]], plans: Sequence[Plan]) -> int:
             signals.defer(process.send_signal, until_repeated=False)
             status = process.wait()
         if status == -9:  # SIGKILL left it no last words
-            print(f"error: {out_of_memory.killed('The job', command, plans[number].config)}", file=sys.stderr)
+            print(f"error: {out_of_memory.killed('The job', plans[number].memory_advice)}", file=sys.stderr)
         outcome = "stopped" if signals.received() else "failed"
         report.append(f"  {swept}: {outcome if status else folder}")
         failed |= status != 0

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config import planning
-from ..config.overrides import key_of, quote
+from ..config.keys import key_of
+from ..config.overrides import quote
 from ..config.planning import Plan
 from ..system import signals
 from ..system.output_folder import CHECKPOINTS, JOB, LAST, OUTPUTS, START, atomic_write

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import NoReturn
 
 import torch
@@ -29,7 +30,6 @@ from ..system.output_folder import (
     resume_command,
 )
 from ..tracking.run_logger import Journal, prepare_logger
-from ..training.components import recipe_module
 from ..training.distributed.launch import OtherRanks
 from ..training.distributed.rendezvous import Rendezvous
 from ..training.distributed.slurm import check_tasks
@@ -53,7 +53,7 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
     with console(), threads(plan.config["cpu_threads"]), ExitStack() as held:
         trainer = build_trainer(plan.config["trainer"])
         check_tasks(trainer)
-        others = OtherRanks(trainer, lambda who: out_of_memory.killed(who, plan.command, plan.config))
+        others = OtherRanks(trainer, lambda who: out_of_memory.killed(who, plan.memory_advice))
         held.callback(others.end)
         rendezvous = Rendezvous(trainer, plan.config["ddp_timeout_minutes"])
         rendezvous.before_reading()
@@ -163,11 +163,7 @@ def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: Saver) -> No
     way_on = _way_on(plan, saver) if plan.command == "train" else ""
     if status := _signal_status(error):
         raise Stopped(status, f"Stopped by {signal.Signals(status - 128).name}. {way_on}".strip()) from None
-    words = (
-        str(error)
-        if isinstance(error, UserError)
-        else out_of_memory.explain(error, plan.command, plan.config)
-    )
+    words = str(error) if isinstance(error, UserError) else out_of_memory.explain(error, plan.memory_advice)
     if not words or not way_on:
         raise error
     raise UserError(f"{words}\n{way_on}") from error
@@ -204,9 +200,9 @@ def _continued_folder(plan: Plan, asked: Path | None) -> Path | None:
 def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:
     """The recipe's parts, with a checkpoint's weights in them."""
     torch.manual_seed(plan.config["seed"])
-    parts: Parts = recipe_module(plan).assemble(plan, trainer)
+    parts: Parts = resolve_name(plan.spec.build)(plan, trainer)
     if plan.config["trainer"].get("max_epochs") == "auto":  # a recipe that knows it has put in a number
-        raise UserError("trainer.max_epochs=auto is for recipe=wsddn. Give a whole number.")
+        raise UserError(f"recipe={plan.spec.name} has no trainer.max_epochs=auto. Give a whole number.")
     parts.task.to(memory_format=torch.channels_last)
     if checkpoint := plan.checkpoint:
         if parts.class_names != checkpoint.class_names:

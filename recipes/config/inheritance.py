@@ -7,58 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from .. import registry
 from ..errors import UserError
+from ..spec import RecipeSpec
 from .composition import (
     PLAIN_KEY,
     choices_of,
     compose,
     flat_defaults,
+    flatten,
     groups,
     refuse_ignored,
     resolved,
     selections_in,
 )
-from .overrides import key_of
+from .keys import key_of, mark, marked
 
 if TYPE_CHECKING:
     from ..checkpoints.checkpoint import Checkpoint
-
-_NOT_SAVED = ("recipe", "output_dir", "resume", "checkpoint")
-_ABOUT_THE_MACHINE = ("trainer", "logger")  # only a resumed run takes these from the checkpoint
-_ABOUT_THE_ROOT = (
-    "val_root",
-    "pairs",
-    "bins",
-    "ijb",
-    "query",
-    "gallery",
-    "images",
-    "proposals",
-    "train_split",
-    "val_split",
-    "group_by",
-    "limit",
-)
-_ABOUT_THE_INPUT = (
-    "mirror",
-    "data.image_size",
-    "augment.size",
-    "augment.resize",
-    "augment.mean",
-    "augment.std",
-)
-_IF_NOT_SAVED = {  # how a run was trained whose checkpoint is older than these keys
-    "init": "torch",
-    "sum_gradients": False,
-    "head.sparse_updates": True,
-    "margin.easy_margin": False,
-    "schedule.decay_after_warmup": False,
-    "data.difficult_tags": True,
-    "solver.tag_loss": "sum",
-    "solver.refinement_lr_factor": 1.0,
-    "solver.bias_lr_factor": 1.0,
-    "solver.bias_decay": True,
-}
 
 
 def inherit(
@@ -69,8 +35,9 @@ def inherit(
     Returns:
         The resolved settings, and the option taken from each group.
     """
-    typed = [key_of(override) for override in overrides]
+    typed, spec = [key_of(override) for override in overrides], registry.recipe(checkpoint.recipe)
     choices, values = _checked_settings(checkpoint, typed)
+    of_the_machine = marked(spec, "resume_only")
     if command == "train" and checkpoint.is_bare:
         raise UserError(
             f"{checkpoint.path} holds only a backbone's weights, and no run to resume. Start from them:\n"
@@ -87,25 +54,26 @@ def inherit(
     if "weights" in typed:
         raise UserError(f"weights= starts a new run. This command takes those of {checkpoint.path}.")
     if command != "train":
-        choices = {group: name for group, name in choices.items() if group not in _ABOUT_THE_MACHINE}
-        values = {key: value for key, value in values.items() if key.split(".")[0] not in _ABOUT_THE_MACHINE}
+        choices = {group: name for group, name in choices.items() if group not in of_the_machine}
+        values = {key: value for key, value in values.items() if key.split(".")[0] not in of_the_machine}
 
     search_path = [override for override in overrides if key_of(override) == "hydra.searchpath"]
     before = compose([*search_path, *(f"{group}={name}" for group, name in choices.items())])
     if "preset" in typed and f"preset={choices.get('preset')}" not in overrides:  # it brings its own choices
-        choices = {group: name for group, name in choices.items() if group in ("recipe", *_ABOUT_THE_MACHINE)}
+        choices = {group: name for group, name in choices.items() if group in ("recipe", *of_the_machine)}
     inherited = [f"{group}={name}" for group, name in choices.items() if group not in typed]
     after = compose([*inherited, *selections_in(overrides)])
     composed = compose([*inherited, *overrides])
     refuse_ignored([*inherited, *overrides], composed)
     if composed.get("recipe") != checkpoint.recipe:
         raise _of_another_recipe(checkpoint, composed.get("recipe"))
-    loss = choices_of(composed).get("loss", "margin")
-    if loss != "margin" and any(key.split(".")[0] == "margin" for key in typed):
-        raise UserError(f"{checkpoint.path} was trained with loss={loss}, which has no margin to set.")
+    for group, option in spec.implied_options.items():
+        other = key_of(option)
+        if (taken := f"{other}={choices_of(composed)[other]}") != option and group in _sections(typed):
+            raise UserError(f"{checkpoint.path} was trained with {taken}, which has no {group} to set.")
 
     old, new = flat_defaults(before), flat_defaults(after)
-    values = {key: value for key, value in _IF_NOT_SAVED.items() if key in old} | values
+    values = {key: value for key, value in marked(spec, "formerly").items() if key in old} | values
     with open_dict(composed):
         for key, value in values.items():
             group = key.split(".")[0]
@@ -120,10 +88,17 @@ def inherit(
     config = resolved(composed)
     if checkpoint.is_bare and config["trainer"]["precision"] is None:
         config["trainer"]["precision"] = "32-true"  # as its own tools measure it
-    for key in _forgotten(command, typed):
-        if key in config["data"] and f"data.{key}" not in typed:
-            config["data"][key] = None
+    for key in _forgotten(command, spec, typed):
+        section, name = key.split(".")
+        config[section][name] = config[section][name] if key in typed else None
+    for key, value in flatten(config).items():
+        if mark(spec, key, "fixed") and value != values.get(key, value):
+            raise UserError(f"{checkpoint.path} was trained with {key}={values[key]}, which cannot change.")
     return config, choices_of(composed)
+
+
+def _sections(keys: Sequence[str]) -> set[str]:
+    return {key.split(".")[0] for key in keys}
 
 
 def _recipe_named_by(overrides: Sequence[str]) -> str | None:
@@ -149,9 +124,9 @@ def with_pretrained_backbone(overrides: Sequence[str], composed: DictConfig) -> 
     choices, values = _checked_settings(read_checkpoint(Path(resolved(composed)["weights"])), typed)
     if "backbone" not in typed:
         composed = compose([*overrides, f"backbone={choices['backbone']}"])
-    known = flat_defaults(composed)
+    known, spec = flat_defaults(composed), registry.recipe(composed.recipe)
     for key, value in values.items():
-        if (key.startswith("backbone.") or key in _ABOUT_THE_INPUT) and key in known and key not in typed:
+        if mark(spec, key, "with_weights") and key in known and key not in typed:
             OmegaConf.update(composed, key, value, merge=False)
     return composed
 
@@ -159,11 +134,15 @@ def with_pretrained_backbone(overrides: Sequence[str], composed: DictConfig) -> 
 def _checked_settings(
     checkpoint: "Checkpoint", typed: Sequence[str]
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    choices, values = dict(checkpoint.choices), dict(checkpoint.values)
+    choices, values, spec = (
+        dict(checkpoint.choices),
+        dict(checkpoint.values),
+        registry.recipe(checkpoint.recipe),
+    )
     named = all(group in groups() and re.fullmatch(r"[\w-]+", str(name)) for group, name in choices.items())
-    if not named or not all(is_saved(key) and is_plain(value) for key, value in values.items()):
+    if not named or not all(is_saved(key, spec) and is_plain(value) for key, value in values.items()):
         raise UserError(f"{checkpoint.path} holds settings that are not plain values, so it was not loaded.")
-    if "backbone" not in choices and "backbone" not in typed:
+    if checkpoint.is_bare and "backbone" not in choices and "backbone" not in typed:
         raise UserError(
             f"{checkpoint.path} was not written by `fulgurite train`, and holds neither an IResNet nor a "
             "MobileFaceNet.\nName any other backbone, as in backbone=timm backbone.name=resnet50."
@@ -171,19 +150,23 @@ def _checked_settings(
     return choices, values
 
 
-def _forgotten(command: str, typed: Sequence[str]) -> Sequence[str]:
-    """The run's ``data`` keys that do not describe what this command was given."""
-    if command == "predict":
-        return ("proposals",)
+def _forgotten(command: str, spec: RecipeSpec, typed: Sequence[str]) -> list[str]:
+    """The run's keys that do not describe what this command was given."""
     if command == "train":
-        return ()
-    if any(f"data.{key}" in typed for key in ("bins", "ijb", "query", "gallery")):
-        return ("root", *_ABOUT_THE_ROOT)  # these stand alone, so the run's data need not be at hand
-    return _ABOUT_THE_ROOT if "data.root" in typed else ()
+        return []
+    forgotten = list(spec.commands[command].forgets) if command in spec.commands else []
+    if marked(spec, "replaces_root").keys() & set(typed):  # so the run's data need not be at hand
+        return [*forgotten, "data.root", *marked(spec, "with_root")]
+    return [*forgotten, *(marked(spec, "with_root") if "data.root" in typed else ())]
 
 
-def is_saved(key: str) -> bool:
-    return bool(PLAIN_KEY.fullmatch(str(key))) and key.split(".")[0] not in (*_NOT_SAVED, "hydra")
+def is_saved(key: str, spec: RecipeSpec) -> bool:
+    """Whether a checkpoint carries the key."""
+    return (
+        bool(PLAIN_KEY.fullmatch(str(key)))
+        and key.split(".")[0] != "hydra"
+        and mark(spec, key, "saved", True)
+    )
 
 
 def is_plain(value: object) -> bool:

@@ -1,49 +1,15 @@
-"""Which commands read which keys, so that none is typed in vain.
+"""What the specs say about a key, and the refusal of one that a command would ignore."""
 
-A table maps patterns of keys to the commands that read them, and the first pattern that fits decides. A
-pattern covers the keys below it too, unless it ends in ``=``, as for the choice of a group's option. A
-recipe's own table, ``READERS`` in its ``keys.py``, comes before the one here.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from importlib import import_module
-from importlib.util import find_spec
+from typing import Any
 
+from .. import registry
 from ..errors import UserError
-from .composition import groups
-from .overrides import OWN_KEYS, key_of
+from ..settings import EVERY_COMMAND, RUNNING, TRAINING, marks_of
+from ..spec import RecipeSpec
 
-Readers = Mapping[str, tuple[str, ...]]
-
-TRAINING = ("train", "check", "preview")  # the last two try out a command line of train's
-MEASURING = (*TRAINING, "eval")
-DEPLOYING = ("predict", "export")
-RUNNING = (*MEASURING, *DEPLOYING)
-COMMANDS = (*RUNNING, "pack", "propose")
-
-_TRAINING_LOOP = (
-    *("m??_epochs", "m??_steps", "max_time", "accumulate_grad_batches", "gradient_clip_*", "sync_batchnorm"),
-    *("check_val_every_n_epoch", "val_check_interval", "num_sanity_val_steps", "limit_train_batches"),
-    *("log_every_n_steps", "overfit_batches", "enable_model_summary"),
-)
-_DEVICE = ("accelerator", "devices", "precision", "benchmark", "deterministic")
-_READERS: Readers = {
-    "resume": ("train",),
-    "checkpoint": ("eval", *DEPLOYING),
-    **dict.fromkeys(("recipe", "preset", "output_dir", "cpu_threads", "data.num_workers"), COMMANDS),
-    "seed": (*RUNNING, "propose"),
-    **dict.fromkeys(("checkpoint_minutes", "optimizer", "schedule"), TRAINING),
-    "data.batch_size": (*MEASURING, "predict"),
-    "data": MEASURING,
-    "backbone": RUNNING,
-    **{f"augment.{name}": RUNNING for name in ("size", "resize", "mean", "std", "padding", "crop_area")},
-    "augment": TRAINING,
-    **{f"trainer.{name}": TRAINING for name in _TRAINING_LOOP},
-    **{f"trainer.{name}": (*MEASURING, "predict") for name in _DEVICE},
-    "trainer=": (*MEASURING, "predict"),
-    **dict.fromkeys(("trainer", "logger", "ddp_timeout_minutes"), MEASURING),
-}
 # What a command does anyway where it has no trainer and no logger, so that a script may say it to all.
 _ALWAYS_TRUE = (
     *("trainer=cpu", "trainer.accelerator=cpu", "trainer.devices=1"),
@@ -51,61 +17,106 @@ _ALWAYS_TRUE = (
 )
 
 
+def key_of(override: str) -> str:
+    """``+trainer.min_epochs=3`` gives ``trainer.min_epochs``."""
+    return override.partition("=")[0].lstrip("+~")
+
+
+def mark(spec: RecipeSpec, key: str, name: str, default: Any = None) -> Any:
+    """One of the key's marks, or failing that its section's."""
+    tables: Iterator[Any] = (marks for each, marks in marks_of(spec.settings).items() if _covers(each, key))
+    return next((marks[name] for marks in tables if name in marks), default)
+
+
+def marked(spec: RecipeSpec, name: str) -> dict[str, Any]:
+    """The keys that have this mark themselves, each with its value."""
+    return {key: dict(marks)[name] for key, marks in marks_of(spec.settings).items() if name in marks}
+
+
+def own_keys(command: str | None = None, spec: RecipeSpec | None = None) -> dict[str, Any]:
+    """The keys that a command alone has, with their marks. None stands for any command, or any recipe."""
+    return {
+        key: marks
+        for each in ([spec] if spec else registry.recipes().values())
+        for name, own in each.commands.items()
+        if own.settings and command in (None, name)
+        for key, marks in marks_of(own.settings).items()
+    }
+
+
+@functools.cache
+def path_keys() -> list[str]:
+    """The keys of any recipe that hold paths, apart from the commands' own."""
+    return list(dict.fromkeys(key for spec in registry.recipes().values() for key in marked(spec, "path")))
+
+
+def source_key(command: str) -> str | None:
+    """The key that gives the command a checkpoint, if it takes one."""
+    takes_one = command == "eval" or any(own.takes_checkpoint for own in registry.providers(command).values())
+    return "resume" if command == "train" else "checkpoint" if takes_one else None
+
+
+def readers_of(key: str, spec: RecipeSpec) -> list[str] | None:
+    """The commands that read the key. None if the recipe does not know it, as with a user's own groups."""
+    if key.split(".")[0] not in marks_of(spec.settings):
+        return None
+    shared = mark(spec, key, "read_by", TRAINING)
+    reads = {name: own.reads for name, own in spec.commands.items()}
+    return [
+        command
+        for command in _commands(spec.commands)
+        if shared == EVERY_COMMAND
+        or command in shared
+        or key == source_key(command)
+        or any(_covers(pattern, key) for pattern in reads.get(command, ()))
+    ]
+
+
 def refuse_foreign(command: str, overrides: Sequence[str]) -> None:
     """Refuse other commands' own keys, which would not compose. With a plus, such a name is the user's."""
     for override in overrides:
-        key = key_of(override)
-        owners = [other for other in OWN_KEYS if key in OWN_KEYS[other] and override.startswith(key)]
-        readers = _READERS[key] if key in ("resume", "checkpoint") else owners
-        if readers and command not in readers:
-            raise _ignored(command, key, readers)
+        key, every = key_of(override), _commands(registry.commands())
+        owners = [other for other in every if override.startswith(key) and key in own_keys(other)]
+        if key in ("resume", "checkpoint"):
+            owners = [other for other in every if key == source_key(other)]
+        if owners and command not in owners:
+            raise _ignored(command, key, owners)
 
 
-def refuse_unread(command: str, recipe: str, overrides: Sequence[str]) -> None:
+def refuse_unread(command: str, spec: RecipeSpec, overrides: Sequence[str]) -> None:
     """Refuse the settings that ``command`` would ignore for this recipe."""
     for override in overrides:
         key, value = key_of(override), override.partition("=")[2]
         is_interpolated = any(f"${{{key}}}" in other for other in overrides)
         if is_interpolated or value == "null" or override.lstrip("+").lower() in _ALWAYS_TRUE:
             continue
-        readers = readers_of(key, recipe)
-        if readers is not None and command not in readers:
+        if (readers := readers_of(key, spec)) is not None and command not in readers and key != "checkpoint":
             raise _ignored(command, key, readers)
-        if readers is None and override.startswith(key) and (owners := list(_recipes_reading(key, command))):
+        if override.startswith(key) and key in own_keys(command).keys() - own_keys(command, spec):
+            owners = [name for name, other in registry.recipes().items() if key in own_keys(command, other)]
             raise UserError(
-                f"{key}= is for {_listed(owners)} checkpoints, and this one is {recipe}. Leave it out."
+                f"{key}= is for {_listed(owners)} checkpoints, and this one is {spec.name}. Leave it out."
             )
 
 
-def readers_of(key: str, recipe: str) -> tuple[str, ...] | None:
-    """The commands that read the key. None if no table knows it, as with a user's own groups."""
-    return _look_up(key, _table_of(recipe)) or _look_up(key, _READERS)
+def _covers(pattern: str, key: str) -> bool:
+    """A pattern covers the keys below it too, unless it ends in ``=``, for the choice of an option."""
+    return pattern == f"{key}=" or fnmatchcase(f"{key}.", f"{pattern}.*")
 
 
-def _look_up(key: str, table: Readers) -> tuple[str, ...] | None:
-    fitting = (name for name in table if name == f"{key}=" or fnmatchcase(f"{key}.", f"{name}.*"))
-    return next((table[name] for name in fitting), None)
-
-
-def _table_of(recipe: str) -> Readers:
-    package, module = f"..{recipe}", f"..{recipe}.keys"
-    has_one = find_spec(package, __package__) and find_spec(module, __package__)
-    return import_module(module, __package__).READERS if has_one else {}
-
-
-def _recipes_reading(key: str, command: str) -> Iterator[str]:
-    if key in OWN_KEYS.get(command, ()):
-        yield from (recipe for recipe in groups()["recipe"] if command in _table_of(recipe).get(key, ()))
+def _commands(own: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys([*RUNNING, *own]))
 
 
 def _ignored(command: str, key: str, readers: Sequence[str]) -> UserError:
-    cure = "Leave it out."
+    cure, takes_input = "Leave it out.", "input" in own_keys(command)
     if key in ("resume", "checkpoint"):
-        source = next((name for name in ("resume", "checkpoint") if command in _READERS[name]), None)
-        cure = f"For {command}, write {f'{source}=PATH' if source else 'recipe=NAME'}."
-    elif key in ("input", "tags"):
+        cure = (
+            f"For {command}, write {f'{source}=PATH' if (source := source_key(command)) else 'recipe=NAME'}."
+        )
+    elif key == "input":
         cure = f"For {command}, write data.root=PATH."
-    elif (command, key) == ("predict", "data.root"):
+    elif key == "data.root" and takes_input:
         cure = "Write input=PATH: an image or a folder."
     named = [reader for reader in readers if reader not in TRAINING[1:]]
     return UserError(f"{key}= belongs to {_listed(named)}, and would be ignored here. {cure}")

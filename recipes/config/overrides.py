@@ -13,22 +13,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.version import VersionBase
-from omegaconf import OmegaConf
 
 from ..errors import UserError
+from .keys import key_of, own_keys, path_keys
 
 CONFIG_DIR = Path(str(files("fulgurite.configs")))
-PATH_KEYS = (
-    *("output_dir", "resume", "checkpoint", "weights"),
-    *("data.root", "data.val_root", "data.pairs", "data.images", "data.proposals"),
-    *("data.bins", "data.ijb", "data.query", "data.gallery"),
-)
-# The keys that one command alone has, from the file of its name. With a plus, such a name is the user's own.
-OWN_KEYS = {
-    command: tuple(map(str, OmegaConf.load(CONFIG_DIR / f"{command}.yaml")))
-    for command in ("predict", "export", "pack")
-}
-OWN_PATH_KEYS = ("input", "tags", "landmarks")
 
 
 @contextmanager
@@ -43,11 +32,6 @@ def our_configs() -> Iterator[None]:
     finally:
         GlobalHydra.instance().hydra = theirs
         VersionBase.instance().version_base = their_base
-
-
-def key_of(override: str) -> str:
-    """``+trainer.min_epochs=3`` gives ``trainer.min_epochs``."""
-    return override.partition("=")[0].lstrip("+~")
 
 
 def expand_home(path: str) -> Path:
@@ -76,7 +60,7 @@ def _variants(argument: str, parser: OverridesParser, multirun: bool) -> list[st
         raise UserError(f"{argument!r} is not a setting. Write KEY=VALUE, in quotes if it has a space.")
     if key_of(key).startswith("hydra.") and key_of(key) != "hydra.searchpath":
         raise UserError(f"{key} has no effect here. To choose where a run goes, set output_dir=PATH.")
-    is_path = key_of(key) in PATH_KEYS or key in OWN_PATH_KEYS
+    is_path = key_of(key) in path_keys() or own_keys().get(key, {}).get("path")
     if is_path and value != "null" and not value.startswith(("'", '"')):
         # Hydra's grammar gives meaning to commas, brackets and digits, and refuses letters beyond ASCII.
         several = multirun and key_of(key) != "output_dir" and not expand_home(value).exists()

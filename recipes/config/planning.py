@@ -1,37 +1,23 @@
 """Compose a job's settings from the config groups, a checkpoint and the overrides, in rising priority."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import registry
 from ..errors import UserError
-from .composition import (
-    choices_of,
-    compose,
-    did_you_mean,
-    flatten,
-    groups,
-    refuse_ignored,
-    resolved,
-    selections_in,
-)
+from ..settings import TRAINING, marks_of
+from ..spec import RecipeSpec
+from .composition import choices_of, compose, flatten, groups, refuse_ignored, resolved, selections_in
 from .inheritance import inherit, is_plain, is_saved, with_pretrained_backbone
-from .keys import refuse_foreign, refuse_unread
-from .overrides import OWN_KEYS, OWN_PATH_KEYS, key_of, our_configs
+from .keys import key_of, mark, own_keys, readers_of, refuse_foreign, refuse_unread, source_key
+from .overrides import our_configs
+from .validation import validate
 
 if TYPE_CHECKING:
     from ..checkpoints.checkpoint import Checkpoint
-
-__all__ = ["Plan", "did_you_mean", "flatten", "groups", "plan"]
-
-_SOURCE_KEY = {"train": "resume", "eval": "checkpoint", "predict": "checkpoint", "export": "checkpoint"}
-_IMPLIED_RECIPE = {"propose": "wsddn", "pack": "face"}
-_NEEDED = {  # one of these keys
-    "propose": {"data.root": "data.root=PATH: a folder of photos, or a data set"},
-    "pack": {"data.root": "data.root=PATH (identity folders or a list)", "data.pairs": "data.pairs=PATH"},
-}
 
 
 @dataclass(frozen=True)
@@ -40,7 +26,8 @@ class Plan:
 
     Attributes:
         command: Its name on the command line.
-        config: The resolved settings as plain dicts. No ``_target_`` in them comes from a checkpoint.
+        config: The settings as plain dicts, checked against the recipe's settings class. No ``_target_``
+            in them comes from a checkpoint.
         choices: The option taken from each group.
         checkpoint: What is resumed, evaluated or predicted with.
         restarts: The folder of a resumed run that had no checkpoint yet.
@@ -52,6 +39,11 @@ class Plan:
     checkpoint: "Checkpoint | None"
     restarts: Path | None = None
 
+    @property
+    def spec(self) -> RecipeSpec:
+        """The recipe."""
+        return registry.recipe(self.config["recipe"])
+
     @cached_property
     def source(self) -> "Checkpoint | None":
         """Where the weights come from: the checkpoint, or the file that ``weights`` names."""
@@ -62,7 +54,7 @@ class Plan:
 
     def saved(self) -> dict[str, Any]:
         """The settings as a checkpoint carries them: option names, and plain values under dotted keys."""
-        values = {key: value for key, value in flatten(self.config).items() if is_saved(key)}
+        values = {key: value for key, value in flatten(self.config).items() if is_saved(key, self.spec)}
         return {"choices": self.choices, "values": values}
 
     def require_complete(self) -> None:
@@ -70,59 +62,99 @@ class Plan:
         for key, value in flatten(self.config).items():
             if value == "???":
                 raise UserError(f"This command needs {key}. Add {key}=… to it.")
-            if is_saved(key) and not is_plain(value):
+            if is_saved(key, self.spec) and not is_plain(value):
                 raise UserError(f"{key}={value} cannot be saved: use numbers, lists and text without '${{'.")
-        if (threads := self.config["cpu_threads"]) is not None and (type(threads) is not int or threads < 1):
-            raise UserError(f"cpu_threads={threads} must be a whole number above 0, or null.")
-        minutes = self.config["checkpoint_minutes"]
-        if minutes is not None and (type(minutes) not in (int, float) or not minutes >= 0):
-            raise UserError(f"checkpoint_minutes={minutes} must be a number from 0 up, or null for no timer.")
-        if type(minutes := self.config["ddp_timeout_minutes"]) not in (int, float) or not minutes > 0:
-            raise UserError(f"ddp_timeout_minutes={minutes} must be a number above 0.")
-        if not isinstance(seed := self.config["seed"], int) or not 0 <= seed < 2**32:
-            raise UserError(f"seed={seed} must be a whole number from 0 to {2**32 - 1}.")
+
+    def memory_advice(self, on_host: bool) -> str:
+        """Name the keys that this job may lower, with their values, for when memory has run out."""
+        values, keys, trains = flatten(self.config), list(self.spec.memory_keys), self.command == "train"
+        if on_host:
+            keys[1:1] = ["data.num_workers", "data.cache_gib"]
+        named = [
+            key if values[key] is None else f"{key} (now {str(values[key]).replace(' ', '')})"
+            for key in dict.fromkeys(keys)
+            if self.command in (readers_of(key, self.spec) or ())
+            and key in values
+            and not (self.checkpoint and mark(self.spec, key, "with_weights"))
+        ]
+        advice = f"Lower {', '.join(named[:-1])}{' or ' * (len(named) > 1)}{''.join(named[-1:])}."
+        if trains:
+            advice += "\nRaising trainer.accumulate_grad_batches makes up for a smaller batch."
+        if trains and not on_host and self.config.get("cuda_graphs", False) is not False:
+            advice += " cuda_graphs=false can save some too."
+        return advice
 
 
 def plan(command: str, overrides: Sequence[str]) -> Plan:
     """Work out one job's settings. Nothing is instantiated and nothing is written."""
     refuse_foreign(command, overrides)
-    own = [override for override in overrides if override.partition("=")[0] in OWN_KEYS.get(command, ())]
+    own = [override for override in overrides if override.partition("=")[0] in own_keys(command)]
     with our_configs():
         job = _shared_settings(command, [override for override in overrides if override not in own])
-        if command in OWN_KEYS:
-            job.config.update(resolved(compose(own, command), OWN_PATH_KEYS))
-    if (recipe := job.config["recipe"]) == _IMPLIED_RECIPE.get(command, recipe):  # others lack the command
-        refuse_unread(command, recipe, overrides)
+        if command not in ("train", "eval", *job.spec.commands):
+            raise UserError(
+                f"recipe={job.spec.name} has no {command} command.\nSee: fulgurite {command} --help"
+            )
+        refuse_unread(command, job.spec, overrides)
+        if command in job.spec.commands and (settings := job.spec.commands[command].settings):
+            job.config.update(_own_settings(settings, own))
+    validate(job.config, job.spec.settings)
+    _refuse_others_options(job)
     return job
 
 
+def _own_settings(settings: type, overrides: Sequence[str]) -> dict[str, Any]:
+    """The command's own keys: their defaults, and what is typed."""
+    marks, typed = marks_of(settings), list(map(key_of, overrides))
+    paths = [key for key in marks if marks[key].get("path")]
+    given = resolved(compose([f"++{override}" for override in overrides], None), paths)
+    values = {
+        each.name: given[each.name] if each.name in typed else each.default for each in fields(settings)
+    }
+    validate(values, settings)
+    return values
+
+
 def _shared_settings(command: str, overrides: Sequence[str]) -> Plan:
-    typed = {key_of(override): override for override in overrides}
-    source_key = _SOURCE_KEY.get(command, "")
-    if source := source_key in typed and resolved(compose([typed[source_key]]))[source_key]:
+    typed, source = {key_of(override): override for override in overrides}, source_key(command)
+    if path := source in typed and resolved(compose([typed[source]]))[source]:
         from ..checkpoints.checkpoint import read_checkpoint, read_start
 
-        if command == "train" and (start := read_start(Path(source))):
+        if command == "train" and (start := read_start(Path(path))):
             return Plan(command, *inherit(command, overrides, start), None, restarts=start.path.parent)
-        checkpoint = read_checkpoint(Path(source))
+        checkpoint = read_checkpoint(Path(path))
         return Plan(command, *inherit(command, overrides, checkpoint), checkpoint)
-    if source_key == "checkpoint":
+    if source == "checkpoint":
         raise UserError(f"{command} needs checkpoint=PATH: a run's folder or a .ckpt file.")
-    has_data = any(typed.get(key, "=null").partition("=")[2] != "null" for key in _NEEDED.get(command, ()))
-    if command in _NEEDED and not has_data:
-        raise UserError(f"{command} needs {' or '.join(_NEEDED[command].values())}.")
+    providers = registry.providers(command)
+    needs = {key: words for own in providers.values() for key, words in own.needs.items()}
+    has_data = any(typed.get(key, "=null").partition("=")[2] != "null" for key in needs)
+    if needs and not has_data:
+        raise UserError(f"{command} needs {' or '.join(needs.values())}.")
     if "recipe" not in typed and "preset" not in typed:
-        if command not in _IMPLIED_RECIPE:
-            other_way = ", or resume=PATH to continue a run" if source_key else ""
-            raise UserError(f"{command} needs recipe={'|'.join(groups()['recipe'])}{other_way}.")
-        overrides = [f"recipe={_IMPLIED_RECIPE[command]}", *overrides]
+        if len(providers) != 1 or command in TRAINING:
+            other_way = ", or resume=PATH to continue a run" if source else ""
+            raise UserError(f"{command} needs recipe={'|'.join(providers or registry.recipes())}{other_way}.")
+        overrides = [f"recipe={next(iter(providers))}", *overrides]
     outline = compose([*selections_in(overrides), *filter(None, [typed.get("data.root")])])
-    if "preset" not in choices_of(outline) and resolved(outline)["data"]["root"] is None and not has_data:
-        overrides = [*overrides, f"preset={outline.recipe}_demo"]
-    if "loss" in outline and "loss" not in typed and any(key.split(".")[0] == "margin" for key in typed):
-        overrides = [*overrides, "loss=margin"]  # no other loss would use it
+    spec, is_preset = registry.recipe(outline.get("recipe")), "preset" in choices_of(outline)
+    if spec.demo_preset and not is_preset and not has_data and resolved(outline)["data"]["root"] is None:
+        overrides = [*overrides, f"preset={spec.demo_preset}"]
+    for group, option in spec.implied_options.items():
+        if key_of(option) not in typed and any(key.split(".")[0] == group for key in typed):
+            overrides = [*overrides, option]
     composed = compose(overrides)
     refuse_ignored(overrides, composed)
     if command == "train" and composed.get("weights"):
         composed = with_pretrained_backbone(overrides, composed)
     return Plan(command, resolved(composed), choices_of(composed), None)
+
+
+def _refuse_others_options(job: Plan) -> None:
+    for other in registry.recipes().values():
+        for group, options in other.own_options.items():
+            if job.choices.get(group) in set(options) - set(job.spec.own_options.get(group, ())):
+                others = ", ".join(option for option in groups()[group] if option not in options)
+                raise UserError(
+                    f"{group}={job.choices[group]} is for recipe={other.name}.\nChoose from {others}."
+                )

@@ -14,9 +14,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from fulgurite import CenterAdamW, CenterSGD, MarginSoftmaxLoss
 from fulgurite.ops.room import capacity, training_bytes
 
+from ..config.instantiate import blame, build
 from ..config.planning import Plan
 from ..errors import UserError
-from ..training.components import blame, build
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +51,6 @@ class HeadPlan:
         sparse_updates: bool,
         warmup_epochs: float,
     ) -> None:
-        if not 0 < sample_rate <= 1:
-            raise UserError(f"head.sample_rate={sample_rate:g} must be above 0 and at most 1.")
-        if warmup_epochs < 0:
-            raise UserError(f"head.warmup_epochs={warmup_epochs:g} must be 0 or more.")
         self._config, self._trainer = plan.config, trainer
         self.sharded, self.sample_rate, self.warmup_epochs = False, sample_rate, warmup_epochs
         for name in {"sharded", "sample_rate"} & set(plan.config["margin"]):

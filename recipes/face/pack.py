@@ -51,8 +51,6 @@ def pack(plan: Plan) -> None:
     """Write all of the files or none, and print their folder last."""
     config = plan.config
     framing, quality = Framing.of(config), config["quality"]
-    if quality is not None and (type(quality) is not int or not 1 <= quality <= 100):
-        raise UserError(f"quality={quality} must be a whole number from 1 to 100, or null for lossless PNG.")
     encoder = Encoder(framing.decoded, framing.fit, quality, count_workers(config["data"]["num_workers"]))
     with console():
         training, validation = _find_parts(config["data"])

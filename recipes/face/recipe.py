@@ -1,19 +1,19 @@
 """Put the face recipe together from its settings."""
 
 import logging
-from functools import partial
 from pathlib import Path
 
 from lightning import Callback, Trainer
-from torch import Tensor
 
 from fulgurite import GPUAugmentation, MarginWarmup
 
+from ..config.instantiate import build
 from ..config.planning import Plan
 from ..data.images.framing import Framing
 from ..data.splits.split_file import SPLIT
 from ..errors import UserError
-from ..training.components import build, build_augment, build_backbone, build_data
+from ..inspection.preview import draw_preview
+from ..training.components import build_augment, build_backbone, build_data
 from ..training.parts import Parts
 from .data import FaceData, about_the_run
 from .head import HeadPlan
@@ -32,7 +32,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     scorer = build("verification", config["verification"], Scorer)
     backbone = build_backbone(plan, image_size=framing.seen)
     augment = build_augment(plan, framing, trainer.precision, backbone)
-    head_plan = build("head", config["head"], partial(HeadPlan, plan, trainer))
+    head_plan = HeadPlan(plan, trainer, **config["head"])
 
     data.prepare(training, admit=head_plan.require_room)
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
@@ -71,6 +71,5 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     )
 
 
-def built_in_images(size: tuple[int, int]) -> Tensor:
-    """For ``preview``: uint8 ``[N, H, W, 3]``."""
-    return unseen_faces(size)[2].pixels
+def preview(plan: Plan) -> None:
+    draw_preview(plan, lambda size: unseen_faces(size)[2].pixels, Framing.of(plan.config))

@@ -32,10 +32,6 @@ class Scorer:
     """
 
     def __init__(self, *, fars: Sequence[float], max_images: int, ranks: Sequence[int] = (1, 5, 10)) -> None:
-        if max_images < 2:
-            raise ValueError(f"max_images must be at least 2, not {max_images}.")
-        if min(ranks, default=1) < 1:
-            raise ValueError(f"ranks start at 1, but hold {min(ranks)}.")
         self.fars, self.max_images, self.ranks = TARAtFAR(fars).fars, max_images, ranks
 
     def score_sets(self, sets: Sequence[MeasuredSet], embeddings: Sequence[Tensor]) -> Report:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fulgurite import MarginSoftmaxLoss
 
-from ..training.components import blame
+from ..config.instantiate import blame
 from ..training.task import Task
 from .head import HeadPlan
 from .scoring import Scorer, monitor_of

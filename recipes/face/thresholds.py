@@ -6,11 +6,11 @@ from typing import Any
 
 from fulgurite import TARAtFAR, VerificationAccuracy
 
+from ..config.instantiate import build
 from ..config.planning import Plan
 from ..errors import UserError
 from ..inference.network import Network
 from ..tracking.report import Chance
-from ..training.components import build
 from .plots import format_cosine
 from .scoring import FOLDS, Scorer
 from .validation.embeddings import MeasuredPairs, measured_pairs
@@ -28,8 +28,6 @@ def measure_thresholds(plan: Plan, network: Network) -> dict[str, Any]:
     """An entry for each set of pairs. That the run's own data is gone does not stop an export."""
     assert plan.checkpoint
     measure, data, saved = plan.config["measure"], plan.config["data"], plan.checkpoint.values
-    if measure is not None and type(measure) is not bool:
-        raise UserError(f"measure={measure} must be true, false or null.")
     named = [key for key in _SOURCES if data[key] not in (None, saved.get(f"data.{key}"))]
     if measure is False:
         if named:

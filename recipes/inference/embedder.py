@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from ..config import planning
-from ..config.keys import refuse_unread
-from ..config.overrides import expand, key_of, quote
+from ..config.keys import key_of, refuse_unread
+from ..config.overrides import expand, quote
 from ..data.images.decode import UnreadableImageError
-from ..data.loading.module import checked_batch_size
 from ..errors import UserError
 from .network import Network
 from .pixels import AnyImage, pixels_of
@@ -39,7 +38,7 @@ class Embedder:
         device: str | torch.device | None = None,
         mirror: bool | None = None,
     ) -> Self:
-        """Read the backbone of a face or classify checkpoint, and none of its class centres.
+        """Read a checkpoint's backbone, and none of its class centres.
 
         Args:
             checkpoint: A run's folder, a ``.ckpt`` file or a ``backbone.pt``.
@@ -52,9 +51,11 @@ class Embedder:
         """
         (job,) = expand([f"checkpoint={quote(os.fspath(checkpoint))}", *overrides], multirun=False)
         plan = planning.plan("eval", job)
-        if plan.config["recipe"] == "wsddn":
-            raise UserError(f"{checkpoint} holds a detector, which has no embeddings. Use fulgurite predict.")
-        refuse_unread("predict", plan.config["recipe"], job)
+        if not plan.spec.has_embeddings:
+            raise UserError(
+                f"{checkpoint} is of recipe={plan.spec.name}, which has no embeddings. Use predict."
+            )
+        refuse_unread("predict", plan.spec, job)
         network = Network(plan)
         network.mirror = network.mirror if mirror is None else mirror
         if any(key_of(override).split(".")[0] == "trainer" for override in job):
@@ -62,7 +63,7 @@ class Embedder:
             device = network.device if device is None else device
         device = device if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return cls(network, checked_batch_size(plan.config["data"]["batch_size"]))
+        return cls(network, plan.config["data"]["batch_size"])
 
     @property
     def embedding_size(self) -> int:

@@ -11,7 +11,6 @@ import numpy as np
 from ..config.planning import Plan
 from ..data.images.decode import IMAGE_SUFFIXES, UnreadableImageError
 from ..data.images.framing import Framing
-from ..data.loading.module import checked_batch_size
 from ..data.loading.parallel import count_workers, in_tasks
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, files_below, find_images, find_rec
@@ -60,7 +59,7 @@ class Inputs:
 
     def __init__(self, plan: Plan) -> None:
         config, data = plan.config, plan.config["data"]
-        self._batch_size = checked_batch_size(data["batch_size"])
+        self._batch_size = data["batch_size"]
         self._workers = count_workers(data["num_workers"])
         self._source = existing_path(config["input"], "input")
         self.files = files = _find(self._source)

@@ -33,7 +33,7 @@ Case = Sequence[Tensor]
 
 def checked_opset(plan: Plan) -> int | None:
     opset, newest = plan.config["opset"], onnx.defs.onnx_opset_version()
-    if opset is not None and (type(opset) is not int or not _OLDEST_OPSET <= opset <= newest):
+    if opset is not None and not _OLDEST_OPSET <= opset <= newest:
         raise UserError(f"opset={opset} must be a whole number from {_OLDEST_OPSET} to {newest}, or null.")
     return opset
 

@@ -36,7 +36,7 @@ class Rehearsal(ImageData):
 
     @classmethod
     def of(cls, plan: Plan) -> Any:
-        return build_data(plan, None, Framing.of(plan.config), cls)  # type: ignore[arg-type]
+        return build_data(plan, None, Framing.of(plan.config), cls)
 
     def rehearse(self, survey: Survey, prepare: Callable[[], None]) -> None:
         """Read every labelled image, and list whatever else stops ``prepare``, training's first step."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,33 +11,63 @@ import torch
 from torch import Tensor
 
 from ..config.planning import Plan
-from ..data.images.decode import Fit, UnreadableImageError, decode_image
+from ..data.images.decode import UnreadableImageError, decode_image
 from ..data.images.framing import Framing
 from ..data.sources.layouts import existing_path, find_images, find_parts, find_rec
 from ..data.sources.sampling import sample_images
 from ..errors import UserError
+from ..settings import Fit
 from ..system.console import console
 from ..system.output_folder import new_file, new_folder
 from ..tracking.plots import captioned_sheet, to_pixels
-from ..training.components import build_augment, recipe_module
+from ..training.components import build_augment
 
 log = logging.getLogger(__name__)
 
 _IMAGES, _DRAWS = 8, 6
 _MOST_TRIED = 4 * _IMAGES
-_MOST_OPENED = 500  # of a detection set's split
 _ORIGINAL_SIZE = (256, 256)
 
 Example = tuple[str, np.ndarray, np.ndarray]  # a name, the whole image, and what the augmentation is given
 Source = tuple[str, str, Callable[[tuple[int, int], Fit], np.ndarray]]  # a path, a name, and what decodes it
 
 
-def preview(plan: Plan) -> None:
-    """Write the sheet, under a name that no file has, and print its path."""
-    config, framing = plan.config, Framing.of(plan.config)
+def file_source(path: Path) -> Source:
+    return str(path), f"{path.parent.name}/{path.name}", functools.partial(decode_image, str(path))
+
+
+def labelled_sources(plan: Plan, root: Path) -> Iterator[Source]:
+    """Images from all over a set of folders, a list or RecordIO."""
+    val_root = Path(folder) if (folder := plan.config["data"]["val_root"]) else None
+    if not (rec := find_rec(find_parts(root, val_root)[0] or root)):
+        yield from map(file_source, sample_images(root, plan.config["seed"], val_root))
+        return
+    files, rng = find_images(rec), np.random.default_rng(plan.config["seed"])
+    for index in rng.choice(len(files), min(len(files), _MOST_TRIED), replace=False).tolist():
+        name = f"class {files.class_names[files.labels[index]]}"
+        yield files.path(index), name, functools.partial(files.read, index)
+
+
+def draw_preview(
+    plan: Plan,
+    built_in: Callable[[tuple[int, int]], Tensor],
+    framing: Framing,
+    sources: Callable[[Plan, Path], Iterable[Source]] = labelled_sources,
+) -> None:
+    """Write the sheet, under a name that no file has, and print its path.
+
+    Args:
+        built_in: Gives the images to show without a ``data.root``, as uint8 ``[N, H, W, 3]`` of that size.
+        sources: Gives those of ``data.root``, in the order in which they are tried.
+    """
+    config = plan.config
     with console():
         augment = build_augment(plan, framing)
-        examples = _built_in(plan, framing) if config["data"]["root"] is None else _from_files(plan, framing)
+        if config["data"]["root"] is None:
+            examples = _built_in(built_in(framing.decoded), config["seed"])
+        else:
+            root = existing_path(config["data"]["root"], "data.root")
+            examples = _from_files(sources(plan, root), root, framing)
         tiles, captions = [], []
         for name, original, decoded in examples:
             image = torch.tensor(decoded).permute(2, 0, 1)
@@ -54,16 +84,14 @@ def preview(plan: Plan) -> None:
     print(file.name)
 
 
-def _built_in(plan: Plan, framing: Framing) -> list[Example]:
-    pixels: Tensor = recipe_module(plan).built_in_images(framing.decoded)
-    chosen = np.random.default_rng(plan.config["seed"]).choice(len(pixels), _IMAGES, replace=False)
+def _built_in(pixels: Tensor, seed: int) -> list[Example]:
+    chosen = np.random.default_rng(seed).choice(len(pixels), _IMAGES, replace=False)
     return [("built in", image, image) for image in pixels.numpy()[chosen]]
 
 
-def _from_files(plan: Plan, framing: Framing) -> list[Example]:
-    root = existing_path(plan.config["data"]["root"], "data.root")
+def _from_files(sources: Iterable[Source], root: Path, framing: Framing) -> list[Example]:
     examples: list[Example] = []
-    for path, name, read in itertools.islice(_sources(plan, root), _MOST_TRIED):
+    for path, name, read in itertools.islice(sources, _MOST_TRIED):
         try:
             original, decoded = read(_ORIGINAL_SIZE, "pad"), read(framing.decoded, framing.fit)
         except UnreadableImageError as error:
@@ -75,29 +103,3 @@ def _from_files(plan: Plan, framing: Framing) -> list[Example]:
     if not examples:
         raise UserError(f"Found no readable image in {root}. Set data.root to a folder of images.")
     return examples
-
-
-def _sources(plan: Plan, root: Path) -> Iterator[Source]:
-    if plan.config["recipe"] != "wsddn" and (rec := find_rec(find_parts(root, _val_root(plan))[0] or root)):
-        files, rng = find_images(rec), np.random.default_rng(plan.config["seed"])
-        for index in rng.choice(len(files), min(len(files), _MOST_TRIED), replace=False).tolist():
-            name = f"class {files.class_names[files.labels[index]]}"
-            yield files.path(index), name, functools.partial(files.read, index)
-    else:
-        for path in _sample(plan, root):
-            yield str(path), f"{path.parent.name}/{path.name}", functools.partial(decode_image, str(path))
-
-
-def _val_root(plan: Plan) -> Path | None:
-    return Path(folder) if (folder := plan.config["data"]["val_root"]) else None
-
-
-def _sample(plan: Plan, root: Path) -> Iterator[Path]:
-    """A detection set's annotations say where its photos are, and its folder may hold masks too."""
-    data, seed = plan.config["data"], plan.config["seed"]
-    if plan.config["recipe"] != "wsddn":
-        return sample_images(root, seed, _val_root(plan))
-    from ..wsddn.annotations.collection import read_photos
-
-    photos = read_photos(data | {"limit": data["limit"] or _MOST_OPENED}, seed)
-    return (photos[index].path for index in np.random.default_rng(seed).permutation(len(photos)))

@@ -2,10 +2,7 @@
 
 import errno
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-from ..config.composition import flatten
+from collections.abc import Callable, Iterator
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DEVICE = re.compile(r"(CUDA|HIP|MPS|XPU).{0,20}out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
@@ -13,9 +10,7 @@ _HOST = re.compile(r"can't allocate memory|not enough memory|Cannot allocate mem
 _SHARED = re.compile(r"signal: Bus error|/torch_\w+>.*No space left")
 _WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly$)")
 
-_ON_THE_DEVICE = ("data.batch_size", "data.image_size", "data.scales", "test.scales", "data.max_proposals")
-_FIXED_BY_A_CHECKPOINT = ("data.image_size",)
-_ONLY_IN_TRAINING = ("data.scales", "head.sample_rate")
+Advice = Callable[[bool], str]  # what to lower, given whether it is the host that is short
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -36,7 +31,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_HOST.search(str(error)))
 
 
-def explain(error: BaseException, command: str, config: Mapping[str, Any]) -> str | None:
+def explain(error: BaseException, advice: Advice) -> str | None:
     """A few lines on the shortage behind ``error``, or None if there was none."""
     if full := full_disk(error):
         return (
@@ -46,23 +41,22 @@ def explain(error: BaseException, command: str, config: Mapping[str, Any]) -> st
     for cause in causes(error):
         text = str(cause).strip()
         if type(cause).__name__ == "OutOfMemoryError" or _DEVICE.search(text):
-            return f"The GPU is out of memory{_asked(text)}.\n{_cure(command, config, on_host=False)}"
+            return f"The GPU is out of memory{_asked(text)}.\n{advice(False)}"
         if isinstance(cause, RuntimeError) and _SHARED.search(text):
             return (
                 "The decoding processes are out of shared memory.\n"
                 "Lower data.num_workers or data.batch_size, or enlarge /dev/shm (in docker, with --shm-size)."
             )
         if _WORKER.search(text):
-            return killed("A decoding process", command, config)
+            return killed("A decoding process", advice)
         if is_out_of_memory(cause):
-            return f"The machine is out of memory{_asked(text)}.\n{_cure(command, config, on_host=True)}"
+            return f"The machine is out of memory{_asked(text)}.\n{advice(True)}"
     return None
 
 
-def killed(who: str, command: str, config: Mapping[str, Any]) -> str:
+def killed(who: str, advice: Advice) -> str:
     return (
-        f"{who} was killed, most likely by the system because the machine is out of memory.\n"
-        f"{_cure(command, config, on_host=True)}"
+        f"{who} was killed, most likely by the system because the machine is out of memory.\n{advice(True)}"
     )
 
 
@@ -71,28 +65,3 @@ def _asked(text: str) -> str:
         return f": {int(found[1]) / 2**20:,.0f} MiB more were needed"
     found = re.search(r"allocate ([\d.]+ [KMGTP]iB)", text)
     return f": {found[1]} more were needed" if found else ""
-
-
-def _cure(command: str, config: Mapping[str, Any], *, on_host: bool) -> str:
-    """The keys that this command has and may change, with their values, the likeliest first."""
-    values, trains = flatten(config), command == "train"
-    keys = [*_ON_THE_DEVICE, "head.sample_rate"]
-    if on_host:
-        keys[1:1] = ["data.num_workers", *(["data.cache_gib"] if command in ("train", "eval") else [])]
-    elif config.get("recipe") == "wsddn" and trains:
-        keys.append("data.cache_gib")
-    if not trains:
-        keys = [key for key in keys if key not in _ONLY_IN_TRAINING]
-    if config.get("resume") or config.get("checkpoint"):
-        keys = [key for key in keys if key not in _FIXED_BY_A_CHECKPOINT]
-    named = [
-        key if values[key] is None else f"{key} (now {str(values[key]).replace(' ', '')})"
-        for key in keys
-        if key in values
-    ]
-    cure = f"Lower {', '.join(named[:-1])}{' or ' * (len(named) > 1)}{''.join(named[-1:])}."
-    if trains:
-        cure += "\nRaising trainer.accumulate_grad_batches makes up for a smaller batch."
-    if trains and not on_host and config.get("cuda_graphs", False) is not False:
-        cure += " cuda_graphs=false can save some too."
-    return cure

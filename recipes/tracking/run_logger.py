@@ -15,12 +15,13 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, Wand
 from omegaconf import OmegaConf
 from PIL.Image import Image
 
-from ..config.planning import Plan, flatten
+from ..config.composition import flatten
+from ..config.instantiate import blame, build
+from ..config.planning import Plan
 from ..errors import UserError
 from ..system import signals
 from ..system.output_folder import CONFIG, LAST, METRICS, PICTURES, TABLES, atomic_write
 from ..system.spreadsheet import Cell, to_csv
-from ..training.components import blame, build
 from . import wandb_resume
 from .history import History
 from .overlays import Overlay, wandb_boxes

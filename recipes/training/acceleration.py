@@ -24,7 +24,7 @@ class Acceleration(Callback):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.fuse, self.compile, self.cuda_graphs = (
-            _switch(config, key) for key in ("fuse", "compile", "cuda_graphs")
+            config.get(key, False) for key in ("fuse", "compile", "cuda_graphs")
         )
         if self.fuse and self.compile:
             raise UserError("fuse=true and compile=true are two ways to run the backbone. Leave one out.")
@@ -59,11 +59,3 @@ class Acceleration(Callback):
                 raise UserError("cuda_graphs=true cannot capture trainer.sync_batchnorm. Leave one out.")
             log.info("Replaying the backbone from CUDA graphs. cuda_graphs=false leaves that out.")
             replay_in_training(backbone)
-
-
-def _switch(config: Mapping[str, Any], key: str) -> bool | None:
-    """A recipe without the key does without."""
-    value = config.get(key, False)
-    if value is not None and type(value) is not bool:
-        raise UserError(f"{key}={value} must be true, false or null.")
-    return value

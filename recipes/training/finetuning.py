@@ -6,6 +6,8 @@ from typing import Any
 from lightning import Callback, Trainer
 from torch import nn
 
+from ..errors import UserError
+
 
 def pretrained_part(config: Mapping[str, Any], backbone: nn.Module) -> nn.Module | None:
     """All of a backbone that started from ``weights``. Of a timm one, the embedding layer is new."""
@@ -29,12 +31,9 @@ class Finetuning(Callback):
     def __init__(
         self, part: nn.Module | None, *, frozen_epochs: float, lr_factor: float, keep_statistics: bool
     ) -> None:
-        for name, value in (("frozen_epochs", frozen_epochs), ("lr_factor", lr_factor)):
-            if value < 0:
-                raise ValueError(f"{name} must be 0 or more, not {value:g}.")
         if part is None and (frozen_epochs or lr_factor != 1 or keep_statistics):
-            raise ValueError(
-                "nothing is pretrained, so there is nothing to freeze or slow down.\n"
+            raise UserError(
+                "finetune: nothing is pretrained, so there is nothing to freeze or slow down.\n"
                 "Add weights=backbone.pt or backbone=pretrained, or train without preset=finetune."
             )
         self.part, self.frozen_epochs, self.lr_factor = part, frozen_epochs, lr_factor

@@ -1,8 +1,4 @@
-"""What a recipe gives the runner.
-
-A recipe is a package beside ``face`` whose ``recipe.py`` has ``assemble(plan, trainer) -> Parts`` and
-``built_in_images(size)``, with ``configs/recipe/NAME.yaml`` and ``configs/preset/NAME_demo.yaml``.
-"""
+"""What a recipe gives ``train`` and ``eval``."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from ..checkpoints.checkpoint import Checkpoint, lowest_format, read_checkpoint
+from ..checkpoints.checkpoint import FORMAT, Checkpoint, read_checkpoint
 from ..config.planning import Plan
 from ..errors import Stopped, UserError
 from ..system import signals
@@ -40,7 +40,7 @@ class Saver(Callback):
         settings = plan.saved()
         self.position: Callable[[], dict[str, Any]] = dict  # the other ranks have no journal
         self._about: dict[str, Any] = {
-            "format": lowest_format(settings["values"]),
+            "format": FORMAT,
             "recipe": plan.config["recipe"],
             "class_names": parts.class_names,
             "settings": settings,

@@ -17,11 +17,10 @@ from torch.optim import Optimizer
 from fulgurite import MagFaceLoss
 
 from ..backbones.iresnet import IResNet
-from ..errors import UserError
+from ..config.instantiate import blame, build
 from ..tracking.plots import contact_sheet
 from ..tracking.report import Report
 from .acceleration import Acceleration
-from .components import blame, build
 from .finetuning import Finetuning, pretrained_part
 from .trainer import has_loss_scaler
 
@@ -49,19 +48,15 @@ class Task(LightningModule):
             rehearsal = self._optimizer([nn.Parameter(torch.zeros(1))])
         with blame("schedule"):
             self._schedule(rehearsal, total_steps=1, steps_per_epoch=1)
-        self._reference_batch = reference = config.get("reference_batch")
-        if reference is not None and (type(reference) is not int or reference < 1):
-            raise UserError(f"reference_batch={reference} must be a whole number above 0, or null.")
+        self._reference_batch = config.get("reference_batch")
         self._sums_gradients = config.get("sum_gradients", False)
-        if type(self._sums_gradients) is not bool:
-            raise UserError(f"sum_gradients={self._sums_gradients} must be true or false.")
         if isinstance(backbone, IResNet) and _learns_norms(config):
             backbone.features.weight.requires_grad_()
         self._acceleration = Acceleration(config)
         self._finetuning: Finetuning | None = None
         if "finetune" in config:
             part = pretrained_part(config, backbone)
-            self._finetuning = build("finetune", config["finetune"], Finetuning, part=part)
+            self._finetuning = Finetuning(part, **config["finetune"])
 
     def configure_callbacks(self) -> list[Callback]:
         return [self._acceleration, *filter(None, [self._finetuning])]

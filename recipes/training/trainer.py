@@ -12,18 +12,10 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import nn
 
 from ..checkpoints.checkpoint import AtomicCheckpointIO
+from ..config.instantiate import build
 from ..errors import UserError
-from .components import build
 from .distributed.ddp import keep_ddp_on_the_current_stream
 from .distributed.slurm import SlurmTasks
-
-_AT_LEAST = {  # Lightning takes lower values and fails in mid-run, or trains nothing
-    "accumulate_grad_batches": 1,
-    "check_val_every_n_epoch": 1,
-    "log_every_n_steps": 1,
-    "gradient_clip_val": 0,
-    "num_sanity_val_steps": -1,
-}
 
 
 class SyncKeepingActivations(TorchSyncBatchNorm):
@@ -101,9 +93,6 @@ def build_trainer(node: Mapping[str, Any]) -> Trainer:
             f"torchrun started {os.environ['WORLD_SIZE']} processes, but each would train alone.\n"
             "Add trainer.devices=N for the N processes of a node. On one node, torchrun is not needed."
         )
-    for name, least in _AT_LEAST.items():
-        if node.get(name) is not None and node[name] < least:
-            raise UserError(f"trainer.{name}={node[name]} must be at least {least}.")
     for name in ("max_epochs", "max_steps", "limit_train_batches", "val_check_interval"):
         if node.get(name) == 0:
             raise UserError(f"trainer.{name}=0 must be above 0. To measure a model, use `fulgurite eval`.")

@@ -1,13 +1,16 @@
 """The model and the way it looks at photos, from a job's settings: what training and ``predict`` share."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from hydra.utils import get_object
 
+from ..config.instantiate import blame
 from ..config.planning import Plan
 from ..data.images.framing import Framing
 from ..errors import UserError
-from ..training.components import blame, build, build_augment, build_backbone
+from ..training.components import build_augment, build_backbone
 from .features import Extractor
 from .inference import Testing
 from .model.detector import Detector
@@ -42,23 +45,16 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
         raise UserError(
             f"trainer.precision={precision} does not suit boxes. Use bf16-mixed, 16-mixed or 32-true."
         )
-    if type(data["cache_gib"]) not in (int, float) or not data["cache_gib"] >= 0:
-        raise UserError(
-            f"data.cache_gib is {data['cache_gib']!r}. Give a number of GiB, or 0 to keep nothing."
-        )
-    framing = Framing.of(config)
     if config["augment"]["size"] is not None:
         raise UserError("augment.size does not apply to recipe=wsddn. Set data.scales instead.")
     trunk = _build_trunk(plan)
-    scales = Scales.checked("data.scales", data["scales"], data["max_side"], trunk.stride)
-    test = dict(config["test"])
-    sides = test.pop("scales")
-    test_scales = Scales.checked(
-        "test.scales", data["scales"] if sides is None else sides, data["max_side"], trunk.stride
+    scales = Scales(_sides(config, "data"), data["max_side"], trunk.stride)
+    test_scales = (
+        scales if config["test"]["scales"] is None else replace(scales, sides=_sides(config, "test"))
     )
-    testing = build("test", test, Testing, scales=test_scales)
+    testing = Testing(**config["test"] | {"scales": test_scales})
 
-    augment = build_augment(plan, framing, precision, trunk)
+    augment = build_augment(plan, framing_of(plan), precision, trunk)
     augment.flip = 0  # views are mirrored before they reach it, so that the cache can tell them apart
     strengths = [getattr(augment, name) for name in _DISTORTIONS]
     distorts = any(x not in (0, (0, 0)) for x in strengths) or augment.max_zoom != (1, 1) or augment.crop_area
@@ -66,6 +62,18 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
     return Model(
         Extractor(trunk, augment, room), Detector(config, trunk, num_classes), scales, testing, bool(distorts)
     )
+
+
+def framing_of(plan: Plan) -> Framing:
+    """Photos keep their shapes, and a square holds any of them."""
+    side = _sides(plan.config, "data")[0]
+    return Framing((side, side), (side, side), "pad")
+
+
+def _sides(config: Mapping[str, Any], section: str) -> list[int]:
+    if (sides := config[section]["scales"]) == []:
+        raise UserError(f"{section}.scales is empty. Give the shorter side in pixels, as in [504].")
+    return sides if isinstance(sides, list) else [sides]
 
 
 def _build_trunk(plan: Plan) -> Trunk:

@@ -35,10 +35,6 @@ class Testing:
     detections: int = 100
     eleven_point: bool = True
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.nms <= 1 or self.detections < 1:
-            raise ValueError("nms must be from 0 to 1, and detections at least 1.")
-
     def requests(self, photos: Sequence[Photo], batch_size: int) -> list[Request]:
         """Photos of like shape go together, since they share the backbone's calls."""
         order = sorted(range(len(photos)), key=lambda index: photos[index].size[0] / photos[index].size[1])

@@ -35,13 +35,6 @@ def predict(plan: Plan) -> None:
     """Refuse what can be refused before the slow steps. Then detect, write and draw a chunk at a time."""
     config, data = plan.config, plan.config["data"]
     threshold, draw, workers = config["threshold"], config["draw"], count_workers(data["num_workers"])
-    if threshold is not None and (type(threshold) not in (int, float) or not 0 <= threshold <= 1):
-        raise UserError(
-            f"threshold={threshold} must be a score from 0 to 1, or null for the checkpoint's own."
-        )
-    if draw is not None and (type(draw) is not int or draw < 0):
-        raise UserError(f"draw={draw} must be a number of photos, 0 for none, or null for all.")
-
     with growing_results(plan, (DRAWN, COCO_SET, TABLE, DETECTIONS)) as draft, ExitStack() as stack:
         predictor = Predictor(plan)
         names, thresholds = predictor.class_names, np.array(predictor.thresholds, np.float32)

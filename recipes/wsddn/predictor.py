@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from ..config.planning import Plan
-from ..data.loading.module import checked_batch_size
 from ..data.loading.parallel import count_workers
 from ..inference.device import one_device_trainer
 from .assembly import build_model
@@ -27,7 +26,7 @@ class Predictor:
 
     def __init__(self, plan: Plan) -> None:
         assert plan.checkpoint
-        self._batch_size = checked_batch_size(plan.config["data"]["batch_size"])
+        self._batch_size = plan.config["data"]["batch_size"]
         self._workers = count_workers(plan.config["data"]["num_workers"])
         trainer = one_device_trainer(plan.config["trainer"])
         self._device, self._autocast = trainer.strategy.root_device, trainer.precision_plugin.forward_context

@@ -7,12 +7,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 from lightning import Trainer
-from torch import Tensor
 
 from ..config.planning import Plan
-from ..data.images.decode import decode_image
-from ..data.loading.module import checked_batch_size
-from ..errors import UserError
 from ..training.parts import Parts
 from .annotations.collection import read_collection
 from .assembly import Model, build_model
@@ -29,7 +25,6 @@ _AUTO_VALIDATIONS = 6
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
     """Read the tags before any download, and build the model before the long search for proposals."""
     config, training = plan.config, plan.command == "train"
-    checked_batch_size(config["data"]["batch_size"])
     if config["data"]["root"] is None:
         collection, proposals = built_in_scenes()
     else:
@@ -39,9 +34,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         )
     if not training and not any(photo.truth for photo in collection.train):  # CorLoc is their only use
         collection = replace(collection, train=[])
-    if type(difficult_tags := config["data"]["difficult_tags"]) is not bool:
-        raise UserError(f"data.difficult_tags={difficult_tags} must be true or false.")
-    if not difficult_tags:
+    if not config["data"]["difficult_tags"]:
         collection = replace(collection, train=[photo.without_difficult_tags() for photo in collection.train])
     model = build_model(plan, len(collection.class_names), trainer.precision)
     model.detector.category_ids.copy_(torch.tensor(collection.category_ids))
@@ -70,12 +63,6 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         trained_on=collection.trained_on,
         validation=collection.validation,
     )
-
-
-def built_in_images(size: tuple[int, int]) -> Tensor:
-    """For ``preview``: uint8 ``[N, H, W, 3]``."""
-    photos = built_in_scenes()[0].val
-    return torch.from_numpy(np.stack([decode_image(str(photo.path), size, "pad") for photo in photos]))
 
 
 def _settle_length(plan: Plan, trainer: Trainer, steps_per_epoch: int) -> None:

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..data.images.framing import MAX_IMAGE_SIDE
-from ..errors import UserError
 from .photos import Photo
 
 
@@ -29,15 +27,6 @@ class Scales:
     sides: Sequence[int]
     longest: int
     stride: int
-
-    @classmethod
-    def checked(cls, key: str, sides: object, longest: object, stride: int = 1) -> "Scales":
-        listed: list[Any] = sides if isinstance(sides, list) else [sides]
-        for name, values in ((key, listed), ("data.max_side", [longest])):
-            if not values or not all(type(side) is int and 1 <= side <= MAX_IMAGE_SIDE for side in values):
-                raise UserError(f"{name} is {values}. Give pixels, each from 1 to {MAX_IMAGE_SIDE}.")
-        assert isinstance(longest, int)
-        return cls(listed, longest, stride)
 
     def view(self, photo: Photo, side: int, mirrored: bool) -> View:
         zoom, step = min(side / min(photo.size), self.longest / max(photo.size)), 2 * self.stride

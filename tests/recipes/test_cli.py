@@ -6,7 +6,8 @@ from importlib import metadata
 import pytest
 from omegaconf import OmegaConf
 
-from fulgurite.recipes.cli import COMMANDS, main
+from fulgurite.recipes.cli import main
+from fulgurite.recipes.commands.help import epilog, summaries
 
 from .running import TINY, refusal
 
@@ -18,7 +19,7 @@ def shown(capsys, *arguments):
     return OmegaConf.create(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
+@pytest.mark.parametrize("command", [[], *([name] for name in summaries())])
 def test_help_has_examples_keys_and_groups(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([*command, "--help"])
@@ -27,9 +28,9 @@ def test_help_has_examples_keys_and_groups(command, capsys):
     assert all(word in text for word in ("examples:", "data.root", "margin=adaface|arcface|", "iresnet200"))
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", summaries())
 def test_the_helps_examples_can_be_pasted_into_a_shell(command):
-    examples = [line for line in COMMANDS[command][1].splitlines() if line.startswith("  fulgurite ")]
+    examples = [line for line in epilog(command).splitlines() if line.startswith("  fulgurite ")]
     assert examples
     for line in examples:
         _, name, *words = shlex.split(line, comments=True)

@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
+from ...settings import Fit
 from ..lfs import POINTER_BYTES
 from .high_depth import decode_deep, is_deep_tiff, levels_of, needs_opencv
 from .kinds import IMAGE_SUFFIXES as IMAGE_SUFFIXES
@@ -18,8 +19,6 @@ from .tones import flatten
 MAX_PIXELS = 150_000_000
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
-
-Fit = Literal["crop", "pad", "stretch"]
 
 
 class UnreadableImageError(Exception):

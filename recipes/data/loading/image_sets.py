@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..images.decode import Fit, UnreadableImageError
+from ...settings import Fit
+from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 
 

@@ -10,27 +10,16 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from ...errors import UserError
-from ..images.decode import Fit
-from ..images.framing import checked_size
+from ...settings import Fit
 from ..sources.files import ImageFiles
 from .image_sets import CachedImages, ImageSet, StreamedImages
 from .loaders import ImageLoader, ShuffledBatches, ordered_batches
-from .parallel import available_cores, count_workers, decode_all, faults_in
+from .parallel import available_cores, decode_all, faults_in
 from .unreadable import UnreadableTally
 
 log = logging.getLogger(__name__)
 
 _MAX_DEFAULT_WORKERS = 16
-
-
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
-
-
-def checked_batch_size(value: int) -> int:
-    if not _is_count(value, 1):
-        raise UserError(f"data.batch_size is {value!r}. Give a whole number above 0.")
-    return value
 
 
 class ShardedData(LightningDataModule):
@@ -44,10 +33,7 @@ class ShardedData(LightningDataModule):
 
     def __init__(self, *, batch_size: int, num_workers: int | None, seed: int) -> None:
         super().__init__()
-        self.batch_size = checked_batch_size(batch_size)
-        count_workers(num_workers)  # refuses a bad one
-        if not _is_count(seed, 0):
-            raise UserError(f"seed is {seed!r}. Give a whole number from 0 up.")
+        self.batch_size = batch_size
         self.num_workers, self.seed, self.tally = num_workers, seed, UnreadableTally()
 
     @property
@@ -112,10 +98,7 @@ class ImageData(ShardedData):
         seed: int = 0,
     ) -> None:
         super().__init__(batch_size=batch_size, num_workers=num_workers, seed=seed)
-        self.image_size, self.fit = checked_size(image_size, "data.image_size"), fit
-        if not isinstance(cache_gib, int | float) or not cache_gib >= 0:
-            raise UserError(f"data.cache_gib is {cache_gib!r}. Give a number of GiB, or 0 to stream.")
-        self.cache_gib = cache_gib
+        self.image_size, self.fit, self.cache_gib = image_size, fit, cache_gib
         self.cached_bytes = 0
 
     def load(self, files: ImageFiles) -> ImageSet:

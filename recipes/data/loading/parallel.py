@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ...errors import UserError
-from ..images.decode import Fit, UnreadableImageError
+from ...settings import Fit
+from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 from .unreadable import UnreadableTally
 
@@ -29,13 +29,9 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def count_workers(setting: object) -> int:
+def count_workers(setting: int | None) -> int:
     """What ``data.num_workers`` means for a command that has the machine to itself."""
-    if setting is None:
-        return available_cores()
-    if type(setting) is not int or setting < 0:
-        raise UserError(f"data.num_workers is {setting!r}. Give a whole number from 0 up, or null.")
-    return setting
+    return available_cores() if setting is None else setting
 
 
 def in_parallel(

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..images.decode import Fit, UnreadableImageError, decode_image
+from ...settings import Fit
+from ..images.decode import UnreadableImageError, decode_image
 
 
 class ImageFiles:

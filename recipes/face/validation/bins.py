@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ...data.images.decode import Fit, decode_image
+from ...data.images.decode import decode_image
 from ...data.lfs import refuse_lfs_pointer
 from ...data.safe_pickle import load_pickle
 from ...data.sources.files import ImageFiles
 from ...errors import UserError
+from ...settings import Fit
 from ...system.output_folder import atomic_write
 
 _FORM = "A verification .bin is a pickle of two lists: 2N encoded images, and N flags that say 'same'."

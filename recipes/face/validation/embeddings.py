@@ -41,7 +41,7 @@ def measured_pairs(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[Me
     Raises:
         UserError: The data that the settings name is gone or unusable.
     """
-    data = build_data(plan, None, Framing.of(plan.config), FaceData, **about_the_run(plan))  # type: ignore[arg-type]
+    data = build_data(plan, None, Framing.of(plan.config), FaceData, **about_the_run(plan))
     if data.is_built_in and plan.checkpoint and plan.checkpoint.is_bare:
         return
     data.prepare(training=False, only_pairs=True)

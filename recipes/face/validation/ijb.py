@@ -11,10 +11,11 @@ import cv2
 import numpy as np
 
 from ...data.images.alignment import ORDER, fault_of, similarity, template
-from ...data.images.decode import Fit, UnreadableImageError, decode_upright, upright_size
+from ...data.images.decode import UnreadableImageError, decode_upright, upright_size
 from ...data.sources.files import ImageFiles
 from ...data.sources.layouts import visible_entries
 from ...errors import UserError
+from ...settings import Fit
 from .ijb_tables import read_faces, read_points, read_template_pairs
 
 log = logging.getLogger(__name__)

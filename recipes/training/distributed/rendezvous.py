@@ -14,8 +14,8 @@ from lightning import Callback, Trainer
 
 from fulgurite.ops.shards import host_group
 
+from ...config.instantiate import blame
 from ...errors import UserError
-from ..components import blame
 
 _NO_LIMIT = timedelta(days=365)
 _POLL_SECONDS = 0.05

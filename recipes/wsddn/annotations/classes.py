@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...config.planning import did_you_mean
 from ...data.tables.spellings import match_classes, merge_spellings
-from ...errors import UserError
+from ...errors import UserError, did_you_mean
 from ..photos import Photo
 from .entries import Entry, Listing, Problems, plain, some
 

@@ -76,7 +76,7 @@ def read_collection(
             ``"propose"``, which does so too and keeps the photos that are on both sides.
     """
     problems = Problems(only_collects=command in ("check", "propose"))
-    limit, group_by = _limit(data), _text(data.get("group_by"))
+    limit, group_by = data.get("limit"), _text(data.get("group_by"))
     evaluated = checkpoint if command == "eval" else None
     folder, train, val = _read_splits(data, problems, evaluated)
     listings = [listing for listing in (train, val) if listing]
@@ -159,7 +159,7 @@ def read_photos(data: Mapping[str, Any], seed: int) -> list[Photo]:
                     )
                 return photos
             log.info("Taking %s as a plain folder, with all its photos.", root)
-    return read_input(root, tags=None, class_names=[], negative_tags=(), limit=_limit(data))
+    return read_input(root, tags=None, class_names=[], negative_tags=(), limit=data.get("limit"))
 
 
 def _read_splits(
@@ -253,9 +253,3 @@ def _trained_on(
 
 def _text(value: object) -> str | None:
     return None if value is None else str(value)
-
-
-def _limit(data: Mapping[str, Any]) -> int | None:
-    if (limit := data.get("limit")) is not None and (type(limit) is not int or limit < 1):
-        raise UserError(f"data.limit={limit} must be a whole number above 0, or null.")
-    return limit

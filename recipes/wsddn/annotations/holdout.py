@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
-from ...config.planning import did_you_mean
 from ...data.sources.files import ImageFiles
 from ...data.splits.holdout import Holdout, held_earlier
 from ...data.splits.overlap import Contents
 from ...data.splits.split_file import SPLIT, check_share
 from ...data.splits.trained_on import TrainedOn
+from ...errors import did_you_mean
 from .entries import Entry, Listing, Problems, plain, some
 from .image_finder import ANNOTATION_FOLDERS, subfolder
 

@@ -4,9 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from ...config.planning import did_you_mean
 from ...data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS
-from ...errors import UserError
+from ...errors import UserError, did_you_mean
 from .entries import some
 
 ROLES = (

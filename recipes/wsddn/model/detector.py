@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...training.components import build
+from ...config.instantiate import build
 from .context import Context
 from .refinement import STEP_UNIT, Refinement
 from .regions import Regions, Tags, take_steps
@@ -28,7 +28,7 @@ class Detector(nn.Module):
 
     def __init__(self, config: Mapping[str, Any], trunk: Trunk, num_classes: int) -> None:
         super().__init__()
-        self.solver: Solver = build("solver", config.get("solver", {}), Solver)
+        self.solver = Solver(**config.get("solver", {}))
         self.refinement: Refinement = build("refinement", config["refinement"], Refinement)
         self.streams: TwoStreams = build(
             "model",

@@ -24,10 +24,6 @@ class Solver:
     bias_lr_factor: float = 1.0
     bias_decay: bool = True
 
-    def __post_init__(self) -> None:
-        if min(self.refinement_lr_factor, self.bias_lr_factor) <= 0:
-            raise ValueError("refinement_lr_factor and bias_lr_factor must be above 0.")
-
     def split_biases(
         self, groups: Sequence[dict[str, Any]], model: nn.Module, lr: float
     ) -> list[dict[str, Any]]:

@@ -77,8 +77,6 @@ class TwoStreams(nn.Module):
         background: bool = True,
     ) -> None:
         super().__init__()
-        if min(pool_size, hidden) < 1:
-            raise ValueError(f"pool_size={pool_size} and hidden={hidden} must be at least 1.")
         if num_classes == 1 and not background:
             raise ValueError("a single class needs background=true, or its softmax is always 1.")
         self.num_classes, self.heads, self.pooling, self.pool_size = num_classes, heads, pooling, pool_size

@@ -23,7 +23,6 @@ from .store import Store
 
 log = logging.getLogger(__name__)
 
-_SIDES = range(32, 2049)
 _SEGMENT_SCALE = 80  # OpenCV's k. Its default of 150 merges small objects away at these sizes.
 
 
@@ -35,11 +34,7 @@ def search_all(
     Returns:
         int32 ``[R, 4]`` a photo, and by index, why those that got no boxes are unreadable.
     """
-    if type(max_side := settings["max_side"]) is not int or max_side not in _SIDES:
-        raise UserError(
-            f"propose.max_side={max_side} must be a whole number from {_SIDES[0]} to {_SIDES[-1]}."
-        )
-    workers = count_workers(workers)
+    max_side, workers = settings["max_side"], count_workers(workers)
     store = Store(max_side)
     found = [np.zeros((0, 4), np.int32)] * len(photos)
     unreadable: dict[int, str] = {}

@@ -23,7 +23,6 @@ from .selection import select
 
 log = logging.getLogger(__name__)
 
-_ORDERS = ("auto", "xyxy", "yxyx")
 _FEW_PHOTOS, _FEW_SHARE = 5, 0.1
 
 Matches = list[Entry | None]
@@ -60,10 +59,6 @@ def proposals_in_chunks(
     Yields:
         float32 ``[R, 4]`` a photo: inside it, none empty or repeated, and R from 0 to ``most``.
     """
-    if order not in _ORDERS:
-        raise UserError(f"data.proposal_order={order} is not known. Choose from {', '.join(_ORDERS)}.")
-    if type(most) is not int or most < 1:
-        raise UserError(f"data.max_proposals={most} must be a whole number above 0.")
     if not photos:
         return
     matches = None

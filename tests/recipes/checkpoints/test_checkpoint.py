@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("cwd")
 
 def test_a_checkpoint_says_what_it_is_in_plain_values(trained, faces):
     about = checkpoint(trained)["fulgurite"]
-    assert (about["format"], about["recipe"], len(about["class_names"])) == (1, "face", 8)
+    assert (about["format"], about["recipe"], len(about["class_names"])) == (2, "face", 8)
     assert about["settings"]["choices"]["margin"] == "cosface"
     assert about["settings"]["values"]["data.root"] == str(faces)
     for file in (trained / "checkpoints").iterdir():

@@ -12,9 +12,9 @@ from lightning.pytorch.loggers import Logger
 from omegaconf import OmegaConf
 
 from fulgurite import Augment, MarginSoftmaxLoss
-from fulgurite.recipes.config import overrides, planning
+from fulgurite.recipes.config import composition, overrides, planning
 
-OPTIONS = [(group, name) for group, names in planning.groups().items() for name in names]
+OPTIONS = [(group, name) for group, names in composition.groups().items() for name in names]
 
 FOR_DETECTION = {"cscm", "refinement", "dinov2", "resnet", "vgg16", "tiny", "wsddn", "wsddn_demo"}
 FOR_DETECTION |= {"voc07_fast", "voc07_vgg16"}
@@ -78,7 +78,7 @@ def test_the_wandb_sweep_composes():
     sweep = OmegaConf.to_container(OmegaConf.load(overrides.CONFIG_DIR / "wandb_sweep.yaml"))
     assert sweep["command"][:3] == ["${env}", "fulgurite", "train"]
     assert sweep["command"][-1] == "${args_no_hyphens}"
-    assert sorted(sweep["parameters"]["margin"]["values"]) == planning.groups()["margin"]
+    assert sorted(sweep["parameters"]["margin"]["values"]) == composition.groups()["margin"]
     grid = [[f"{key}={value}" for value in spec["values"]] for key, spec in sweep["parameters"].items()]
     margins = set()
     for point in itertools.product(*(values[:: len(values) - 1] for values in grid)):
@@ -89,12 +89,12 @@ def test_the_wandb_sweep_composes():
     assert len(margins) == 4
 
 
-@pytest.mark.parametrize("recipe", planning.groups()["recipe"])
+@pytest.mark.parametrize("recipe", composition.groups()["recipe"])
 def test_the_manual_names_every_key_and_option(recipe):
-    pages = [Path(__file__).parents[2] / "docs" / f"{page}.md" for page in ("config", recipe)]
+    pages = [Path(__file__).parents[3] / "docs" / f"{page}.md" for page in ("config", recipe)]
     words = set(re.findall(r"[\w.]+", "".join(page.read_text(encoding="utf-8") for page in pages)))
-    keys = planning.flatten(planning.plan("train", [f"recipe={recipe}"]).config)
-    for name in planning.groups()["margin"]:
+    keys = composition.flatten(planning.plan("train", [f"recipe={recipe}"]).config)
+    for name in composition.groups()["margin"]:
         keys |= {f"margin.{key}": 0 for key in OmegaConf.load(overrides.CONFIG_DIR / f"margin/{name}.yaml")}
     assert [key for key in keys if "._" not in key and not {key, key.split(".")[-1]} & words] == []
     assert [name for _, name in OPTIONS if name not in words] == []

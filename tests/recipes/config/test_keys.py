@@ -4,7 +4,7 @@ import pytest
 
 from fulgurite.recipes import Embedder, UserError
 from fulgurite.recipes.checkpoints.checkpoint import Checkpoint
-from fulgurite.recipes.config import planning
+from fulgurite.recipes.config import composition
 from fulgurite.recipes.config.composition import PLAIN_KEY
 from fulgurite.recipes.config.keys import readers_of
 
@@ -27,8 +27,8 @@ def _checkpoints(monkeypatch):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_key_has_its_readers(recipe):
     job = plan("train", f"recipe={recipe}")
-    keys = [*filter(PLAIN_KEY.fullmatch, planning.flatten(job.config)), *job.choices]
-    assert [key for key in keys if readers_of(key, recipe) is None] == []
+    keys = [*filter(PLAIN_KEY.fullmatch, composition.flatten(job.config)), *job.choices]
+    assert [key for key in keys if readers_of(key, job.spec) is None] == ["preset"]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.config import planning
+from fulgurite.recipes.config import composition, planning
 from fulgurite.recipes.training.components import build_backbone
 
 from ..running import TINY, checkpoint, history, refusal, train
@@ -18,7 +18,7 @@ from ..running import TINY, checkpoint, history, refusal, train
     ],
 )
 def test_a_preset_has_the_published_settings(preset, m2, m3, decay, sample_rate, lr, gpus, warmup):
-    config = planning.flatten(planning.plan("train", [f"preset={preset}", "data.root=faces"]).config)
+    config = composition.flatten(planning.plan("train", [f"preset={preset}", "data.root=faces"]).config)
     published = {
         **{"margin.scale": 64, "margin.m1": 1, "margin.m2": m2, "margin.m3": m3, "margin.slope": "unit"},
         **{"optimizer.lr": lr, "optimizer.momentum": 0.9, "optimizer.weight_decay": decay},
@@ -89,7 +89,7 @@ def test_a_run_from_before_a_key_goes_on_as_it_began(faces, tmp_path):
     for key in keys:
         del content["fulgurite"]["settings"]["values"][key]
     torch.save(content, tmp_path / "checkpoints" / "last.ckpt")
-    config = planning.flatten(planning.plan("train", [f"resume={tmp_path}"]).config)
+    config = composition.flatten(planning.plan("train", [f"resume={tmp_path}"]).config)
     assert [config[key] for key in keys] == [False, False, False, True]
 
 

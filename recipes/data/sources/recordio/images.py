@@ -12,7 +12,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from ...images.decode import Fit, UnreadableImageError, decode_image
+from ....settings import Fit
+from ...images.decode import UnreadableImageError, decode_image
 from ..files import ImageFiles
 from .frames import MAX_RECORD_BYTES, label_fault, unpack
 from .headers import read_ahead, read_at

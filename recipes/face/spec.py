@@ -1,0 +1,158 @@
+"""The face recipe's settings and commands."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..settings import (
+    MARGIN,
+    MEASURING,
+    RUNNING,
+    Component,
+    ExportSettings,
+    ImageRecipeSettings,
+    PredictSettings,
+    SizedDataSettings,
+    setting,
+)
+from ..spec import Command, RecipeSpec
+
+
+@dataclass
+class _Data(SizedDataSettings):
+    pairs: str | None = setting(path=True, with_root=True)
+    bins: str | list[str] | None = setting(path=True, with_root=True, replaces_root=True)
+    ijb: str | None = setting(path=True, with_root=True, replaces_root=True)
+    query: str | None = setting(path=True, with_root=True, replaces_root=True)
+    gallery: str | None = setting(path=True, with_root=True, replaces_root=True)
+    holdout: float | None = setting()
+
+
+@dataclass
+class _Finetune:
+    frozen_epochs: float = setting(at_least=0)
+    lr_factor: float = setting(at_least=0)
+    keep_statistics: bool = setting()
+
+
+@dataclass
+class _Head:
+    sharded: bool | None = setting()
+    sample_rate: float = setting(above=0, at_most=1)
+    sparse_updates: bool = setting(formerly=True)
+    warmup_epochs: float = setting(at_least=0)
+
+
+@dataclass
+class _Verification:
+    fars: list[float] = setting()
+    max_images: int = setting(at_least=2)
+    ranks: list[int] = setting(at_least=1)
+
+
+@dataclass
+class FaceSettings(ImageRecipeSettings):
+    """The keys of ``configs/recipe/face.yaml``."""
+
+    data: _Data = setting()
+    margin: Component = setting(within=MARGIN)
+    head: _Head = setting()
+    verification: _Verification = setting(read_by=MEASURING)
+    mirror: bool = setting(read_by=RUNNING, with_weights=True)
+    weights: str | None = setting(path=True)
+    finetune: _Finetune = setting()
+    init: Literal["torch", "arcface_torch"] = setting(formerly="torch", fixed=True)
+    reference_batch: int | None = setting(at_least=1)
+    sum_gradients: bool = setting(formerly=False)
+    fuse: bool | None = setting()
+    compile: bool | None = setting()
+    cuda_graphs: bool | None = setting()
+
+
+@dataclass
+class _Predict(PredictSettings):
+    landmarks: str | None = setting(None, path=True)
+
+
+@dataclass
+class _Export(ExportSettings):
+    measure: bool | None = setting(None)
+
+
+@dataclass
+class _Pack:
+    landmarks: str | None = setting(None, path=True)
+    quality: int | None = setting(95, at_least=1, at_most=100)
+
+
+_PACKED = ("data.root", "data.val_root", "data.pairs")
+_FOR_THRESHOLDS = (
+    *(*_PACKED, "data.bins", "data.holdout", "data.cache_gib", "data.batch_size", "verification.fars"),
+    *("trainer=", "trainer.accelerator", "trainer.devices", "trainer.precision"),
+)
+_HELP = {
+    "train": """
+fulgurite train recipe=face                       # the built-in set, on any machine
+fulgurite train recipe=face data.root=faces       # your images, a folder for each identity
+fulgurite train preset=ms1mv3 data.root=ms1m      # insightface's RecordIO, with its published settings
+fulgurite train preset=finetune weights=backbone.pt data.root=faces
+fulgurite train recipe=face data.root=faces margin=adaface head.warmup_epochs=1
+fulgurite train recipe=face data.root=faces trainer=ddp head.sample_rate=0.1  # millions of identities
+fulgurite train -m recipe=face margin=arcface,cosface
+
+data.val_root  data.pairs  data.bins  data.query  data.gallery  data.image_size  mirror  weights
+head.sharded  head.sample_rate  head.warmup_epochs  margin.scale  fuse  compile  cuda_graphs""",
+    "eval": """
+fulgurite eval checkpoint=outputs/RUN/checkpoints/best.ckpt data.root=faces data.pairs=pairs.txt
+fulgurite eval checkpoint=backbone.pt data.bins=lfw.bin      # arcface_torch's weights
+fulgurite eval checkpoint=outputs/RUN data.ijb=ijb/IJBC
+fulgurite eval checkpoint=outputs/RUN data.query=query data.gallery=gallery  # Recall@k and mAP
+
+data.pairs  data.bins  data.ijb  data.query  data.gallery  mirror""",
+    "predict": """
+fulgurite predict checkpoint=backbone.pt input=photos landmarks=points.csv
+
+landmarks  a table of five points a face, to align by""",
+    "export": """
+fulgurite export checkpoint=backbone.pt data.bins=lfw.bin  # arcface_torch's weights, with thresholds
+
+data.root  data.bins  data.pairs
+measure    false leaves out the cosine thresholds, and needs no validation data""",
+    "pack": """
+fulgurite pack data.root=faces output_dir=packed       # train.rec, train.idx and property
+fulgurite pack data.root=photos landmarks=points.csv   # aligned to the 112×112 template
+fulgurite pack data.val_root=lfw data.pairs=pairs.txt  # a .bin
+
+data.root  data.val_root  data.pairs  data.image_size  data.num_workers  output_dir  landmarks  quality""",
+    "check": "fulgurite check recipe=face data.root=faces\n\ndata.val_root  data.pairs  data.bins",
+    "preview": "fulgurite preview recipe=face data.root=faces augment=strong seed=1\n\ndata.image_size",
+}
+
+SPEC = RecipeSpec(
+    name="face",
+    settings=FaceSettings,
+    build=f"{__package__}.recipe:assemble",
+    commands={
+        "predict": Command(f"{__package__}.predict:predict", _Predict, takes_checkpoint=True),
+        "export": Command(
+            f"{__package__}.export:export", _Export, takes_checkpoint=True, reads=_FOR_THRESHOLDS
+        ),
+        "check": Command(f"{__package__}.check:check"),
+        "preview": Command(f"{__package__}.recipe:preview"),
+        "pack": Command(
+            f"{__package__}.pack:pack",
+            _Pack,
+            reads=(*_PACKED, "data.image_size"),
+            needs={
+                "data.root": "data.root=PATH (identity folders or a list)",
+                "data.pairs": "data.pairs=PATH",
+            },
+            summary="Pack identity folders or a list into RecordIO, and a pair list into a .bin.",
+        ),
+    },
+    demo_preset="face_demo",
+    help=_HELP,
+    memory_keys=("data.batch_size", "data.image_size", "head.sample_rate"),
+    has_embeddings=True,
+    has_identities=True,
+    opens_bare_weights=True,
+)

@@ -1,0 +1,32 @@
+"""``fulgurite preview recipe=wsddn``."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..config.planning import Plan
+from ..data.images.decode import decode_image
+from ..inspection.preview import Source, draw_preview, file_source
+from .annotations.collection import read_photos
+from .assembly import framing_of
+from .scenes import built_in_scenes
+
+_MOST_OPENED = 500  # of a split
+
+
+def preview(plan: Plan) -> None:
+    draw_preview(plan, _built_in_images, framing_of(plan), _photos)
+
+
+def _built_in_images(size: tuple[int, int]) -> Tensor:
+    photos = built_in_scenes()[0].val
+    return torch.from_numpy(np.stack([decode_image(str(photo.path), size, "pad") for photo in photos]))
+
+
+def _photos(plan: Plan, root: Path) -> list[Source]:
+    """A detection set's annotations say where its photos are, and its folder may hold masks too."""
+    data, seed = plan.config["data"], plan.config["seed"]
+    photos = read_photos(data | {"limit": data["limit"] or _MOST_OPENED}, seed)
+    return [file_source(photos[index].path) for index in np.random.default_rng(seed).permutation(len(photos))]
