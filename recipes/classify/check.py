@@ -1,12 +1,12 @@
 """``fulgurite check recipe=classify``."""
 
 from ..config.planning import Plan
-from ..inspection.dataset_report import surveying
-from ..inspection.labelled_images import Rehearsal
+from ..inspection.dataset_report import reporting
+from ..inspection.labelled_images import DataCheck
 from .data import ClassifyData
 
 
-class _Data(Rehearsal, ClassifyData):
+class _Data(DataCheck, ClassifyData):
     def prepare(self) -> None:
         self.find(training=True)
         self.read(training=True)
@@ -14,9 +14,9 @@ class _Data(Rehearsal, ClassifyData):
 
 def check(plan: Plan) -> None:
     data = _Data.of(plan)
-    with surveying(plan) as survey:
-        data.rehearse(survey, data.prepare)
+    with reporting(plan) as report:
+        data.check_data(report, data.prepare)
         if data.root is None:
             labels = [*data.train_set.labels.tolist(), *([] if data.val_root else data.val_labels)]
             for label in labels:
-                survey.count([data.class_names[label]])
+                report.count([data.class_names[label]])

@@ -72,7 +72,7 @@ class ClassifyTask(Task):
         report.lines = [
             f"Wrong on {predictions.wrong.sum():,} of {len(predictions.labels):,} images: {words}"
         ]
-        report.pictures = {
+        report.plots = {
             "confusion": partial(plots.confusion_matrix, predictions, data.class_names),
             "mistakes": partial(
                 plots.worst_mistakes, predictions, data.class_names, data.val_set, data.val_names

@@ -29,7 +29,7 @@ from ..system.output_folder import (
     remove_leftovers,
     resume_command,
 )
-from ..tracking.run_logger import Journal, prepare_logger
+from ..tracking.run_logger import RunLogger, prepare_logger
 from ..training.distributed.launch import OtherRanks
 from ..training.distributed.rendezvous import Rendezvous
 from ..training.distributed.slurm import check_tasks
@@ -88,8 +88,8 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
             _lead(plan, trainer, parts, tracker, saver, execute, continues=claim is None)
         except BaseException as error:
             status = _signal_status(error)
-            if tracker.journal:
-                tracker.journal.close(_KILLED_IN_WANDB if status else 1)
+            if tracker.run_logger:
+                tracker.run_logger.close(_KILLED_IN_WANDB if status else 1)
             if plan.command == "train" and requeue.is_asked_for(status):
                 requeue.requeue(has_saved=saver.saved_step is not None)
             # A scheduler's signal is followed by resume=, and anything else by a corrected command.
@@ -97,8 +97,8 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
             if claim and tracker.steps_taken == 0 and saver.saved_step is None and not is_preempted:
                 claim.give_up()
             _raise_with_the_way_on(error, plan, saver)
-        if tracker.journal:
-            tracker.journal.close(0)
+        if tracker.run_logger:
+            tracker.run_logger.close(0)
     lines = [*tracker.summary(parts.task), f"Results in {folder}"]
     print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
 
@@ -135,8 +135,8 @@ def _lead(
     if plan.command == "train" and not resumed:
         write_start(folder, plan.config["recipe"], plan.saved())
     parts.save(folder)
-    tracker.journal = Journal(folder, plan, continues=continues)
-    saver.position = tracker.journal.position
+    tracker.run_logger = RunLogger(folder, plan, continues=continues)
+    saver.position = tracker.run_logger.position
     print(parts.description)
     if resumed:
         print(f"Resuming from step {resumed.step}.")

@@ -11,12 +11,12 @@ from ..config.planning import Plan
 from ..data.loading.image_sets import ImageSet, StreamedImages
 from ..data.sources.files import ImageFiles
 from ..errors import UserError
-from ..inspection.dataset_report import Survey, surveying
-from ..inspection.labelled_images import Rehearsal
+from ..inspection.dataset_report import DatasetReport, reporting
+from ..inspection.labelled_images import DataCheck
 from .data import FaceData
 
 
-class _Data(Rehearsal, FaceData):
+class _Data(DataCheck, FaceData):
     @property
     def trains_on_built_in(self) -> bool:
         return self.root is None and not self.sources.are_named
@@ -28,13 +28,13 @@ class _Data(Rehearsal, FaceData):
         except UserError as error:
             if self.trains_on_built_in:
                 raise
-            self.survey.refused(error)
+            self.report.refused(error)
 
     def load_further(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         """Beside a ``data.root``, these images add to its problems, but not to its images and classes."""
-        survey = Survey(self.survey.workers) if self.root else self.survey
-        survey.problems, survey.fatal = self.survey.problems, self.survey.fatal
-        readable = survey.read_files(files)
+        report = DatasetReport(self.report.workers) if self.root else self.report
+        report.problems, report.fatal = self.report.problems, self.report.fatal
+        readable = report.read_files(files)
         kept = np.flatnonzero(readable).tolist()
         images = StreamedImages(files.select(readable), self.image_size, self.fit, torch.arange(len(kept)), 0)
         return images, kept
@@ -42,11 +42,11 @@ class _Data(Rehearsal, FaceData):
 
 def check(plan: Plan) -> None:
     data = _Data.of(plan)
-    with surveying(plan) as survey:
-        data.rehearse(survey, lambda: data.prepare(training=bool(data.root) or data.trains_on_built_in))
-        survey.notes += [f"To verify on: {measured.describe()}" for measured in data.sets]
+    with reporting(plan) as report:
+        data.check_data(report, lambda: data.prepare(training=bool(data.root) or data.trains_on_built_in))
+        report.notes += [f"To verify on: {measured.describe()}" for measured in data.sets]
         if data.trains_on_built_in:
             for label in data.train_set.labels.tolist():
-                survey.count([data.class_names[label]])
+                report.count([data.class_names[label]])
             for name in data.verification.names if data.is_built_in else []:
-                survey.count([PurePosixPath(name).parent.name])
+                report.count([PurePosixPath(name).parent.name])

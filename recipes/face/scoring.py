@@ -75,15 +75,15 @@ class Scorer:
             counts["all pairs"] = self._add_rates(report, scores, same, self.fars, "all_pairs_", title)
 
         if drawn := {name: count for name, count in counts.items() if count}:
-            report.pictures["roc"] = partial(roc_curve, drawn)
+            report.plots["roc"] = partial(roc_curve, drawn)
             name, count = list(drawn.items())[-1]
-            report.pictures["scores"] = partial(histogram, name, count, report.metrics.get("threshold"))
+            report.plots["scores"] = partial(histogram, name, count, report.metrics.get("threshold"))
         return report
 
     def _score_templates(self, templates: Tensor, protocol: TemplatePairs) -> Report:
         report = Report()
         if counts := self._add_rates(report, *_scored_pairs(templates, protocol), FARS, "", "Template pairs"):
-            report.pictures["roc"] = partial(roc_curve, {"template pairs": counts})
+            report.plots["roc"] = partial(roc_curve, {"template pairs": counts})
         return report
 
     def _add_accuracy(self, report: Report, scores: Tensor, same: Tensor) -> None:

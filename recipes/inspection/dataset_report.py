@@ -25,7 +25,7 @@ _MOST_CLASSES, _MOST_PROBLEMS = 40, 30  # printed
 _MOST_LISTED = 100_000  # unreadable images of one set
 
 
-class Survey:
+class DatasetReport:
     """The findings so far.
 
     Attributes:
@@ -120,13 +120,16 @@ class Survey:
 
 
 @contextmanager
-def surveying(plan: Plan) -> Iterator[Survey]:
+def reporting(plan: Plan) -> Iterator[DatasetReport]:
     """Give a survey to fill, and then save and print it. Warnings logged meanwhile become its problems.
 
     Raises:
         UserError: No image can be read or, once the findings are saved, one of them is fatal.
     """
-    survey, asked = Survey(count_workers(plan.config["data"]["num_workers"])), plan.config["output_dir"]
+    report, asked = (
+        DatasetReport(count_workers(plan.config["data"]["num_workers"])),
+        plan.config["output_dir"],
+    )
     if asked and Path(asked, DATASET).exists() and not _is_ours(Path(asked, DATASET)):
         raise UserError(f"check would overwrite {Path(asked, DATASET)}. Choose another output_dir.")
     said: set[str] = set()
@@ -134,7 +137,7 @@ def surveying(plan: Plan) -> Iterator[Survey]:
     def is_printed(record: logging.LogRecord) -> bool:
         message = record.getMessage()
         if record.levelno >= logging.WARNING:
-            survey.problems.append(message)
+            report.problems.append(message)
         elif message not in said:
             said.add(message)
             return True
@@ -142,21 +145,21 @@ def surveying(plan: Plan) -> Iterator[Survey]:
 
     with console():
         logging.getLogger("fulgurite").handlers[-1].addFilter(is_printed)  # the console's own
-        yield survey
-    problems = list(dict.fromkeys(survey.problems))
-    if not survey.images:
+        yield report
+    problems = list(dict.fromkeys(report.problems))
+    if not report.images:
         first = problems[0] if problems else "Set it to the images' folder."
         raise UserError(f"data.root={plan.config['data']['root']} gives no readable image.\n{first}")
 
-    record = {"images": survey.images, "classes": len(survey.classes), "problems": problems}
+    record = {"images": report.images, "classes": len(report.classes), "problems": problems}
     path = Path(asked or new_folder(f"{plan.config['recipe']}-check"), DATASET)
     with writable(path.parent), atomic_write(path) as file:
-        file.write(json.dumps({"version": VERSION, **record, **survey.figures}, indent=2).encode() + b"\n")
-    print(f"{survey.images:,} readable images of {len(survey.classes):,} classes")
-    print(*_class_lines(survey.classes), *survey.notes, *_problem_lines(problems), sep="\n")
+        file.write(json.dumps({"version": VERSION, **record, **report.figures}, indent=2).encode() + b"\n")
+    print(f"{report.images:,} readable images of {len(report.classes):,} classes")
+    print(*_class_lines(report.classes), *report.notes, *_problem_lines(problems), sep="\n")
     print(f"Results in {path}")
-    if survey.fatal:
-        raise UserError(f"This data cannot be used.\n{survey.fatal[0]}")
+    if report.fatal:
+        raise UserError(f"This data cannot be used.\n{report.fatal[0]}")
 
 
 def _fault_of(path: str) -> str | None:

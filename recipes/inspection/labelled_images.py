@@ -24,13 +24,13 @@ from ..data.sources.outputs import is_our_output
 from ..data.sources.recordio.images import RecordImages
 from ..errors import UserError
 from ..training.components import build_data
-from .dataset_report import Survey
+from .dataset_report import DatasetReport
 
 
-class Rehearsal(ImageData):
+class DataCheck(ImageData):
     """Mixed into a recipe's data, it keeps no pixels, and does not stop at unreadable images."""
 
-    survey: Survey
+    report: DatasetReport
     root: str | None
     val_root: str | None
 
@@ -38,9 +38,9 @@ class Rehearsal(ImageData):
     def of(cls, plan: Plan) -> Any:
         return build_data(plan, None, Framing.of(plan.config), cls)
 
-    def rehearse(self, survey: Survey, prepare: Callable[[], None]) -> None:
+    def check_data(self, report: DatasetReport, prepare: Callable[[], None]) -> None:
         """Read every labelled image, and list whatever else stops ``prepare``, training's first step."""
-        self.survey = survey
+        self.report = report
         root = existing_path(self.root, "data.root") if self.root else None
         val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
         train, val = find_parts(root, val_root)
@@ -52,18 +52,18 @@ class Rehearsal(ImageData):
         try:
             prepare()
         except UserError as error:
-            if self.root is None or not survey.images:
+            if self.root is None or not report.images:
                 raise
-            survey.refused(error)
-        if survey.unreadable > UnreadableTally(survey.images + survey.unreadable).allowed:
-            survey.notes.append("Over 1% of the images cannot be read, so training would stop.")
+            report.refused(error)
+        if report.unreadable > UnreadableTally(report.images + report.unreadable).allowed:
+            report.notes.append("Over 1% of the images cannot be read, so training would stop.")
 
     def load(self, files: ImageFiles) -> ImageSet:
-        self.survey.read_files(files)
+        self.report.read_files(files)
         return self._unread(files)
 
     def load_checked(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
-        return self._unread(files), np.flatnonzero(self.survey.read_files(files)).tolist()
+        return self._unread(files), np.flatnonzero(self.report.read_files(files)).tolist()
 
     def _unread(self, files: ImageFiles) -> ImageSet:
         return StreamedImages(files, self.image_size, self.fit, torch.from_numpy(files.labels), 0)
@@ -74,4 +74,4 @@ class Rehearsal(ImageData):
             folder = files.folder / entry.name
             is_unused = classes and entry.is_dir() and entry.name not in classes
             if is_unused and not visible_entries(folder) and not is_our_output(folder):
-                self.survey.problems.append(f"{folder} is empty, so it is no class. Fill or remove it.")
+                self.report.problems.append(f"{folder} is empty, so it is no class. Fill or remove it.")

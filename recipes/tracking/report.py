@@ -45,7 +45,7 @@ class Report:
 
     metrics: dict[str, float] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
-    pictures: dict[str, Callable[[], Image]] = field(default_factory=dict)
+    plots: dict[str, Callable[[], Image]] = field(default_factory=dict)
     tables: dict[str, list[dict[str, str | float | None]]] = field(default_factory=dict)
     chance: dict[str, Chance] = field(default_factory=dict, kw_only=True)
     is_finite: bool = field(default=True, kw_only=True)
@@ -66,6 +66,6 @@ class Report:
         title = "Training set, which says nothing of new data" if name == TRAIN_SET else name
         self.metrics |= {folder + key: value for key, value in other.metrics.items()}
         self.chance |= {folder + key: chance for key, chance in other.chance.items()}
-        self.pictures |= {start + key: draw for key, draw in other.pictures.items()}
+        self.plots |= {start + key: draw for key, draw in other.plots.items()}
         self.tables |= {start + key: rows for key, rows in other.tables.items()}
         self.lines += [f"{title}:", *(f"  {line}" for line in other.lines)] if name else other.lines

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _LOGIN_SECONDS = 120
 
 
-class Journal:
+class RunLogger:
     """Lives on the first rank only. With ``continues``, the folder holds an earlier part of this run."""
 
     def __init__(self, folder: Path, plan: Plan, *, continues: bool = False) -> None:

@@ -95,7 +95,7 @@ class Task(LightningModule):
         groups = self.trainer.optimizers[0].param_groups
         return next(group["lr"] for group in groups if "lr_factor" not in group)
 
-    def batch_picture(self, batch: Any) -> Image:
+    def batch_plot(self, batch: Any) -> Image:
         """A sheet of the augmented images that the model is about to see."""
         augment = self.config["augment"]
         return contact_sheet(batch[0], mean=augment["mean"], std=augment["std"])

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from ..system import signals
 from ..tracking.overlays import BoxReport
 from ..tracking.report import TRAIN_SET, Report
-from ..tracking.run_logger import Journal
+from ..tracking.run_logger import RunLogger
 from .task import Task
 
 _PICTURE_SECONDS = 300  # between charts, which take longer to draw than a small validation takes to run
@@ -28,7 +28,7 @@ class Tracker(Callback):
     """
 
     def __init__(self, unreadable: Callable[[], list[str]], *, progress: bool) -> None:
-        self.journal: Journal | None = None
+        self.run_logger: RunLogger | None = None
         self.figures: dict[str, float] = {}
         self.steps_taken, self.keeps_untrained = 0, True
         self._lines: list[str] = []
@@ -54,8 +54,8 @@ class Tracker(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, task: Any, batch: Any, batch_idx: int) -> None:
         self._lr = task.current_lr()
-        if self.journal and self.steps_taken == 0:
-            self.journal.show("augmented", task.batch_picture(batch), trainer.global_step)
+        if self.run_logger and self.steps_taken == 0:
+            self.run_logger.show("augmented", task.batch_plot(batch), trainer.global_step)
 
     def on_train_batch_end(
         self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int
@@ -109,10 +109,10 @@ class Tracker(Callback):
         self._record(trainer, stage, kept)
         if stage == "val":
             self.figures |= {f"chance/{name}": each.level for name, each in task.report.chance.items()}
-        if self.journal and stage == "val":
+        if self.run_logger and stage == "val":
             self.save_metrics()
             for name, rows in task.report.tables.items():
-                self.journal.save_table(name, rows)
+                self.run_logger.save_table(name, rows)
             training = trainer.state.fn == "fit"
             score = task.report.metrics.get(task.monitor)
             if training and score is not None and not signals.received():
@@ -121,13 +121,13 @@ class Tracker(Callback):
                 shown = report.beside_chance(name) if name in report.chance else f"{score:.4f}"
                 tqdm.write(f"Epoch {epoch}, step {step}: validation {name} {shown}")
             if not training or trainer.should_stop or time.perf_counter() - self._drawn > _PICTURE_SECONDS:
-                _show(task.report, self.journal, trainer.global_step)
+                _show(task.report, self.run_logger, trainer.global_step)
                 self._drawn = time.perf_counter()
         self._since = time.perf_counter()
 
     def save_metrics(self) -> None:
-        if self.journal:
-            self.journal.save_metrics(self.figures | {"unreadable_images": len(self._unreadable())})
+        if self.run_logger:
+            self.run_logger.save_metrics(self.figures | {"unreadable_images": len(self._unreadable())})
 
     def summary(self, task: Task) -> list[str]:
         """The run's last words."""
@@ -154,20 +154,22 @@ class Tracker(Callback):
             figures["epoch"] = trainer.current_epoch + 1
             self.figures["step"] = trainer.global_step
         self.figures |= figures
-        if self.journal:
-            self.journal.log(figures, trainer.global_step)
+        if self.run_logger:
+            self.run_logger.log(figures, trainer.global_step)
 
     def _new_bar(self, **options: Any) -> tqdm:
         if not sys.stderr.isatty():  # in a log file every redraw stays
             options |= {"mininterval": 10, "maxinterval": 60}
-        return tqdm(disable=not (self.journal and self._progress), leave=False, dynamic_ncols=True, **options)
+        return tqdm(
+            disable=not (self.run_logger and self._progress), leave=False, dynamic_ncols=True, **options
+        )
 
 
-def _show(report: Report, journal: Journal, step: int) -> None:
-    for name, draw in report.pictures.items():
-        journal.show(name, draw(), step)
+def _show(report: Report, run_logger: RunLogger, step: int) -> None:
+    for name, draw in report.plots.items():
+        run_logger.show(name, draw(), step)
     for name, rows in report.tables.items():
-        journal.show_table(name, rows, step)
+        run_logger.show_table(name, rows, step)
     if isinstance(report, BoxReport):
         for name, overlays in report.overlays.items():
-            journal.show_boxes(name, overlays, step)
+            run_logger.show_boxes(name, overlays, step)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..config.planning import Plan
 from ..errors import UserError
-from ..inspection.dataset_report import Survey, surveying
+from ..inspection.dataset_report import DatasetReport, reporting
 from .annotations.collection import Collection, read_collection
 from .photos import Photo
 from .proposals.source import discover, proposals_for
@@ -19,55 +19,55 @@ _LOST_SPLIT = "No image of the split"  # how the collection reports one in which
 
 
 def check(plan: Plan) -> None:
-    with surveying(plan) as survey:
+    with reporting(plan) as report:
         if plan.config["data"]["root"] is None:
             collection, proposals = built_in_scenes()
-            _note_proposals(survey, _read_photos(survey, collection), proposals)
+            _note_proposals(report, _read_photos(report, collection), proposals)
             return
         collection = read_collection(plan.config["data"], plan.config["seed"], command="check")
-        photos = _read_photos(survey, collection)
+        photos = _read_photos(report, collection)
         try:
-            _check_proposals(survey, plan, photos, collection.folder)
+            _check_proposals(report, plan, photos, collection.folder)
         except UserError as error:
-            survey.refused(error)
+            report.refused(error)
 
 
-def _read_photos(survey: Survey, collection: Collection) -> list[Photo]:
+def _read_photos(report: DatasetReport, collection: Collection) -> list[Photo]:
     """Give those that decode. The collection has read no more than their headers."""
     names, photos = collection.class_names, [*collection.train, *collection.val]
-    survey.problems += collection.problems
-    survey.classes.update(dict.fromkeys(names, 0))
-    survey.read((str(photo.path), [names[tag] for tag in photo.tags]) for photo in photos)
-    photos = [photo for photo in photos if survey.is_readable(str(photo.path))]
-    _require_usable(survey, collection)
+    report.problems += collection.problems
+    report.classes.update(dict.fromkeys(names, 0))
+    report.read((str(photo.path), [names[tag] for tag in photo.tags]) for photo in photos)
+    photos = [photo for photo in photos if report.is_readable(str(photo.path))]
+    _require_usable(report, collection)
     untagged, boxed = sum(not photo.tags for photo in photos), sum(map(_has_boxes, photos))
-    survey.notes.append(
+    report.notes.append(
         f"{len(collection.train):,} photos to train on and {len(collection.val):,} to validate on; "
         f"{untagged:,} have no tag, and {boxed:,} have boxes."
     )
     return photos
 
 
-def _require_usable(survey: Survey, collection: Collection) -> None:
+def _require_usable(report: DatasetReport, collection: Collection) -> None:
     """A set that only has a split to evaluate on is usable. One that has lost a whole split is not."""
     train, val = (
-        [photo for photo in part if survey.is_readable(str(photo.path))]
+        [photo for photo in part if report.is_readable(str(photo.path))]
         for part in (collection.train, collection.val)
     )
-    survey.fatal += [problem for problem in collection.problems if problem.startswith(_LOST_SPLIT)]
+    report.fatal += [problem for problem in collection.problems if problem.startswith(_LOST_SPLIT)]
     for side, listed, readable in (("train", collection.train, train), ("validate", collection.val, val)):
         if listed and not readable:
-            survey.fail(f"No photo to {side} on can be read. Replace them.")
+            report.fail(f"No photo to {side} on can be read. Replace them.")
     if not any(photo.tags for photo in train or val):
-        survey.fail(f"No readable photo to {'train' if train else 'validate'} on has a tag. Tag them.")
+        report.fail(f"No readable photo to {'train' if train else 'validate'} on has a tag. Tag them.")
 
 
-def _check_proposals(survey: Survey, plan: Plan, photos: Sequence[Photo], near: Path) -> None:
+def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo], near: Path) -> None:
     """Read the proposals that there are. Making them takes long, so that is done for a sample at most."""
     data = plan.config["data"]
     searching = data["proposals"] is None and not (photos and discover(photos, near))
     if searching:
-        survey.notes.append(
+        report.notes.append(
             "No file has these photos' proposals. Training makes them, as does `fulgurite propose`."
         )
         boxed = list(filter(_has_boxes, photos))
@@ -82,27 +82,27 @@ def _check_proposals(survey: Survey, plan: Plan, photos: Sequence[Photo], near: 
             most=data["max_proposals"],
             search=plan.config["propose"],
             workers=data["num_workers"],
-            problems=survey.problems,
+            problems=report.problems,
         )
         _note_proposals(
-            survey, photos, proposals, "Selective search on a sample" if searching else "Proposals"
+            report, photos, proposals, "Selective search on a sample" if searching else "Proposals"
         )
 
 
 def _note_proposals(
-    survey: Survey, photos: Sequence[Photo], proposals: Sequence[np.ndarray], source: str = "Proposals"
+    report: DatasetReport, photos: Sequence[Photo], proposals: Sequence[np.ndarray], source: str = "Proposals"
 ) -> None:
     note = f"{source} of {len(photos):,} photos: {np.mean(list(map(len, proposals))):,.0f} each on average"
     if (covered := recall(photos, proposals)) is not None:
-        survey.figures["proposal_recall"] = covered
+        report.figures["proposal_recall"] = covered
         note += f", with a recall of {covered:.1%} at IoU 0.5"
-    survey.notes.append(f"{note}.")
+    report.notes.append(f"{note}.")
     if not any(map(len, proposals)):
-        survey.fail(
+        report.fail(
             f"None of {len(photos):,} photos has a proposal. Set data.proposals to these photos' own."
         )
     elif covered == 0:
-        survey.fail(
+        report.fail(
             "The proposals cover none of the annotated boxes, so none can be found. Both must be in the "
             "pixels of these photos: check data.proposals, data.proposal_order and the annotations."
         )

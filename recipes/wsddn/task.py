@@ -63,7 +63,7 @@ class DetectionTask(Task):
         places = {p: place for place, part in enumerate(self.lr_factors()) for p in part.parameters()}
         return sorted(super().numbered_parameters(), key=lambda parameter: places.get(parameter, -1))
 
-    def batch_picture(self, batch: Batch) -> Image:
+    def batch_plot(self, batch: Batch) -> Image:
         return visualize.augmented_sheet(self.parts, batch)
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
@@ -122,7 +122,7 @@ class DetectionTask(Task):
         if self.detector.context.source != "none" and any(photo.tags for photo in val):
             sheets = functools.cache(self._cscm_sheets)
             for name in ("class_maps", "cscm_weights"):
-                self.report.pictures[name] = functools.partial(lambda name: sheets()[name], name)
+                self.report.plots[name] = functools.partial(lambda name: sheets()[name], name)
 
     @functools.cached_property
     def _val_digests(self) -> np.ndarray:

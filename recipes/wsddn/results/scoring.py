@@ -75,7 +75,7 @@ def evaluate(
     report.lines += _box_lines(report, val, train, eleven_point)
     report.lines += _tag_lines(report, class_names, tagged, chosen_here)
     report.overlays["detections"] = shown = functools.cache(lambda: examples(class_names, val, found, limits))
-    report.pictures["detections"] = lambda: detection_sheet(shown())
+    report.plots["detections"] = lambda: detection_sheet(shown())
     report.tables["classes"] = [
         {
             "class": name,

@@ -56,7 +56,7 @@ def test_the_cap_and_skipped_images_are_left_out_and_said():
 def test_embeddings_that_cannot_be_scored_give_words_and_no_figures(value, words):
     embeddings, verification = example()
     report = Scorer(fars=[0.1], max_images=99)(embeddings.fill_(value), verification)
-    assert (report.metrics, report.pictures) == ({}, {})
+    assert (report.metrics, report.plots) == ({}, {})
     assert words in report.lines[0]
 
 
