@@ -12,8 +12,8 @@ from torchvision.models import vgg16
 from torchvision.ops import roi_pool
 
 from fulgurite.recipes.config import planning
-from fulgurite.recipes.wsddn.assembly import build_model
 from fulgurite.recipes.wsddn.batches import Batch
+from fulgurite.recipes.wsddn.builder import build_model
 from fulgurite.recipes.wsddn.model.regions import Regions, Tags
 from fulgurite.recipes.wsddn.views import View
 

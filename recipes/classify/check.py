@@ -1,8 +1,8 @@
 """``fulgurite check recipe=classify``."""
 
 from ..config.planning import Plan
+from ..inspection.data_check import DataCheck
 from ..inspection.dataset_report import reporting
-from ..inspection.labelled_images import DataCheck
 from .data import ClassifyData
 
 

@@ -13,7 +13,9 @@ def export(plan: Plan) -> None:
         network = Network(plan)
         classifier = Classifier(plan, network)
         about = {
-            "onnx": export_images_model(classifier, folder / MODEL, opset, network.framing.seen, "logits"),
+            "onnx": export_images_model(
+                classifier, folder / MODEL, opset, network.image_sizes.seen, "logits"
+            ),
             "preprocessing": network.preprocessing(),
             "softmax": classifier.has_probabilities,
             "class_names": classifier.class_names,

@@ -11,7 +11,7 @@ from torchmetrics.functional.classification import multiclass_confusion_matrix
 from ..data.loading.image_sets import ImageSet
 from ..tracking.fonts import legible
 from ..tracking.plots import captioned_sheet, chart
-from .scoring import Predictions
+from .metrics import Predictions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

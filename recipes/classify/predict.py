@@ -8,7 +8,7 @@ from ..inference.network import Network
 from ..inference.results import growing_results, write_description
 from ..system.spreadsheet import Cell, to_csv
 from .classifier import Classifier
-from .scoring import TOP
+from .metrics import TOP
 
 TABLE = "classes.csv"
 

@@ -5,7 +5,7 @@ from lightning import Trainer
 from fulgurite import GPUAugmentation
 
 from ..config.planning import Plan
-from ..data.images.framing import Framing
+from ..data.images.sizes import ImageSizes
 from ..inspection.preview import draw_preview
 from ..training.components import build_augment, build_backbone, build_data
 from ..training.parts import Parts
@@ -17,11 +17,11 @@ from .task import ClassifyTask
 
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
     """List the files before any download, and build the model before decoding them."""
-    training, framing = plan.command == "train", Framing.of(plan.config)
-    data = build_data(plan, trainer, framing, ClassifyData, checkpoint=plan.checkpoint)
+    training, image_sizes = plan.command == "train", ImageSizes.of(plan.config)
+    data = build_data(plan, trainer, image_sizes, ClassifyData, checkpoint=plan.checkpoint)
     data.find(training)
-    backbone = build_backbone(plan, image_size=framing.seen)
-    augment = build_augment(plan, framing, trainer.precision, backbone)
+    backbone = build_backbone(plan, image_size=image_sizes.seen)
+    augment = build_augment(plan, image_sizes, trainer.precision, backbone)
     head = build_head(plan, len(data.class_names))
     data.read(training)
 
@@ -48,4 +48,4 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
 
 
 def preview(plan: Plan) -> None:
-    draw_preview(plan, lambda size: load_digits(size)[0], Framing.of(plan.config))
+    draw_preview(plan, lambda size: load_digits(size)[0], ImageSizes.of(plan.config))

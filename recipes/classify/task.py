@@ -12,7 +12,7 @@ from ..training.task import Task
 from . import plots
 from .data import ClassifyData
 from .heads import Head
-from .scoring import TOP, Predictions, accuracies, chances
+from .metrics import TOP, Predictions, accuracies, chances
 
 
 class ClassifyTask(Task):

@@ -9,7 +9,7 @@ from fulgurite import GPUAugmentation, MarginWarmup
 
 from ..config.instantiate import build
 from ..config.planning import Plan
-from ..data.images.framing import Framing
+from ..data.images.sizes import ImageSizes
 from ..data.splits.split_file import SPLIT
 from ..errors import UserError
 from ..inspection.preview import draw_preview
@@ -17,7 +17,7 @@ from ..training.components import build_augment, build_backbone, build_data
 from ..training.parts import Parts
 from .data import FaceData, about_the_run
 from .head import HeadPlan
-from .scoring import Scorer
+from .metrics import Scorer
 from .synthetic import unseen_faces
 from .task import FaceTask
 
@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
     """Check the cheap things first, then read the data."""
     config, checkpoint, training = plan.config, plan.checkpoint, plan.command == "train"
-    framing = Framing.of(config)
-    data = build_data(plan, trainer, framing, FaceData, **about_the_run(plan))
+    image_sizes = ImageSizes.of(config)
+    data = build_data(plan, trainer, image_sizes, FaceData, **about_the_run(plan))
     scorer = build("verification", config["verification"], Scorer)
-    backbone = build_backbone(plan, image_size=framing.seen)
-    augment = build_augment(plan, framing, trainer.precision, backbone)
+    backbone = build_backbone(plan, image_size=image_sizes.seen)
+    augment = build_augment(plan, image_sizes, trainer.precision, backbone)
     head_plan = HeadPlan(plan, trainer, **config["head"])
 
     data.prepare(training, admit=head_plan.require_room)
@@ -72,4 +72,4 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
 
 
 def preview(plan: Plan) -> None:
-    draw_preview(plan, lambda size: unseen_faces(size)[2].pixels, Framing.of(plan.config))
+    draw_preview(plan, lambda size: unseen_faces(size)[2].pixels, ImageSizes.of(plan.config))

@@ -132,14 +132,14 @@ SPEC = RecipeSpec(
     settings=FaceSettings,
     build=f"{__package__}.recipe:assemble",
     commands={
-        "predict": Command(f"{__package__}.predict:predict", _Predict, takes_checkpoint=True),
+        "predict": Command(f"{__package__}.commands.predict:predict", _Predict, takes_checkpoint=True),
         "export": Command(
-            f"{__package__}.export:export", _Export, takes_checkpoint=True, reads=_FOR_THRESHOLDS
+            f"{__package__}.commands.export:export", _Export, takes_checkpoint=True, reads=_FOR_THRESHOLDS
         ),
-        "check": Command(f"{__package__}.check:check"),
+        "check": Command(f"{__package__}.commands.check:check"),
         "preview": Command(f"{__package__}.recipe:preview"),
         "pack": Command(
-            f"{__package__}.pack:pack",
+            f"{__package__}.commands.pack:pack",
             _Pack,
             reads=(*_PACKED, "data.image_size"),
             needs={

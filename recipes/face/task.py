@@ -13,7 +13,7 @@ from fulgurite import MarginSoftmaxLoss
 from ..config.instantiate import blame
 from ..training.task import Task
 from .head import HeadPlan
-from .scoring import Scorer, monitor_of
+from .metrics import Scorer, monitor_of
 from .validation.sets import MeasuredSet
 
 

@@ -12,10 +12,10 @@ import torch
 from ..config import planning
 from ..config.keys import key_of, refuse_unread
 from ..config.overrides import expand, quote
+from ..data.images.convert import AnyImage, pixels_of
 from ..data.images.decode import UnreadableImageError
 from ..errors import UserError
 from .network import Network
-from .pixels import AnyImage, pixels_of
 
 
 class Embedder:
@@ -72,7 +72,7 @@ class Embedder:
     @property
     def image_size(self) -> tuple[int, int]:
         """The height and width that images are resized or aligned to."""
-        return self._network.framing.decoded
+        return self._network.image_sizes.decoded
 
     @property
     def mirror(self) -> bool:
@@ -113,7 +113,7 @@ class Embedder:
                 image = image.read()
             try:
                 yield pixels_of(
-                    image, self._network.framing, None if points is None else points[count - 1], bgr
+                    image, self._network.image_sizes, None if points is None else points[count - 1], bgr
                 )
             except UnreadableImageError as error:
                 name = image if isinstance(image, str | os.PathLike) else f"the image at index {count - 1}"

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..config.planning import Plan
+from ..data.images.convert import pixels_of
 from ..data.images.decode import IMAGE_SUFFIXES, UnreadableImageError
-from ..data.images.framing import Framing
+from ..data.images.sizes import ImageSizes
 from ..data.loading.parallel import count_workers, in_tasks
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, files_below, find_images, find_rec
 from ..data.tables.landmarks import read_landmarks
 from ..errors import UserError
 from ..system.spreadsheet import to_csv
-from .pixels import pixels_of
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class _Batch(NamedTuple):
 @dataclass(frozen=True)
 class _Decoder:
     files: ImageFiles
-    framing: Framing
+    image_sizes: ImageSizes
     points: np.ndarray | None
 
     def __call__(self, indices: list[int]) -> _Batch:
@@ -43,9 +43,9 @@ class _Decoder:
         for index in indices:
             try:
                 if self.points is None:
-                    pixels = self.files.read(index, self.framing.decoded, self.framing.fit)
+                    pixels = self.files.read(index, self.image_sizes.decoded, self.image_sizes.fit)
                 else:
-                    pixels = pixels_of(self.files.encoded(index), self.framing, self.points[index])
+                    pixels = pixels_of(self.files.encoded(index), self.image_sizes, self.points[index])
             except UnreadableImageError as error:
                 batch.failures.append((self.files.name(index), str(error)))
             else:
@@ -69,7 +69,7 @@ class Inputs:
         if config["landmarks"]:
             table = read_landmarks(existing_path(config["landmarks"], "landmarks"))
             points = table.require(map(files.path, range(len(files))), spare=len(files) - 1)
-        self._decoder = _Decoder(files, Framing.of(config), points)
+        self._decoder = _Decoder(files, ImageSizes.of(config), points)
         self._failures: list[tuple[str, str]] = []
 
     def batches(self) -> Iterator[tuple[list[str], np.ndarray]]:

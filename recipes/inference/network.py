@@ -11,8 +11,8 @@ from torch.nn.functional import normalize
 from fulgurite import Augment
 
 from ..config.planning import Plan
-from ..data.images.framing import Framing
-from ..data.images.tones import DECODING
+from ..data.images.rgb8 import DECODING
+from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from ..training.components import build_augment, build_backbone
 
@@ -20,7 +20,7 @@ _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.fl
 
 
 class Network(nn.Module):
-    """Maps uint8 images ``[N, 3, H, W]`` of ``framing.decoded`` to embeddings, as validation does.
+    """Maps uint8 images ``[N, 3, H, W]`` of ``image_sizes.decoded`` to embeddings, as validation does.
 
     The head is neither built nor read: the checkpoint is mapped, and the centres' pages stay untouched.
     """
@@ -28,11 +28,11 @@ class Network(nn.Module):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         assert plan.checkpoint
-        self.framing = Framing.of(plan.config)
+        self.image_sizes = ImageSizes.of(plan.config)
         with torch.random.fork_rng(devices=[]):  # the first weights are drawn only to be replaced
-            self.backbone = build_backbone(plan, image_size=self.framing.seen)
+            self.backbone = build_backbone(plan, image_size=self.image_sizes.seen)
         plan.checkpoint.load_backbone(self.backbone)
-        self.augment: Augment = build_augment(plan, self.framing, backbone=self.backbone)
+        self.augment: Augment = build_augment(plan, self.image_sizes, backbone=self.backbone)
         self.embedding_size: int = plan.config["backbone"]["embedding_size"]
         self.mirror: bool = plan.config.get("mirror", False)
         self._autocast: torch.dtype | None = None
@@ -65,9 +65,14 @@ class Network(nn.Module):
 
     def preprocessing(self) -> dict[str, Any]:
         """The same steps, for another program to follow."""
-        decoded, seen = self.framing.decoded, self.framing.seen
+        decoded, seen = self.image_sizes.decoded, self.image_sizes.seen
         second_step = None if decoded == seen else "resize" if self.augment.resize else "center"
-        sizes = {"fit": self.framing.fit, "fit_size": list(decoded), "then": second_step, "size": list(seen)}
+        sizes = {
+            "fit": self.image_sizes.fit,
+            "fit_size": list(decoded),
+            "then": second_step,
+            "size": list(seen),
+        }
         return sizes | normalisation(self.augment)
 
 

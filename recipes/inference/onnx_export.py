@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..config.planning import Plan
 from ..errors import UserError
-from .roi_ops import TRANSLATIONS
+from .onnx_roi_ops import TRANSLATIONS
 
 log = logging.getLogger(__name__)
 

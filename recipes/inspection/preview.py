@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..config.planning import Plan
 from ..data.images.decode import UnreadableImageError, decode_image
-from ..data.images.framing import Framing
+from ..data.images.sizes import ImageSizes
 from ..data.sources.layouts import existing_path, find_images, find_parts, find_rec
 from ..data.sources.sampling import sample_images
 from ..errors import UserError
@@ -51,7 +51,7 @@ def labelled_sources(plan: Plan, root: Path) -> Iterator[Source]:
 def draw_preview(
     plan: Plan,
     built_in: Callable[[tuple[int, int]], Tensor],
-    framing: Framing,
+    image_sizes: ImageSizes,
     sources: Callable[[Plan, Path], Iterable[Source]] = labelled_sources,
 ) -> None:
     """Write the sheet, under a name that no file has, and print its path.
@@ -62,12 +62,12 @@ def draw_preview(
     """
     config = plan.config
     with console():
-        augment = build_augment(plan, framing)
+        augment = build_augment(plan, image_sizes)
         if config["data"]["root"] is None:
-            examples = _built_in(built_in(framing.decoded), config["seed"])
+            examples = _built_in(built_in(image_sizes.decoded), config["seed"])
         else:
             root = existing_path(config["data"]["root"], "data.root")
-            examples = _from_files(sources(plan, root), root, framing)
+            examples = _from_files(sources(plan, root), root, image_sizes)
         tiles, captions = [], []
         for name, original, decoded in examples:
             image = torch.tensor(decoded).permute(2, 0, 1)
@@ -75,7 +75,7 @@ def draw_preview(
             pixels = to_pixels(torch.cat(views), mean=augment.mean, std=augment.std)
             tiles += [original, *pixels.permute(0, 2, 3, 1).numpy()]
             captions += [[name], ["evaluation"], *[["training"]] * _DRAWS]
-        height, width = framing.seen
+        height, width = image_sizes.seen
         title = f"Each original, and what the model sees at {height}×{width}"
         sheet = captioned_sheet(title, tiles, captions, columns=_DRAWS + 2)
     folder = Path(config["output_dir"] or new_folder(f"{config['recipe']}-preview"))
@@ -89,11 +89,11 @@ def _built_in(pixels: Tensor, seed: int) -> list[Example]:
     return [("built in", image, image) for image in pixels.numpy()[chosen]]
 
 
-def _from_files(sources: Iterable[Source], root: Path, framing: Framing) -> list[Example]:
+def _from_files(sources: Iterable[Source], root: Path, image_sizes: ImageSizes) -> list[Example]:
     examples: list[Example] = []
     for path, name, read in itertools.islice(sources, _MOST_TRIED):
         try:
-            original, decoded = read(_ORIGINAL_SIZE, "pad"), read(framing.decoded, framing.fit)
+            original, decoded = read(_ORIGINAL_SIZE, "pad"), read(image_sizes.decoded, image_sizes.fit)
         except UnreadableImageError as error:
             log.warning("Skipping %s: %s.", path, error)
             continue

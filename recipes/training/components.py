@@ -9,17 +9,17 @@ from lightning import Trainer
 from ..backbones.initialization import initialize
 from ..config.instantiate import build
 from ..config.planning import Plan
-from ..data.images.framing import Framing
+from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 
 _INPUT_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
 
 def build_data(
-    plan: Plan, trainer: Trainer | None, framing: Framing, target: Callable[..., Any], **extra: Any
+    plan: Plan, trainer: Trainer | None, image_sizes: ImageSizes, target: Callable[..., Any], **extra: Any
 ) -> Any:
-    """The recipe's DataModule, from the ``data`` settings, decoding to the size that ``framing`` gives."""
-    node = plan.config["data"] | {"image_size": framing.decoded}
+    """The recipe's DataModule, from the ``data`` settings, decoding to ``image_sizes.decoded``."""
+    node = plan.config["data"] | {"image_size": image_sizes.decoded}
     node.pop("oversample", None)
     data = target(**node, seed=plan.config["seed"], **extra)
     data.trainer = trainer
@@ -27,7 +27,7 @@ def build_data(
 
 
 def build_augment(
-    plan: Plan, framing: Framing, precision: str = "32-true", backbone: torch.nn.Module | None = None
+    plan: Plan, image_sizes: ImageSizes, precision: str = "32-true", backbone: torch.nn.Module | None = None
 ) -> Any:
     """The ``augment`` group, writing the dtype that the first convolution computes in.
 
@@ -38,11 +38,11 @@ def build_augment(
     node |= {name: getattr(backbone, name, 0.5) for name in ("mean", "std") if node.get(name) == "auto"}
     if not plan.config.get("mirror", True):
         node = node | {"flip": 0.0}
-    if framing.seen != framing.decoded:
-        node = node | {"size": list(framing.seen)}
+    if image_sizes.seen != image_sizes.decoded:
+        node = node | {"size": list(image_sizes.seen)}
     augment = build("augment", {"seed": plan.config["seed"], **node}, dtype=dtype)
     if node.get("crop_area"):  # so that an aspect of 1 distorts nothing, whatever the output's shape
-        height, width = framing.seen
+        height, width = image_sizes.seen
         augment.crop_aspect = tuple(aspect * width / height for aspect in augment.crop_aspect)
     for name in ("mean", "std"):
         if isinstance(node.get(name), list) and len(node[name]) not in (1, 3):

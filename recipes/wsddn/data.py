@@ -10,8 +10,8 @@ import numpy as np
 from ..data.loading.loaders import Resumable
 from ..data.loading.module import ShardedData
 from .annotations.collection import Collection
-from .assembly import Model
 from .batches import Batch, PhotoReader, Request
+from .builder import Model
 from .proposals.source import proposals_for
 
 _MOST_DEFAULT_WORKERS = 8  # they start afresh in each epoch

@@ -11,9 +11,9 @@ from lightning import Trainer
 from ..config.planning import Plan
 from ..training.parts import Parts
 from .annotations.collection import read_collection
-from .assembly import Model, build_model
+from .builder import Model, build_model
 from .data import DetectionData, find_proposals
-from .scenes import built_in_scenes
+from .synthetic import built_in_scenes
 from .task import DetectionTask
 
 log = logging.getLogger(__name__)

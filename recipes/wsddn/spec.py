@@ -128,13 +128,16 @@ SPEC = RecipeSpec(
     build=f"{__package__}.recipe:assemble",
     commands={
         "predict": Command(
-            f"{__package__}.predict:predict", _Predict, takes_checkpoint=True, forgets=("data.proposals",)
+            f"{__package__}.commands.predict:predict",
+            _Predict,
+            takes_checkpoint=True,
+            forgets=("data.proposals",),
         ),
-        "export": Command(f"{__package__}.export:export", ExportSettings, takes_checkpoint=True),
-        "check": Command(f"{__package__}.check:check"),
-        "preview": Command(f"{__package__}.preview:preview"),
+        "export": Command(f"{__package__}.commands.export:export", ExportSettings, takes_checkpoint=True),
+        "check": Command(f"{__package__}.commands.check:check"),
+        "preview": Command(f"{__package__}.commands.preview:preview"),
         "propose": Command(
-            f"{__package__}.propose:propose",
+            f"{__package__}.commands.propose:propose",
             reads=(
                 *(f"data.{name}" for name in _CHOOSING_PHOTOS),
                 *("seed", "data.negative_tags", "data.max_proposals", "propose"),

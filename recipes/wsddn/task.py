@@ -18,12 +18,12 @@ from ..data.sources.files import ImageFiles
 from ..data.splits.digests import are_among, read_digests
 from ..tracking.report import TRAIN_SET, Report
 from ..training.task import Task
-from .assembly import Model
 from .batches import Batch
+from .builder import Model
 from .data import DetectionData
 from .photos import Detections, Photo
 from .results import visualize
-from .results.scoring import evaluate
+from .results.metrics import evaluate
 
 _CHOSEN_ON = "thresholds_chosen_on"
 

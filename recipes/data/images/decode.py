@@ -11,10 +11,10 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 
 from ...settings import Fit
 from ..lfs import POINTER_BYTES
+from .formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from .formats import RAW_FILE, RAW_SUFFIXES, pillow_formats, why_undecoded
 from .high_depth import decode_deep, is_deep_tiff, levels_of, needs_opencv
-from .kinds import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from .kinds import RAW_FILE, RAW_SUFFIXES, pillow_formats, why_undecoded
-from .tones import flatten
+from .rgb8 import flatten
 
 MAX_PIXELS = 150_000_000
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

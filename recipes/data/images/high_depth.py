@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from .tones import to_8_bits
+from .rgb8 import to_8_bits
 
 _WHITE_IS_ZERO, _RGB_PHOTOMETRIC, _PLANES_APART = 0, 2, 2
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...errors import UserError
-from ..images.kinds import DECODED_SUFFIXES, IMAGE_SUFFIXES, UNDECODED_SUFFIXES
+from ..images.formats import DECODED_SUFFIXES, IMAGE_SUFFIXES, UNDECODED_SUFFIXES
 from .outputs import our_names
 
 log = logging.getLogger(__name__)

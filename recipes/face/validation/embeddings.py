@@ -9,11 +9,11 @@ from torch.nn.functional import normalize
 from tqdm import tqdm
 
 from ...config.planning import Plan
-from ...data.images.framing import Framing
+from ...data.images.sizes import ImageSizes
 from ...data.loading.loaders import ImageLoader, ordered_batches
 from ...training.components import build_data
 from ..data import FaceData, about_the_run
-from ..scoring import cosines
+from ..metrics import cosines
 from ..verification import Verification
 
 
@@ -36,12 +36,12 @@ def measured_pairs(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[Me
 
     Args:
         plan: Of any command that has a checkpoint.
-        embed: From uint8 RGB ``[N, 3, H, W]`` on the CPU, at ``Framing.decoded``, to ``[N, D]`` of any norm.
+        embed: From uint8 RGB ``[N, 3, H, W]`` on the CPU, at the decoded size, to ``[N, D]`` of any norm.
 
     Raises:
         UserError: The data that the settings name is gone or unusable.
     """
-    data = build_data(plan, None, Framing.of(plan.config), FaceData, **about_the_run(plan))
+    data = build_data(plan, None, ImageSizes.of(plan.config), FaceData, **about_the_run(plan))
     if data.is_built_in and plan.checkpoint and plan.checkpoint.is_bare:
         return
     data.prepare(training=False, only_pairs=True)

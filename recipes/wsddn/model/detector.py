@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ...config.instantiate import build
-from .context import Context
-from .refinement import STEP_UNIT, Refinement
-from .regions import Regions, Tags, take_steps
+from .cscm import Context
+from .refinement import DELTA_STD, Refinement
+from .regions import Regions, Tags, decode_boxes
 from .solver import Solver
 from .streams import Outputs, SplitLinear, TwoStreams
 from .trunk import Trunk
@@ -90,5 +90,5 @@ class Detector(nn.Module):
         scores = outputs.logits.softmax(3).mean(1)[..., :-1] * regions.valid[..., None]
         if not self.refinement.regression:
             return scores, regions.boxes
-        moved = take_steps(regions.boxes, outputs.steps.mean(1) * STEP_UNIT)
+        moved = decode_boxes(regions.boxes, outputs.steps.mean(1) * DELTA_STD)
         return scores, moved.where((moved[..., 2:] > moved[..., :2]).all(2, keepdim=True), regions.boxes)

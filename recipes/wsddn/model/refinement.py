@@ -9,10 +9,10 @@ from torchvision.ops import box_iou
 
 from fulgurite import SmoothL1Loss
 
-from .regions import Regions, Tags, steps_between
+from .regions import Regions, Tags, encode_boxes
 from .streams import Outputs
 
-STEP_UNIT = 0.25  # of the regression's outputs, in box sizes
+DELTA_STD = 0.25  # of the regression's outputs, in box sizes
 _SAME_OBJECT, _NEAR_MISS = 0.5, 0.2  # IoU with a pick
 _RIVAL_PICK = 0.2  # IoU between two picks
 _MOST_PICKS = 16  # a class and image
@@ -85,8 +85,8 @@ class Refinement(nn.Module):
         losses = {"refinement_loss": (errors * weights.flatten()).sum()}
         if self.regression:
             targets = boxes.gather(2, nearest[..., None].expand(-1, -1, -1, 4))
-            steps = steps_between(regions.boxes[:, None], targets) / STEP_UNIT
-            weights = weights * foreground * (self.regression * STEP_UNIT)
+            steps = encode_boxes(regions.boxes[:, None], targets) / DELTA_STD
+            weights = weights * foreground * (self.regression * DELTA_STD)
             losses["regression_loss"] = self.distance(outputs.steps, steps, weights[..., None])
         return losses
 

@@ -53,7 +53,7 @@ def mirrored(boxes: Tensor) -> Tensor:
     return torch.stack([1 - x2, y1, 1 - x1, y2], -1)
 
 
-def steps_between(boxes: Tensor, targets: Tensor) -> Tensor:
+def encode_boxes(boxes: Tensor, targets: Tensor) -> Tensor:
     """The centre's shift in box sizes, and the logarithm of the growth, ``[..., 4]``."""
     size = boxes[..., 2:] - boxes[..., :2]
     moved = targets - boxes
@@ -61,7 +61,7 @@ def steps_between(boxes: Tensor, targets: Tensor) -> Tensor:
     return torch.cat([shift / (2 * size), (growth / size).log()], -1)
 
 
-def take_steps(boxes: Tensor, steps: Tensor) -> Tensor:
+def decode_boxes(boxes: Tensor, steps: Tensor) -> Tensor:
     """Undo :func:`steps_between`, keeping the result within the image."""
     size = boxes[..., 2:] - boxes[..., :2]
     centre = boxes[..., :2] + size * (0.5 + steps[..., :2])

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from ...data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS, files_below, visible_entries
 from ...errors import UserError
-from .archive import read_archive
-from .detections import read_detections
+from .coco import read_detections
 from .detectron import read_detectron
 from .entries import Entry, reading
 from .matlab import read_mat_files
+from .npz import read_archive
 
 MAX_MAT_BYTES = 16 * 2**30
 _READERS = {".npz": read_archive, ".pkl": read_detectron, ".pickle": read_detectron, ".json": read_detections}

@@ -14,12 +14,12 @@ from tqdm import tqdm
 from ...data.sources.layouts import existing_path
 from ...errors import UserError
 from ..photos import Photo
+from .checks import Fit, judge, measure
 from .entries import Entry
 from .files import candidates, read_entries
-from .fit import Fit, judge, measure
 from .matching import match
-from .search import search_all
 from .selection import select
+from .selective_search import search_all
 
 log = logging.getLogger(__name__)
 

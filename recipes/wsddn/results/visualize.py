@@ -9,8 +9,8 @@ from torch import Tensor
 from torchvision.utils import draw_bounding_boxes
 
 from ...tracking.plots import captioned_sheet, to_pixels
-from ..assembly import Model
 from ..batches import Batch, PhotoReader, Request
+from ..builder import Model
 from .drawing import map_sheet, weight_sheet
 
 _PHOTOS, _PROPOSALS, _CLASSES_A_PHOTO = 12, 4, 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fulgurite.recipes.config import planning
-from fulgurite.recipes.face.scoring import Scorer
+from fulgurite.recipes.face.metrics import Scorer
 from fulgurite.recipes.tracking.report import Report
 
 from ..running import checkpoint, metrics, refusal, train

@@ -57,8 +57,8 @@ def test_predict_lists_the_best_classes(photos, cwd, loss, top, count):
 @pytest.mark.parametrize(
     "framing", ["data.fit=crop", "data.fit=pad augment=none data.image_size=[19,18] augment.size=[14,21]"]
 )
-def test_the_manuals_example_repeats_predict(framing, cwd):
-    classifier("loss=svm", *framing.split())
+def test_the_manuals_example_repeats_predict(image_sizes, cwd):
+    classifier("loss=svm", *image_sizes.split())
     write_photos()
     run("export", "a.ckpt", cwd / "deployed")
     run("predict", "a.ckpt", cwd / "out", "input=.")

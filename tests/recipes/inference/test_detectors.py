@@ -5,9 +5,9 @@ from PIL import Image
 from torchvision.ops import batched_nms
 
 from fulgurite.recipes.config import planning
-from fulgurite.recipes.wsddn.assembly import build_model
+from fulgurite.recipes.wsddn.builder import build_model
+from fulgurite.recipes.wsddn.commands.predictor import Predictor
 from fulgurite.recipes.wsddn.photos import Photo
-from fulgurite.recipes.wsddn.predictor import Predictor
 
 from ..running import refusal
 from ..wsddn.model.samples import random_boxes

@@ -13,8 +13,8 @@ from fulgurite.recipes import Embedder
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.sources.recordio.writer import write_records
 from fulgurite.recipes.errors import Stopped
-from fulgurite.recipes.inference.growing_array import growing_array
 from fulgurite.recipes.inference.inputs import Inputs
+from fulgurite.recipes.inference.npy_writer import growing_array
 
 from ..running import checkpoint, contents, refusal
 from .models import FACE, noise, reference, run

@@ -14,7 +14,7 @@ from fulgurite.recipes.checkpoints.checkpoint import Checkpoint
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.errors import Stopped
-from fulgurite.recipes.wsddn.results import export
+from fulgurite.recipes.wsddn.results import writers
 
 from ..running import contents, refusal
 from .results.records import detections, photo
@@ -42,8 +42,8 @@ def photos(cwd, monkeypatch):
     saved = planning.plan("train", ["recipe=wsddn", "data.root=old"]).saved()
     checkpoint = Checkpoint(Path("last.ckpt"), "wsddn", NAMES, saved["choices"], saved["values"], {})
     monkeypatch.setattr("fulgurite.recipes.checkpoints.checkpoint.read_checkpoint", lambda _: checkpoint)
-    monkeypatch.setattr("fulgurite.recipes.wsddn.predict.Predictor", Answering)
-    monkeypatch.setattr("fulgurite.recipes.wsddn.predict._CHUNK", 3)
+    monkeypatch.setattr("fulgurite.recipes.wsddn.commands.predict.Predictor", Answering)
+    monkeypatch.setattr("fulgurite.recipes.wsddn.commands.predict._CHUNK", 3)
     monkeypatch.setattr(
         "fulgurite.recipes.wsddn.proposals.source.search_all",
         lambda photos, *_: ([np.int32([[0, 0, 9, 9]])] * len(photos), {}),
@@ -118,7 +118,8 @@ def drawn(monkeypatch):
     """The scores of the boxes in each picture."""
     scores = []
     monkeypatch.setattr(
-        "fulgurite.recipes.wsddn.predict.draw_boxes", lambda _, boxes: scores.append([b.score for b in boxes])
+        "fulgurite.recipes.wsddn.commands.predict.draw_boxes",
+        lambda _, boxes: scores.append([b.score for b in boxes]),
     )
     return scores
 
@@ -172,7 +173,7 @@ def test_what_is_done_is_kept_when_a_signal_comes(cwd, monkeypatch, capfd):
 
 
 def test_a_signal_in_the_middle_of_a_photo_leaves_a_whole_set(cwd, monkeypatch):
-    rounded = export._rounded
+    rounded = writers._rounded
 
     def interrupted(found):
         yield from rounded(found)
@@ -181,10 +182,10 @@ def test_a_signal_in_the_middle_of_a_photo_leaves_a_whole_set(cwd, monkeypatch):
     first, second = photo(), photo()
     with (
         pytest.raises(Stopped),
-        export.CocoWriter(cwd / "a.json", {first: 1, second: 2}, NAMES, [3, 17, 90], {}) as coco,
+        writers.CocoWriter(cwd / "a.json", {first: 1, second: 2}, NAMES, [3, 17, 90], {}) as coco,
     ):
         coco.add(first, ANSWERS["a/1.png"])
-        monkeypatch.setattr(export, "_rounded", interrupted)
+        monkeypatch.setattr(writers, "_rounded", interrupted)
         coco.add(second, ANSWERS["a/1.jpg"])
     assert boxes_in(cwd / "a.json") == {"a.png": [(3, 0.5)]}
     assert len(json.loads((cwd / "a.json").read_bytes())["annotations"]) == 1

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.wsddn.scenes import draw_scene, sliding_windows
+from fulgurite.recipes.wsddn.synthetic import draw_scene, sliding_windows
 
 from ..running import checkpoint, history, metrics, refusal, wandb_records
 from .model.test_trunks import write_dinov2

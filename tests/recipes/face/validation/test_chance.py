@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from fulgurite.recipes.face.scoring import Scorer
+from fulgurite.recipes.face.metrics import Scorer
 from fulgurite.recipes.face.validation.retrieval import Side, chances
 from fulgurite.recipes.face.verification import Verification
 

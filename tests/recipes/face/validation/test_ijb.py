@@ -7,7 +7,7 @@ import torch
 
 from fulgurite.recipes.data.images.alignment import template
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.face.scoring import Scorer
+from fulgurite.recipes.face.metrics import Scorer
 from fulgurite.recipes.face.validation import ijb_tables
 from fulgurite.recipes.face.validation.ijb import read_ijb
 from fulgurite.recipes.face.validation.sets import MeasuredSet

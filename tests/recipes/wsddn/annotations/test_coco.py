@@ -3,7 +3,7 @@ import pytest
 
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.wsddn.photos import Detections
-from fulgurite.recipes.wsddn.results.scoring import evaluate
+from fulgurite.recipes.wsddn.results.metrics import evaluate
 
 from .sets import BOX, coco, herd, read, write, write_coco
 

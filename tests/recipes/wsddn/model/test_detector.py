@@ -5,8 +5,8 @@ from torchvision.ops import roi_pool
 
 from fulgurite.functional import cscm_weights
 from fulgurite.recipes.wsddn.model.class_maps import gradient_maps
-from fulgurite.recipes.wsddn.model.context import Contrast
-from fulgurite.recipes.wsddn.model.regions import Regions, mirrored, steps_between, take_steps
+from fulgurite.recipes.wsddn.model.cscm import Contrast
+from fulgurite.recipes.wsddn.model.regions import Regions, decode_boxes, encode_boxes, mirrored
 from fulgurite.recipes.wsddn.model.trunk import TinyTrunk
 
 from .samples import CHANNELS, CLASSES, detector, random_boxes, regions_of, tags_of
@@ -108,8 +108,8 @@ def test_the_two_streams_answer_until_the_refinement_heads_have_learned():
 
 def test_steps_lead_to_their_targets_and_a_mirror_undoes_itself():
     boxes, targets = random_boxes(50) / 4 + 0.3, random_boxes(50) / 4 + 0.3
-    near = steps_between(boxes, targets)[:, 2:].amax(1) < 2
-    torch.testing.assert_close(take_steps(boxes, steps_between(boxes, targets))[near], targets[near])
+    near = encode_boxes(boxes, targets)[:, 2:].amax(1) < 2
+    torch.testing.assert_close(decode_boxes(boxes, encode_boxes(boxes, targets))[near], targets[near])
     torch.testing.assert_close(
         mirrored(torch.tensor([0.1, 0.2, 0.4, 0.7])), torch.tensor([0.6, 0.2, 0.9, 0.7])
     )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torchvision.ops import box_iou
 
 from fulgurite.recipes.wsddn.model.refinement import Refinement
-from fulgurite.recipes.wsddn.model.regions import steps_between
+from fulgurite.recipes.wsddn.model.regions import encode_boxes
 from fulgurite.recipes.wsddn.model.streams import Outputs
 
 from .samples import CLASSES, random_boxes, regions_of, tags_of
@@ -34,7 +34,7 @@ def slow_losses(module, outputs, boxes, tags):
             if module.balanced:
                 weight = 1 / inside.sum() if inside[box] else misses[box] / misses.sum()
             total += weight * F.cross_entropy(logits[box], torch.tensor(label if inside[box] else CLASSES))
-            target = 4 * steps_between(boxes[box], boxes[pick])
+            target = 4 * encode_boxes(boxes[box], boxes[pick])
             distance += (
                 inside[box] * weight * F.smooth_l1_loss(steps[box], target, reduction="sum", beta=0.1) / 4
             )

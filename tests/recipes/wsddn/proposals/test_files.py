@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from fulgurite.recipes.wsddn.proposals import archive, detections
+from fulgurite.recipes.wsddn.proposals import coco, npz
 from fulgurite.recipes.wsddn.proposals.files import candidates
 
 from ...data.folders import write_lfs_pointer
@@ -166,8 +166,8 @@ def test_npz_refusals(tmp_path):
 
 
 def test_size_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "_MAX_MEMBER_BYTES", 100)
-    monkeypatch.setattr(detections, "MAX_BYTES", 100)
+    monkeypatch.setattr(npz, "_MAX_MEMBER_BYTES", 100)
+    monkeypatch.setattr(coco, "MAX_BYTES", 100)
     assert "more than" in refusal(PHOTOS[:1], write_npz(tmp_path / "a.npz", {"12": BOXES}))
     assert "larger than" in refusal(PHOTOS[:1], write_json(tmp_path / "a.json", {"12": BOXES}))
 

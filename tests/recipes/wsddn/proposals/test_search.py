@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fulgurite.recipes.wsddn.proposals import search
+from fulgurite.recipes.wsddn.proposals import selective_search
 
 from .samples import get, paint, photo, refusal, same
 
@@ -15,8 +15,10 @@ pytest.importorskip("cv2.ximgproc")
 @pytest.fixture
 def searched(monkeypatch):
     """The names of the photos that were searched."""
-    names, real = [], search.search_photo
-    monkeypatch.setattr(search, "search_photo", lambda one, side: names.append(one.name) or real(one, side))
+    names, real = [], selective_search.search_photo
+    monkeypatch.setattr(
+        selective_search, "search_photo", lambda one, side: names.append(one.name) or real(one, side)
+    )
     return names
 
 
@@ -64,7 +66,7 @@ def test_an_interrupted_run_ends_and_continues(tmp_path, monkeypatch, searched):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(search.tqdm, "update", interrupt)
+        patch.setattr(selective_search.tqdm, "update", interrupt)
         get(photos, workers=1)
     assert 0 < len(searched) < 30
     get(photos)

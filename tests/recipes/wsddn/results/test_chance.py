@@ -4,7 +4,7 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from fulgurite import VOCAveragePrecision
 from fulgurite.recipes.wsddn.results.chance import corloc_chance, map_chance, tag_chances
-from fulgurite.recipes.wsddn.results.scoring import evaluate
+from fulgurite.recipes.wsddn.results.metrics import evaluate
 
 from .records import detections, photo
 

@@ -1,10 +1,10 @@
 """``fulgurite predict``: an embedding for each image, beside its name."""
 
-from ..config.planning import Plan
-from ..inference.growing_array import growing_array
-from ..inference.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
-from ..inference.network import Network
-from ..inference.results import growing_results, write_description
+from ...config.planning import Plan
+from ...inference.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
+from ...inference.network import Network
+from ...inference.npy_writer import growing_array
+from ...inference.results import growing_results, write_description
 
 EMBEDDINGS, NAMES = "embeddings.npy", "names.npy"
 

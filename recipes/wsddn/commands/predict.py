@@ -10,19 +10,19 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from tqdm import tqdm
 
-from ..config.planning import Plan
-from ..data.images.decode import UnreadableImageError
-from ..data.loading.parallel import count_workers, in_parallel
-from ..errors import UserError
-from ..inference.results import Draft, growing_results
-from ..system.output_folder import new_file
-from .annotations.collection import read_input
-from .photos import Detections, Photo
+from ...config.planning import Plan
+from ...data.images.decode import UnreadableImageError
+from ...data.loading.parallel import count_workers, in_parallel
+from ...errors import UserError
+from ...inference.results import Draft, growing_results
+from ...system.output_folder import new_file
+from ..annotations.collection import read_input
+from ..photos import Detections, Photo
+from ..proposals.source import proposals_in_chunks
+from ..results.drawing import boxes_on, draw_boxes, reduced
+from ..results.thresholds import confident, without_nested
+from ..results.writers import CocoWriter, Result, TableWriter, digits, image_ids
 from .predictor import Predictor
-from .proposals.source import proposals_in_chunks
-from .results.drawing import boxes_on, draw_boxes, reduced
-from .results.export import CocoWriter, Result, TableWriter, digits, image_ids
-from .results.thresholds import confident, without_nested
 
 log = logging.getLogger(__name__)
 

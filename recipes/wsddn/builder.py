@@ -8,7 +8,7 @@ from hydra.utils import get_object
 
 from ..config.instantiate import blame
 from ..config.planning import Plan
-from ..data.images.framing import Framing
+from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from ..training.components import build_augment, build_backbone
 from .features import Extractor
@@ -54,7 +54,7 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
     )
     testing = Testing(**config["test"] | {"scales": test_scales})
 
-    augment = build_augment(plan, framing_of(plan), precision, trunk)
+    augment = build_augment(plan, image_sizes_of(plan), precision, trunk)
     augment.flip = 0  # views are mirrored before they reach it, so that the cache can tell them apart
     strengths = [getattr(augment, name) for name in _DISTORTIONS]
     distorts = any(x not in (0, (0, 0)) for x in strengths) or augment.max_zoom != (1, 1) or augment.crop_area
@@ -64,10 +64,10 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
     )
 
 
-def framing_of(plan: Plan) -> Framing:
+def image_sizes_of(plan: Plan) -> ImageSizes:
     """Photos keep their shapes, and a square holds any of them."""
     side = _sides(plan.config, "data")[0]
-    return Framing((side, side), (side, side), "pad")
+    return ImageSizes((side, side), (side, side), "pad")
 
 
 def _sides(config: Mapping[str, Any], section: str) -> list[int]:

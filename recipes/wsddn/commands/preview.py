@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..config.planning import Plan
-from ..data.images.decode import decode_image
-from ..inspection.preview import Source, draw_preview, file_source
-from .annotations.collection import read_photos
-from .assembly import framing_of
-from .scenes import built_in_scenes
+from ...config.planning import Plan
+from ...data.images.decode import decode_image
+from ...inspection.preview import Source, draw_preview, file_source
+from ..annotations.collection import read_photos
+from ..builder import image_sizes_of
+from ..synthetic import built_in_scenes
 
 _MOST_OPENED = 500  # of a split
 
 
 def preview(plan: Plan) -> None:
-    draw_preview(plan, _built_in_images, framing_of(plan), _photos)
+    draw_preview(plan, _built_in_images, image_sizes_of(plan), _photos)
 
 
 def _built_in_images(size: tuple[int, int]) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..config.planning import Plan
-from ..data.images.framing import Framing
+from ..data.images.sizes import ImageSizes
 from ..data.loading.image_sets import ImageSet, StreamedImages
 from ..data.loading.module import ImageData
 from ..data.loading.unreadable import UnreadableTally
@@ -36,7 +36,7 @@ class DataCheck(ImageData):
 
     @classmethod
     def of(cls, plan: Plan) -> Any:
-        return build_data(plan, None, Framing.of(plan.config), cls)
+        return build_data(plan, None, ImageSizes.of(plan.config), cls)
 
     def check_data(self, report: DatasetReport, prepare: Callable[[], None]) -> None:
         """Read every labelled image, and list whatever else stops ``prepare``, training's first step."""

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fulgurite.recipes.classify import plots
-from fulgurite.recipes.classify.scoring import Predictions, accuracies
+from fulgurite.recipes.classify.metrics import Predictions, accuracies
 from fulgurite.recipes.data.loading.image_sets import CachedImages, StreamedImages
 from fulgurite.recipes.data.sources.files import ImageFiles
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image
 
-from ..data.images.alignment import decode_aligned
-from ..data.images.decode import UnreadableImageError
-from ..data.images.high_depth import needs_opencv
-from ..data.loading.parallel import in_tasks
-from ..data.sources.files import ImageFiles
-from ..settings import Fit
+from ...data.images.alignment import decode_aligned
+from ...data.images.decode import UnreadableImageError
+from ...data.images.high_depth import needs_opencv
+from ...data.loading.parallel import in_tasks
+from ...data.sources.files import ImageFiles
+from ...settings import Fit
 
 
 @dataclass(frozen=True)

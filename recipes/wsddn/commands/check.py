@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..config.planning import Plan
-from ..errors import UserError
-from ..inspection.dataset_report import DatasetReport, reporting
-from .annotations.collection import Collection, read_collection
-from .photos import Photo
-from .proposals.source import discover, proposals_for
+from ...config.planning import Plan
+from ...errors import UserError
+from ...inspection.dataset_report import DatasetReport, reporting
+from ..annotations.collection import Collection, read_collection
+from ..photos import Photo
+from ..proposals.source import discover, proposals_for
+from ..synthetic import built_in_scenes
 from .propose import recall
-from .scenes import built_in_scenes
 
 _MOST_SEARCHED = 50
 _LOST_SPLIT = "No image of the split"  # how the collection reports one in which no header can be read

@@ -13,7 +13,7 @@ def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Framing:
+class ImageSizes:
     """Files are brought to ``decoded`` = (H, W) as ``fit`` says, and the augmentation makes that ``seen``."""
 
     decoded: tuple[int, int]

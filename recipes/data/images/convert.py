@@ -8,27 +8,29 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from ..data.images.alignment import decode_aligned
-from ..data.images.decode import UnreadableImageError, decode_image
-from ..data.images.framing import Framing
-from ..data.images.high_depth import needs_opencv
-from ..data.images.tones import to_8_bits
+from .alignment import decode_aligned
+from .decode import UnreadableImageError, decode_image
+from .high_depth import needs_opencv
+from .rgb8 import to_8_bits
+from .sizes import ImageSizes
 
 AnyImage = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor
 
 _CHANNELS = (1, 3, 4)
 
 
-def pixels_of(image: AnyImage, framing: Framing, points: np.ndarray | None, bgr: bool = False) -> np.ndarray:
+def pixels_of(
+    image: AnyImage, image_sizes: ImageSizes, points: np.ndarray | None, bgr: bool = False
+) -> np.ndarray:
     """RGB as uint8, ``[H, W, 3]``, aligned if there are ``points``. Raises ``UnreadableImageError``."""
     if isinstance(image, np.ndarray | torch.Tensor):
         array = _as_bytes(image, bgr)
-        if points is None and array.shape == (*framing.decoded, 3):
+        if points is None and array.shape == (*image_sizes.decoded, 3):
             return array
         image = Image.fromarray(array)
     if points is None:
-        return decode_image(_as_file(image), framing.decoded, framing.fit)
-    return decode_aligned(_as_file(image), points, framing.decoded)
+        return decode_image(_as_file(image), image_sizes.decoded, image_sizes.fit)
+    return decode_aligned(_as_file(image), points, image_sizes.decoded)
 
 
 def _as_file(image: object) -> str | IO[bytes]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..config.planning import Plan
-from ..inference.network import Network
-from ..inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_images_model
-from ..inference.results import results, write_description
-from ..inference.second_size import ToSecondSize
+from ...config.planning import Plan
+from ...inference.network import Network
+from ...inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_images_model
+from ...inference.onnx_resize import ToSecondSize
+from ...inference.results import results, write_description
 from .thresholds import measure_thresholds
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def export(plan: Plan) -> None:
         backbone = network.backbone.cpu()
         for weight in backbone.parameters():  # contiguous() would leave a 1×1 kernel's strides as they are
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-        model, preprocessing, size = backbone, network.preprocessing(), network.framing.decoded
+        model, preprocessing, size = backbone, network.preprocessing(), network.image_sizes.decoded
         if preprocessing["then"]:  # in the graph, since insightface and its like only resize once
             model = torch.nn.Sequential(ToSecondSize(network), backbone)
             preprocessing |= {"then": None, "size": list(size)}
@@ -49,7 +49,7 @@ def _save_weights(file: Path, plan: Plan, network: Network) -> None:
     values = {key: value for key, value in plan.saved()["values"].items() if key.startswith("backbone.")}
     values |= {
         "mirror": network.mirror,
-        "data.image_size": list(network.framing.decoded),
+        "data.image_size": list(network.image_sizes.decoded),
         "augment.resize": network.augment.resize,
         **{f"augment.{key}": plan.config["augment"][key] for key in ("size", "mean", "std")},
     }

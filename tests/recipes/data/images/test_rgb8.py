@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fulgurite.recipes.data.images.convert import pixels_of
 from fulgurite.recipes.data.images.decode import (
     UnreadableImageError,
     decode_image,
     decode_upright,
     upright_size,
 )
-from fulgurite.recipes.data.images.framing import Framing
+from fulgurite.recipes.data.images.sizes import ImageSizes
 from fulgurite.recipes.data.sources.files import ImageFiles
-from fulgurite.recipes.face.encoding import Encoder
-from fulgurite.recipes.inference.pixels import pixels_of
+from fulgurite.recipes.face.commands.encoding import Encoder
 
 from ..folders import write_lfs_pointer
 
@@ -24,7 +24,7 @@ SIZE = (16, 20)
 RAMP = np.linspace(0, 1, 320).reshape(SIZE)
 COLOURS = np.dstack([RAMP, RAMP[::-1] / 2, RAMP[:, ::-1]])
 INK = np.tri(*SIZE, dtype=bool)
-FRAMING = Framing(SIZE, SIZE, "stretch")
+FRAMING = ImageSizes(SIZE, SIZE, "stretch")
 
 
 def shown(path):

@@ -19,11 +19,12 @@ class ToSecondSize(nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        framing, augment = network.framing, network.augment
+        image_sizes, augment = network.image_sizes, network.augment
         rows, columns = (
-            _matrix(*lengths, augment.resize) for lengths in zip(framing.decoded, framing.seen, strict=True)
+            _matrix(*lengths, augment.resize)
+            for lengths in zip(image_sizes.decoded, image_sizes.seen, strict=True)
         )
-        black = augment(torch.zeros(1, 3, *framing.decoded, dtype=torch.uint8))
+        black = augment(torch.zeros(1, 3, *image_sizes.decoded, dtype=torch.uint8))
         self.register_buffer("rows", rows.T.contiguous())
         self.register_buffer("columns", columns)
         self.register_buffer("padding", black * torch.outer(rows.sum(0), columns.sum(0)).eq(0))

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..config.planning import Plan
-from ..data.loading.parallel import count_workers
-from ..inference.device import one_device_trainer
-from .assembly import build_model
-from .batches import PhotoReader
-from .photos import Detections, Photo
+from ...config.planning import Plan
+from ...data.loading.parallel import count_workers
+from ...inference.device import one_device_trainer
+from ..batches import PhotoReader
+from ..builder import build_model
+from ..photos import Detections, Photo
 
 log = logging.getLogger(__name__)
 

@@ -10,26 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from ..config.planning import Plan
-from ..data.images.framing import Framing
-from ..data.loading.parallel import count_workers
-from ..data.sources.files import ImageFiles
-from ..data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
-from ..data.sources.list_splits import are_of_one_list, file_and_split
-from ..data.sources.recordio.writer import FILES, write_records
-from ..data.splits.originals import Originals, table_of
-from ..data.splits.overlap import Contents, Overlap
-from ..data.splits.trained_on import TrainedOn
-from ..data.tables.landmarks import read_landmarks
-from ..errors import UserError
-from ..system.console import console
-from ..system.output_folder import all_or_none
+from ...config.planning import Plan
+from ...data.images.sizes import ImageSizes
+from ...data.loading.parallel import count_workers
+from ...data.sources.files import ImageFiles
+from ...data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
+from ...data.sources.list_splits import are_of_one_list, file_and_split
+from ...data.sources.recordio.writer import FILES, write_records
+from ...data.splits.originals import Originals, table_of
+from ...data.splits.overlap import Contents, Overlap
+from ...data.splits.trained_on import TrainedOn
+from ...data.tables.landmarks import read_landmarks
+from ...errors import UserError
+from ...system.console import console
+from ...system.output_folder import all_or_none
+from ..metrics import FOLDS
+from ..pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
+from ..validation.bins import write_bin
+from ..validation.own_pairs import images_of_list
+from ..verification import Verification
 from .encoding import Encoder
-from .pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
-from .scoring import FOLDS
-from .validation.bins import write_bin
-from .validation.own_pairs import images_of_list
-from .verification import Verification
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,10 @@ class _Part:
 def pack(plan: Plan) -> None:
     """Write all of the files or none, and print their folder last."""
     config = plan.config
-    framing, quality = Framing.of(config), config["quality"]
-    encoder = Encoder(framing.decoded, framing.fit, quality, count_workers(config["data"]["num_workers"]))
+    image_sizes, quality = ImageSizes.of(config), config["quality"]
+    encoder = Encoder(
+        image_sizes.decoded, image_sizes.fit, quality, count_workers(config["data"]["num_workers"])
+    )
     with console():
         training, validation = _find_parts(config["data"])
         if training and validation:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from ..config.planning import Plan
-from ..inference.network import normalisation
-from ..inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_model
-from ..inference.results import results, write_description
-from .assembly import build_model
-from .model.detector import Detector
-from .model.regions import Regions
-from .model.trunk import Trunk
-from .results.export import digits
+from ...config.planning import Plan
+from ...inference.network import normalisation
+from ...inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_model
+from ...inference.results import results, write_description
+from ..builder import build_model
+from ..model.detector import Detector
+from ..model.regions import Regions
+from ..model.trunk import Trunk
+from ..results.writers import digits
 
 _FREE_AXES = {"data": {0: "batch", 2: "height", 3: "width"}, "proposals": {0: "batch", 1: "boxes"}}
 # Images, their height and width in steps of two cells, and boxes. The first is traced.

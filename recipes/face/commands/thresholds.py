@@ -6,14 +6,14 @@ from typing import Any
 
 from fulgurite import TARAtFAR, VerificationAccuracy
 
-from ..config.instantiate import build
-from ..config.planning import Plan
-from ..errors import UserError
-from ..inference.network import Network
-from ..tracking.report import Chance
-from .plots import format_cosine
-from .scoring import FOLDS, Scorer
-from .validation.embeddings import MeasuredPairs, measured_pairs
+from ...config.instantiate import build
+from ...config.planning import Plan
+from ...errors import UserError
+from ...inference.network import Network
+from ...tracking.report import Chance
+from ..metrics import FOLDS, Scorer
+from ..plots import format_cosine
+from ..validation.embeddings import MeasuredPairs, measured_pairs
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
-from ..config.planning import Plan
-from ..errors import UserError
-from ..system.console import console
-from ..system.output_folder import atomic_write, new_folder, writable
-from .annotations.collection import read_photos
-from .photos import Photo
-from .proposals.archive import is_our_archive, write_archive
-from .proposals.source import proposals_for
+from ...config.planning import Plan
+from ...errors import UserError
+from ...system.console import console
+from ...system.output_folder import atomic_write, new_folder, writable
+from ..annotations.collection import read_photos
+from ..photos import Photo
+from ..proposals.npz import is_our_archive, write_archive
+from ..proposals.source import proposals_for
 
 
 def recall(photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> float | None:

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
+from fulgurite.recipes.face.metrics import Scorer, choose_images
 from fulgurite.recipes.face.plots import ScoreCounts
-from fulgurite.recipes.face.scoring import Scorer, choose_images
 from fulgurite.recipes.face.verification import Verification
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.metrics import accuracy_score, average_precision_score, f1_score
 
-from fulgurite.recipes.wsddn.results.scoring import evaluate
+from fulgurite.recipes.wsddn.results.metrics import evaluate
 
 from .records import detections, photo
 

@@ -7,13 +7,13 @@ from pathlib import PurePosixPath
 import numpy as np
 import torch
 
-from ..config.planning import Plan
-from ..data.loading.image_sets import ImageSet, StreamedImages
-from ..data.sources.files import ImageFiles
-from ..errors import UserError
-from ..inspection.dataset_report import DatasetReport, reporting
-from ..inspection.labelled_images import DataCheck
-from .data import FaceData
+from ...config.planning import Plan
+from ...data.loading.image_sets import ImageSet, StreamedImages
+from ...data.sources.files import ImageFiles
+from ...errors import UserError
+from ...inspection.data_check import DataCheck
+from ...inspection.dataset_report import DatasetReport, reporting
+from ..data import FaceData
 
 
 class _Data(DataCheck, FaceData):

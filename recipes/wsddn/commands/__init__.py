@@ -1,0 +1,1 @@
+"""The detection recipe's commands besides ``train`` and ``eval``."""
