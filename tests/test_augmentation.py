@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fulgurite import Augment
-from fulgurite.ops.elastic import blur
+from fulgurite.ops.augment.elastic import blur
 
 from .support import TOLERANCE, relative_error
 

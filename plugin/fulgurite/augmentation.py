@@ -7,16 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .ops import annotations
-from .ops.annotations import Annotations
-from .ops.augment import augment, augment_packed, check_images, check_output_settings
+from .ops.augment import annotations
+from .ops.augment.annotations import Annotations
+from .ops.augment.canvas import canvas_size
+from .ops.augment.constants import device_constant
+from .ops.augment.elastic import elastic_field
+from .ops.augment.images import augment, augment_packed, check_images, check_output_settings
+from .ops.augment.random_boxes import random_boxes
 from .ops.augment_params import AugmentParams, PackedParams
 from .ops.backend import working_dtype
-from .ops.canvas import canvas_size
 from .ops.checks import check_flag, check_number, checked_numbers, checked_pair, checked_range
-from .ops.constants import device_constant
-from .ops.elastic import elastic_field
-from .ops.random_boxes import random_boxes
 from .seeding import seeded_generator
 
 Pair = tuple[float, float]

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fulgurite.ops.backend import use_triton
-from fulgurite.ops.batch_norm import is_fusable, join_and_normalize, normalize_and_activate
-from fulgurite.ops.stem import stem
+from fulgurite.ops.resnet.batch_norm import is_fusable, join_and_normalize, normalize_and_activate
+from fulgurite.ops.resnet.stem import stem
 
 if TYPE_CHECKING:
     from .iresnet import IResNet

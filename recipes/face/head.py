@@ -12,7 +12,7 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from fulgurite import CenterAdamW, CenterSGD, MarginSoftmaxLoss
-from fulgurite.ops.room import capacity, training_bytes
+from fulgurite.ops.margin_softmax.memory import capacity, training_bytes
 
 from ..config.instantiate import blame, build
 from ..config.planning import Plan

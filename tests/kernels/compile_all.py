@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fulgurite import Augment, CenterSGD, MarginSoftmaxLoss, functional
-from fulgurite.ops.elastic import blur
+from fulgurite.ops.augment.elastic import blur
 from fulgurite.recipes.backbones.fused_iresnet import fused_trunk
 from fulgurite.recipes.backbones.iresnet import IResNet
 

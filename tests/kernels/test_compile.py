@@ -23,9 +23,10 @@ def test_every_kernel_compiles(capability):
     run = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
     shared = json.loads(run.stdout)
+    folder = Path(kernels.__file__).parent
     launched = {
-        f"fulgurite.kernels.{path.stem}.{name}"
-        for path in Path(kernels.__file__).parent.glob("*.py")
+        ".".join(["fulgurite.kernels", *path.relative_to(folder).with_suffix("").parts, name])
+        for path in folder.rglob("*.py")
         for name in re.findall(r" launch\(\s*(_\w+),", path.read_text(), re.MULTILINE)
     }
     assert set(shared) == launched

@@ -8,7 +8,7 @@ import torch.multiprocessing as mp
 from torch.testing import assert_close
 
 from fulgurite import AdaFaceLoss, CenterSGD, ElasticFaceLoss, MagFaceLoss, MarginSoftmaxLoss
-from fulgurite.ops import rival_walk
+from fulgurite.ops.margin_softmax import chunk_loop
 
 from ..ops.references import class_cosines, head_losses, in_float64
 from ..support import needs_gpu, relative_error
@@ -72,7 +72,7 @@ def check(head, published, device, autocast=None):
 @each_head
 @each_precision
 def test_matches_the_paper_in_training_and_eval(device, monkeypatch, kind, autocast):
-    monkeypatch.setattr(rival_walk, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
     head = kind(131, 19).to(device)
     published = Published(head)
     for training in (True, False):
@@ -109,7 +109,7 @@ def test_samples_classes(kind):
 @each_head
 @each_precision
 def test_center_sgd_equals_torchs(device, monkeypatch, kind, autocast):
-    monkeypatch.setattr(rival_walk, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
     head, options = kind(131, 19, scale=8).to(device), {"lr": 0.01, "momentum": 0.8, "weight_decay": 0.05}
     torch.nn.init.normal_(head.centers, std=0.2)
     (centers, start), published = in_float64(head.centers, head.centers), Published(head)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fulgurite import Augment
-from fulgurite.ops import elastic
+from fulgurite.ops.augment import elastic
 
 IMAGE = 41, 58
 AFFINE = {"degrees": 30, "max_shift": 4, "max_zoom": 1.3, "flip": 0.5}

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fulgurite.ops.batch_norm import is_fusable, join_and_normalize, normalize_and_activate
+from fulgurite.ops.resnet.batch_norm import is_fusable, join_and_normalize, normalize_and_activate
 
 from ..support import needs_gpu, relative_error, scattered
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from fulgurite import MarginSoftmaxLoss
 from fulgurite.functional import combined_margin, margin_softmax_loss
-from fulgurite.ops import rival_walk
+from fulgurite.ops.margin_softmax import chunk_loop
 
 from ..support import needs_gpu, relative_error
 from . import references
@@ -18,7 +18,7 @@ from .test_margin_softmax import each_precision, problem
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(rival_walk, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
 
 
 def without_near_ties(embeddings, centers, group):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fulgurite.ops.stem import stem
+from fulgurite.ops.resnet.stem import stem
 
 from ..support import needs_gpu, relative_error, scattered
 from .test_batch_norm import DEVICE, TOLERANCE, Layers, results

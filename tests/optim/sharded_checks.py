@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fulgurite import CenterSGD, MarginSoftmaxLoss
+from fulgurite.ops.margin_softmax.split import Columns
 from fulgurite.ops.shards import Exchange, Shard
-from fulgurite.ops.split_softmax import Columns
 
 from .ranks import PATIENCE
 from .sharded_training import (

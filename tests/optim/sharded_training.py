@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fulgurite.ops.center_factors import Ledger
+from fulgurite.ops.margin_softmax.low_rank_grad import Ledger
 
 from .sharded_twins import WIDTH, ShardedTwins, close, everyones, expect
 from .twins import ADAMW

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fulgurite import CenterSGD, MarginSoftmaxLoss
-from fulgurite.ops import rival_walk
-from fulgurite.ops.center_factors import Ledger
+from fulgurite.ops.margin_softmax import chunk_loop
+from fulgurite.ops.margin_softmax.low_rank_grad import Ledger
 
 from ..support import needs_gpu, relative_error
 from .twins import ADAMW, SGD, Twins
@@ -20,7 +20,7 @@ each_precision = pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(rival_walk, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
 
 
 @each_kind
@@ -227,7 +227,7 @@ def test_mistakes_are_named():
 def test_what_cannot_fit_is_refused_with_its_need_and_the_cures(monkeypatch):
     with pytest.raises(MemoryError, match=r"(?s)need 1,907,348\.6 GiB.*sharded=True"):
         MarginSoftmaxLoss(10**12, 512)
-    monkeypatch.setattr("fulgurite.ops.room.capacity", lambda device: 100)
+    monkeypatch.setattr("fulgurite.ops.margin_softmax.memory.capacity", lambda device: 100)
     head = MarginSoftmaxLoss(5, 3)
     CenterSGD(head, lr=0.1, momentum=0)
     with pytest.raises(MemoryError, match="to train with CenterSGD"):

@@ -1,51 +1,14 @@
 """Triton kernels and their launchers: no checks, no autograd.
 
-A module is imported when it is first used as ``kernels.NAME``, so the plain path needs no Triton.
+A module is imported when it is first used as an attribute of its package, so the plain path needs no Triton.
 """
 
-from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
 
+from .lazy import import_on_use
+
 if TYPE_CHECKING:
-    from . import (
-        augment,
-        batch_norm,
-        batch_norm_backward,
-        blur,
-        center_update,
-        cscm,
-        margin,
-        rescale,
-        rival_classes,
-        rival_pulls,
-        smooth_l1,
-        stem,
-        svm,
-        target_class,
-        unit_rows,
-    )
+    from . import combined_margin, cscm, rescale, smooth_l1, svm
 
-__all__ = [
-    "augment",
-    "batch_norm",
-    "batch_norm_backward",
-    "blur",
-    "center_update",
-    "cscm",
-    "margin",
-    "rescale",
-    "rival_classes",
-    "rival_pulls",
-    "smooth_l1",
-    "stem",
-    "svm",
-    "target_class",
-    "unit_rows",
-]
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f".{name}", __name__)
+__all__ = ["combined_margin", "cscm", "rescale", "smooth_l1", "svm"]
+__getattr__ = import_on_use(__name__, __all__)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..ops.checks import check_count, check_flag, check_number
-from ..ops.margin_softmax import check_head_inputs, cosines
-from ..ops.room import require_room
+from ..ops.margin_softmax.loss import check_head_inputs, cosines
+from ..ops.margin_softmax.memory import require_room
 from ..ops.shards import Exchange, Shard, rank_and_ranks
 from ..seeding import seeded_generator
 

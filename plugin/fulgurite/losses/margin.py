@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..ops.backend import working_dtype
-from ..ops.center_factors import Ledger
 from ..ops.checks import check_choice, check_number, checked_labels
-from ..ops.class_sampling import sampled
-from ..ops.margin import Margin, checked_margin, combined_margin
-from ..ops.margin_softmax import check_head_inputs, head_loss, is_fused
+from ..ops.combined_margin import Margin, checked_margin, combined_margin
+from ..ops.margin_softmax.chunk_loop import Rows
+from ..ops.margin_softmax.loss import check_head_inputs, head_loss, is_fused
+from ..ops.margin_softmax.low_rank_grad import Ledger
+from ..ops.margin_softmax.partial_fc import sampled
+from ..ops.margin_softmax.split import columns
 from ..ops.reduction import REDUCTIONS, reduce_rows
-from ..ops.rival_walk import Rows
 from ..ops.shards import Exchange, Shard, rank_and_ranks
-from ..ops.split_softmax import columns
 from .centers import ClassCenters
 
 

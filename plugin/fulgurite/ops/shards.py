@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .split_softmax import Columns
+from .margin_softmax.split import Columns
 
 _NUMBERS_A_MESSAGE = 2**24
 _HOST_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()

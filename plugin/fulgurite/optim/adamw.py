@@ -9,8 +9,8 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.adamw import adamw
 
 from ..losses.margin import MarginSoftmaxLoss
-from ..ops.center_factors import Gradient
 from ..ops.checks import check_number, checked_numbers
+from ..ops.margin_softmax.low_rank_grad import Gradient
 from .base import CenterOptimizer
 
 

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..losses.margin import MarginSoftmaxLoss
-from ..ops.center_factors import Gradient, Ledger
 from ..ops.checks import check_flag
-from ..ops.rival_walk import Rows
-from ..ops.room import require_room, training_bytes
+from ..ops.margin_softmax.chunk_loop import Rows
+from ..ops.margin_softmax.low_rank_grad import Gradient, Ledger
+from ..ops.margin_softmax.memory import require_room, training_bytes
 from .state import Group, split_groups
 
 _NUMBERS_A_CHUNK = 2**25

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from .. import kernels
+from ..kernels import margin_softmax as kernels
 from ..losses.margin import MarginSoftmaxLoss
-from ..ops.center_factors import Gradient
 from ..ops.checks import check_flag, check_number
+from ..ops.margin_softmax.low_rank_grad import Gradient
 from .base import CenterOptimizer
 
 
@@ -58,7 +58,7 @@ class CenterSGD(CenterOptimizer):
             and not group["nesterov"]
             and centers.is_contiguous()
         ):
-            state, update = (centers, velocity, self._ledger.kept_units()), kernels.center_update
+            state, update = (centers, velocity, self._ledger.kept_units()), kernels.sgd
             for chunk in gradient.chunks():
                 update.descend(
                     state, gradient.rows.index, chunk, gradient.for_units(chunk), (lr, momentum, decay)

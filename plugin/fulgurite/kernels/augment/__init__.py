@@ -1,0 +1,11 @@
+"""Kernels of the augmentation."""
+
+from typing import TYPE_CHECKING
+
+from ..lazy import import_on_use
+
+if TYPE_CHECKING:
+    from . import blur, warp
+
+__all__ = ["blur", "warp"]
+__getattr__ = import_on_use(__name__, __all__)

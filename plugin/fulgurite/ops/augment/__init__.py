@@ -1,0 +1,1 @@
+"""The augmentation of images, and of their points, boxes and masks."""

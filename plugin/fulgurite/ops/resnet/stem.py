@@ -1,0 +1,60 @@
+"""A face network's first convolution, fused with the two norms and the PReLU that follow it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...kernels import resnet as kernels
+from ..backend import refuse_second_derivative
+from .batch_norm import channels_last, join_and_normalize, settle
+
+
+def stem(
+    images: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, prelu: nn.PReLU, next_norm: nn.BatchNorm2d
+) -> tuple[Tensor, Tensor]:
+    """With ``x = prelu(norm(conv(images)))``, give ``next_norm(x)`` and ``x[:, :, ::2, ::2]``.
+
+    ``conv`` is 3×3 from 3 channels to 64, with a padding of 1 and no bias. In float32, and where the images
+    need a gradient, it stays torch's.
+    """
+    device = images.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else images.dtype
+    if dtype == torch.float32 or images.requires_grad or images.shape[1] != conv.in_channels:
+        return join_and_normalize(conv(images), norm, next_norm, prelu=prelu, strided=True)
+    matrix = F.pad(conv.weight.permute(0, 2, 3, 1), (0, 1) * 3).flatten(1).contiguous()
+    parameters = norm.weight, norm.bias, prelu.weight, next_norm.weight, next_norm.bias
+    return _Stem.apply(
+        kernels.stem.pad(images, dtype), images.shape[2:], (norm, next_norm), matrix, *parameters
+    )
+
+
+class _Stem(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, padded: Tensor, size: Any, norms: Any, matrix: Tensor, *parameters: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        passes, slopes = kernels.stem.Passes(padded, matrix, size), parameters[2]
+        ctx.size, ctx.rows = size, len(padded) * size[0] * size[1]
+        table = settle(norms[0], passes.moments(), ctx.rows)
+        tables = table, slopes, settle(norms[1], passes.moments(table, slopes), ctx.rows)
+        like: dict[str, Any] = {"dtype": padded.dtype, "device": padded.device}
+        output, corners = (
+            torch.empty(len(padded), len(matrix), *sides, memory_format=torch.channels_last, **like)
+            for sides in (size, [(side + 1) // 2 for side in size])
+        )
+        passes.write(tables, output, corners)
+        ctx.save_for_backward(padded, matrix, *tables)
+        return output, corners
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        padded, matrix, *tables = ctx.saved_tensors
+        passes, add_up = kernels.stem.Passes(padded, matrix, ctx.size), kernels.batch_norm_backward.settle
+        given = tuple(tables), tuple(map(channels_last, upstream))
+        outer = add_up(passes.sum_up(*given), tables[2], ctx.rows)
+        inner = add_up(passes.sum_up(*given, outer.corrections), tables[0], ctx.rows)
+        for_matrix = passes.sum_up(*given, outer.corrections, inner.corrections).sum(0)
+        return None, None, None, for_matrix, *inner.gradients.unbind(), *outer.gradients.unbind()
