@@ -15,7 +15,9 @@ RUNNING = (*MEASURING, "predict", "export")
 EVERY_COMMAND = ("*",)
 MAX_IMAGE_SIDE = 4096
 
-Component = dict[str, Any]  # the arguments of a class, which are checked against its signature
+Component = dict[str, Any]
+"""The type of a setting that :func:`build` turns into an object: a ``_target_`` and its arguments."""
+
 Size = int | tuple[int, int]  # height and width, or one number for both
 Fit = Literal["crop", "pad", "stretch"]  # how an image of another shape is brought to a size
 

@@ -1,8 +1,7 @@
-"""Reads the manual: its pages, and their code blocks, command lines, links and anchors."""
+"""Reads the manual: its pages, and their code blocks, command lines and links."""
 
 import re
 import shlex
-from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -35,15 +34,4 @@ def commands(page):
 
 
 def links(page):
-    """The targets of inline links, reference links and images, without those to other sites."""
-    prose = re.sub(r"`[^`]*`", "", _BLOCK.sub("", read(page)))
-    found = re.findall(r'\]\(([^)\s]+)[^)]*\)|^\[[^]]+\]: +(\S+)|(?:src|href)="([^"]+)"', prose, re.MULTILINE)
-    return [target for target in map("".join, found) if not re.match(r"[a-z]+:", target)]
-
-
-def anchors(page):
-    """As GitHub makes them from the headings."""
-    headings = re.findall(r"^#+ +(.*)", _BLOCK.sub("", read(page)), re.MULTILINE)
-    titles = [re.sub(r"\]\(.*?\)", "", heading).strip().lower() for heading in headings]
-    slugs = Counter(re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles)
-    return {f"{slug}-{repeat}" if repeat else slug for slug in slugs for repeat in range(slugs[slug])}
+    return re.findall(r"\]\(([^)\s]+)\)", _BLOCK.sub("", read(page)))

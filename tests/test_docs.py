@@ -1,10 +1,11 @@
-"""Every page of the manual: its Python runs, its commands compose, and its links lead somewhere."""
+"""Every page of the manual: its Python runs and its commands compose. ``make docs`` checks its links."""
 
 import json
 import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ RUN_APART = {
     "docs/export.md": "tests/recipes/inference/test_export.py::test_the_docs_example_runs",
     "docs/predict.md": "tests/recipes/inference/test_embedder.py::test_the_docs_examples_run",
 }
+PUBLIC_MODULES = ["fulgurite", "fulgurite.functional", "fulgurite.recipes"]
 SELF_CONTAINED = [page for page in PAGES if manual.blocks(page, "python") and page not in RUN_APART]
 COMMANDS = {" ".join(arguments): arguments for page in PAGES for arguments in manual.commands(page)}
 
@@ -146,15 +148,15 @@ def test_a_wrong_command_would_be_noticed(line, checkpoints):
     assert not composes(line.split(), checkpoints)
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_links_resolve(page):
-    broken = []
-    for link in manual.links(page):
-        path, _, anchor = link.partition("#")
-        target = (ROOT / page).parent / path if path else ROOT / page
-        if not target.exists() or (anchor and anchor not in manual.anchors(target)):
-            broken.append(link)
-    assert broken == []
+@pytest.mark.slow
+def test_the_api_reference_has_every_public_name(tmp_path):
+    """A name without a docstring is left out of the reference, so this finds those too."""
+    pytest.importorskip("mkdocstrings")
+    build = [sys.executable, "-m", "mkdocs", "build", "-q", "-f", ROOT / "mkdocs.yml", "-d", tmp_path]
+    subprocess.run(build, check=True)
+    html = "".join(page.read_text(encoding="utf-8") for page in tmp_path.glob("reference/*.html"))
+    public = {f"{module}.{name}" for module in PUBLIC_MODULES for name in import_module(module).__all__}
+    assert public - set(PUBLIC_MODULES) - set(re.findall(r'<h\d id="([\w.]+)"', html)) == set()
 
 
 def test_the_readme_links_every_page():
@@ -165,5 +167,5 @@ def test_the_readme_links_every_page():
 @pytest.mark.parametrize("op", [name for name in functional.__all__ if name.islower()])
 def test_every_op_has_a_page_with_its_formula(op):
     (page,) = [page for page in PAGES if manual.read(page).startswith(f"# `{op}`")]
-    assert "formula" in manual.anchors(page)
+    assert "\n## Formula\n" in manual.read(page)
     assert Path(page).name in manual.links("docs/ops.md")
