@@ -19,12 +19,12 @@ from ...errors import UserError
 from ..photos import Photo
 from .classes import category_ids, drop_negatives, find_class_names, number_classes, warn_of_unlearnable
 from .entries import Entry, Listing, Problems, Reading, UnlabelledError, some
-from .forms import Source, find_source
+from .formats.discovery import Source, find_source
 from .holdout import check_groups, held_out_of, hold_out, once_merged
 from .image_finder import is_image
 from .inputs import read_input
-from .opening import Opener
 from .overlap import PhotoDigests, separate, tell_apart
+from .photo_builder import Opener
 from .splits import choose_splits, role_of, split_called
 
 __all__ = ["Collection", "read_collection", "read_input", "read_photos"]

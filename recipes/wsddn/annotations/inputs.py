@@ -14,7 +14,7 @@ from ...errors import UserError
 from ..photos import Photo
 from .classes import drop_negatives, number_classes
 from .entries import Entry, Listing, Problems, Reading, UnlabelledError
-from .forms import find_source
+from .formats.discovery import find_source
 from .image_finder import NoImagesError, is_image
 
 log = logging.getLogger(__name__)

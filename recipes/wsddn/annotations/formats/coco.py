@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...errors import UserError
-from .entries import (
+from ....errors import UserError
+from ..entries import (
     NOT_A_BOX,
     Box,
     Entry,
@@ -22,8 +22,8 @@ from .entries import (
     some,
     stated_size,
 )
-from .image_finder import ImageFinder
-from .splits import role_of
+from ..image_finder import ImageFinder
+from ..splits import role_of
 
 MAX_BYTES = 2 * 2**30
 _FORM = 'COCO annotations are an object with the lists "images", "annotations" and "categories".'

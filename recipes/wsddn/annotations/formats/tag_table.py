@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
+from ..entries import Entry, Listing, Mark, Reading, plain, some, stated_size
+from ..image_finder import ImageFinder, is_image
+from ..split_column import find_split_column
+from ..splits import ROLES, role_of
+from ..table import BETWEEN_TAGS, Table, as_number, flag, read_table, tags_in
 from .box_columns import cell_at, find_box_columns, titled
-from .entries import Entry, Listing, Mark, Reading, plain, some, stated_size
-from .image_finder import ImageFinder, is_image
-from .split_column import find_split_column
-from .splits import ROLES, role_of
-from .table import BETWEEN_TAGS, Table, as_number, flag, read_table, tags_in
 from .tag_columns import tag_columns
 from .voc import complete_from_xml
 
