@@ -10,7 +10,7 @@ from .. import registry
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import find_images, find_splits
 from ..data.splits.holdout import Holdout, choose_images
-from ..data.splits.overlap import Contents, Overlap
+from ..data.splits.overlap import HashedImages, Overlap
 from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
@@ -53,7 +53,7 @@ def trained_on(
         held = np.zeros(len(files), bool)
     else:
         held = choose_images(files.labels, checkpoint.values["data.holdout"], checkpoint.values["seed"])
-    overlap.hold_out(Contents.read(files, workers), held, training=True)
+    overlap.hold_out(HashedImages.read(files, workers), held, training=True)
     return overlap.after_training(of_people=of_people)
 
 

@@ -12,8 +12,8 @@ from ..data.loading.image_sets import CachedImages
 from ..data.loading.module import ImageData
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
-from ..data.splits.holdout import Holdout, draw_images, held_earlier
-from ..data.splits.overlap import Contents, Overlap
+from ..data.splits.holdout import Holdout, draw_images, restore_holdout
+from ..data.splits.overlap import HashedImages, Overlap
 from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import name_digests
 from ..data.tables.spellings import match_classes
@@ -87,15 +87,15 @@ class ClassifyData(ImageData):
             self.class_names = checkpoint.class_names
         self.overlap = overlap = Overlap(trained_on(checkpoint, files, workers), workers)
         if val:
-            measured = Contents.read(val, workers)
-            overlap.train = Contents.read(files, workers) if files and training else None
+            measured = HashedImages.read(val, workers)
+            overlap.train = HashedImages.read(files, workers) if files and training else None
         elif files:
-            measured = self._hold_out(Contents.read(files, workers), training)
+            measured = self._hold_out(HashedImages.read(files, workers), training)
         else:
             return
         labels = self._relabel(measured.files.class_names, measured.files.folder)[measured.files.labels]
         counted, train_set = overlap.separate(measured, source)
-        overlap.note_measured(name_digests(self.class_names)[labels[counted]])
+        overlap.hash_validation(name_digests(self.class_names)[labels[counted]])
         used = counted | train_set
         self._val_files = measured.select(used).files
         self._train_files = overlap.train.files if overlap.train else None
@@ -138,13 +138,13 @@ class ClassifyData(ImageData):
             files = _labelled(train_source, known)
         return files, val, source if val else train_source
 
-    def _hold_out(self, whole: Contents, training: bool) -> Contents:
+    def _hold_out(self, whole: HashedImages, training: bool) -> HashedImages:
         """The images to validate on. An evaluation takes all of a set that its run held nothing out of."""
         checkpoint, overlap = self.checkpoint, self.overlap
         split_file = checkpoint.beside(SPLIT) if checkpoint else None
         is_same_root = checkpoint is not None and checkpoint.values["data.root"] == self.root
         if overlap.before.held_out_of(whole.digests) or (split_file and (training or is_same_root)):
-            held = held_earlier(whole, overlap.before, split_file)
+            held = restore_holdout(whole, overlap.before, split_file)
         elif training:
             trained = overlap.trained_before(whole, by_people=False)
             held = draw_images(whole, self.holdout, self.seed, trained)

@@ -25,7 +25,7 @@ from ..data.sources.layouts import (
 )
 from ..data.sources.list_splits import are_of_one_list
 from ..data.sources.listing import image_folders, visible_entries
-from ..data.splits.overlap import Contents, Overlap
+from ..data.splits.overlap import HashedImages, Overlap
 from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
@@ -33,7 +33,7 @@ from . import synthetic
 from .pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
 from .split import Split, choose_identities, choose_untrained, held_out_again
 from .validation.own_pairs import images_of_list, own_sets
-from .validation.sets import MeasuredSet, Part
+from .validation.sets import Part, ValidationSet
 from .validation.sources import Found, Sources
 from .verification import Verification
 
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 _USUAL_HOLDOUT = 0.1
 
 
-def about_the_run(plan: Plan) -> dict[str, Any]:
+def checkpoint_arguments(plan: Plan) -> dict[str, Any]:
     """What ``FaceData`` takes from the plan's checkpoint or weights."""
     if not (checkpoint := plan.checkpoint):
         return {"weights": plan.source}
@@ -50,7 +50,7 @@ def about_the_run(plan: Plan) -> dict[str, Any]:
     return {"weights": checkpoint, "split_file": checkpoint.beside(SPLIT), "is_trained_on": is_same_root}
 
 
-def _own_pairs(sets: list[MeasuredSet]) -> Verification | None:
+def _own_pairs(sets: list[ValidationSet]) -> Verification | None:
     protocols = (each.protocol for each in sets if not (each.name or each.is_trained_on))
     return next((protocol for protocol in protocols if isinstance(protocol, Verification)), None)
 
@@ -82,7 +82,7 @@ class FaceData(ImageData):
     """
 
     class_names: list[str]
-    sets: list[MeasuredSet]
+    sets: list[ValidationSet]
     overlap: Overlap
 
     def __init__(
@@ -133,7 +133,10 @@ class FaceData(ImageData):
         self.prepare(training=stage == "fit")
 
     def prepare(
-        self, training: bool, admit: Callable[[int], None] = lambda identities: None, only_pairs: bool = False
+        self,
+        training: bool,
+        check_num_classes: Callable[[int], None] = lambda identities: None,
+        only_pairs: bool = False,
     ) -> None:
         """Find, check and decode the images, without writing anything.
 
@@ -174,7 +177,7 @@ class FaceData(ImageData):
         share = self.holdout if self.holdout is not None else 0 if further.suffice else _USUAL_HOLDOUT
         holds_out = not (pair_list or val_source) and bool(share or self.split_file)
         if training and train_files and not holds_out:
-            admit(len(train_files.class_names))
+            check_num_classes(len(train_files.class_names))
         self._compare_with(
             train_files, training, has_files=bool(val_source or pair_list or self.sources.query)
         )
@@ -190,27 +193,27 @@ class FaceData(ImageData):
                 files = require_classes(find_images(val_source), val_source)
                 self._verify(self._counted(files), None, val_source)
             elif train_files and (holds_out or not training):
-                whole = self.overlap.train or Contents.read(train_files, self.workers())
-                self._hold_out(whole, share, training, admit)
+                whole = self.overlap.train or HashedImages.read(train_files, self.workers())
+                self._hold_out(whole, share, training, check_num_classes)
             elif not (root or further.suffice):
                 names, identities, self.val_set = synthetic.unseen_faces(self.image_size)
                 verification = Verification.drawn(names, identities, PAIR_SEED)
-                self.sets = [MeasuredSet("", verification, [Part.plain(self.val_set)])]
-        further_sets = further.load(self.load_further, self.overlap, self.attempt)
+                self.sets = [ValidationSet("", verification, [Part.plain(self.val_set)])]
+        further_sets = further.load(self.load_extra, self.overlap, self.attempt)
         self.sets += [each for each in further_sets if self._with_train_set or not each.is_trained_on]
 
         if train := self.overlap.train:
             self.class_names, self.train_set = train.files.class_names, self.load(train.files)
         elif training:
             self.class_names, self.train_set = synthetic.training_faces(self.image_size)
-            admit(len(self.class_names))
+            check_num_classes(len(self.class_names))
         self._can_train, self._can_verify = training, True
 
     def attempt(self) -> AbstractContextManager[None]:
         """Around the work on one set. ``check`` notes a refusal here, and goes on to the next."""
         return nullcontext()
 
-    def load_further(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
+    def load_extra(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         return self.load_checked(files)
 
     def val_dataloader(self) -> Any:
@@ -238,7 +241,7 @@ class FaceData(ImageData):
             before = trained_on(self.weights, train_files, self.workers())
         self.overlap = Overlap(before or TrainedOn(), self.workers())
         if training and train_files:
-            self.overlap.train = Contents.read(train_files, self.workers())
+            self.overlap.train = HashedImages.read(train_files, self.workers())
 
     def _is_only_for_training(self, source: Path, further: Found) -> bool:
         """Whether an evaluation has other sets, and no reason to so much as list ``source``."""
@@ -251,17 +254,19 @@ class FaceData(ImageData):
             log.info("Not reading %s. To verify on its identities too, give it as data.val_root.", source)
         return is_packed or self.is_trained_on or _has_no_folders(source)
 
-    def _counted(self, files: ImageFiles) -> Contents:
+    def _counted(self, files: ImageFiles) -> HashedImages:
         self.tally.total += len(files)
-        return Contents.read(files, self.workers())
+        return HashedImages.read(files, self.workers())
 
     def _verify(
-        self, val: Contents, pairs: list[Pair] | None, source: Path, *, labelled: bool = True
+        self, val: HashedImages, pairs: list[Pair] | None, source: Path, *, labelled: bool = True
     ) -> None:
         options = {"labelled": labelled, "with_train_set": self._with_train_set}
         self.sets = own_sets(val, pairs, source, self.overlap, self.load_checked, **options)
 
-    def _hold_out(self, whole: Contents, share: float, training: bool, admit: Callable[[int], None]) -> None:
+    def _hold_out(
+        self, whole: HashedImages, share: float, training: bool, check_num_classes: Callable[[int], None]
+    ) -> None:
         """Verify on some identities of ``whole``. An evaluation takes all, unless its run held some out."""
         files, overlap = whole.files, self.overlap
         is_own = overlap.before.held_out_of(whole.digests)
@@ -278,7 +283,7 @@ class FaceData(ImageData):
         else:
             identities = files.select(held_out_again(whole, overlap)).class_names if is_own else []
         if training:
-            admit(len(set(files.class_names).difference(identities)))
+            check_num_classes(len(set(files.class_names).difference(identities)))
         if not identities:
             if training:  # nothing is gained by leaving out people whom the weights know
                 sample = choose_identities(files, share, self.seed)

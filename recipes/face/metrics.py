@@ -14,7 +14,7 @@ from fulgurite import TARAtFAR, VerificationAccuracy
 from ..tracking.report import TRAIN_SET, Chance, Report
 from .plots import ScoreCounts, format_cosine, histogram, roc_curve
 from .validation.retrieval import Retrieval
-from .validation.sets import MeasuredSet
+from .validation.sets import ValidationSet
 from .validation.templates import FARS, TemplatePairs
 from .verification import Verification
 
@@ -34,7 +34,7 @@ class Scorer:
     def __init__(self, *, fars: Sequence[float], max_images: int, ranks: Sequence[int] = (1, 5, 10)) -> None:
         self.fars, self.max_images, self.ranks = TARAtFAR(fars).fars, max_images, ranks
 
-    def score_sets(self, sets: Sequence[MeasuredSet], embeddings: Sequence[Tensor]) -> Report:
+    def score_sets(self, sets: Sequence[ValidationSet], embeddings: Sequence[Tensor]) -> Report:
         """One report of all sets. Without pairs of the run's own, the ``.bin`` files get the plain names."""
         if not all(rows.isfinite().all() for rows in embeddings):
             return Report.not_finite("embeddings")
@@ -143,11 +143,11 @@ def _add_mean(whole: Report, of_bins: list[Report]) -> None:
         whole.lines.append(f"Mean accuracy of the {len(of_bins)} sets {whole.beside_chance('accuracy')}")
 
 
-def _validating(sets: Sequence[MeasuredSet]) -> list[MeasuredSet]:
+def _validating(sets: Sequence[ValidationSet]) -> list[ValidationSet]:
     return [measured for measured in sets if not measured.is_trained_on]
 
 
-def monitor_of(sets: Sequence[MeasuredSet]) -> str:
+def monitor_of(sets: Sequence[ValidationSet]) -> str:
     """The figure by which ``best.ckpt`` is chosen. A user who gives queries cares most for them."""
     sets = _validating(sets)
     kinds = {type(measured.protocol) for measured in sets}

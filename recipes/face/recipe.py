@@ -15,7 +15,7 @@ from ..errors import UserError
 from ..inspection.preview import draw_preview
 from ..training.components import build_augment, build_backbone, build_data
 from ..training.parts import Parts
-from .data import FaceData, about_the_run
+from .data import FaceData, checkpoint_arguments
 from .head import HeadPlan
 from .metrics import Scorer
 from .synthetic import unseen_faces
@@ -28,13 +28,13 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     """Check the cheap things first, then read the data."""
     config, checkpoint, training = plan.config, plan.checkpoint, plan.command == "train"
     image_sizes = ImageSizes.of(config)
-    data = build_data(plan, trainer, image_sizes, FaceData, **about_the_run(plan))
+    data = build_data(plan, trainer, image_sizes, FaceData, **checkpoint_arguments(plan))
     scorer = build("verification", config["verification"], Scorer)
     backbone = build_backbone(plan, image_size=image_sizes.seen)
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
     head_plan = HeadPlan(plan, trainer, **config["head"])
 
-    data.prepare(training, admit=head_plan.require_room)
+    data.prepare(training, check_num_classes=head_plan.require_room)
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
     is_drawn_now = not checkpoint and not head_plan.is_large(len(class_names))
     classes = len(class_names) or 1  # bare weights have none

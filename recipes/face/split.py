@@ -7,7 +7,7 @@ import numpy as np
 
 from ..data.sources.files import ImageFiles
 from ..data.sources.recordio.images import RecordImages
-from ..data.splits.overlap import Contents, Overlap
+from ..data.splits.overlap import HashedImages, Overlap
 from ..data.splits.split_file import check_share, reading_split, write_split
 from ..errors import UserError
 from ..system.output_folder import atomic_write
@@ -41,13 +41,13 @@ def _can_hold_out(files: ImageFiles) -> bool:
     return len(sizes) >= 4 and (sizes > 1).sum() >= 2
 
 
-def held_out_again(whole: Contents, overlap: Overlap) -> np.ndarray:
+def held_out_again(whole: HashedImages, overlap: Overlap) -> np.ndarray:
     """The mask of the people that the weights' own run held out, whatever they are called now."""
     held = whole.classes_of(whole.are_among(overlap.before.held_out))
     return held & ~overlap.trained_before(whole, by_people=True)
 
 
-def choose_untrained(whole: Contents, overlap: Overlap, share: float, seed: int) -> list[str]:
+def choose_untrained(whole: HashedImages, overlap: Overlap, share: float, seed: int) -> list[str]:
     """Identities that the starting weights have not learnt, or none where those are too few.
 
     Those that their run held out come first, so that the people who were added since can be trained on.

@@ -14,7 +14,7 @@ from ..config.instantiate import blame
 from ..training.task import Task
 from .head import HeadPlan
 from .metrics import Scorer, monitor_of
-from .validation.sets import MeasuredSet
+from .validation.sets import ValidationSet
 
 
 class FaceTask(Task):
@@ -30,7 +30,7 @@ class FaceTask(Task):
         backbone: nn.Module,
         head: MarginSoftmaxLoss,
         head_plan: HeadPlan,
-        sets: Sequence[MeasuredSet],
+        sets: Sequence[ValidationSet],
         scorer: Scorer,
     ) -> None:
         super().__init__(config, backbone)

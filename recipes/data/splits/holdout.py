@@ -14,7 +14,7 @@ from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 from ..sources.recordio.images import RecordImages
 from .digests import are_among, classes_having, first_copies
-from .overlap import Contents
+from .overlap import HashedImages
 from .split_file import check_share, reading_split, write_split
 from .trained_on import TrainedOn
 
@@ -73,7 +73,7 @@ class Holdout:
         write_split(folder, asdict(self), self.load)
 
 
-def draw_images(whole: Contents, share: float, seed: int, trained: np.ndarray) -> np.ndarray:
+def draw_images(whole: HashedImages, share: float, seed: int, trained: np.ndarray) -> np.ndarray:
     """The mask of a new hold-out, of images other than the ``trained`` ones if there are any.
 
     Copies count as one image. One that lies in several classes has no right answer, and stays in training.
@@ -94,7 +94,7 @@ def draw_images(whole: Contents, share: float, seed: int, trained: np.ndarray) -
     )
 
 
-def held_earlier(whole: Contents, record: TrainedOn, split_file: Path | None) -> np.ndarray:
+def restore_holdout(whole: HashedImages, record: TrainedOn, split_file: Path | None) -> np.ndarray:
     """The mask of a run's hold-out, by name or by content. Users delete and rename what was mislabelled."""
     files, names = whole.files, Holdout.load(split_file).images if split_file else []
     held = files.named(names)

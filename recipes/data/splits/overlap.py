@@ -23,7 +23,7 @@ _MOST_LOST_IMAGES = 0.8  # beyond it, the set is the training set, give or take 
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
+class HashedImages:
     """Labelled ``files`` and their ``digests``, int64 ``[N]``. ``table`` is ``read_originals``'s."""
 
     files: ImageFiles
@@ -105,7 +105,7 @@ class Overlap:
 
     def __init__(self, before: TrainedOn, workers: int) -> None:
         self.before, self.workers = before, workers
-        self.train: Contents | None = None
+        self.train: HashedImages | None = None
         self.held_out = self._lookalikes = np.empty(0, np.int64)
         self.numbers_agree = False
         self._measured = hashlib.sha256()
@@ -115,20 +115,20 @@ class Overlap:
         """Differs between jobs whose ``val/`` figures are of different data."""
         return self._measured.hexdigest()
 
-    def note_measured(self, *arrays: np.ndarray) -> None:
+    def hash_validation(self, *arrays: np.ndarray) -> None:
         """Add what decides a ``val/`` figure besides the images, such as their labels or pairs."""
         for array in arrays:
             self._measured.update(array.tobytes())
 
-    def hold_out(self, whole: Contents, held: np.ndarray, *, training: bool) -> Contents:
+    def hold_out(self, whole: HashedImages, held: np.ndarray, *, training: bool) -> HashedImages:
         """Give the ``held`` images of ``whole``. Training takes the others."""
         val = whole.select(held)
         if (val.digests == UNKNOWN).any():
-            val = Contents.read(val.files, self.workers)
+            val = HashedImages.read(val.files, self.workers)
         self.train, self.held_out = whole.select(~held) if training else None, val.digests
         return val
 
-    def trained_before(self, val: Contents, *, by_people: bool) -> np.ndarray:
+    def trained_before(self, val: HashedImages, *, by_people: bool) -> np.ndarray:
         """The mask of what the weights have already learnt from."""
         seen = val.are_among(self.before.images)
         if by_people:
@@ -138,7 +138,7 @@ class Overlap:
         return seen
 
     def separate(
-        self, val: Contents, source: object, *, by_people: bool = False, is_published: bool = False
+        self, val: HashedImages, source: object, *, by_people: bool = False, is_published: bool = False
     ) -> Measured:
         """Take what is on both sides out of the one that loses the smaller share, and say so.
 
@@ -162,10 +162,10 @@ class Overlap:
             _tell(val, seen, source, by_people, most, is_published)
         if is_published:
             seen = np.full_like(seen, most)
-        self.note_measured(val.digests[~seen])
+        self.hash_validation(val.digests[~seen])
         return Measured(~seen, seen & most)
 
-    def leave_out_people(self, val: Contents, source: object) -> None:
+    def leave_out_people(self, val: HashedImages, source: object) -> None:
         """Train without the people of ``val`` that the weights have not learnt, unless they are most."""
         new = ~self.trained_before(val, by_people=True)
         if self.train is not None and new.any():
@@ -181,7 +181,7 @@ class Overlap:
         )
 
     def _leave_training(
-        self, val: Contents, source: object, by_people: bool, is_published: bool
+        self, val: HashedImages, source: object, by_people: bool, is_published: bool
     ) -> np.ndarray:
         """Train without ``val`` if that loses less. Gives the mask of its images that stay in training."""
         assert self.train is not None
@@ -190,7 +190,7 @@ class Overlap:
             val.files.class_names, train.files.class_names
         )
 
-        def found(one: Contents, other: Contents) -> np.ndarray:
+        def found(one: HashedImages, other: HashedImages) -> np.ndarray:
             shared = one.are_among(other.known_as)
             if not by_people:
                 return shared
@@ -215,7 +215,7 @@ class Overlap:
             self.train = train.select(~shared)
         return found(val, self.train)
 
-    def _with_digests_of_shared_files(self, train: Contents, val: ImageFiles) -> Contents:
+    def _with_digests_of_shared_files(self, train: HashedImages, val: ImageFiles) -> HashedImages:
         """A very large set is known by a sample, to which the very files of ``val`` are added."""
         files = train.files
         if not is_sampled(files):
@@ -240,13 +240,13 @@ def _are_numbered_afresh(val: list[str], train: list[str]) -> bool:
     return numbers[0] <= 1 and numbers[-1] - numbers[0] < len(val) and set(val) != set(train)
 
 
-def _count(contents: Contents, mask: np.ndarray, by_people: bool) -> str:
+def _count(contents: HashedImages, mask: np.ndarray, by_people: bool) -> str:
     images = f"{mask.sum():,} of {len(mask):,} images"
     return f"{images} ({len(np.unique(contents.files.labels[mask])):,} identities)" if by_people else images
 
 
 def _tell(
-    val: Contents, seen: np.ndarray, source: object, by_people: bool, most: bool, is_whole: bool
+    val: HashedImages, seen: np.ndarray, source: object, by_people: bool, most: bool, is_whole: bool
 ) -> None:
     what = "show people that the model is trained on" if by_people else "are trained on"
     if most:

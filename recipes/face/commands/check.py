@@ -30,7 +30,7 @@ class _Data(DataCheck, FaceData):
                 raise
             self.report.refused(error)
 
-    def load_further(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
+    def load_extra(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         """Beside a ``data.root``, these images add to its problems, but not to its images and classes."""
         report = DatasetReport(self.report.workers) if self.root else self.report
         report.problems, report.fatal = self.report.problems, self.report.fatal

@@ -18,7 +18,7 @@ from ...data.sources.layouts import existing_path, find_images, find_parts, requ
 from ...data.sources.list_splits import are_of_one_list, file_and_split
 from ...data.sources.recordio.writer import FILES, write_records
 from ...data.splits.originals import Originals, table_of
-from ...data.splits.overlap import Contents, Overlap
+from ...data.splits.overlap import HashedImages, Overlap
 from ...data.splits.trained_on import TrainedOn
 from ...data.tables.landmarks import read_landmarks
 from ...errors import UserError
@@ -92,8 +92,8 @@ def _find_parts(data: Mapping[str, Any]) -> tuple[_Part | None, _Part | None]:
 
 def _without_people_of(validation: _Part, training: _Part, workers: int) -> _Part:
     """Once packed, only an image on both sides could still tell that a person is trained on."""
-    overlap, val = Overlap(TrainedOn(), workers), Contents.read(validation.files, workers)
-    overlap.train = Contents.read(training.files, workers)
+    overlap, val = Overlap(TrainedOn(), workers), HashedImages.read(validation.files, workers)
+    overlap.train = HashedImages.read(training.files, workers)
     overlap.numbers_agree = are_of_one_list(training.source, validation.source)
     trained = overlap.separate(val, validation.source, by_people=True, is_published=True).train_set
     if trained.any() and 2 * val.people_of(val.are_among(overlap.train.known_as)).sum() <= len(trained):

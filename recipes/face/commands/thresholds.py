@@ -13,7 +13,7 @@ from ...inference.network import Network
 from ...tracking.report import Chance
 from ..metrics import FOLDS, Scorer
 from ..plots import format_cosine
-from ..validation.embeddings import MeasuredPairs, measured_pairs
+from ..validation.embeddings import ScoredPairs, score_pair_sets
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def measure_thresholds(plan: Plan, network: Network) -> dict[str, Any]:
     is_asked_for = measure or bool(named)
     network.place(plan.config["trainer"])
     try:
-        sets = list(measured_pairs(plan, network))
+        sets = list(score_pair_sets(plan, network))
         if not sets:
             raise UserError(f"There are no validation pairs.{f' {_CURE}' if is_asked_for else ''}")
     except UserError as error:
@@ -48,7 +48,7 @@ def measure_thresholds(plan: Plan, network: Network) -> dict[str, Any]:
     return {pairs.name: _thresholds(pairs, fars) for pairs in sets}
 
 
-def _thresholds(pairs: MeasuredPairs, fars: Sequence[float]) -> dict[str, Any]:
+def _thresholds(pairs: ScoredPairs, fars: Sequence[float]) -> dict[str, Any]:
     name, cosines, same = pairs
     if not cosines.isfinite().all():
         raise UserError("Some embeddings are not finite. If training diverged, take an earlier checkpoint.")

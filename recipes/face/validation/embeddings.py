@@ -12,12 +12,12 @@ from ...config.planning import Plan
 from ...data.images.sizes import ImageSizes
 from ...data.loading.loaders import ImageLoader, ordered_batches
 from ...training.components import build_data
-from ..data import FaceData, about_the_run
+from ..data import FaceData, checkpoint_arguments
 from ..metrics import cosines
 from ..verification import Verification
 
 
-class MeasuredPairs(NamedTuple):
+class ScoredPairs(NamedTuple):
     """One set's ``cosines``, float32 ``[P]``, and which pairs are the ``same``, bool ``[P]``, on the CPU.
 
     ``name`` is a ``.bin`` file's stem, or ``"validation"`` for held-out identities, a pair list or
@@ -29,7 +29,7 @@ class MeasuredPairs(NamedTuple):
     same: Tensor
 
 
-def measured_pairs(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[MeasuredPairs]:
+def score_pair_sets(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[ScoredPairs]:
     """Score each set of image pairs that ``eval`` would, the run's own first. Nothing is mirrored here.
 
     Bare weights without data give none, and nor do ``data.ijb``, ``data.query`` and ``data.gallery``.
@@ -41,7 +41,7 @@ def measured_pairs(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[Me
     Raises:
         UserError: The data that the settings name is gone or unusable.
     """
-    data = build_data(plan, None, ImageSizes.of(plan.config), FaceData, **about_the_run(plan))
+    data = build_data(plan, None, ImageSizes.of(plan.config), FaceData, **checkpoint_arguments(plan))
     if data.is_built_in and plan.checkpoint and plan.checkpoint.is_bare:
         return
     data.prepare(training=False, only_pairs=True)
@@ -54,4 +54,4 @@ def measured_pairs(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[Me
         with torch.no_grad():
             progress = tqdm(loader, desc=f"Embedding {name}", unit="batch", delay=2, leave=False)
             embeddings = torch.cat([torch.as_tensor(embed(pixels)).float().cpu() for pixels, _ in progress])
-        yield MeasuredPairs(name, cosines(normalize(embeddings), pairs.pairs), pairs.same)
+        yield ScoredPairs(name, cosines(normalize(embeddings), pairs.pairs), pairs.same)

@@ -10,10 +10,10 @@ import numpy as np
 from ...data.sources.files import ImageFiles
 from ...data.sources.layouts import find_images
 from ...data.splits.digests import first_copies
-from ...data.splits.overlap import Contents, Overlap
+from ...data.splits.overlap import HashedImages, Overlap
 from ..pairs import PAIR_SEED, Pair
 from ..verification import Verification, linked_people
-from .sets import Load, MeasuredSet, Part
+from .sets import Load, Part, ValidationSet
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def images_of_list(pairs: list[Pair], source: Path | None) -> tuple[ImageFiles, 
 
 
 def own_sets(
-    val: Contents,
+    val: HashedImages,
     pairs: list[Pair] | None,
     source: Path,
     overlap: Overlap,
@@ -51,7 +51,7 @@ def own_sets(
     *,
     labelled: bool = True,
     with_train_set: bool = True,
-) -> list[MeasuredSet]:
+) -> list[ValidationSet]:
     """The pairs of people that are not trained on and, if most are, those of the trained ones.
 
     Args:
@@ -72,9 +72,9 @@ def own_sets(
         images, readable = load(files)
         verification = Verification.of_files(files, readable, own, labelled=labelled, seed=PAIR_SEED)
         if verification.has_both_outcomes:
-            sets.append(MeasuredSet("", verification, [Part.plain(images)], is_trained_on))
+            sets.append(ValidationSet("", verification, [Part.plain(images)], is_trained_on))
         if not is_trained_on:
-            overlap.note_measured(verification.pairs.numpy(), verification.same.numpy())
+            overlap.hash_validation(verification.pairs.numpy(), verification.same.numpy())
     if verification and not sets:
         verification.require_both_outcomes(source)
     return sets

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...data.loading.image_sets import ImageSet
 from ...data.sources.files import ImageFiles
 from ...data.splits.digests import is_sampled
-from ...data.splits.overlap import Contents, Overlap
+from ...data.splits.overlap import HashedImages, Overlap
 from ..verification import Verification, linked_people
 from .bins import Bin
 from .ijb import Ijb
@@ -39,7 +39,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MeasuredSet:
+class ValidationSet:
     """``name`` starts those of its metrics. The run's own pairs, and query and gallery, have none.
 
     The figures of a set that ``is_trained_on`` are reported apart, and choose no checkpoint.
@@ -66,22 +66,22 @@ class MeasuredSet:
         return f"{len(protocol.pairs):,} pairs, from {images:,} images"
 
 
-def bin_set(content: Bin, load: Load, overlap: Overlap) -> list[MeasuredSet]:
+def bin_set(content: Bin, load: Load, overlap: Overlap) -> list[ValidationSet]:
     files = content.images
     people = replace(
-        Contents.read(files, overlap.workers), files=linked_people(files, content.pairs[content.same])
+        HashedImages.read(files, overlap.workers), files=linked_people(files, content.pairs[content.same])
     )
     measured = overlap.separate(people, files.file, by_people=True, is_published=True)
-    overlap.note_measured(content.pairs, content.same)
+    overlap.hash_validation(content.pairs, content.same)
     images, readable = load(files)
     pairs, same = _among(readable, len(files), content.pairs, content.same, files.file)
     verification = Verification([files.name(index) for index in readable], None, pairs.long(), same)
     verification.require_both_outcomes(files.file)
-    return [MeasuredSet(files.file.stem, verification, [Part.plain(images)], bool(measured.train_set[0]))]
+    return [ValidationSet(files.file.stem, verification, [Part.plain(images)], bool(measured.train_set[0]))]
 
 
-def ijb_set(ijb: Ijb, load: Load, overlap: Overlap) -> list[MeasuredSet]:
-    overlap.note_measured(ijb.templates, ijb.pairs, ijb.same)
+def ijb_set(ijb: Ijb, load: Load, overlap: Overlap) -> list[ValidationSet]:
+    overlap.hash_validation(ijb.templates, ijb.pairs, ijb.same)
     images, readable = load(ijb.images)
     present, rows = np.unique(ijb.templates[readable], return_inverse=True)
     weights = pooling_weights(rows, ijb.media[readable], ijb.scores[readable])
@@ -89,16 +89,16 @@ def ijb_set(ijb: Ijb, load: Load, overlap: Overlap) -> list[MeasuredSet]:
     protocol = TemplatePairs(pairs, same)
     protocol.require_both_outcomes(ijb.pair_list)
     part = Part(images, torch.from_numpy(rows), torch.from_numpy(weights))
-    return [MeasuredSet(ijb.name, protocol, [part])]
+    return [ValidationSet(ijb.name, protocol, [part])]
 
 
-def search_set(query: SearchFiles, gallery: SearchFiles, load: Load, overlap: Overlap) -> list[MeasuredSet]:
+def search_set(query: SearchFiles, gallery: SearchFiles, load: Load, overlap: Overlap) -> list[ValidationSet]:
     """Queries that are trained on are scored apart. A gallery may be the training set, as a catalogue is."""
-    asked = Contents.read(query.files, overlap.workers)
+    asked = HashedImages.read(query.files, overlap.workers)
     overlap.leave_out_people(asked, query.source)
     measured = overlap.separate(asked, query.source)
-    held = asked if gallery is query else Contents.read(gallery.files, overlap.workers)
-    overlap.note_measured(query.files.labels, held.digests)
+    held = asked if gallery is query else HashedImages.read(gallery.files, overlap.workers)
+    overlap.hash_validation(query.files.labels, held.digests)
     if not (is_sampled(query.files) or is_sampled(gallery.files)):
         query = replace(query, digests=asked.originals)
         gallery = query if held is asked else replace(gallery, digests=held.originals)
@@ -109,14 +109,14 @@ def search_set(query: SearchFiles, gallery: SearchFiles, load: Load, overlap: Ov
     ]
 
 
-def _search_set(query: SearchFiles, gallery: SearchFiles, load: Load, is_trained_on: bool) -> MeasuredSet:
+def _search_set(query: SearchFiles, gallery: SearchFiles, load: Load, is_trained_on: bool) -> ValidationSet:
     """Where both are one folder, its images are embedded once."""
     images, in_query = load(query.files)
     parts, in_gallery, first_row = [Part.plain(images)], in_query, 0
     if gallery is not query:
         images, in_gallery = load(gallery.files)
         parts.append(Part.plain(images, first_row := len(in_query)))
-    return MeasuredSet(
+    return ValidationSet(
         "", Retrieval.of(query, in_query, gallery, in_gallery, first_row), parts, is_trained_on
     )
 

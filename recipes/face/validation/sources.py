@@ -12,10 +12,10 @@ from ...errors import UserError
 from .bin_search import Origin, bins_beside, named_bins, read_found
 from .ijb import read_ijb
 from .search_files import find_search_files
-from .sets import Load, MeasuredSet, bin_set, ijb_set, search_set
+from .sets import Load, ValidationSet, bin_set, ijb_set, search_set
 
 Attempt = Callable[[], AbstractContextManager[None]]
-_Maker = Callable[[Load, Overlap], list[MeasuredSet]]
+_Maker = Callable[[Load, Overlap], list[ValidationSet]]
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Found:
         self._makers.append(make)
         self.images += images
 
-    def load(self, load: Load, overlap: Overlap, attempt: Attempt) -> list[MeasuredSet]:
+    def load(self, load: Load, overlap: Overlap, attempt: Attempt) -> list[ValidationSet]:
         sets = []
         while self._makers:  # popped, so that the encoded images are freed once they are cached
             with attempt():

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...data.sources.files import ImageFiles
-from ...data.splits.holdout import Holdout, held_earlier
-from ...data.splits.overlap import Contents
+from ...data.splits.holdout import Holdout, restore_holdout
+from ...data.splits.overlap import HashedImages
 from ...data.splits.split_file import SPLIT, check_share
 from ...data.splits.trained_on import TrainedOn
 from ...errors import did_you_mean
@@ -111,7 +111,7 @@ def hold_out(
     groups = [group_of(entry, None if group_by is None else str(group_by)) for entry in entries]
     record, file = (checkpoint.trained_on, checkpoint.beside(SPLIT)) if checkpoint else (None, None)
     if file or (record and record.held_out_of(digests)):
-        held = held_earlier(Contents(files, digests), record or TrainedOn(), file)
+        held = restore_holdout(HashedImages(files, digests), record or TrainedOn(), file)
         apart = {plain(group) for group, out in zip(groups, held, strict=True) if out and group is not None}
         held |= np.array([group is not None and plain(group) in apart for group in groups])  # added since
     else:

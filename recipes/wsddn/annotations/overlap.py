@@ -8,7 +8,7 @@ import numpy as np
 
 from ...data.sources.files import ImageFiles
 from ...data.splits.digests import digests_of
-from ...data.splits.overlap import Contents, Overlap
+from ...data.splits.overlap import HashedImages, Overlap
 from ...data.splits.trained_on import name_digests
 from .entries import Entry, plain
 
@@ -20,11 +20,11 @@ class PhotoDigests:
         self.workers = workers
         self._known: dict[Entry, int] = {}
 
-    def contents(self, entries: Sequence[Entry]) -> Contents:
+    def contents(self, entries: Sequence[Entry]) -> HashedImages:
         """Classed by their first tags."""
         if unread := [entry for entry in entries if entry not in self._known]:
             self._known.update(zip(unread, digests_of(_files(unread), self.workers).tolist(), strict=True))
-        return Contents(_files(entries), np.array([self._known[entry] for entry in entries], np.int64))
+        return HashedImages(_files(entries), np.array([self._known[entry] for entry in entries], np.int64))
 
 
 def separate(
@@ -36,7 +36,7 @@ def separate(
         kept = set(map(files.name, range(len(files))))
         train = [entry for entry in train if str(entry.path) in kept]
     counted, trained_on = ([val[index] for index in np.flatnonzero(mask)] for mask in measured)
-    overlap.note_measured(name_digests(repr(entry.marks) for entry in counted))
+    overlap.hash_validation(name_digests(repr(entry.marks) for entry in counted))
     return train, counted, trained_on
 
 

@@ -11,7 +11,7 @@ from fulgurite.recipes.classify.data import ClassifyData
 from fulgurite.recipes.data.sources.files import ImageFiles
 from fulgurite.recipes.data.splits import digests
 from fulgurite.recipes.data.splits.holdout import Holdout
-from fulgurite.recipes.data.splits.overlap import Contents, Overlap
+from fulgurite.recipes.data.splits.overlap import HashedImages, Overlap
 from fulgurite.recipes.data.splits.trained_on import TrainedOn
 from fulgurite.recipes.errors import UserError
 
@@ -23,7 +23,7 @@ IMAGES = st.lists(st.tuples(st.integers(1, 25), st.sampled_from("abcdefgh")), mi
 def contents(images):
     """Of ``(digest, class)`` pairs."""
     files = ImageFiles("set", ((f"{place}.png", name) for place, (_, name) in enumerate(images)))
-    return Contents(files, np.array([value for value, _ in images]))
+    return HashedImages(files, np.array([value for value, _ in images]))
 
 
 @given(IMAGES, IMAGES, st.sets(st.integers(1, 25), max_size=4), st.booleans())

@@ -14,7 +14,7 @@ from fulgurite.recipes.config import planning
 from fulgurite.recipes.data.sources.recordio.writer import write_records
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.validation.bins import read_bin, write_bin
-from fulgurite.recipes.face.validation.embeddings import measured_pairs
+from fulgurite.recipes.face.validation.embeddings import score_pair_sets
 
 from ...running import TINY, checkpoint, metrics, refusal, train, write_faces
 from .plain import SIZE, embedder, evaluate, photo, png, unit, write_pairs
@@ -214,7 +214,9 @@ def test_any_function_is_measured_without_a_trainer(trained, cwd):
     images, same = write_pairs(cwd / "lfw.bin")
 
     def measured(*overrides):
-        return list(measured_pairs(planning.plan("eval", overrides), lambda batch: batch[:, 0, :, 2].float()))
+        return list(
+            score_pair_sets(planning.plan("eval", overrides), lambda batch: batch[:, 0, :, 2].float())
+        )
 
     ((name, cosines, flags),) = measured(f"checkpoint='{trained}'", "data.bins=lfw.bin")
     vectors = np.array([unit(image[:, 2, 0].astype(float)) for image in images])

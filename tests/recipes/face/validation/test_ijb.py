@@ -10,7 +10,7 @@ from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.metrics import Scorer
 from fulgurite.recipes.face.validation import ijb_tables
 from fulgurite.recipes.face.validation.ijb import read_ijb
-from fulgurite.recipes.face.validation.sets import MeasuredSet
+from fulgurite.recipes.face.validation.sets import ValidationSet
 from fulgurite.recipes.face.validation.templates import TemplatePairs
 
 from .plain import SIZE, embedder, evaluate, unit, write_ijb
@@ -76,7 +76,7 @@ def test_rates_go_down_to_one_in_a_million():
     templates = torch.stack([angles.cos(), angles.sin()], 1)
     second = torch.cat([torch.tensor([100, 200]), torch.full((10**6 - 2,), 900), torch.tensor([150, 250])])
     pairs = TemplatePairs(torch.stack([0 * second, second], 1).int(), torch.arange(len(second)) >= 10**6)
-    found = Scorer(fars=[0.5], max_images=2).score_sets([MeasuredSet("b", pairs, [])], [templates]).metrics
+    found = Scorer(fars=[0.5], max_images=2).score_sets([ValidationSet("b", pairs, [])], [templates]).metrics
     assert [found[f"b/tar_at_far_1e-{power}"] for power in range(1, 7)] == [1, 1, 1, 1, 1, 0.5]
 
 

@@ -10,7 +10,7 @@ from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.loading.module import ImageData
 from fulgurite.recipes.data.sources.layouts import find_images
 from fulgurite.recipes.data.splits.holdout import Holdout, draw_images
-from fulgurite.recipes.data.splits.overlap import Contents
+from fulgurite.recipes.data.splits.overlap import HashedImages
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.pairs import Pair
 from fulgurite.recipes.face.split import Split
@@ -58,7 +58,7 @@ def test_classify_holds_out_records_and_finds_them_again(faces, tmp_path):
 def test_a_large_set_holds_out_a_bounded_number(tmp_path, monkeypatch):
     monkeypatch.setattr("fulgurite.recipes.data.splits.holdout._MOST_HELD_RECORDS", 10)
     files = find_images(write(tmp_path / "a.rec", im2rec([0, 1] * 100)))
-    held = draw_images(Contents.read(files, 0), 0.2, 0, np.zeros(200, bool))
+    held = draw_images(HashedImages.read(files, 0), 0.2, 0, np.zeros(200, bool))
     assert np.bincount(files.labels[held]).tolist() == [5, 5]
 
 
