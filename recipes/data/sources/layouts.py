@@ -12,6 +12,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from fulgurite.data.recordio.frames import MAGIC_BYTES
+from fulgurite.data.recordio.paths import is_rec
+
 from ...errors import UserError
 from ..images.decode import IMAGE_SUFFIXES
 from ..lfs import is_lfs_pointer
@@ -22,8 +25,7 @@ from .listing import files_below as files_below
 from .listing import image_folders, report_left_out, walk
 from .listing import visible_entries as visible_entries
 from .outputs import is_our_output
-from .recordio.frames import MAGIC_BYTES
-from .recordio.opening import is_rec, open_records
+from .recordio.opening import open_records
 from .reid_names import named_by_identity
 
 log = logging.getLogger(__name__)

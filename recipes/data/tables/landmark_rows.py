@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from fulgurite.data.alignment import GOOD_FIT, LANDMARK_ORDER, landmark_problem, template_fit
+
 from ...errors import UserError
-from ..images.alignment import ORDER, PLAINLY_A_FACE, fault_of, likeness
 from .reader import END_OF_PATH, Row, read_rows
 
 log = logging.getLogger(__name__)
 
-FORM = f"Each line needs an image and then x1 y1 … x5 y5, in pixels: {ORDER}."
+FORM = f"Each line needs an image and then x1 y1 … x5 y5, in pixels: {LANDMARK_ORDER}."
 
 _HEADER = "path,x1,y1,x2,y2,x3,y3,x4,y4,x5,y5"
 _SAMPLE = 200  # rows that settle the columns
@@ -114,7 +115,7 @@ def _place_of_points(rows: list[Row]) -> tuple[int, int]:
     starts = [
         start
         for start, points in enumerate(windows)
-        if len(points) and not _common_fault(points) and np.median(likeness(points)) > PLAINLY_A_FACE
+        if len(points) and not _common_fault(points) and np.median(template_fit(points)) > GOOD_FIT
     ]
     if len(starts) != 1:
         raise row.error(
@@ -131,5 +132,5 @@ def _faces(table: np.ndarray) -> np.ndarray:
 
 
 def _common_fault(points: np.ndarray) -> str | None:
-    faults = list(filter(None, map(fault_of, points)))
+    faults = list(filter(None, map(landmark_problem, points)))
     return max(faults, key=faults.count) if 2 * len(faults) > len(points) else None

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
 
+from fulgurite.data.recordio.paths import is_rec
+
 from ...data.images.decode import UnreadableImageError, decode_upright
 from ...data.lfs import refuse_lfs_pointer
 from ...data.sources.layouts import existing_path, visible_entries
-from ...data.sources.recordio.opening import is_rec
 from ...errors import UserError
 from .bins import Bin, ForeignBinError, read_bin
 

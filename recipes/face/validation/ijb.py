@@ -10,7 +10,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ...data.images.alignment import ORDER, fault_of, similarity, template
+from fulgurite.data.alignment import LANDMARK_ORDER, landmark_problem, warp_to_template
+
 from ...data.images.decode import UnreadableImageError, decode_upright, upright_size
 from ...data.sources.files import ImageFiles
 from ...data.sources.layouts import visible_entries
@@ -39,7 +40,7 @@ class LooseCrops(ImageFiles):
             raise UnreadableImageError("its landmarks are all one point")
         image = np.asarray(decode_upright(self.path(index)))
         try:
-            return cv2.warpAffine(image, similarity(points, template(size)), size[::-1])
+            return warp_to_template(image, points, size)
         except cv2.error:
             raise UnreadableImageError("it is too large to align") from None
 
@@ -97,9 +98,11 @@ def read_ijb(folder: Path, size: tuple[int, int]) -> Ijb:
             f"Add meta/{name}_{_POINTS}.txt, which has the landmarks to align them by."
         )
     else:
-        faults = list(filter(None, map(fault_of, points[sample].astype(np.float64))))
+        faults = list(filter(None, map(landmark_problem, points[sample].astype(np.float64))))
         if 2 * len(faults) > len(sample):
-            raise UserError(f"The landmarks in {point_list} {faults[0]}.\nGive x and y of the {ORDER}.")
+            raise UserError(
+                f"The landmarks in {point_list} {faults[0]}.\nGive x and y of the {LANDMARK_ORDER}."
+            )
         images = LooseCrops(crops, entries)
         images.points = points
     log.info(

@@ -11,8 +11,8 @@ import pytest
 from PIL import ExifTags, Image
 from sklearn.model_selection import KFold
 
+from fulgurite.data.alignment import ARCFACE_TEMPLATE
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.data.images.alignment import ARCFACE_TEMPLATE
 from fulgurite.recipes.data.images.decode import decode_image
 
 from ..running import contents, refusal, write_faces

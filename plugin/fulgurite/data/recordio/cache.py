@@ -3,51 +3,31 @@
 import hashlib
 import logging
 import os
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
-from ....system.output_folder import atomic_write
-from .index import Index, Indexed
+from ...cache import UserCache
+from .index import Index, build_index
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+_VERSION = 1
 
 
-class IndexCache:
-    """One entry for a ``.rec``'s path. It holds while that file and its ``.idx`` are untouched."""
-
-    def __init__(self, rec: Path, idx: Path | None) -> None:
-        folder = Path(
-            os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "fulgurite", "records"
-        )
-        self.path = folder / f"{hashlib.sha256(os.fsencode(rec.resolve())).hexdigest()[:32]}.npz"
-        stats = [path.stat() for path in (rec, idx) if path]
-        self._stamp = str([VERSION, *((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)])
-
-    def load(self) -> Indexed | None:
-        try:
-            with self.path.open("rb") as file, np.load(file) as kept:  # each array has a checksum
-                if kept["stamp"] != self._stamp:
-                    return None
-                return Indexed(Index(*(kept[name] for name in Index._fields)), kept["warnings"].tolist())
-        except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
-            return None
-
-    def save(self, indexed: Indexed) -> None:
-        own = self.path.with_suffix(f".{os.getpid()}")  # every rank may be writing
-        try:
-            with atomic_write(own) as file:
-                np.savez(
-                    file,
-                    stamp=self._stamp,
-                    warnings=np.array(indexed.warnings, str),
-                    **indexed.images._asdict(),
-                )
-            own.replace(self.path)
-        except OSError as error:
-            log.info(
-                "Cannot keep the index in %s: %s. Set XDG_CACHE_HOME to another folder.", own.parent, error
-            )
+def load_index(rec: Path, idx: Path | None) -> Index:
+    """Index ``rec``, and log what is odd about it. A cached index holds while both files are untouched."""
+    cache = UserCache("records", "the index", logging.INFO)
+    name = f"{hashlib.sha256(os.fsencode(rec.resolve())).hexdigest()[:32]}.npz"
+    stats = [path.stat() for path in (rec, idx) if path]
+    stamp = str([_VERSION, *((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)])
+    saved = cache.load(name) or {}
+    if saved.keys() == {"stamp", "warnings", *Index._fields} and saved["stamp"] == stamp:
+        index, warnings = Index(*(saved[field] for field in Index._fields)), saved["warnings"].tolist()
+    else:
+        index, warnings, was_slow = build_index(rec, idx)
+        if was_slow:
+            cache.save(name, {"stamp": stamp, "warnings": np.array(warnings, str), **index._asdict()})
+    for warning in warnings:
+        log.warning("In %s, %s.", rec, warning)
+    return index

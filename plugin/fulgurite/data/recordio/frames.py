@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...images.decode import UnreadableImageError
+from .errors import DamagedRecordError
 
 MAGIC = 0xCED7230A
 MAGIC_BYTES = struct.pack("<I", MAGIC)
@@ -19,10 +19,6 @@ LENGTH_BITS = 29
 MAX_RECORD_BYTES = 2**28
 SMALLEST_RECORD = FRAME.size + HEADER.size
 MAX_LABEL = 2**24  # float32 skips whole numbers from here on
-
-
-class DamagedRecordError(UnreadableImageError):
-    """The frames or the header make no record."""
 
 
 class Record(NamedTuple):
@@ -101,7 +97,7 @@ def _follow_frames(data: bytes) -> tuple[list[bytes] | None, int]:
     return parts, place
 
 
-def label_fault(label: float) -> str | None:
+def label_problem(label: float) -> str | None:
     """Why ``label`` is no class."""
     if 0 <= label <= MAX_LABEL and label == int(label):
         return None

@@ -8,18 +8,8 @@ from typing import IO
 import numpy as np
 from tqdm import tqdm
 
-from .frames import (
-    FIRST,
-    FRAME,
-    HEADER,
-    LENGTH_BITS,
-    MAGIC,
-    MAX_LABEL,
-    MAX_RECORD_BYTES,
-    WHOLE,
-    DamagedRecordError,
-    unpack,
-)
+from .errors import DamagedRecordError
+from .frames import FIRST, FRAME, HEADER, LENGTH_BITS, MAGIC, MAX_LABEL, MAX_RECORD_BYTES, WHOLE, unpack
 
 _HEAD = np.dtype(
     {
@@ -27,12 +17,12 @@ _HEAD = np.dtype(
         "formats": ["<u4", "<u4", "<u4", "<f4", "<u8", "<u8", "(2,)<f4"],
     }
 )
-_RECORDS_AT_ONCE = 4096
+_CHUNK_RECORDS = 4096
 _CLOSE_BYTES = 8192  # records this close on average are read in one piece
 
 
 class Kind(IntEnum):
-    UNREAD, IMAGE, IMAGELESS, BAD_LABEL, DAMAGED = range(5)
+    UNREAD, IMAGE, NO_IMAGE, BAD_LABEL, DAMAGED = range(5)
 
 
 def read_ahead(file: IO[bytes], spans: Iterable[tuple[int, int]]) -> None:
@@ -72,9 +62,9 @@ class Headers:
         """Read the records of the mask ``wanted`` ``[N]`` that are still unread."""
         places = np.flatnonzero(wanted & (self.kinds == Kind.UNREAD))
         with tqdm(total=len(places), desc="Reading labels", unit="record", delay=1, leave=False) as progress:
-            for start in range(0, len(places), _RECORDS_AT_ONCE):
-                self._read(places[start : start + _RECORDS_AT_ONCE])
-                progress.update(_RECORDS_AT_ONCE)
+            for start in range(0, len(places), _CHUNK_RECORDS):
+                self._read(places[start : start + _CHUNK_RECORDS])
+                progress.update(_CHUNK_RECORDS)
 
     def bytes_at(self, place: int, most: int = MAX_RECORD_BYTES) -> bytes:
         return read_at(self.file, int(self.starts[place]), min(int(self.lengths[place]), most))
@@ -102,10 +92,10 @@ class Headers:
         with np.errstate(invalid="ignore"):
             is_class = (labels >= 0) & (labels <= MAX_LABEL) & (labels == np.floor(labels))
         kinds = np.select(
-            [~sound, image_bytes == 0, is_class], [Kind.DAMAGED, Kind.IMAGELESS, Kind.IMAGE], Kind.BAD_LABEL
+            [~sound, image_bytes == 0, is_class], [Kind.DAMAGED, Kind.NO_IMAGE, Kind.IMAGE], Kind.BAD_LABEL
         )
         self.kinds[places], self.labels[places] = kinds, labels
-        self.spans.append(vector[(kinds == Kind.IMAGELESS) & (count >= 2)])
+        self.spans.append(vector[(kinds == Kind.NO_IMAGE) & (count >= 2)])
         if len(self.ids):
             self.ids[places] = ids
 

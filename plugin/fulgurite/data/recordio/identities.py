@@ -6,11 +6,12 @@ records. So they only say where to look: a label always comes from the header of
 
 import numpy as np
 
-from .frames import FRAME, HEADER, MAX_LABEL, DamagedRecordError, unpack
+from .errors import DamagedRecordError
+from .frames import FRAME, HEADER, MAX_LABEL, unpack
 from .headers import Headers, Kind
 
 IDENTITY_BYTES = FRAME.size + HEADER.size + 8
-_MOST_KEYS = 2**30
+_MAX_KEY = 2**30
 
 
 def end_of_images(headers: Headers, keys: np.ndarray) -> int | None:
@@ -21,9 +22,9 @@ def end_of_images(headers: Headers, keys: np.ndarray) -> int | None:
         record = unpack(headers.bytes_at(first))
     except DamagedRecordError:
         return None
-    if record.image or record.label_count < 2 or not 1 < record.label < _MOST_KEYS:
+    if record.image or record.label_count < 2 or not 1 < record.label < _MAX_KEY:
         return None
-    return int(record.label) - int(_slack(np.array(record.label)))
+    return int(record.label) - int(_rounding_error(np.array(record.label)))
 
 
 def read_around_identities(headers: Headers, keys: np.ndarray, order: np.ndarray, end: int) -> None:
@@ -39,7 +40,7 @@ def read_around_identities(headers: Headers, keys: np.ndarray, order: np.ndarray
     """
     headers.read((keys >= end) | (headers.lengths <= IDENTITY_BYTES))
     bounds = np.unique(np.append(_spans(headers), [1, end]))
-    slack, places = _slack(bounds), np.searchsorted(keys[order], bounds)
+    slack, places = _rounding_error(bounds), np.searchsorted(keys[order], bounds)
     near = np.zeros(len(keys), bool)
     for step in range(-1 - slack.max(), 1 + slack.max()):
         near[order[(places + step)[(-1 - slack <= step) & (step <= slack)].clip(0, len(keys) - 1)]] = True
@@ -68,7 +69,7 @@ def mixed_identities(headers: Headers, keys: np.ndarray, order: np.ndarray) -> n
     if not len(spans):
         return after[:0]
     spans = spans[spans[:, 0].argsort()]
-    first, stop = (spans + _slack(spans) * [1, -1]).T
+    first, stop = (spans + _rounding_error(spans) * [1, -1]).T
     identity = np.searchsorted(first, before, side="right") - 1
     return after[(identity >= 0) & (after < stop[identity])]
 
@@ -76,9 +77,9 @@ def mixed_identities(headers: Headers, keys: np.ndarray, order: np.ndarray) -> n
 def _spans(headers: Headers) -> np.ndarray:
     """Each identity's first key and the one after its last, int64 ``[M, 2]``."""
     spans = np.concatenate(headers.spans)
-    return spans[((spans >= 0) & (spans < _MOST_KEYS)).all(1)].astype(np.int64)
+    return spans[((spans >= 0) & (spans < _MAX_KEY)).all(1)].astype(np.int64)
 
 
-def _slack(keys: np.ndarray) -> np.ndarray:
+def _rounding_error(keys: np.ndarray) -> np.ndarray:
     """How far the true keys can be from these, which were float32."""
     return np.where(keys >= MAX_LABEL, np.spacing(keys.astype(np.float32)) // 2, 0).astype(np.int64)

@@ -7,43 +7,34 @@ from typing import IO
 import numpy as np
 from tqdm import tqdm
 
-from ....errors import UserError
+from .errors import stale_idx
 from .frames import FIRST, LENGTH_BITS, MAGIC, SMALLEST_RECORD
 
 _SEARCH_BYTES = 2**24
 _LONGEST_LINE = 44  # two 64-bit numbers, a tab and a line end
 
 
-def stale(idx: Path, rec: Path, evidence: str) -> UserError:
-    return UserError(
-        f"{idx} does not fit {rec.name}: {evidence}.\n"
-        f"Restore the {idx.name} that was written with it, or remove it: {rec.name} can be read without one."
-    )
-
-
-def truncated(rec: Path, evidence: str) -> UserError:
-    return UserError(f"{rec} is truncated: {evidence}.\nCopy, download or unpack it again.")
-
-
 def read_idx(idx: Path, rec: Path, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Keys and byte offsets, int64 ``[N]``, in the order of the file ``rec``, which has ``size`` bytes."""
     if idx.stat().st_size > _LONGEST_LINE * (size // SMALLEST_RECORD) + 2**20:
-        raise stale(idx, rec, f"it lists more than {size:,} bytes can hold, unless {rec.name} is truncated")
+        raise stale_idx(
+            idx, rec, f"it lists more than {size:,} bytes can hold, unless {rec.name} is truncated"
+        )
     try:
         with warnings.catch_warnings(action="ignore"):  # about an empty file
             rows = np.loadtxt(idx, np.int64, encoding="utf-8-sig", ndmin=2)
     except ValueError as error:
         detail = str(error).partition(" at row")[0][:100]
-        raise stale(idx, rec, f"each line must be a key, a tab and a byte offset ({detail})") from None
+        raise stale_idx(idx, rec, f"each line must be a key, a tab and a byte offset ({detail})") from None
     if not len(rows) or rows.shape[1] != 2 or rows.min() < 0:
-        raise stale(idx, rec, "it must have lines of a key, a tab and a byte offset, both from 0 up")
+        raise stale_idx(idx, rec, "it must have lines of a key, a tab and a byte offset, both from 0 up")
     order = np.argsort(rows[:, 1], kind="stable")
     keys, starts = rows[:, 0][order], rows[:, 1][order]
     if starts[0]:
-        raise stale(idx, rec, "it lacks the first record")
+        raise stale_idx(idx, rec, "it lacks the first record")
     if (wrong := (np.diff(starts) < SMALLEST_RECORD) | (starts[1:] & 3 > 0)).any():
         place = wrong.argmax() + 1
-        raise stale(
+        raise stale_idx(
             idx, rec, f"no further record can start at byte {starts[place]}, as key {keys[place]} does"
         )
     return keys, starts

@@ -1,1 +1,1 @@
-"""MXNet's RecordIO files, read and written without MXNet."""
+"""RecordIO files as the recipes read and write them. The format itself is in ``fulgurite.data``."""

@@ -6,48 +6,35 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from fulgurite.data.recordio.cache import load_index
+from fulgurite.data.recordio.errors import RecordIOError
+from fulgurite.data.recordio.paths import files_in, find_beside, find_idx, is_rec
+
 from ....errors import UserError
 from ...images.decode import UnreadableImageError, upright_size
 from ...lfs import refuse_lfs_pointer
-from .cache import IndexCache
 from .images import RecordImages
-from .index import index_records
 
 log = logging.getLogger(__name__)
 
 _PROPERTY_BYTES = 4096
 
 
-def is_rec(name: str) -> bool:
-    return name.lower().endswith(".rec")
-
-
 def open_records(rec: Path) -> RecordImages:
     """Raises ``UserError`` for a truncated file or a stale ``.idx``."""
     try:
-        beside = sorted(path for path in rec.parent.iterdir() if not path.name.startswith("."))
-        idx = _named(beside, f"{rec.stem}.idx")
+        idx = find_idx(rec)
         for file in filter(None, (rec, idx)):
             refuse_lfs_pointer(file)
-        cache = IndexCache(rec, idx)
-        indexed = cache.load() or index_records(rec, idx)
-        if indexed.was_slow:
-            cache.save(indexed)
-        for warning in indexed.warnings:
-            log.warning("In %s, %s.", rec, warning)
-        images = RecordImages(rec, indexed.images)
-        is_described = rec.stem.lower() == "train" or sum(is_rec(path.name) for path in beside) == 1
-        if is_described and len(images) and (description := _named(beside, "property")):
+        images = RecordImages(rec, load_index(rec, idx))
+        is_described = rec.stem.lower() == "train" or sum(is_rec(p.name) for p in files_in(rec.parent)) == 1
+        if is_described and len(images) and (description := find_beside(rec, "property")):
             _compare_property(description, images)
+    except RecordIOError as error:
+        raise UserError(str(error)) from None
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or rec}: {error.strerror}. Check the file.") from None
     return images
-
-
-def _named(paths: list[Path], name: str) -> Path | None:
-    """In any letter case, the given one first."""
-    found = [path for path in paths if path.name.lower() == name.lower() and path.is_file()]
-    return min(found, key=lambda path: path.name != name, default=None)
 
 
 def _compare_property(path: Path, images: RecordImages) -> None:

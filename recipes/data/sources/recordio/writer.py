@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
+from fulgurite.data.recordio.frames import MAX_LABEL, MAX_RECORD_BYTES, pack
+
 from ....errors import UserError
 from ....system.output_folder import atomic_write, refuse_overwriting, writable
-from .frames import MAX_LABEL, MAX_RECORD_BYTES, pack
 
 FILES = ("train.rec", "train.idx", "property")
 

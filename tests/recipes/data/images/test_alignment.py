@@ -5,13 +5,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from fulgurite.recipes.data.images.alignment import (
-    ARCFACE_TEMPLATE,
-    decode_aligned,
-    fault_of,
-    similarity,
-    template,
-)
+from fulgurite.data.alignment import ARCFACE_TEMPLATE, arcface_template, estimate_similarity, landmark_problem
+from fulgurite.recipes.data.images.alignment import decode_aligned
 from fulgurite.recipes.data.images.decode import UnreadableImageError
 
 
@@ -53,8 +48,8 @@ def png(pixels, orientation=1):
 
 def test_the_fit_is_umeyamas_also_where_a_reflection_would_be_closer():
     for points in np.random.default_rng(0).uniform(-50, 3000, (200, 5, 2)):
-        target = template((112, 112))
-        np.testing.assert_allclose(similarity(points, target), umeyama(points, target), atol=1e-9)
+        target = arcface_template((112, 112))
+        np.testing.assert_allclose(estimate_similarity(points, target), umeyama(points, target), atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +63,7 @@ def test_the_fit_is_umeyamas_also_where_a_reflection_would_be_closer():
     ],
 )
 def test_the_template_at_other_sizes(size, left_eye):
-    np.testing.assert_allclose(template(size)[0], left_eye, atol=1e-4)
+    np.testing.assert_allclose(arcface_template(size)[0], left_eye, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +77,7 @@ def test_the_template_at_other_sizes(size, left_eye):
 def test_the_crop_is_a_bilinear_warp(shape, points, size):
     pixels = noise(*shape)
     crop = decode_aligned(png(pixels), points, size)
-    error = abs(crop - warp_by_loops(pixels, umeyama(points, template(size)), size))
+    error = abs(crop - warp_by_loops(pixels, umeyama(points, arcface_template(size)), size))
     assert crop.dtype == np.uint8
     assert error.max() < 8.5 and error.mean() < 1  # OpenCV 4 rounds each coordinate to 1/32 pixel
 
@@ -108,7 +103,7 @@ def test_heads_in_any_usual_pose_are_accepted():
         x, y, depth = head.T
         x, depth = x * np.cos(yaw) + depth * np.sin(yaw), depth * np.cos(yaw) - x * np.sin(yaw)
         seen = np.column_stack([x, y * np.cos(pitch) + depth * np.sin(pitch)])
-        assert fault_of(seen + rng.normal(100, 1.5, (5, 2))) is None, np.degrees([yaw, pitch])
+        assert landmark_problem(seen + rng.normal(100, 1.5, (5, 2))) is None, np.degrees([yaw, pitch])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 import pytest
 
-from fulgurite.recipes.data.images.alignment import ARCFACE_TEMPLATE
+from fulgurite.data.alignment import ARCFACE_TEMPLATE
 from fulgurite.recipes.data.sources.label_list import read_label_list
 from fulgurite.recipes.data.tables.landmarks import read_landmarks
 from fulgurite.recipes.face.pairs import read_pairs

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fulgurite.recipes.data.images.alignment import template
+from fulgurite.data.alignment import arcface_template
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.metrics import Scorer
 from fulgurite.recipes.face.validation import ijb_tables
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("cwd")
 
 def aligned(pixels, points):
     rows = [row for x, y in points for row in ([x, -y, 1, 0], [y, x, 0, 1])]
-    a, b, dx, dy = np.linalg.lstsq(np.array(rows), template(SIZE).ravel(), rcond=None)[0]
+    a, b, dx, dy = np.linalg.lstsq(np.array(rows), arcface_template(SIZE).ravel(), rcond=None)[0]
     return cv2.warpAffine(pixels, np.array([[a, -b, dx], [b, a, dy]]), SIZE[::-1])
 
 

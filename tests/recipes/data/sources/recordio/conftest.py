@@ -11,11 +11,11 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def as_large(monkeypatch):
     """Small files take the path of those with millions of records."""
-    monkeypatch.setattr("fulgurite.recipes.data.sources.recordio.index.READ_WHOLLY", 0)
-    monkeypatch.setattr("fulgurite.recipes.data.sources.recordio.index._SPOT_CHECKS", 20)
-    monkeypatch.setattr("fulgurite.recipes.data.sources.recordio.headers._RECORDS_AT_ONCE", 7)
-    monkeypatch.setattr("fulgurite.recipes.data.sources.recordio.headers._CLOSE_BYTES", 100)
-    monkeypatch.setattr("fulgurite.recipes.data.sources.recordio.offsets._SEARCH_BYTES", 52)
+    monkeypatch.setattr("fulgurite.data.recordio.index.FULL_SCAN_RECORDS", 0)
+    monkeypatch.setattr("fulgurite.data.recordio.index._SPOT_CHECKS", 20)
+    monkeypatch.setattr("fulgurite.data.recordio.headers._CHUNK_RECORDS", 7)
+    monkeypatch.setattr("fulgurite.data.recordio.headers._CLOSE_BYTES", 100)
+    monkeypatch.setattr("fulgurite.data.recordio.offsets._SEARCH_BYTES", 52)
 
 
 @pytest.fixture(params=["small", "large"])

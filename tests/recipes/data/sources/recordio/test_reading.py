@@ -8,8 +8,8 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 
+from fulgurite.data.recordio.headers import Headers
 from fulgurite.recipes.data.sources.layouts import find_images, find_splits, require_classes
-from fulgurite.recipes.data.sources.recordio.headers import Headers
 from fulgurite.recipes.data.sources.recordio.writer import write_records
 from fulgurite.recipes.errors import UserError
 

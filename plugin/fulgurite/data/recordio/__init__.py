@@ -1,0 +1,1 @@
+"""Reads MXNet's RecordIO files without MXNet."""
