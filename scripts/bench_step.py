@@ -33,9 +33,9 @@ from fulgurite.recipes.config.overrides import quote
 from fulgurite.recipes.data.sources.layouts import find_images
 from fulgurite.recipes.data.sources.recordio.writer import write_records
 from fulgurite.recipes.system.console import console
+from fulgurite.recipes.training.callbacks.divergence import DivergenceGuard
+from fulgurite.recipes.training.callbacks.reporting import Tracker
 from fulgurite.recipes.training.compilation import compile_for_training
-from fulgurite.recipes.training.divergence import DivergenceGuard
-from fulgurite.recipes.training.tracker import Tracker
 from fulgurite.recipes.training.trainer import build_trainer
 
 

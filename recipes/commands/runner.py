@@ -30,14 +30,14 @@ from ..system.output_folder import (
     resume_command,
 )
 from ..tracking.run_logger import RunLogger, prepare_logger
+from ..training.callbacks.checkpointing import RunCheckpoints
+from ..training.callbacks.divergence import Diverged, DivergenceGuard
+from ..training.callbacks.reporting import Tracker
+from ..training.callbacks.resuming import protect_last
 from ..training.distributed.launch import OtherRanks
 from ..training.distributed.rendezvous import Rendezvous
 from ..training.distributed.slurm import check_tasks
-from ..training.divergence import Diverged, DivergenceGuard
 from ..training.parts import Parts
-from ..training.resuming import protect_last
-from ..training.saver import Saver
-from ..training.tracker import Tracker
 from ..training.trainer import build_trainer
 from . import requeue
 
@@ -69,7 +69,7 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
 
         parts = assemble_parts(plan, trainer)
         tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
-        saver = Saver(plan, parts)
+        saver = RunCheckpoints(plan, parts)
         tracker.keeps_untrained = not (plan.checkpoint and saver.validated_otherwise(plan.checkpoint))
         watchers = [DivergenceGuard(), tracker, saver] if plan.command == "train" else [tracker]
         trainer.callbacks += [rendezvous, *parts.callbacks, *watchers]  # type: ignore[attr-defined]
@@ -119,7 +119,7 @@ def _lead(
     trainer: Trainer,
     parts: Parts,
     tracker: Tracker,
-    saver: Saver,
+    saver: RunCheckpoints,
     execute: Callable[[], None],
     *,
     continues: bool,
@@ -158,7 +158,7 @@ def _signal_status(error: BaseException) -> int:
     return 128 + signals.received() if signals.received() and is_a_consequence else 0
 
 
-def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: Saver) -> NoReturn:
+def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: RunCheckpoints) -> NoReturn:
     """Add what is saved, and the command that continues from it. A bug keeps its traceback."""
     way_on = _way_on(plan, saver) if plan.command == "train" else ""
     if status := _signal_status(error):
@@ -169,7 +169,7 @@ def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: Saver) -> No
     raise UserError(f"{words}\n{way_on}") from error
 
 
-def _way_on(plan: Plan, saver: Saver) -> str:
+def _way_on(plan: Plan, saver: RunCheckpoints) -> str:
     step, command = saver.saved_step, resume_command(saver.folder)
     if step is None and plan.checkpoint:
         if plan.checkpoint.path.name != LAST:  # the folder's is then of another step

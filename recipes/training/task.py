@@ -21,7 +21,7 @@ from ..config.instantiate import blame, build
 from ..tracking.plots import contact_sheet
 from ..tracking.report import Report
 from .acceleration import Acceleration
-from .finetuning import Finetuning, pretrained_part
+from .callbacks.finetuning import Finetuning, pretrained_part
 from .trainer import has_loss_scaler
 
 log = logging.getLogger(__name__)

@@ -24,11 +24,12 @@ from fulgurite.recipes.classify import plots as classify_charts
 from fulgurite.recipes.commands import runner
 from fulgurite.recipes.face import plots as face_charts
 from fulgurite.recipes.system import signals
-from fulgurite.recipes.training import saver, task
+from fulgurite.recipes.training import task
+from fulgurite.recipes.training.callbacks import checkpointing
 from fulgurite.recipes.wsddn.results import drawing, visualize
 
 _RUN_PACKAGES = ("commands", "training", "tracking", "checkpoints", "config", "system")
-RUN_CODE = tuple(str(Path(saver.__file__).parents[1] / name) for name in _RUN_PACKAGES)
+RUN_CODE = tuple(str(Path(checkpointing.__file__).parents[2] / name) for name in _RUN_PACKAGES)
 
 
 def send(name, target):
@@ -123,7 +124,7 @@ def plant(at, n=1, do="kill", rank=None):
         case "save":
             torch.save = write_half
         case "copy":
-            before(saver, "atomic_copy", reach)
+            before(checkpointing, "atomic_copy", reach)
         case "call":  # of any function of the runner, once the run has its folder
             before(task.Task, "on_fit_start", lambda *_: sys.setprofile(reach_call))
             before(task.Task, "on_fit_end", lambda *_: print(f"calls: {next(count)}"))

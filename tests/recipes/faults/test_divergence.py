@@ -6,7 +6,7 @@ import torch
 
 from fulgurite.recipes.classify.task import ClassifyTask
 from fulgurite.recipes.face.task import FaceTask
-from fulgurite.recipes.training.divergence import Diverged, DivergenceGuard
+from fulgurite.recipes.training.callbacks.divergence import Diverged, DivergenceGuard
 from fulgurite.recipes.wsddn.task import DetectionTask
 
 from ..running import checkpoint, refusal

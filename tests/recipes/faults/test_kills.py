@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.training import saver
+from fulgurite.recipes.training.callbacks import checkpointing
 
 from ..running import checkpoint, refusal
 from .jobs import RECIPES, assert_same_run, job, resume, rows
@@ -74,7 +74,7 @@ def test_a_validation_amid_accumulation_is_saved_once_the_step_is_whole(line, un
     [("3", "1.0", [3, 5, 8, 10]), ("3", "0", [3, 5, 8, 10]), ("null", "0", [5, 10])],
 )
 def test_the_timer_counts_from_the_last_save(minutes, steps, validation, line, folder, monkeypatch):
-    clock, saved, save = SimpleNamespace(now=0), [], saver.Saver._save
+    clock, saved, save = SimpleNamespace(now=0), [], checkpointing.RunCheckpoints._save
 
     def tick(*_):
         clock.now += 60
@@ -83,9 +83,9 @@ def test_the_timer_counts_from_the_last_save(minutes, steps, validation, line, f
         saved.append(trainer.global_step)
         save(self, trainer, **options)
 
-    monkeypatch.setattr(saver, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(saver.Saver, "on_train_batch_start", tick)
-    monkeypatch.setattr(saver.Saver, "_save", note)
+    monkeypatch.setattr(checkpointing, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(checkpointing.RunCheckpoints, "on_train_batch_start", tick)
+    monkeypatch.setattr(checkpointing.RunCheckpoints, "_save", note)
     overrides = [f"checkpoint_minutes={minutes}", f"trainer.limit_val_batches={validation}"]
     assert main(line("face", folder, *overrides)) == 0
     assert saved == steps

@@ -8,9 +8,9 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
-from ..errors import UserError
-from .distributed.agreement import from_all
-from .trainer import has_loss_scaler
+from ...errors import UserError
+from ..distributed.agreement import from_all
+from ..trainer import has_loss_scaler
 
 _MOST_UNREAD = 200  # losses, however seldom the run logs
 _OVERFLOWS_IN_A_ROW = 10  # that a loss scaler may skip

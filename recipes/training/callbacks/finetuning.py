@@ -6,7 +6,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from torch import nn
 
-from ..errors import UserError
+from ...errors import UserError
 
 
 def pretrained_part(config: Mapping[str, Any], backbone: nn.Module) -> nn.Module | None:

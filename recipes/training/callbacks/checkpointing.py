@@ -9,21 +9,21 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from ..checkpoints.checkpoint import FORMAT, Checkpoint, read_checkpoint
-from ..config.planning import Plan
-from ..errors import Stopped, UserError
-from ..system import signals
-from ..system.output_folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
-from .distributed.agreement import highest
+from ...checkpoints.checkpoint import FORMAT, Checkpoint, read_checkpoint
+from ...config.planning import Plan
+from ...errors import Stopped, UserError
+from ...system import signals
+from ...system.output_folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
+from ..distributed.agreement import highest
+from ..parts import Parts
 from .divergence import diverged
-from .parts import Parts
 
 log = logging.getLogger(__name__)
 
 _MEASURING = ("trainer.limit_val_batches", "test.eleven_point")  # settings that change what a figure means
 
 
-class Saver(Callback):
+class RunCheckpoints(Callback):
     """Writes ``last.ckpt``, and ``best.ckpt`` when the task's monitor is highest.
 
     ``last.ckpt`` is written between optimizer steps only: half-accumulated gradients are in no checkpoint.

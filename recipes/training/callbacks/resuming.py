@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 
-from ..config.planning import Plan
-from ..errors import UserError
-from ..system import signals
-from ..system.output_folder import CHECKPOINTS, LAST, atomic_copy
+from ...config.planning import Plan
+from ...errors import UserError
+from ...system import signals
+from ...system.output_folder import CHECKPOINTS, LAST, atomic_copy
 
 
 class KeepLaterCheckpoint(Callback):

@@ -9,11 +9,11 @@ import torch
 from lightning import Callback, Trainer
 from tqdm import tqdm
 
-from ..system import signals
-from ..tracking.overlays import BoxReport
-from ..tracking.report import TRAIN_SET, Report
-from ..tracking.run_logger import RunLogger
-from .task import Task
+from ...system import signals
+from ...tracking.overlays import BoxReport
+from ...tracking.report import TRAIN_SET, Report
+from ...tracking.run_logger import RunLogger
+from ..task import Task
 
 _PICTURE_SECONDS = 300  # between charts, which take longer to draw than a small validation takes to run
 
