@@ -66,7 +66,7 @@ class Inputs:
         if not len(files):
             raise UserError(f"{self._source} holds no images. Give an image, or a folder of them.")
         points = None
-        if config["landmarks"]:
+        if config.get("landmarks"):  # a key of the face recipe alone
             table = read_landmarks(existing_path(config["landmarks"], "landmarks"))
             points = table.require(map(files.path, range(len(files))), spare=len(files) - 1)
         self._decoder = _Decoder(files, ImageSizes.of(config), points)
