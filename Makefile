@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench charts
+.PHONY: demo test test-all lint docs bench charts
 
 demo: .venv/.demo
 	$(BIN)/fulgurite train recipe=face
 
 test: .venv/.dev
+	$(BIN)/pytest -n 2 -q -m "not slow"
+
+test-all: .venv/.dev
 	$(BIN)/pytest -n 2 -q
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 docs: .venv/.dev
