@@ -5,8 +5,8 @@ import torch
 from ..config.planning import Plan
 from ..inference.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
 from ..inference.network import Network
-from ..inference.results import growing_results, write_description
-from ..system.spreadsheet import Cell, to_csv
+from ..inference.results import incremental_results, write_description
+from ..system.spreadsheet import Cell, csv_rows
 from .classifier import Classifier
 from .metrics import TOP
 
@@ -16,7 +16,7 @@ TABLE = "classes.csv"
 def predict(plan: Plan) -> None:
     """Each batch's rows go straight to disk."""
     top = TOP if plan.config["top"] is None else plan.config["top"]
-    with growing_results(plan, (TABLE, UNREADABLE, DESCRIPTION)) as draft:
+    with incremental_results(plan, (TABLE, UNREADABLE, DESCRIPTION)) as draft:
         folder, network = draft.folder, Network(plan)
         network.place(plan.config["trainer"])
         classifier, inputs = Classifier(plan, network), Inputs(plan)
@@ -26,7 +26,7 @@ def predict(plan: Plan) -> None:
         ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
         columns = ["file", *(name + rank for rank in ranks for name in ("class", "score"))]
         with (folder / TABLE).open("xb") as file:
-            file.write(header := to_csv(columns, []))
+            file.write(csv_rows([columns]))
             for names, pixels in inputs.batches():
                 scores = classifier.scores(network(torch.from_numpy(pixels).permute(0, 3, 1, 2))).cpu()
                 require_finite(scores.numpy(), names)
@@ -34,7 +34,7 @@ def predict(plan: Plan) -> None:
                 for row, *best in zip(rows, *(part.tolist() for part in scores.topk(top)), strict=True):
                     for score, label in zip(*best, strict=True):
                         row += classifier.class_names[label], float(f"{score:.6g}")
-                file.write(to_csv(columns, rows).removeprefix(header))
+                file.write(csv_rows(rows))
                 file.flush()
                 draft.images += len(names)
         write_description(folder / DESCRIPTION, plan, inputs.account(folder) | about)

@@ -1,10 +1,11 @@
 """The images that ``predict`` is given, decoded a batch at a time and kept in step with their names."""
 
+import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ..config.planning import Plan
 from ..data.images.convert import pixels_of
 from ..data.images.decode import IMAGE_SUFFIXES, UnreadableImageError
 from ..data.images.sizes import ImageSizes
-from ..data.loading.parallel import count_workers, in_tasks
+from ..data.loading.parallel import count_workers, map_images
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, files_below, find_images, find_rec
 from ..data.tables.landmarks import read_landmarks
@@ -23,35 +24,6 @@ log = logging.getLogger(__name__)
 
 DESCRIPTION, UNREADABLE = "predict.json", "unreadable.csv"
 _MOST_WARNINGS = 10
-
-
-class _Batch(NamedTuple):
-    names: list[str]
-    pixels: list[np.ndarray]  # arrays go back through a pipe, as containers have little shared memory
-    failures: list[tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class _Decoder:
-    files: ImageFiles
-    image_sizes: ImageSizes
-    points: np.ndarray | None
-
-    def __call__(self, indices: list[int]) -> _Batch:
-        batch = _Batch([], [], [])
-        self.files.prefetch(indices)
-        for index in indices:
-            try:
-                if self.points is None:
-                    pixels = self.files.read(index, self.image_sizes.decoded, self.image_sizes.fit)
-                else:
-                    pixels = pixels_of(self.files.encoded(index), self.image_sizes, self.points[index])
-            except UnreadableImageError as error:
-                batch.failures.append((self.files.name(index), str(error)))
-            else:
-                batch.names.append(self.files.name(index))
-                batch.pixels.append(pixels)
-        return batch
 
 
 class Inputs:
@@ -69,22 +41,40 @@ class Inputs:
         if config.get("landmarks"):  # a key of the face recipe alone
             table = read_landmarks(existing_path(config["landmarks"], "landmarks"))
             points = table.require(map(files.path, range(len(files))), spare=len(files) - 1)
-        self._decoder = _Decoder(files, ImageSizes.of(config), points)
+        self._decode = partial(_decode, files, ImageSizes.of(config), points)
         self._failures: list[tuple[str, str]] = []
 
     def batches(self) -> Iterator[tuple[list[str], np.ndarray]]:
         """The readable images in order: their names, and uint8 ``[B, H, W, 3]``."""
-        count = len(self.files)
-        decoded = in_tasks(self._decoder, range(count), self._workers, "Predicting", self._batch_size)
-        for names, pixels, failures in decoded:
-            for failure in failures[: max(0, _MOST_WARNINGS - len(self._failures))]:
-                log.warning("Skipping %s: %s.", *failure)
-            self._failures += failures
+        files, size = self.files, self._batch_size
+        decoded = enumerate(
+            map_images(
+                self._decode,
+                range(len(files)),
+                self._workers,
+                "Predicting",
+                prefetch=files.prefetch,
+                chunk_size=size,
+            )
+        )
+        while chunk := list(itertools.islice(decoded, size)):
+            names, pixels = [], []
+            for index, image in chunk:
+                if isinstance(image, UnreadableImageError):
+                    self._skip(files.name(index), str(image))
+                else:
+                    names.append(files.name(index))
+                    pixels.append(image)
             if names:
                 yield names, np.stack(pixels)
-        if len(self._failures) == count:
+        if len(self._failures) == len(files):
             name, reason = self._failures[0]
             raise UserError(f"No image in {self._source} can be used. The first is {name}: {reason}.")
+
+    def _skip(self, name: str, reason: str) -> None:
+        self._failures.append((name, reason))
+        if len(self._failures) <= _MOST_WARNINGS:
+            log.warning("Skipping %s: %s.", name, reason)
 
     def account(self, folder: Path) -> dict[str, Any]:
         """List the images that were left out, and give the description's entries about the input."""
@@ -102,6 +92,12 @@ def require_finite(values: np.ndarray, names: list[str]) -> None:
             f"The model's output for {names[broken[0]]} is not finite.\n"
             "Try trainer.precision=32-true or, if training diverged, an earlier checkpoint."
         )
+
+
+def _decode(files: ImageFiles, sizes: ImageSizes, points: np.ndarray | None, index: int) -> np.ndarray:
+    if points is None:
+        return files.read(index, sizes.decoded, sizes.fit)
+    return pixels_of(files.encoded(index), sizes, points[index])
 
 
 def _find(source: Path) -> ImageFiles:

@@ -1,6 +1,5 @@
-"""A command's files, which appear together once all are whole, and replace none."""
+"""Write a command's result files, so that they appear together once all are whole, and replace none."""
 
-import itertools
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ from typing import Any
 from ..config.planning import Plan
 from ..system import signals
 from ..system.console import console
-from ..system.output_folder import all_or_none, new_folder, refuse_overwriting, writable
+from ..system.output_folder import create_numbered, new_folder, refuse_overwriting, writable
 
 INCOMPLETE = "incomplete"
 
@@ -29,57 +28,58 @@ class Draft:
 @contextmanager
 def results(plan: Plan, names: Sequence[str]) -> Iterator[Path]:
     """Give a hidden folder to write ``names`` in. They move to ``output_dir`` only if the block ends well."""
-    label = f"{plan.config['recipe']}-{plan.command}"
-    with console(), all_or_none(plan.config["output_dir"], label, names) as draft:
-        yield draft
-    print(f"Results in {draft.parent}")
+    with console(), staged_results(plan, names) as draft:
+        yield draft.folder
+    print(f"Results in {draft.folder.parent}")
 
 
 @contextmanager
-def growing_results(plan: Plan, names: Sequence[str]) -> Iterator[Draft]:
-    """As :func:`results`, for files that are useful before they are whole.
+def incremental_results(plan: Plan, names: Sequence[str]) -> Iterator[Draft]:
+    """As :func:`results`, in a folder called ``incomplete``, for files that are useful in part too."""
+    with console(), staged_results(plan, names, INCOMPLETE) as draft:
+        yield draft
+    print(f"Results in {draft.folder.parent}")
 
-    They grow in a folder called ``incomplete``, which stays if the block ends badly after its first image.
+
+@contextmanager
+def staged_results(plan: Plan, names: Sequence[str], draft_name: str | None = None) -> Iterator[Draft]:
+    """Give a draft folder within the output folder, and move its files out of it if the block ends well.
+
+    If it ends badly nothing stays, unless the draft has the results of some ``images``.
+
+    Args:
+        plan: Gives the output folder.
+        names: The files that may be written, in the order in which they are to appear. None may exist.
+        draft_name: By default a hidden one.
     """
     asked = plan.config["output_dir"]
     is_new = not asked or not os.path.lexists(asked)
     folder = Path(asked or new_folder(f"{plan.config['recipe']}-{plan.command}"))
-    with console(), writable(folder):
+    with writable(folder):
         refuse_overwriting(folder, names)
-        draft = Draft(_numbered_folder(folder, INCOMPLETE))
+        draft = Draft(create_numbered(folder / (draft_name or f".partial-{os.getpid()}"), Path.mkdir))
+        moved: list[Path] = []
         try:
             yield draft
             refuse_overwriting(folder, names)  # another command may have been given the same folder
+            for name in (name for name in names if (draft.folder / name).exists()):
+                moved.append(folder / name)
+                (folder / name).parent.mkdir(exist_ok=True)
+                (draft.folder / name).rename(folder / name)
         except BaseException:
             if draft.images:
                 signals.say(f"The results of {draft.images:,} images are kept in {draft.folder}")
-            else:
-                shutil.rmtree(draft.folder, ignore_errors=True)
-                with suppress(OSError):
-                    if is_new:
-                        folder.rmdir()
-                    if not asked:
-                        folder.parent.rmdir()  # outputs/, if nothing else is in it
+                raise
+            shutil.rmtree(draft.folder, ignore_errors=True)
+            with suppress(OSError):
+                for path in moved:
+                    path.unlink(missing_ok=True)
+                if is_new:
+                    folder.rmdir()
+                if not asked:
+                    folder.parent.rmdir()  # outputs/, if nothing else is in it
             raise
-        for name in names:
-            if (draft.folder / name).exists():
-                (folder / name).parent.mkdir(exist_ok=True)
-                (draft.folder / name).rename(folder / name)
         shutil.rmtree(draft.folder)
-    print(f"Results in {folder}")
-
-
-def _numbered_folder(parent: Path, name: str) -> Path:
-    """Create the first of ``NAME``, ``NAME-2``, … that does not exist."""
-    parent.mkdir(parents=True, exist_ok=True)
-    path, numbers = parent / name, itertools.count(2)
-    while True:
-        try:
-            path.mkdir()
-        except FileExistsError:
-            path = parent / f"{name}-{next(numbers)}"
-        else:
-            return path
 
 
 def write_description(file: Path, plan: Plan, entries: Mapping[str, Any]) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from ..config.planning import Plan
-from ..data.images.decode import UnreadableImageError, decode_upright
-from ..data.loading.parallel import count_workers, faults_in, in_parallel
+from ..data.images.decode import decode_upright
+from ..data.loading.parallel import count_workers, find_unreadable, map_images
 from ..data.sources.files import ImageFiles
 from ..data.sources.recordio.images import RecordImages
 from ..errors import UserError
@@ -52,14 +52,14 @@ class DatasetReport:
     def read(self, images: Iterable[tuple[str, Iterable[str]]]) -> None:
         """Decode and count images, given as paths with their classes. One seen before is passed over."""
         new = {path: names for path, names in images if path not in self._readable}
-        faults = in_parallel(_fault_of, list(new), self.workers, "Decoding")
-        for (path, names), fault in zip(new.items(), faults, strict=True):
-            self._readable[path] = fault is None
-            if fault is None:
+        errors = map_images(_try_decoding, list(new), self.workers, "Decoding")
+        for (path, names), error in zip(new.items(), errors, strict=True):
+            self._readable[path] = error is None
+            if error is None:
                 self.count(names)
             else:
                 self.unreadable += 1
-                self.problems.append(_unreadable(path, fault))
+                self.problems.append(_unreadable(path, str(error)))
 
     def read_files(self, files: ImageFiles) -> np.ndarray:
         """Decode and count those of ``files`` not seen before, and give the mask ``[N]`` of the readable."""
@@ -84,21 +84,21 @@ class DatasetReport:
 
     def _read_new(self, files: ImageFiles, new: np.ndarray) -> np.ndarray:
         """Which of the images in the mask ``new`` can be read."""
-        readable, faults = np.ones(np.count_nonzero(new), bool), 0
+        readable, failures = np.ones(np.count_nonzero(new), bool), 0
         if not len(readable):
             return readable
         files = files if new.all() else files.select(new)
-        for faults, (index, fault) in enumerate(faults_in(files, self.workers), start=1):
+        for failures, (index, reason) in enumerate(find_unreadable(files, self.workers), start=1):
             readable[index] = False
-            if faults <= _MOST_LISTED:
-                self.problems.append(_unreadable(files.path(index), fault))
-        if faults > _MOST_LISTED:
-            self.problems.append(f"{faults - _MOST_LISTED:,} more images in {files.folder} cannot be read.")
+            if failures <= _MOST_LISTED:
+                self.problems.append(_unreadable(files.path(index), reason))
+        if failures > _MOST_LISTED:
+            self.problems.append(f"{failures - _MOST_LISTED:,} more images in {files.folder} cannot be read.")
         sizes = np.bincount(files.labels[readable]).tolist()
         self.classes.update(
             {name: size for name, size in zip(files.class_names, sizes, strict=False) if size}
         )
-        self.images, self.unreadable = self.images + len(readable) - faults, self.unreadable + faults
+        self.images, self.unreadable = self.images + len(readable) - failures, self.unreadable + failures
         return readable
 
     def count(self, class_names: Iterable[str]) -> None:
@@ -162,16 +162,12 @@ def reporting(plan: Plan) -> Iterator[DatasetReport]:
         raise UserError(f"This data cannot be used.\n{report.fatal[0]}")
 
 
-def _fault_of(path: str) -> str | None:
-    try:
-        decode_upright(path)
-    except UnreadableImageError as error:
-        return str(error)
-    return None
+def _try_decoding(path: str) -> None:
+    decode_upright(path)
 
 
-def _unreadable(path: str, fault: str) -> str:
-    return f"{path} cannot be read: {fault}. Replace or remove it."
+def _unreadable(path: str, reason: str) -> str:
+    return f"{path} cannot be read: {reason}. Replace or remove it."
 
 
 def _is_ours(file: Path) -> bool:

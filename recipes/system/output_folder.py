@@ -4,9 +4,8 @@ import itertools
 import os
 import shlex
 import shutil
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -70,62 +69,34 @@ def atomic_copy(source: Path, path: Path) -> None:
         shutil.copyfileobj(original, file)
 
 
+def numbered(path: Path) -> Iterator[Path]:
+    """Yield ``path``, and then ``NAME-2``, ``NAME-3``, … beside it, with its suffix."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
+
+
+def create_numbered(path: Path, create: Callable[[Path], object]) -> Path:
+    """Create the first of :func:`numbered` for which ``create`` raises no ``FileExistsError``."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    candidates = numbered(path)
+    while True:
+        with suppress(FileExistsError):
+            create(path := next(candidates))
+            return path
+
+
 def new_folder(label: str) -> Path:
     """Create ``outputs/LABEL-DATE-TIME``, numbered if another run took that name in the same second."""
-    name, numbers = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}", itertools.count(2)
-    path = Path(OUTPUTS, name).absolute()
+    path = Path(OUTPUTS, f"{label}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
     with writable(path):
-        path.parent.mkdir(exist_ok=True)
-        while True:
-            try:
-                path.mkdir()
-            except FileExistsError:
-                path = path.with_name(f"{name}-{next(numbers)}")
-            else:
-                return path
+        return create_numbered(path, Path.mkdir)
 
 
 def new_file(path: Path) -> IO[bytes]:
-    """Open ``path`` for writing, or if that exists, the first of ``NAME-2``, ``NAME-3``, … that does not."""
-    stem, numbers = path.stem, itertools.count(2)
+    """Open ``path`` for writing, numbered if it exists."""
     with writable(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        while True:
-            try:
-                return path.open("xb")
-            except FileExistsError:
-                path = path.with_stem(f"{stem}-{next(numbers)}")
-
-
-@contextmanager
-def all_or_none(output_dir: str | None, label: str, names: Sequence[str]) -> Iterator[Path]:
-    """Give a hidden folder in the output folder, and if the block ends well move what it wrote out of it.
-
-    Args:
-        output_dir: None makes a new folder for ``label``.
-        label: The command's.
-        names: The files that it may write, in the order in which they are to appear. None may exist.
-    """
-    is_new = not output_dir or not os.path.lexists(output_dir)
-    folder = Path(output_dir or new_folder(label))
-    moved: list[Path] = []
-    try:
-        with writable(folder):
-            refuse_overwriting(folder, names)
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as draft:
-                yield Path(draft)
-                refuse_overwriting(folder, names)  # another command may have been given the same folder
-                for file in filter(Path.exists, (Path(draft, name) for name in names)):
-                    moved.append(folder / file.name)
-                    file.rename(folder / file.name)
-    except BaseException:
-        for path in moved:
-            path.unlink(missing_ok=True)
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
-        raise
+        return create_numbered(path, lambda free: free.touch(exist_ok=False)).open("wb")
 
 
 def refuse_overwriting(folder: Path, names: Sequence[str]) -> None:

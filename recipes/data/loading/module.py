@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from ...errors import UserError
 from ...settings import Fit
+from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 from .image_sets import CachedImages, ImageSet, StreamedImages
 from .loaders import ImageLoader, ShuffledBatches, ordered_batches
-from .parallel import available_cores, decode_all, faults_in
+from .parallel import available_cores, find_unreadable, map_images
 from .unreadable import UnreadableTally
 
 log = logging.getLogger(__name__)
 
 _MAX_DEFAULT_WORKERS = 16
+_DECODE_CHUNK = 64
 
 
 class ShardedData(LightningDataModule):
@@ -120,8 +123,8 @@ class ImageData(ShardedData):
             pixels, kept = self._cache(files)
             return CachedImages(pixels, torch.arange(len(kept))), kept
         mask = np.ones(len(files), bool)
-        for index, fault in faults_in(files, self.workers()):
-            self.tally.add({files.path(index): fault})
+        for index, reason in find_unreadable(files, self.workers()):
+            self.tally.add({files.path(index): reason})
             mask[index] = False
         readable, kept = files.select(mask), np.flatnonzero(mask).tolist()
         labels = torch.arange(len(kept))
@@ -146,9 +149,16 @@ class ImageData(ShardedData):
     def _cache(self, files: ImageFiles) -> tuple[Tensor, list[int]]:
         pixels = np.empty((len(files), *self.image_size, 3), np.uint8)
         kept: list[int] = []
-        for index, image in decode_all(files, self.image_size, self.fit, self.tally, self.workers()):
-            pixels[len(kept)] = image
-            kept.append(index)
+        read, indices = partial(files.read, size=self.image_size, fit=self.fit), range(len(files))
+        decoded = map_images(
+            read, indices, self.workers(), "Decoding", prefetch=files.prefetch, chunk_size=_DECODE_CHUNK
+        )
+        for index, image in enumerate(decoded):
+            if isinstance(image, UnreadableImageError):
+                self.tally.add({files.path(index): str(image)})
+            else:
+                pixels[len(kept)] = image
+                kept.append(index)
         self.cached_bytes += pixels.nbytes
         return torch.from_numpy(pixels[: len(kept)]), kept
 

@@ -1,25 +1,23 @@
-"""Slow work on many image files, spread over the cores."""
+"""The one loop that runs a function over many images, in parallel and with a progress bar."""
 
-import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ...settings import Fit
 from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
-from .unreadable import UnreadableTally
 
-_ITEMS_PER_TASK, _MOST_ITEMS_PER_TASK = 8, 512
-_IMAGES_PER_TASK = 64  # where their pixels come back
+_MIN_CHUNK, _MAX_CHUNK = 8, 512
+_CHUNKS_PER_WORKER = 4  # below this, starting a process costs more than it saves
 _TRIAL_SIZE = (112, 112)
-_TASKS_PER_WORKER = 4  # below this, starting a process costs more than it saves
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -34,92 +32,75 @@ def count_workers(setting: int | None) -> int:
     return available_cores() if setting is None else setting
 
 
-def in_parallel(
-    work: Callable[[Item], Result], items: Sequence[Item], workers: int, label: str
-) -> list[Result]:
-    """``work`` on each image, in order and with progress. It must be picklable, and return its failures."""
-    return [
-        result
-        for done in in_tasks(functools.partial(_on_each, work), items, workers, label)
-        for result in done
-    ]
-
-
-def faults_in(files: ImageFiles, workers: int) -> Iterator[tuple[int, str]]:
-    """Decode every image, and give the index of each that fails, and why. Nothing is kept of the others."""
-    for faults in in_tasks(functools.partial(_faults_among, files), range(len(files)), workers, "Decoding"):
-        yield from faults
-
-
-class _Decoded(NamedTuple):
-    indices: list[int]
-    pixels: list[np.ndarray]
-    failures: dict[str, str]
-
-
-@dataclass(frozen=True)
-class _DecodeTask:
-    """Decodes a range of files. Arrays go back through a pipe, as containers have little shared memory."""
-
-    files: ImageFiles
-    size: tuple[int, int]
-    fit: Fit
-
-    def __call__(self, indices: list[int]) -> _Decoded:
-        decoded = _Decoded([], [], {})
-        self.files.prefetch(indices)
-        for index in indices:
-            try:
-                decoded.pixels.append(self.files.read(index, self.size, self.fit))
-                decoded.indices.append(index)
-            except UnreadableImageError as error:
-                decoded.failures[self.files.path(index)] = str(error)
-        return decoded
-
-
-def decode_all(
-    files: ImageFiles, size: tuple[int, int], fit: Fit, tally: UnreadableTally, workers: int
-) -> Iterator[tuple[int, np.ndarray]]:
-    """The index and the pixels ``[H, W, 3]`` of each readable file, in order. The others go to ``tally``."""
-    task, everything = _DecodeTask(files, size, fit), range(len(files))
-    for indices, pixels, failures in in_tasks(task, everything, workers, "Decoding", _IMAGES_PER_TASK):
-        tally.add(failures)
-        yield from zip(indices, pixels, strict=True)
-
-
-def in_tasks(
-    task: Callable[[list[Item]], Result],
+def map_images(
+    work: Callable[[Item], Result],
     items: Sequence[Item],
     workers: int,
     label: str,
-    size: int | None = None,
-) -> Iterator[Result]:
-    """``task`` on runs of ``size`` items, in order. Only a few runs are done ahead of the caller."""
-    workers = min(workers, available_cores(), len(items) // ((size or _ITEMS_PER_TASK) * _TASKS_PER_WORKER))
-    size = size or min(max(_ITEMS_PER_TASK, len(items) // 4096), _MOST_ITEMS_PER_TASK)
-    tasks: DataLoader[Item] = DataLoader(
-        items,  # type: ignore[arg-type]
-        batch_size=size,
+    *,
+    prefetch: Callable[[list[Item]], None] | None = None,
+    chunk_size: int | None = None,
+    threads: bool = False,
+) -> Generator[Result | UnreadableImageError]:
+    """Yield ``work(item)`` for each item in order, or the ``UnreadableImageError`` that it raised.
+
+    Args:
+        work: Picklable. It should return arrays rather than tensors, which would need shared memory.
+        items: Paths, indices or whatever else stands for an image.
+        workers: The most to use.
+        label: Of the progress bar.
+        prefetch: Is told each chunk of items before the work on it.
+        chunk_size: Items that a process takes at once. Only a few chunks are done ahead of the caller.
+        threads: Use threads, for slow work that releases the interpreter's lock. They start at once, are
+            safe after CUDA has started, and do not outlive a killed run.
+    """
+    task = partial(_map_chunk, work, prefetch)
+    chunks = _in_threads(task, items, workers) if threads else _in_processes(task, items, workers, chunk_size)
+    progress = tqdm(total=len(items), desc=label, unit="image", smoothing=0.05, delay=0.5, leave=False)
+    with closing(chunks), progress:
+        for results in chunks:
+            progress.update(len(results))
+            yield from results
+
+
+def find_unreadable(files: ImageFiles, workers: int) -> Iterator[tuple[int, str]]:
+    """Decode every image, and yield the index of each that fails, with the reason."""
+    trial = partial(_try_decoding, files)
+    errors = map_images(trial, range(len(files)), workers, "Decoding", prefetch=files.prefetch)
+    return ((index, str(error)) for index, error in enumerate(errors) if error)
+
+
+def _try_decoding(files: ImageFiles, index: int) -> None:
+    files.read(index, _TRIAL_SIZE, "stretch")
+
+
+def _map_chunk(work: Callable[[Item], Any], prefetch: Any, items: list[Item]) -> list[Any]:
+    if prefetch:
+        prefetch(items)
+    results = []
+    for item in items:
+        try:
+            results.append(work(item))
+        except UnreadableImageError as error:
+            results.append(UnreadableImageError(str(error)))  # without the frames, which hold the image
+    return results
+
+
+def _in_processes(task: Any, items: Any, workers: int, chunk_size: int | None) -> Generator[list[Any]]:
+    workers = min(workers, available_cores(), len(items) // ((chunk_size or _MIN_CHUNK) * _CHUNKS_PER_WORKER))
+    yield from DataLoader(
+        items,
+        batch_size=chunk_size or min(max(_MIN_CHUNK, len(items) // 4096), _MAX_CHUNK),
         collate_fn=task,
         num_workers=workers if workers > 1 else 0,
         generator=torch.Generator(),  # leaves the global random state alone
     )
-    with tqdm(total=len(items), desc=label, unit="image", delay=0.5, leave=False) as progress:
-        for done in tasks:
-            yield done
-            progress.update(min(size, len(items) - progress.n))
 
 
-def _on_each(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-    return [work(item) for item in items]
-
-
-def _faults_among(files: ImageFiles, indices: list[int]) -> list[tuple[int, str]]:
-    faults = []
-    files.prefetch(indices)
-    for index in indices:
+def _in_threads(task: Any, items: Any, workers: int) -> Generator[list[Any]]:
+    with warnings.catch_warnings():  # decoding changes the filters, which threads restore out of turn
+        pool = ThreadPoolExecutor(max(1, workers))
         try:
-            files.read(index, _TRIAL_SIZE, "stretch")
-        except UnreadableImageError as error:
-            faults.append((index, str(error)))
-    return faults
+            yield from pool.map(task, ([item] for item in items))
+        finally:
+            pool.shutdown(cancel_futures=True)

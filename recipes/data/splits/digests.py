@@ -5,8 +5,7 @@ import hashlib
 
 import numpy as np
 
-from ..images.decode import UnreadableImageError
-from ..loading.parallel import in_tasks
+from ..loading.parallel import map_images
 from ..sources.files import ImageFiles
 
 UNKNOWN = 0  # in place of the digest of an image that is unreadable, or was not read
@@ -36,8 +35,9 @@ def digests_of(files: ImageFiles, workers: int, needed: np.ndarray | None = None
 def read_digests(files: ImageFiles, wanted: np.ndarray, workers: int) -> np.ndarray:
     """The digests of the mask ``wanted``, and ``UNKNOWN`` elsewhere."""
     digests, indices = np.full(len(files), UNKNOWN, np.int64), np.flatnonzero(wanted)
-    tasks = in_tasks(functools.partial(_read, files), indices.tolist(), workers, "Looking for copies")
-    digests[indices] = [value for task in tasks for value in task]
+    read = functools.partial(_read_digest, files)
+    found = map_images(read, indices.tolist(), workers, "Looking for copies", prefetch=files.prefetch)
+    digests[indices] = [value if isinstance(value, int) else UNKNOWN for value in found]  # decoding names it
     return digests
 
 
@@ -72,13 +72,5 @@ def classes_having(digests: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _read(files: ImageFiles, indices: list[int]) -> list[int]:
-    digests = []
-    files.prefetch(indices)
-    for index in indices:
-        try:
-            content = files.encoded(index)
-        except UnreadableImageError:  # decoding names it
-            content = b""
-        digests.append(digest(content) if content else UNKNOWN)
-    return digests
+def _read_digest(files: ImageFiles, index: int) -> int:
+    return digest(content) if (content := files.encoded(index)) else UNKNOWN

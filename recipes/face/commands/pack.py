@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from ...config.planning import Plan
 from ...data.images.sizes import ImageSizes
-from ...data.loading.parallel import count_workers
+from ...data.loading.parallel import count_workers, map_images
 from ...data.sources.files import ImageFiles
 from ...data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
 from ...data.sources.list_splits import are_of_one_list, file_and_split
@@ -22,8 +23,8 @@ from ...data.splits.overlap import HashedImages, Overlap
 from ...data.splits.trained_on import TrainedOn
 from ...data.tables.landmarks import read_landmarks
 from ...errors import UserError
+from ...inference.results import staged_results
 from ...system.console import console
-from ...system.output_folder import all_or_none
 from ..metrics import FOLDS
 from ..pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
 from ..validation.bins import write_bin
@@ -65,12 +66,12 @@ def pack(plan: Plan) -> None:
         names = ([bin_name] if validation else []) + ([IDENTITIES, *reversed(FILES)] if training else [])
         names[:0] = [table_of(Path(name)).name for name in names if name in (bin_name, FILES[0])]
         lines = []
-        with all_or_none(config["output_dir"], "face-pack", names) as stage:
+        with staged_results(plan, names) as draft:
             if validation:  # first: it is quick, and one bad image can fail it
-                lines.append(_pack_pairs(validation, encoder, stage / bin_name))
+                lines.append(_pack_pairs(validation, encoder, draft.folder / bin_name))
             if training:
-                lines.append(_pack_identities(training, encoder, stage))
-    print(*lines, stage.parent, sep="\n")
+                lines.append(_pack_identities(training, encoder, draft.folder))
+    print(*lines, draft.folder.parent, sep="\n")
 
 
 def _find_parts(data: Mapping[str, Any]) -> tuple[_Part | None, _Part | None]:
@@ -121,12 +122,13 @@ def _readable(
     part: _Part, encoder: Encoder, indices: np.ndarray, skipped: dict[str, str]
 ) -> Iterator[tuple[int, bytes]]:
     """Each index with its bytes. The others are logged, and go into ``skipped`` with their reasons."""
-    images = encoder.stream(part.files, part.points, indices, f"Packing {part.source.name}")
+    encode, label = partial(encoder.encode, part.files, part.points), f"Packing {part.source.name}"
+    images = map_images(encode, indices, encoder.workers, label)  # type: ignore[arg-type]
     for index, image in zip(map(int, indices), images, strict=True):
         if isinstance(image, bytes):
             yield index, image
             continue
-        skipped[part.files.name(index)] = image
+        skipped[part.files.name(index)] = str(image)
         log.warning("Cannot use %s: %s.", part.files.path(index), image)
         if part.pairs is None and 2 * len(skipped) > len(indices):
             raise UserError(

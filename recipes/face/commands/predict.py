@@ -4,14 +4,14 @@ from ...config.planning import Plan
 from ...inference.inputs import DESCRIPTION, UNREADABLE, Inputs, require_finite
 from ...inference.network import Network
 from ...inference.npy_writer import growing_array
-from ...inference.results import growing_results, write_description
+from ...inference.results import incremental_results, write_description
 
 EMBEDDINGS, NAMES = "embeddings.npy", "names.npy"
 
 
 def predict(plan: Plan) -> None:
     """Each batch's rows go straight to disk."""
-    with growing_results(plan, (EMBEDDINGS, NAMES, UNREADABLE, DESCRIPTION)) as draft:
+    with incremental_results(plan, (EMBEDDINGS, NAMES, UNREADABLE, DESCRIPTION)) as draft:
         folder, network = draft.folder, Network(plan)
         network.place(plan.config["trainer"])
         inputs = Inputs(plan)

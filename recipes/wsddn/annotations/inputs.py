@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tqdm import tqdm
-
 from ...data.images.decode import UnreadableImageError, upright_size
+from ...data.loading.parallel import map_images
 from ...data.sources.layouts import existing_path, files_below
 from ...errors import UserError
 from ..photos import Photo
@@ -47,12 +46,11 @@ def read_input(
         entries = listing.entries
         drop_negatives([listing], negative_tags)
         labels = number_classes([listing], class_names, "the checkpoint", Problems())
-    photos = []
-    for entry in tqdm(entries[:limit], desc="Opening photos", unit="photo", delay=1, leave=False):
-        try:
-            size = upright_size(entry.path)
-        except UnreadableImageError as error:
-            log.warning("Skipping %s: %s.", entry.path, error)
+    photos, entries = [], entries[:limit]
+    sizes = map_images(upright_size, [entry.path for entry in entries], 0, "Opening photos")
+    for entry, size in zip(entries, sizes, strict=True):
+        if isinstance(size, UnreadableImageError):
+            log.warning("Skipping %s: %s.", entry.path, size)
         else:
             present = tuple(sorted({labels[mark.name] for mark in entry.marks}))
             photos.append(Photo(entry.path, entry.name, entry.id, size, present))

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
-from tqdm import tqdm
-
 from ...data.images.decode import UnreadableImageError, upright_size
+from ...data.loading.parallel import map_images
 from ...data.loading.unreadable import UnreadableTally
 from ..photos import Photo
 from .boxes import truth_of
@@ -29,15 +29,12 @@ class Opener:
     def photos(self, entries: Sequence[Entry], boxed: bool) -> list[Photo]:
         """``boxed`` says whether their split has boxes, so that an empty photo is known to have none."""
         photos = []
-        with tqdm(entries, desc="Opening photos", unit="photo", delay=1, leave=False) as progress:
-            for entry in progress:  # closed before an error is printed
+        # Closed before an error is printed.
+        with closing(map_images(_read_size, entries, 0, "Opening photos")) as sizes:
+            for entry, size in zip(entries, sizes, strict=True):
                 path = Path(os.path.normpath(entry.path))
-                try:
-                    if entry.trouble:
-                        raise UnreadableImageError(entry.trouble)
-                    size = upright_size(path)
-                except UnreadableImageError as error:
-                    self._skip(str(path), f"{error} (see {entry.place})")
+                if isinstance(size, UnreadableImageError):
+                    self._skip(str(path), f"{size} (see {entry.place})")
                     continue
                 tags = tuple(sorted({self.labels[mark.name] for mark in entry.marks}))
                 truth = truth_of(entry, size, self.labels, self.problems) if boxed else None
@@ -51,3 +48,9 @@ class Opener:
         self.problems.found.append(f"{path}: {reason}. Restore the image, or remove it from the set.")
         if not self.problems.only_collects:
             self._tally.add({path: reason})
+
+
+def _read_size(entry: Entry) -> tuple[int, int]:
+    if entry.trouble:
+        raise UnreadableImageError(entry.trouble)
+    return upright_size(os.path.normpath(entry.path))

@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from ...config.planning import Plan
 from ...data.images.decode import UnreadableImageError
-from ...data.loading.parallel import count_workers, in_parallel
+from ...data.loading.parallel import count_workers, map_images
 from ...errors import UserError
-from ...inference.results import Draft, growing_results
+from ...inference.results import Draft, incremental_results
 from ...system.output_folder import new_file
 from ..annotations.collection import read_input
 from ..photos import Detections, Photo
@@ -35,7 +35,7 @@ def predict(plan: Plan) -> None:
     """Refuse what can be refused before the slow steps. Then detect, write and draw a chunk at a time."""
     config, data = plan.config, plan.config["data"]
     threshold, draw, workers = config["threshold"], config["draw"], count_workers(data["num_workers"])
-    with growing_results(plan, (DRAWN, COCO_SET, TABLE, DETECTIONS)) as draft, ExitStack() as stack:
+    with incremental_results(plan, (DRAWN, COCO_SET, TABLE, DETECTIONS)) as draft, ExitStack() as stack:
         predictor = Predictor(plan)
         names, thresholds = predictor.class_names, np.array(predictor.thresholds, np.float32)
         if threshold is not None:
@@ -60,7 +60,7 @@ def predict(plan: Plan) -> None:
                 exported = [files.add(chunk[index], found[index]) for index in sorted(found)]
             shown = list(filter(None, exported))[:undrawn]
             undrawn -= len(shown)
-            for failure in filter(None, in_parallel(drawing, shown, workers, "Drawing")):
+            for failure in filter(None, map_images(drawing, shown, workers, "Drawing")):
                 log.warning("%s", failure)
         if not draft.images:
             raise UserError(f"No image in {config['input']} can be read. Replace them.")

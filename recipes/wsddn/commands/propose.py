@@ -1,6 +1,5 @@
 """``fulgurite propose``: run selective search on a data set, and write the boxes to one file."""
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torchvision.ops import box_iou
 from ...config.planning import Plan
 from ...errors import UserError
 from ...system.console import console
-from ...system.output_folder import atomic_write, new_folder, writable
+from ...system.output_folder import atomic_write, new_folder, numbered, writable
 from ..annotations.collection import read_photos
 from ..photos import Photo
 from ..proposals.npz import is_our_archive, write_archive
@@ -31,7 +30,7 @@ def recall(photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> float | 
 
 
 def propose(plan: Plan) -> None:
-    """Fill the store, write ``proposals.npz``, and print its path last."""
+    """Fill the cache, write ``proposals.npz``, and print its path last."""
     config, data = plan.config, plan.config["data"]
     with console():
         photos = read_photos(data, config["seed"])
@@ -57,10 +56,9 @@ def propose(plan: Plan) -> None:
 
 def _write(folder: Path, photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> Path:
     """Replace an earlier ``proposals.npz`` of ours. Anyone else's stays, and ours gets a number."""
-    path, numbers = folder / "proposals.npz", itertools.count(2)
     with writable(folder):
-        while path.exists() and not is_our_archive(path):
-            path = folder / f"proposals-{next(numbers)}.npz"
+        candidates = numbered(folder / "proposals.npz")
+        path = next(path for path in candidates if not path.exists() or is_our_archive(path))
         with atomic_write(path) as file:
             write_archive(file, photos, proposals)
     return path

@@ -1,84 +1,81 @@
-"""Make proposals with OpenCV's selective search, on all cores.
+"""Make proposals with OpenCV's selective search on all cores, and cache them photo by photo."""
 
-The workers are threads: OpenCV and Pillow release the interpreter's lock, and threads start at once, are
-safe after CUDA has started, and do not outlive a killed run.
-"""
-
+import hashlib
 import logging
+import os
 import random
-import warnings
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
+
+from fulgurite.cache import UserCache
 
 from ...data.images.decode import UnreadableImageError, decode_upright
-from ...data.loading.parallel import count_workers
+from ...data.loading.parallel import count_workers, map_images
 from ...errors import UserError
 from ..photos import Photo
-from .store import Store
 
 log = logging.getLogger(__name__)
 
+_CACHE = "proposals/v1"  # the version of the files and of the search itself
 _SEGMENT_SCALE = 80  # OpenCV's k. Its default of 150 merges small objects away at these sizes.
 
 
 def search_all(
     photos: Sequence[Photo], settings: Mapping[str, Any], workers: int | None
 ) -> tuple[list[np.ndarray], dict[int, str]]:
-    """Take each photo's boxes from the store, or search it and store them.
+    """Take each photo's boxes from the cache, or search it and cache them.
 
     Returns:
         int32 ``[R, 4]`` a photo, and by index, why those that got no boxes are unreadable.
     """
-    max_side, workers = settings["max_side"], count_workers(workers)
-    store = Store(max_side)
-    found = [np.zeros((0, 4), np.int32)] * len(photos)
-    unreadable: dict[int, str] = {}
-
-    def fetch(index: int, search: bool = True) -> bool:
-        """Whether the photo is done with."""
+    max_side, cache = settings["max_side"], UserCache(_CACHE, "proposals")
+    found, waiting, unreadable = [np.zeros((0, 4), np.int32)] * len(photos), {}, {}
+    for index, photo in enumerate(photos):
         try:
-            place = store.place(photos[index])
-            if (boxes := store.read(place)) is None:
-                if not search:
-                    return False
-                store.write(place, boxes := search_photo(photos[index], max_side))
+            name = _cache_name(photo, max_side)
+        except OSError as error:
+            unreadable[index] = error.strerror or str(error)
+            continue
+        if (boxes := cache.load(name)) is None:
+            waiting[index] = name
+        else:
             found[index] = boxes
-        except (OSError, UnreadableImageError) as error:
-            unreadable[index] = getattr(error, "strerror", None) or str(error)
-        return True
-
-    waiting = [index for index in range(len(photos)) if not fetch(index, search=False)]
-    done = len(photos) - len(waiting)
     if not waiting:
-        log.info("Proposals: selective search, kept from an earlier run in %s.", store.folder)
+        log.info("Proposals: selective search, kept from an earlier run in %s.", cache.folder)
         return found, unreadable
     _segmentation()
-    threads = min(len(waiting), max(1, workers))
+    done = len(photos) - len(waiting)
     log.info(
         "Proposals: selective search on %s photos%s. They are kept in %s, so a stopped run continues.",
-        f"{len(waiting):,}",
-        f" ({done:,} more are done)" if done else "",
-        store.folder,
+        *(f"{len(waiting):,}", f" ({done:,} more are done)" if done else "", cache.folder),
     )
-    # Processes that run at once go in different orders, and so find each other's results in the store.
-    random.SystemRandom().shuffle(waiting)
-    progress = tqdm(
-        total=len(photos), initial=done, desc="Proposing", unit="photo", smoothing=0.02, delay=0.5
-    )
-    # Decoding changes the warning filters, which threads restore out of turn.
-    with warnings.catch_warnings(), progress:
-        pool = ThreadPoolExecutor(threads)
-        try:
-            for _ in pool.map(fetch, waiting):
-                progress.update()
-        finally:
-            pool.shutdown(cancel_futures=True)
+
+    def search(index: int) -> np.ndarray:
+        if (boxes := cache.load(waiting[index])) is None:
+            cache.save(waiting[index], boxes := search_photo(photos[index], max_side))
+        return boxes
+
+    # Processes that run at once go in different orders, and so find each other's results in the cache.
+    order = random.SystemRandom().sample(list(waiting), len(waiting))
+    with closing(map_images(search, order, count_workers(workers), "Proposing", threads=True)) as results:
+        for index, result in zip(order, results, strict=True):
+            if isinstance(result, UnreadableImageError):
+                unreadable[index] = str(result)
+            else:
+                found[index] = result
     return found, unreadable
+
+
+def _cache_name(photo: Photo, max_side: int) -> str:
+    """A hash of the file's path, length and time of change, and of the setting. Raises ``OSError``."""
+    status = photo.path.stat()
+    facts = f"\0{status.st_size} {status.st_mtime_ns} {max_side}"
+    digest = hashlib.sha256(os.fsencode(photo.path.resolve()) + facts.encode()).hexdigest()
+    return f"{digest[:2]}/{digest[2:32]}.npy"
 
 
 def search_photo(photo: Photo, max_side: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import colorsys
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -15,6 +15,7 @@ from ..photos import Detections, Photo
 from .thresholds import confident
 
 BEST, WORST = (0, 230, 230), (255, 90, 0)  # apart for the colour-blind too
+WHITE = (255, 255, 255)
 _SIDE, _COLUMNS, _EXAMPLES = 320, 4, 16
 _MOST_DRAWN, _MOST_WEIGHTS = 12, 3  # boxes on one tile
 _NAME_LENGTH = 32
@@ -45,11 +46,18 @@ def boxes_on(
     ]
 
 
+def draw_outline(image: Image.Image, corners: Iterable[float], colour: Colour, width: int) -> None:
+    """Draw one box, x1, y1, x2, y2 in continuous pixels. Every box in every plot is drawn here."""
+    left, top, right, bottom = map(round, corners)  # Pillow's last row and column are inside the box
+    inclusive = (left, top, max(left, right - 1), max(top, bottom - 1))
+    ImageDraw.Draw(image).rectangle(inclusive, outline=colour, width=width)
+
+
 def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> None:
     """Draw on ``image`` in each class's colour, the first box on top."""
     canvas, size = ImageDraw.Draw(image), max(11, max(image.size) // 60)
     for box in reversed(boxes):
-        _outline(canvas, box.corners, class_colour(box.label), max(2, size // 6))
+        draw_outline(image, box.corners, class_colour(box.label), max(2, size // 6))
     for box in reversed(boxes):  # after all outlines, so that none strikes through a name
         name, font = _lettering(box.name, size)
         text = box._replace(name=name).caption
@@ -92,7 +100,7 @@ def detection_sheet(overlays: Sequence[Overlay]) -> Image.Image:
     tiles = [overlay.image.copy() for overlay in overlays]
     for tile, overlay in zip(tiles, overlays, strict=True):
         for box in overlay.layers.get("annotated", ()):
-            _outline(ImageDraw.Draw(tile), box.corners, (255, 255, 255), 1)
+            draw_outline(tile, box.corners, WHITE, 1)
         draw_boxes(tile, overlay.layers["found"][:_MOST_DRAWN])
     title = f"Up to {_MOST_DRAWN} boxes above their class's threshold"
     title += "; annotated ones in white" * any("annotated" in overlay.layers for overlay in overlays)
@@ -136,7 +144,7 @@ def weight_sheet(
         for colour, strength in ((WORST, -values), (BEST, values)):
             strongest = np.argsort(-strength, kind="stable")[:_MOST_WEIGHTS]
             for place, index in enumerate(strongest[strength[strongest] > 0]):
-                _outline(ImageDraw.Draw(tile), corners[index] * scale, colour, 1 if place else 3)
+                draw_outline(tile, corners[index] * scale, colour, 1 if place else 3)
         tiles.append(tile)
     return _sheet("CSCM weights: the highest in cyan, the lowest below 0 in orange", tiles, captions)
 
@@ -150,11 +158,6 @@ def _tile(image: Image.Image) -> Image.Image:
     """A copy of a tile's length, so that lines are drawn at their final width."""
     width, height = (max(1, round(length * _SIDE / max(image.size))) for length in image.size)
     return image.resize((width, height), Image.Resampling.BILINEAR)
-
-
-def _outline(canvas: ImageDraw.ImageDraw, corners: Sequence[float], colour: Colour, width: int) -> None:
-    left, top, right, bottom = map(round, corners)  # Pillow's last row and column are inside the box
-    canvas.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=colour, width=width)
 
 
 @functools.lru_cache(maxsize=4096)

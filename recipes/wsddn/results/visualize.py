@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 from torch import Tensor
-from torchvision.utils import draw_bounding_boxes
 
 from ...tracking.plots import captioned_sheet, to_pixels
 from ..batches import Batch, PhotoReader, Request
 from ..builder import Model
-from .drawing import map_sheet, weight_sheet
+from .drawing import WHITE, draw_outline, map_sheet, weight_sheet
 
 _PHOTOS, _PROPOSALS, _CLASSES_A_PHOTO = 12, 4, 2
 
@@ -23,14 +22,13 @@ def augmented_sheet(model: Model, batch: Batch) -> Image:
     images, regions = model.extractor.prepare(batch, views, model.distorts, skip=lacking)
     tiles = []
     for place, image in list(images.items())[:_PHOTOS]:
-        boxes = regions.boxes[place][regions.valid[place]]
-        boxes = _in_pixels(boxes[len(boxes) // (2 * _PROPOSALS) :: len(boxes) // _PROPOSALS + 1], image)
-        width = max(1, max(image.shape) // 200)
-        tile = _pixels(model, image)
-        tiles.append(draw_bounding_boxes(tile, boxes, colors="white", width=width) if len(boxes) else tile)
-    arrays = [tile.permute(1, 2, 0).numpy() for tile in tiles]
+        boxes, tile = regions.boxes[place][regions.valid[place]], fromarray(_pixels(model, image))
+        some = boxes[len(boxes) // (2 * _PROPOSALS) :: len(boxes) // _PROPOSALS + 1]
+        for box in _in_pixels(some, image).tolist():
+            draw_outline(tile, box, WHITE, max(1, max(tile.size) // 200))
+        tiles.append(np.asarray(tile))
     captions = [[views[place].path.name] for place in images][:_PHOTOS]
-    return captioned_sheet("Training photos and some of their proposals", arrays, captions, columns=4)
+    return captioned_sheet("Training photos and some of their proposals", tiles, captions, columns=4)
 
 
 def cscm_sheets(
@@ -56,7 +54,7 @@ def cscm_sheets(
             )
             photo, image = reader.photos[batch.indices[0]], seen.images[0].detach()
             for slot, label in enumerate(() if batch.failures else photo.tags[:_CLASSES_A_PHOTO]):
-                images.append(_pixels(model, image).permute(1, 2, 0).numpy())
+                images.append(_pixels(model, image))
                 maps.append(contrast.maps[0, slot].cpu().numpy())
                 boxes.append(_in_pixels(seen.regions.boxes[0], image).numpy())
                 weights.append(contrast.values[0, :, slot].cpu().numpy())
@@ -67,8 +65,9 @@ def cscm_sheets(
     }
 
 
-def _pixels(model: Model, image: Tensor) -> Tensor:
-    return to_pixels(image, mean=model.extractor.augment.mean, std=model.extractor.augment.std)[0]
+def _pixels(model: Model, image: Tensor) -> np.ndarray:
+    augment = model.extractor.augment
+    return to_pixels(image, mean=augment.mean, std=augment.std)[0].permute(1, 2, 0).numpy()
 
 
 def _in_pixels(boxes: Tensor, image: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
-from ...system.spreadsheet import Cell, to_csv
+from ...system.spreadsheet import Cell, csv_rows
 from ..photos import Detections, Photo
 
 VERSION = 1
@@ -20,13 +20,13 @@ class TableWriter:
     """A row for each box, and a row with the file alone for a photo that has none."""
 
     def __init__(self, file: IO[bytes], class_names: Sequence[str]) -> None:
-        self._file, self._names, self._header = file, class_names, to_csv(_COLUMNS, [])
-        file.write(self._header)
+        self._file, self._names = file, class_names
+        file.write(csv_rows([_COLUMNS]))
 
     def add(self, photo: Photo, found: Detections) -> None:
         boxes: list[list[Cell]] = [[self._names[label], score, *box] for label, score, box in _rounded(found)]
         rows = ([photo.name, *cells] for cells in boxes or [[None] * (len(_COLUMNS) - 1)])
-        self._file.write(to_csv(_COLUMNS, rows).removeprefix(self._header))
+        self._file.write(csv_rows(rows))
         self._file.flush()
 
 

@@ -158,7 +158,7 @@ def test_a_head_that_cannot_fit_is_refused_before_any_decoding(
     cost = head.training_bytes
     monkeypatch.setattr(head, "training_bytes", lambda *arguments: cost(*arguments) * 2**30)
     monkeypatch.setattr(head, "capacity", lambda device: 100 * 2**30)
-    monkeypatch.delattr("fulgurite.recipes.data.loading.module.decode_all")
+    monkeypatch.delattr("fulgurite.recipes.data.loading.module.map_images")
     line = [*TINY, f"data.root={faces}", *(override.format(faces=faces) for override in overrides)]
     message = refusal(capsys, "train", *line)
     assert needed in message and cure in message

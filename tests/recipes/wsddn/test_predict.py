@@ -228,8 +228,8 @@ def test_nothing_is_overwritten(name, cwd, capsys):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        ("threshold=30", "from 0 to 1"),
-        ("threshold=nan", "from 0 to 1"),
+        ("threshold=30", "at most 1"),
+        ("threshold=nan", "must be a number"),
         ("draw=true", "draw=True must be"),
         ("data.num_workers=-1", "data.num_workers"),
         ("input=nowhere", "does not exist"),

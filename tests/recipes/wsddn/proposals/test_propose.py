@@ -8,6 +8,7 @@ from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.wsddn.commands.propose import propose, recall
 from fulgurite.recipes.wsddn.photos import Truth
+from fulgurite.recipes.wsddn.proposals import selective_search
 from fulgurite.recipes.wsddn.proposals.npz import write_archive
 
 from .samples import BOXES, get, paint, photo, same
@@ -35,7 +36,7 @@ def test_a_plain_folder(cwd, capsys, monkeypatch):
     assert path == str(file)
     assert summary.startswith("3 photos")
     assert "Recall" not in summary
-    monkeypatch.delattr(selective_search, "search_photo")  # so these come from the store
+    monkeypatch.delattr(selective_search, "search_photo")  # so these come from the cache
     same(get(photos, file), get(photos))
     with np.load(file) as arrays:
         assert arrays["file.png"].max(axis=0)[2:].tolist() == [90, 46]

@@ -4,6 +4,7 @@ import types
 import numpy as np
 import pytest
 from PIL import Image
+from tqdm import tqdm
 
 from fulgurite.recipes.wsddn.proposals import selective_search
 
@@ -66,7 +67,7 @@ def test_an_interrupted_run_ends_and_continues(tmp_path, monkeypatch, searched):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(selective_search.tqdm, "update", interrupt)
+        patch.setattr(tqdm, "update", interrupt)
         get(photos, workers=1)
     assert 0 < len(searched) < 30
     get(photos)
