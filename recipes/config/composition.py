@@ -1,8 +1,14 @@
-"""Hydra's composition of the config groups, with its refusals put in the user's terms."""
+"""Hydra's composition of the config groups, with its refusals put in the user's terms.
+
+Composing is slow, and only the choice of options needs it. So each choice is composed once, and the
+overrides that set values are applied to a copy.
+"""
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,14 +19,36 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fulgurite._compat.hydra import apply_overrides, initialized
+
 from .. import registry
 from ..errors import UserError, did_you_mean
 from ..settings import Component, types_of
-from .keys import key_of, own_keys, path_keys
-from .overrides import CONFIG_DIR, expand_home, quote
+from .keys import key_of, own_keys, path_keys, section_of
+from .overrides import CONFIG_DIR, SEARCH_PATH, expand_home, quote
 
 PLAIN_KEY = re.compile(r"[^\W_]\w*(\.[^\W_]\w*)*")  # Hydra's instructions start with an underscore
 _WORDS_FOR_NONE = ("off", "false", "no", "null")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the chosen options give, before any value is overridden. Shared between jobs: do not change it.
+
+    Attributes:
+        tree: The settings, unresolved.
+        choices: The option taken from each of the recipes' groups.
+        selections: The overrides that chose config files, those of a user's own groups among them.
+    """
+
+    tree: dict[str, Any]
+    choices: dict[str, str]
+    selections: tuple[str, ...]
+
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        """The settings under dotted keys."""
+        return flatten(self.tree)
 
 
 @functools.cache
@@ -33,11 +61,6 @@ def groups() -> dict[str, list[str]]:
     return found
 
 
-def _other_packages() -> list[str]:
-    """Those that hold the configs of other packages' recipes."""
-    return sorted({spec.configs for spec in registry.recipes().values()} - {"fulgurite.configs"})
-
-
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """``{"a": {"b": 1}}`` gives ``{"a.b": 1}``."""
     flat: dict[str, Any] = {}
@@ -46,100 +69,138 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def selections_in(overrides: Sequence[str]) -> list[str]:
-    """The overrides that choose config files, without those that set values."""
-    return [override for override in overrides if key_of(override) in (*groups(), "hydra.searchpath")]
-
-
-def choices_of(composed: DictConfig) -> dict[str, str]:
-    taken = composed.hydra.runtime.choices
-    return {group: taken[group] for group in groups() if taken.get(group) is not None}
-
-
-def _job_part(composed: DictConfig, *, resolve: bool) -> Any:
-    job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    return OmegaConf.to_container(job, resolve=resolve)
-
-
-def flat_defaults(composed: DictConfig) -> dict[str, Any]:
-    return flatten(_job_part(composed, resolve=False))
-
-
-def resolved(composed: DictConfig, paths: Sequence[str] | None = None) -> dict[str, Any]:
-    """Plain dicts, with paths made absolute so that a checkpoint finds its data from any folder."""
-    if not OmegaConf.is_dict(composed.get("data", composed)):
-        raise UserError(f"data={composed.data} is not a setting. Did you mean data.root={composed.data}?")
-    try:
-        for key in path_keys() if paths is None else paths:
-            if path := OmegaConf.select(composed, key):
-                OmegaConf.update(composed, key, str(expand_home(str(path)).absolute()))
-            elif path == "":
-                raise UserError(f"{key}= is empty. Give a path, or leave the key out.")
-        return _job_part(composed, resolve=True)
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-
-
-def compose(overrides: Sequence[str], name: str | None = "config") -> DictConfig:
-    """Compose the overrides over the config of that name, with every recipe's groups in reach."""
-    try:
-        return hydra.compose(
-            name, _with_search_path(overrides) if name else list(overrides), return_hydra_config=True
-        )
-    except (HydraException, MissingConfigException, OmegaConfBaseException, ValueError) as error:
-        raise UserError(_explain(overrides) or "\n".join(str(error).strip().splitlines()[:2])) from error
-
-
-def _with_search_path(overrides: Sequence[str]) -> list[str]:
-    if not _other_packages():
-        return list(overrides)
-    typed = [override for override in overrides if key_of(override) == "hydra.searchpath"]
-    theirs: Any = OverridesParser.create().parse_override(typed[-1]).value() if typed else []
-    folders = [*theirs, *(f"pkg://{package}" for package in _other_packages())]
-    search_path = f"hydra.searchpath=[{','.join(map(quote, folders))}]"
-    return [*(override for override in overrides if override not in typed), search_path]
-
-
-def refuse_ignored(overrides: Sequence[str], composed: DictConfig) -> None:
-    """Refuse what Hydra accepts and no recipe would act on. Components check the keys added within them."""
-    selected = composed.hydra.runtime.choices  # a user's own groups too, such as +experiment=mine
+def defaults_of(overrides: Sequence[str]) -> Defaults:
+    """Compose the options that the overrides choose, and none of the values that they set."""
     for override in overrides:
         key, value = key_of(override), override.partition("=")[2]
         if key in groups() and value.startswith("["):
             raise UserError(f"{key} takes one option. To run several, write: -m {key}={value.strip('[]')}")
-        interpolated = any(f"${{{key}}}" in other for other in overrides)
-        if not override.startswith("+") or key in selected or interpolated:
+    if SEARCH_PATH not in map(key_of, overrides):
+        return _composed_once(tuple(each for each in overrides if _group_of(each) in groups()))
+    # A user's files can change, and only Hydra knows which names are groups of theirs.
+    return _composed(
+        tuple(each for each in overrides if key_of(each) == SEARCH_PATH or "." not in _group_of(each))
+    )
+
+
+@functools.cache
+def _composed_once(selections: tuple[str, ...]) -> Defaults:
+    return _composed(selections)
+
+
+def _composed(overrides: tuple[str, ...]) -> Defaults:
+    with _explained(lambda: _unknown_option(overrides)), initialized(CONFIG_DIR):
+        composed = hydra.compose("config", with_search_path(overrides), return_hydra_config=True)
+    taken = composed.hydra.runtime.choices
+    selections = tuple(each for each in overrides if key_of(each) in (*taken, *groups(), SEARCH_PATH))
+    if selections != overrides:
+        return _composed(selections)
+    job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    tree: Any = OmegaConf.to_container(job)
+    return Defaults(tree, {group: taken[group] for group in groups() if taken.get(group)}, selections)
+
+
+def compose(overrides: Sequence[str], defaults: Defaults) -> DictConfig:
+    """Apply the overrides that set values to a copy of the defaults."""
+    config = OmegaConf.create(defaults.tree, flags={"struct": True})
+    values = [override for override in overrides if override not in defaults.selections]
+    with _explained(lambda: _unknown_key(values, defaults)):
+        apply_overrides(config, values)
+    _refuse_ignored(overrides, defaults)
+    return config
+
+
+def values_of(overrides: Sequence[str], paths: Sequence[str]) -> dict[str, Any]:
+    """The resolved values of a few overrides, without any config file."""
+    config = OmegaConf.create()
+    with _explained(lambda: None):
+        apply_overrides(config, [f"++{override.lstrip('+')}" for override in overrides])
+    return resolved(config, paths)
+
+
+def resolved(config: DictConfig, paths: Sequence[str] | None = None) -> dict[str, Any]:
+    """Plain dicts, with paths made absolute so that a checkpoint finds its data from any folder."""
+    if not OmegaConf.is_dict(config.get("data", config)):
+        raise UserError(f"data={config.data} is not a setting. Did you mean data.root={config.data}?")
+    try:
+        for key in path_keys() if paths is None else paths:
+            if path := OmegaConf.select(config, key):
+                OmegaConf.update(config, key, str(expand_home(str(path)).absolute()))
+            elif path == "":
+                raise UserError(f"{key}= is empty. Give a path, or leave the key out.")
+        plain: Any = OmegaConf.to_container(config, resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    return plain
+
+
+def with_search_path(overrides: Sequence[str]) -> list[str]:
+    """Bring the groups of other packages' recipes within reach."""
+    if not _other_packages():
+        return list(overrides)
+    typed = [override for override in overrides if key_of(override) == SEARCH_PATH]
+    theirs: Any = OverridesParser.create().parse_override(typed[-1]).value() if typed else []
+    folders = [*theirs, *(f"pkg://{package}" for package in _other_packages())]
+    search_path = f"{SEARCH_PATH}=[{','.join(map(quote, folders))}]"
+    return [*(override for override in overrides if override not in typed), search_path]
+
+
+def _other_packages() -> list[str]:
+    return sorted({spec.configs for spec in registry.recipes().values()} - {"fulgurite.configs"})
+
+
+def _group_of(override: str) -> str:
+    return key_of(override).partition("@")[0]
+
+
+@contextmanager
+def _explained(explain: Callable[[], str | None]) -> Iterator[None]:
+    """Hydra's refusal as a ``UserError``: in the words of ``explain``, if that has any."""
+    try:
+        yield
+    except (HydraException, MissingConfigException, OmegaConfBaseException, ValueError) as error:
+        raise UserError(explain() or "\n".join(str(error).strip().splitlines()[:2])) from error
+
+
+def _refuse_ignored(overrides: Sequence[str], defaults: Defaults) -> None:
+    """Refuse what Hydra accepts and no recipe would act on. Components check the keys added within them."""
+    for override in overrides:
+        key = key_of(override)
+        is_interpolated = any(f"${{{key}}}" in other for other in overrides)
+        if not override.startswith("+") or override in defaults.selections or is_interpolated:
             continue
-        defaults = compose([other for other in overrides if key_of(other) in (*selected, "hydra.searchpath")])
-        section, types = key.split(".")[0], types_of(registry.recipe(defaults.get("recipe")).settings)
-        is_closed = types.get(section, Component) != Component
-        if section not in defaults or (is_closed and key not in flat_defaults(defaults)):
-            hint = did_you_mean(key, filter(PLAIN_KEY.fullmatch, flat_defaults(defaults)))
+        types = types_of(registry.recipe(defaults.tree.get("recipe")).settings)
+        is_closed = types.get(section_of(key), Component) != Component
+        if section_of(key) not in defaults.tree or (is_closed and key not in defaults.values):
+            hint = did_you_mean(key, filter(PLAIN_KEY.fullmatch, defaults.values))
             raise UserError(f"{key} is not a setting, so nothing would read {override}.{hint}")
 
 
-def _explain(overrides: Sequence[str]) -> str | None:
-    """Find the misspelt option or key, of which Hydra only says to add a plus."""
-    selections = selections_in(overrides)
+def _unknown_option(selections: Sequence[str]) -> str | None:
     for override in selections:
         group, _, name = override.partition("=")
         if group in groups() and name not in (options := groups()[group]):
             hint = did_you_mean("none" if name.lower() in _WORDS_FOR_NONE else name, options)
             return f"{group}={name} is not known.{hint}\nChoose from {', '.join(options)}."
-    if recipes := [override for override in selections if key_of(override) == "recipe"]:
-        used = choices_of(hydra.compose("config", _with_search_path(recipes), return_hydra_config=True))
+    recipes = [override for override in selections if key_of(override) == "recipe"]
+    if recipes and recipes != list(selections):
+        used = defaults_of(recipes).choices
         for group in map(key_of, selections):
             if group in groups() and group not in (*used, "preset"):
                 return f"{recipes[-1]} has no {group} group. Its groups are {', '.join(used)}."
-    if selections == list(overrides):
-        return None
-    keys = list(flat_defaults(compose(selections)))
+    unsure = [each for each in selections if each[0] != "+" and key_of(each) not in (*groups(), SEARCH_PATH)]
+    sure = [each for each in selections if each not in unsure]
+    return _unknown_key(unsure, defaults_of(sure)) if unsure else None
+
+
+def _unknown_key(overrides: Sequence[str], defaults: Defaults) -> str | None:
+    """Find the misspelt key, of which Hydra only says to add a plus."""
     for key in (key_of(override) for override in overrides if not override.startswith("+")):
-        if key != "hydra.searchpath" and key not in groups() and key not in keys:
-            hint = did_you_mean(key, [*filter(PLAIN_KEY.fullmatch, keys), *groups(), *own_keys()])
+        if key not in defaults.values:
+            hint = did_you_mean(key, [*filter(PLAIN_KEY.fullmatch, defaults.values), *groups(), *own_keys()])
             if key in ("backbone.name", "backbone.pretrained"):
                 hint = " It comes with backbone=timm and backbone=pretrained."
-            elif key.split(".")[0] in ("trainer", "optimizer", "logger"):
+            elif section_of(key) in ("trainer", "optimizer", "logger"):
                 hint += f" For a further argument of its class, write +{key}=…"
             return f"{key} is not a setting.{hint}\n--cfg job lists the settings."
     return None

@@ -5,23 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import OmegaConf, open_dict
 
 from .. import registry
 from ..errors import UserError
 from ..spec import RecipeSpec
-from .composition import (
-    PLAIN_KEY,
-    choices_of,
-    compose,
-    flat_defaults,
-    flatten,
-    groups,
-    refuse_ignored,
-    resolved,
-    selections_in,
-)
-from .keys import key_of, mark, marked
+from .composition import PLAIN_KEY, compose, defaults_of, flatten, groups, resolved
+from .keys import key_of, mark, marked, section_of
 
 if TYPE_CHECKING:
     from ..checkpoints.checkpoint import Checkpoint
@@ -55,34 +45,35 @@ def inherit(
         raise UserError(f"weights= starts a new run. This command takes those of {checkpoint.path}.")
     if command != "train":
         choices = {group: name for group, name in choices.items() if group not in of_the_machine}
-        values = {key: value for key, value in values.items() if key.split(".")[0] not in of_the_machine}
+        values = {key: value for key, value in values.items() if section_of(key) not in of_the_machine}
 
-    search_path = [override for override in overrides if key_of(override) == "hydra.searchpath"]
-    before = compose([*search_path, *(f"{group}={name}" for group, name in choices.items())])
+    trained_with = [f"{group}={name}" for group, name in choices.items()]
     if "preset" in typed and f"preset={choices.get('preset')}" not in overrides:  # it brings its own choices
         choices = {group: name for group, name in choices.items() if group in ("recipe", *of_the_machine)}
     inherited = [f"{group}={name}" for group, name in choices.items() if group not in typed]
-    after = compose([*inherited, *selections_in(overrides)])
-    composed = compose([*inherited, *overrides])
-    refuse_ignored([*inherited, *overrides], composed)
+    after = defaults_of([*inherited, *overrides])
+    before = defaults_of(
+        [*trained_with, *(each for each in after.selections if key_of(each) not in groups())]
+    )
+    composed = compose(overrides, after)
     if composed.get("recipe") != checkpoint.recipe:
         raise _of_another_recipe(checkpoint, composed.get("recipe"))
     for group, option in spec.implied_options.items():
         other = key_of(option)
-        if (taken := f"{other}={choices_of(composed)[other]}") != option and group in _sections(typed):
+        if (taken := f"{other}={after.choices[other]}") != option and group in map(section_of, typed):
             raise UserError(f"{checkpoint.path} was trained with {taken}, which has no {group} to set.")
 
-    old, new = flat_defaults(before), flat_defaults(after)
+    old, new = before.values, after.values
     values = {key: value for key, value in marked(spec, "formerly").items() if key in old} | values
     with open_dict(composed):
         for key, value in values.items():
-            group = key.split(".")[0]
+            group = section_of(key)
             if key in old:  # a new option wins only where it differs: trainer=cpu keeps max_epochs
                 stands = key in new and new[key] == old[key]
             elif group == "logger":  # wandb's further arguments can name a host or a program to start
                 stands = False
             else:  # added with +, for the old option alone
-                stands = choices_of(after).get(group) == choices_of(before).get(group)
+                stands = after.choices.get(group) == before.choices.get(group)
             if stands and not any(f"{key}.".startswith(f"{other}.") for other in set(typed) - set(groups())):
                 OmegaConf.update(composed, key, value, merge=False)
     config = resolved(composed)
@@ -94,17 +85,13 @@ def inherit(
     for key, value in flatten(config).items():
         if mark(spec, key, "fixed") and value != values.get(key, value):
             raise UserError(f"{checkpoint.path} was trained with {key}={values[key]}, which cannot change.")
-    return config, choices_of(composed)
-
-
-def _sections(keys: Sequence[str]) -> set[str]:
-    return {key.split(".")[0] for key in keys}
+    return config, dict(after.choices)
 
 
 def _recipe_named_by(overrides: Sequence[str]) -> str | None:
     """None for a preset that composes only on top of a recipe, or with a user's search path."""
     try:
-        return compose(overrides).get("recipe")
+        return defaults_of(overrides).tree.get("recipe")
     except UserError:
         return None
 
@@ -116,19 +103,22 @@ def _of_another_recipe(checkpoint: "Checkpoint", asked: str | None) -> UserError
     )
 
 
-def with_pretrained_backbone(overrides: Sequence[str], composed: DictConfig) -> DictConfig:
+def with_pretrained_backbone(
+    overrides: Sequence[str], weights: Path
+) -> tuple[dict[str, Any], dict[str, str]]:
     """Take the backbone and its kind of input from the file that ``weights`` names, unless they are typed."""
     from ..checkpoints.checkpoint import read_checkpoint
 
     typed = [key_of(override) for override in overrides]
-    choices, values = _checked_settings(read_checkpoint(Path(resolved(composed)["weights"])), typed)
-    if "backbone" not in typed:
-        composed = compose([*overrides, f"backbone={choices['backbone']}"])
-    known, spec = flat_defaults(composed), registry.recipe(composed.recipe)
+    choices, values = _checked_settings(read_checkpoint(weights), typed)
+    defaults = defaults_of(
+        overrides if "backbone" in typed else [*overrides, f"backbone={choices['backbone']}"]
+    )
+    composed, spec = compose(overrides, defaults), registry.recipe(defaults.tree["recipe"])
     for key, value in values.items():
-        if mark(spec, key, "with_weights") and key in known and key not in typed:
+        if mark(spec, key, "with_weights") and key in defaults.values and key not in typed:
             OmegaConf.update(composed, key, value, merge=False)
-    return composed
+    return resolved(composed), dict(defaults.choices)
 
 
 def _checked_settings(
@@ -163,9 +153,7 @@ def _forgotten(command: str, spec: RecipeSpec, typed: Sequence[str]) -> list[str
 def is_saved(key: str, spec: RecipeSpec) -> bool:
     """Whether a checkpoint carries the key."""
     return (
-        bool(PLAIN_KEY.fullmatch(str(key)))
-        and key.split(".")[0] != "hydra"
-        and mark(spec, key, "saved", True)
+        bool(PLAIN_KEY.fullmatch(str(key))) and section_of(key) != "hydra" and mark(spec, key, "saved", True)
     )
 
 

@@ -22,6 +22,11 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def section_of(key: str) -> str:
+    """``trainer.min_epochs`` gives ``trainer``."""
+    return key.partition(".")[0]
+
+
 def mark(spec: RecipeSpec, key: str, name: str, default: Any = None) -> Any:
     """One of the key's marks, or failing that its section's."""
     tables: Iterator[Any] = (marks for each, marks in marks_of(spec.settings).items() if _covers(each, key))
@@ -58,7 +63,7 @@ def source_key(command: str) -> str | None:
 
 def readers_of(key: str, spec: RecipeSpec) -> list[str] | None:
     """The commands that read the key. None if the recipe does not know it, as with a user's own groups."""
-    if key.split(".")[0] not in marks_of(spec.settings):
+    if section_of(key) not in marks_of(spec.settings):
         return None
     shared = mark(spec, key, "read_by", TRAINING)
     reads = {name: own.reads for name, own in spec.commands.items()}

@@ -2,36 +2,21 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from hydra import initialize_config_dir
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from hydra.version import VersionBase
+
+from fulgurite._compat.hydra import initialized
 
 from ..errors import UserError
 from .keys import key_of, own_keys, path_keys
 
 CONFIG_DIR = Path(str(files("fulgurite.configs")))
-
-
-@contextmanager
-def our_configs() -> Iterator[None]:
-    """Point Hydra at the package's configs. A user's own Hydra app, if one is running, gets it back."""
-    shared = GlobalHydra.instance()
-    theirs, shared.hydra = shared.hydra, None
-    their_base = VersionBase.instance().version_base
-    try:
-        with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = theirs
-        VersionBase.instance().version_base = their_base
+SEARCH_PATH = "hydra.searchpath"
 
 
 def expand_home(path: str) -> Path:
@@ -46,8 +31,8 @@ def quote(text: str) -> str:
 
 def expand(arguments: Sequence[str], *, multirun: bool) -> list[list[str]]:
     """Give each job's overrides: one job, or with ``multirun`` every combination of the swept values."""
-    with our_configs():
-        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    with initialized(CONFIG_DIR) as loader:
+        parser = OverridesParser.create(loader)
         variants = [_variants(argument, parser, multirun) for argument in arguments]
     return [list(job) for job in itertools.product(*variants)]
 
@@ -58,7 +43,7 @@ def _variants(argument: str, parser: OverridesParser, multirun: bool) -> list[st
         raise UserError(f"{argument} would remove a setting. Give {key_of(key)} another value instead.")
     if argument.startswith("-") or not equals:
         raise UserError(f"{argument!r} is not a setting. Write KEY=VALUE, in quotes if it has a space.")
-    if key_of(key).startswith("hydra.") and key_of(key) != "hydra.searchpath":
+    if key_of(key).startswith("hydra.") and key_of(key) != SEARCH_PATH:
         raise UserError(f"{key} has no effect here. To choose where a run goes, set output_dir=PATH.")
     is_path = key_of(key) in path_keys() or own_keys().get(key, {}).get("path")
     if is_path and value != "null" and not value.startswith(("'", '"')):

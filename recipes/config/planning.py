@@ -10,10 +10,9 @@ from .. import registry
 from ..errors import UserError
 from ..settings import TRAINING, marks_of
 from ..spec import RecipeSpec
-from .composition import choices_of, compose, flatten, groups, refuse_ignored, resolved, selections_in
+from .composition import compose, defaults_of, flatten, groups, resolved, values_of
 from .inheritance import inherit, is_plain, is_saved, with_pretrained_backbone
-from .keys import key_of, mark, own_keys, readers_of, refuse_foreign, refuse_unread, source_key
-from .overrides import our_configs
+from .keys import key_of, mark, own_keys, readers_of, refuse_foreign, refuse_unread, section_of, source_key
 from .validation import validate
 
 if TYPE_CHECKING:
@@ -89,15 +88,12 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
     """Work out one job's settings. Nothing is instantiated and nothing is written."""
     refuse_foreign(command, overrides)
     own = [override for override in overrides if override.partition("=")[0] in own_keys(command)]
-    with our_configs():
-        job = _shared_settings(command, [override for override in overrides if override not in own])
-        if command not in ("train", "eval", *job.spec.commands):
-            raise UserError(
-                f"recipe={job.spec.name} has no {command} command.\nSee: fulgurite {command} --help"
-            )
-        refuse_unread(command, job.spec, overrides)
-        if command in job.spec.commands and (settings := job.spec.commands[command].settings):
-            job.config.update(_own_settings(settings, own))
+    job = _shared_settings(command, [override for override in overrides if override not in own])
+    if command not in ("train", "eval", *job.spec.commands):
+        raise UserError(f"recipe={job.spec.name} has no {command} command.\nSee: fulgurite {command} --help")
+    refuse_unread(command, job.spec, overrides)
+    if command in job.spec.commands and (settings := job.spec.commands[command].settings):
+        job.config.update(_own_settings(settings, own))
     validate(job.config, job.spec.settings)
     _refuse_others_options(job)
     return job
@@ -107,7 +103,7 @@ def _own_settings(settings: type, overrides: Sequence[str]) -> dict[str, Any]:
     """The command's own keys: their defaults, and what is typed."""
     marks, typed = marks_of(settings), list(map(key_of, overrides))
     paths = [key for key in marks if marks[key].get("path")]
-    given = resolved(compose([f"++{override}" for override in overrides], None), paths)
+    given = values_of(overrides, paths)
     values = {
         each.name: given[each.name] if each.name in typed else each.default for each in fields(settings)
     }
@@ -117,7 +113,7 @@ def _own_settings(settings: type, overrides: Sequence[str]) -> dict[str, Any]:
 
 def _shared_settings(command: str, overrides: Sequence[str]) -> Plan:
     typed, source = {key_of(override): override for override in overrides}, source_key(command)
-    if path := source in typed and resolved(compose([typed[source]]))[source]:
+    if path := source in typed and values_of([typed[source]], [source])[source]:
         from ..checkpoints.checkpoint import read_checkpoint, read_start
 
         if command == "train" and (start := read_start(Path(path))):
@@ -136,18 +132,23 @@ def _shared_settings(command: str, overrides: Sequence[str]) -> Plan:
             other_way = ", or resume=PATH to continue a run" if source else ""
             raise UserError(f"{command} needs recipe={'|'.join(providers or registry.recipes())}{other_way}.")
         overrides = [f"recipe={next(iter(providers))}", *overrides]
-    outline = compose([*selections_in(overrides), *filter(None, [typed.get("data.root")])])
-    spec, is_preset = registry.recipe(outline.get("recipe")), "preset" in choices_of(outline)
-    if spec.demo_preset and not is_preset and not has_data and resolved(outline)["data"]["root"] is None:
+    outline = defaults_of(overrides)
+    spec = registry.recipe(outline.tree.get("recipe"))
+    has_root = (
+        typed["data.root"].partition("=")[2] != "null"
+        if "data.root" in typed
+        else outline.values.get("data.root")
+    )
+    if spec.demo_preset and not ("preset" in outline.choices or has_data or has_root):
         overrides = [*overrides, f"preset={spec.demo_preset}"]
     for group, option in spec.implied_options.items():
-        if key_of(option) not in typed and any(key.split(".")[0] == group for key in typed):
+        if key_of(option) not in typed and group in map(section_of, typed):
             overrides = [*overrides, option]
-    composed = compose(overrides)
-    refuse_ignored(overrides, composed)
-    if command == "train" and composed.get("weights"):
-        composed = with_pretrained_backbone(overrides, composed)
-    return Plan(command, resolved(composed), choices_of(composed), None)
+    defaults = defaults_of(overrides)
+    config = resolved(compose(overrides, defaults))
+    if command == "train" and config.get("weights"):
+        return Plan(command, *with_pretrained_backbone(overrides, Path(config["weights"])), None)
+    return Plan(command, config, dict(defaults.choices), None)
 
 
 def _refuse_others_options(job: Plan) -> None:
