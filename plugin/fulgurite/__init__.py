@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         SmoothL1Loss,
         SVMLoss,
     )
-    from .metrics import CorLoc, TARAtFAR, VerificationAccuracy, VOCAveragePrecision
+    from .metrics import CorLoc, RetrievalMetrics, TARAtFAR, VerificationAccuracy, VOCAveragePrecision
     from .ops.augment_params import AugmentParams
     from .optim import CenterAdamW, CenterSGD
 
@@ -40,6 +40,7 @@ __all__ = [
     "MagFaceLoss",
     "MarginSoftmaxLoss",
     "MarginWarmup",
+    "RetrievalMetrics",
     "SVMLoss",
     "SmoothL1Loss",
     "TARAtFAR",

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from fulgurite import GPUAugmentation
 
-from ..metrics import test_detections, test_pairs
+from ..metrics import test_detections, test_pairs, test_retrieval
 from .recorder import Recorder, make_augment, make_images, make_trainer, repeat
 
 
@@ -26,6 +26,7 @@ class Saving(Recorder):
         if self.trainer.ckpt_path is None:
             test_pairs.check_on_ranks(self.global_rank)
             test_detections.check_on_ranks(self.global_rank)
+            test_retrieval.check_on_ranks(self.global_rank)
 
 
 def train(strategy, path, resume=None):

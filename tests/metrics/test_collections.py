@@ -6,14 +6,16 @@ import pytest
 from torch.testing import assert_close
 from torchmetrics import MetricCollection
 
-from fulgurite import CorLoc, TARAtFAR, VerificationAccuracy, VOCAveragePrecision
+from fulgurite import CorLoc, RetrievalMetrics, TARAtFAR, VerificationAccuracy, VOCAveragePrecision
 
 from .test_detections import make_images
+from .test_retrieval import make_search
 from .test_verification_accuracy import make_pairs
 
 KINDS = {
     "pairs": (lambda: {"a": VerificationAccuracy(), "b": TARAtFAR(), "c": TARAtFAR(0.3)}, make_pairs),
     "detections": (lambda: {"a": VOCAveragePrecision(3), "b": CorLoc(3)}, make_images),
+    "retrieval": (lambda: {"a": RetrievalMetrics(), "b": RetrievalMetrics(2)}, make_search),
 }
 
 

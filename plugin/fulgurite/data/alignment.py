@@ -72,9 +72,7 @@ def align_faces(
 
     tensors = [_as_hwc(image) for image in batch]
     if len(kinds := {(image.shape[2], image.dtype, image.device) for image in tensors}) > 1:
-        raise ValueError(
-            f"images must agree in channels, dtype and device, but have {sorted(kinds, key=str)}."
-        )
+        raise ValueError(f"images must agree in channels, dtype and device, but have {kinds}.")
     channels, dtype, device = kinds.pop() if kinds else (3, torch.uint8, torch.device("cpu"))
     arrays = [(image if dtype == torch.uint8 else image.float()).numpy(force=True) for image in tensors]
     crops = torch.empty(len(faces), channels, height, width, dtype=dtype)
@@ -106,13 +104,10 @@ def _as_hwc(image: AnyImage) -> Tensor:
     if not isinstance(image, Tensor | np.ndarray):
         raise TypeError(f"An image must be a tensor, an array or a PIL image, not a {type(image).__name__}.")
     pixels = image if isinstance(image, Tensor) else torch.from_numpy(np.require(image, requirements="CW"))
+    could_be_chw = pixels.ndim == 3 and len(pixels) in _CHANNELS
     if pixels.ndim == 2:
         pixels = pixels[..., None]
-    elif (
-        pixels.ndim == 3
-        and len(pixels) in _CHANNELS
-        and (pixels is image or pixels.shape[2] not in _CHANNELS)
-    ):
+    elif could_be_chw and (isinstance(image, Tensor) or pixels.shape[2] not in _CHANNELS):
         pixels = pixels.permute(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.numel():
         raise ValueError(f"An image must have 1, 3 or 4 channels, but one has the shape {list(image.shape)}.")
@@ -151,7 +146,7 @@ def arcface_template(size: tuple[int, int]) -> np.ndarray:
 
 
 def estimate_similarity(points: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The rotation, scale and shift ``[2, 3]`` that take ``points`` nearest to ``target``, both ``[5, 2]``."""
+    """The similarity transform ``[2, 3]`` that takes ``points`` nearest to ``target``, both ``[5, 2]``."""
     source, goal = _complex(points), _complex(target)
     centred = source - source.mean()
     a = np.vdot(centred, goal) / np.vdot(centred, centred)

@@ -1,8 +1,9 @@
 """Evaluation protocols as torchmetrics."""
 
 from .corloc import CorLoc
+from .retrieval import RetrievalMetrics
 from .tar_at_far import TARAtFAR
 from .verification_accuracy import VerificationAccuracy
 from .voc_average_precision import VOCAveragePrecision
 
-__all__ = ["CorLoc", "TARAtFAR", "VOCAveragePrecision", "VerificationAccuracy"]
+__all__ = ["CorLoc", "RetrievalMetrics", "TARAtFAR", "VOCAveragePrecision", "VerificationAccuracy"]

@@ -1,7 +1,6 @@
 """Search a gallery with each query: Recall@k and mean average precision."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +10,8 @@ import torch
 from scipy.special import digamma
 from torch import Tensor
 
+from fulgurite import RetrievalMetrics
+
 from ...data.tables.spellings import match_classes
 from ...errors import UserError
 from ...tracking.report import Chance, Report
@@ -18,11 +19,9 @@ from .search_files import SearchFiles
 
 log = logging.getLogger(__name__)
 
-_SCORES_AT_ONCE = 1 << 22
-
 
 class Side(NamedTuple):
-    """Each image's row of the embeddings, its class and its view, all int64 ``[N]``."""
+    """Each image's row of the embeddings, its label and its view (camera or file), all int64 ``[N]``."""
 
     rows: Tensor
     labels: Tensor
@@ -47,9 +46,11 @@ class Retrieval:
         classes: dict[str, int] = {}
         views: dict[tuple[int, str], int] = {}
 
-        held_names, own_names = gallery.identities, query.identities
-        places = match_classes(own_names, held_names, query.source)
-        asked_names = [own if i is None else held_names[i] for own, i in zip(own_names, places, strict=True)]
+        gallery_names, own_names = gallery.identities, query.identities
+        places = match_classes(own_names, gallery_names, query.source)
+        query_names = [
+            own if i is None else gallery_names[i] for own, i in zip(own_names, places, strict=True)
+        ]
 
         def side(source: SearchFiles, names: list[str], readable: list[int], first_row: int) -> Side:
             numbers = [classes.setdefault(name, len(classes)) for name in names]
@@ -59,50 +60,55 @@ class Retrieval:
             rows = torch.arange(len(readable)) + first_row
             return Side(rows, *(torch.tensor(column, dtype=torch.int64) for column in columns))
 
-        asked, held = side(query, asked_names, in_query, 0), side(gallery, held_names, in_gallery, start)
-        of_class = held.labels.bincount(minlength=len(classes))[asked.labels]
-        answerable = of_class > held.views.bincount(minlength=len(views))[asked.views]
-        if not answerable.any():
+        queries, candidates = (
+            side(query, query_names, in_query, 0),
+            side(gallery, gallery_names, in_gallery, start),
+        )
+        has_match = _count_matches(queries, candidates)[0] > 0
+        if not has_match.any():
             raise UserError(
                 f"No image of {query.source} has a match in {gallery.source}.\n"
                 "A match is another image under the same folder name or label, from another camera if named."
             )
-        if not answerable.all():
-            example = query.files.path(in_query[int(answerable.int().argmin())])
+        if not has_match.all():
+            example = query.files.path(in_query[int(has_match.int().argmin())])
             log.warning(
                 "Leaving out %d of %d queries, which have no match in the gallery, such as %s.",
-                *(int((~answerable).sum()), len(answerable), example),
+                *(int((~has_match).sum()), len(has_match), example),
             )
-        return cls(asked.take(answerable), held)
+        return cls(queries.take(has_match), candidates)
 
     def score(self, embeddings: Tensor, ranks: Sequence[int]) -> Report:
         """Score unit ``embeddings``, ``[N, D]``. Zero rows were not embedded, and are left out."""
-        embedded = embeddings.any(1)
-        sides = (Side(*(c.to(embeddings.device) for c in side)) for side in (self.query, self.gallery))
-        query, gallery = (side.take(embedded[side.rows]) for side in sides)
-        first, precision = rank_matches(embeddings, query, gallery)
-        if not len(first):
+        embedded = embeddings.any(1).cpu()
+        query, gallery = (side.take(embedded[side.rows]) for side in (self.query, self.gallery))
+        if not (count := int(_count_matches(query, gallery)[0].count_nonzero())):
             return Report(lines=["No query has a match among the images that were embedded."])
-        recalls = {k: (first <= k).double().mean().item() for k in ranks}
-        metrics = {
-            "map": precision.mean().item(),
-            **{f"recall_at_{k}": share for k, share in recalls.items()},
-        }
+        metric = RetrievalMetrics(ranks, sync_on_compute=False)
+        for side in (query, gallery):
+            metric.update(embeddings[side.rows], side.labels, is_query=side is query, cameras=side.views)
+        result = metric.compute()
+        recalls = {k: result[f"rank_{k}"].item() for k in ranks}
+        metrics = {"map": result["map"].item(), **{f"recall_at_{k}": share for k, share in recalls.items()}}
         report = Report(metrics, chance=chances(query, gallery, ranks))
-        figures = [f"mAP {report.beside_chance('map')}"]
-        figures += [f"Recall@{k} {report.beside_chance(f'recall_at_{k}')}" for k in recalls]
-        report.lines = [f"{len(first):,} queries in a gallery of {len(gallery.rows):,}: {', '.join(figures)}"]
+        parts = [f"mAP {report.beside_chance('map')}"]
+        parts += [f"Recall@{k} {report.beside_chance(f'recall_at_{k}')}" for k in recalls]
+        report.lines = [f"{count:,} queries in a gallery of {len(gallery.rows):,}: {', '.join(parts)}"]
         return report
+
+
+def _count_matches(query: Side, gallery: Side) -> tuple[Tensor, Tensor]:
+    """For each query, its matches in the gallery, and the images of its own view, which are ignored."""
+    same_label, ignored = (
+        of_gallery.bincount(minlength=max(of_query.tolist(), default=0) + 1)[of_query]
+        for of_query, of_gallery in ((query.labels, gallery.labels), (query.views, gallery.views))
+    )
+    return same_label - ignored, ignored
 
 
 def chances(query: Side, gallery: Side, ranks: Sequence[int]) -> dict[str, Chance]:
     """What a gallery in random order gives on average."""
-
-    def in_gallery(asked: Tensor, held: Tensor) -> np.ndarray:
-        return held.bincount(minlength=int(asked.max()) + 1)[asked].cpu().numpy()
-
-    ignored = in_gallery(query.views, gallery.views)
-    matches = in_gallery(query.labels, gallery.labels) - ignored
+    matches, ignored = (counts.numpy() for counts in _count_matches(query, gallery))
     ranked, matches = len(gallery.rows) - ignored[matches > 0], matches[matches > 0]
     others = (matches - 1) / np.maximum(ranked - 1, 1)  # how likely another place is to hold a match
     harmonic = digamma(ranked + 1) + np.euler_gamma
@@ -113,32 +119,3 @@ def chances(query: Side, gallery: Side, ranks: Sequence[int]) -> dict[str, Chanc
             misses *= np.maximum(ranked - matches - place, 0) / np.maximum(ranked - place, 1)
         levels[f"recall_at_{k}"] = 1 - misses
     return {name: Chance(min(1.0, float(each.mean())), len(matches)) for name, each in levels.items()}
-
-
-def rank_matches(embeddings: Tensor, query: Side, gallery: Side) -> tuple[Tensor, Tensor]:
-    """For each query that has a match, its first one's rank from 1 and its average precision, on the CPU.
-
-    Only a query's matches are sorted, and the rest of the gallery is counted into the gaps between them.
-    An image that ties with a match stands before it, so a model that says the same of everything fails.
-    """
-    held = embeddings[gallery.rows]
-    firsts = torch.zeros(len(query.rows), dtype=torch.int64, device=held.device)
-    precisions = torch.zeros(len(query.rows), device=held.device)
-    step = max(1, _SCORES_AT_ONCE // max(1, len(held)))
-    for start in range(0, len(query.rows), step):
-        rows, labels, views = (column[start : start + step] for column in query)
-        scores, is_match = embeddings[rows] @ held.T, labels[:, None] == gallery.labels
-        is_ignored = is_match & (views[:, None] == gallery.views)
-        scores.masked_fill_(is_ignored, -math.inf)
-        counts = is_match.logical_xor_(is_ignored).sum(1, keepdim=True)
-        if not (most := int(counts.max())):
-            continue
-        matches = scores.where(is_match, math.inf).topk(most, largest=False).values  # rising, then padding
-        gaps = torch.searchsorted(matches, scores, right=True)
-        in_gap = gaps.new_zeros(len(rows), most + 1).scatter_add_(1, gaps, gaps.new_ones(()).expand_as(gaps))
-        found = len(held) - in_gap.cumsum(1)[:, :-1]  # the images that score at least as each match does
-        right = counts - torch.searchsorted(matches, matches)
-        first = (found - right).gather(1, (counts - 1).clamp(min=0)) + 1
-        firsts[start : start + step] = (first * (counts > 0))[:, 0]
-        precisions[start : start + step] = (right / found.clamp(min=1)).sum(1) / counts[:, 0]
-    return firsts[firsts > 0].cpu(), precisions[firsts > 0].cpu().double()

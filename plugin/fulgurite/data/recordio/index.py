@@ -125,8 +125,8 @@ def _check_records(headers: Headers, keys: np.ndarray, rec: Path, idx: Path | No
         _check_damage(headers, damaged, allowed, rec, idx)
     if len(unlabelled) > allowed or (len(unlabelled) and not (headers.kinds == Kind.IMAGE).any()):
         raise RecordIOError(
-            f"{rec}, record {keys[unlabelled[0]]}: {label_problem(headers.labels[unlabelled[0]])}. Over 1% of "
-            "the records are like it.\nWrite the file again, with each image's class as its first label."
+            f"{rec}, record {keys[unlabelled[0]]}: {label_problem(headers.labels[unlabelled[0]])}. Over 1% "
+            "of the records are like it.\nWrite the file again, with each image's class as its first label."
         )
 
 

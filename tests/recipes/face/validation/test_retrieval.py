@@ -1,14 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from sklearn.metrics import average_precision_score
 
-from fulgurite.recipes.face.validation import retrieval
-from fulgurite.recipes.face.validation.retrieval import Retrieval, Side, rank_matches
+from fulgurite.recipes.face.validation.retrieval import Retrieval
 from fulgurite.recipes.face.validation.search_files import find_search_files
 
+from ....metrics.test_retrieval import by_sorting
 from ...data.folders import write_image
 from ...running import TINY, checkpoint, metrics, refusal, train
 from .plain import embedder, evaluate, photo, save, unit
@@ -16,21 +13,8 @@ from .plain import embedder, evaluate, photo, save, unit
 pytestmark = pytest.mark.usefixtures("cwd")
 
 
-def slowly(queries, gallery):
-    """Of ``(vector, label, view)`` rows: each answerable query's first rank and average precision."""
-    results = []
-    for vector, label, view in queries:
-        ranked = [
-            (vector @ v, int(name == label)) for v, name, seen in gallery if (name, seen) != (label, view)
-        ]
-        if any(match for _, match in ranked):
-            scores, matches = zip(*sorted(ranked, key=lambda item: (-item[0], item[1])), strict=True)
-            results.append((matches.index(1) + 1, average_precision_score(matches, scores)))
-    return results
-
-
-def figures(queries, gallery, ranks=(1, 5, 10)):
-    first, precision = np.array(slowly(queries, gallery)).T
+def expected_metrics(queries, gallery, ranks=(1, 5, 10)):
+    first, precision = np.array(by_sorting(queries, gallery)).T
     return {"val/map": precision.mean(), **{f"val/recall_at_{k}": (first <= k).mean() for k in ranks}}
 
 
@@ -47,25 +31,14 @@ def products(people, photos):
     return {f"item {person}/{n}.png": (person, None) for person in people for n in range(photos)}
 
 
-@given(st.integers(0, 10**6), st.integers(1, 9), st.integers(1, 17), st.integers(1, 60))
-def test_ranks_match_a_sort_with_ties_and_in_any_blocks(seed, asked, held, block):
-    generator = torch.Generator().manual_seed(seed)
-    table = torch.randint(-1, 2, (asked + held, 5), generator=generator)
-    vectors, everything = table[:, 2:].float(), Side(torch.arange(len(table)), table[:, 0], table[:, 1])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(retrieval, "_SCORES_AT_ONCE", block)
-        found = rank_matches(vectors, everything.take(slice(asked)), everything.take(slice(asked, None)))
-    rows = list(zip(vectors.numpy(), *table[:, :2].T.tolist(), strict=True))
-    expected = np.array(slowly(rows[:asked], rows[asked:])).reshape(-1, 2)
-    np.testing.assert_allclose(np.stack(found, 1), expected, atol=1e-6)
-
-
 def test_folders_with_distractors_and_a_query_without_a_match(trained, cwd, capsys):
     embed = embedder(trained, mirror=False)
     queries = write(cwd / "query", products(range(2, 9), 2), embed)
     gallery = write(cwd / "gallery", products(range(8), 3), embed)
     line = ["data.query=query", "data.gallery=gallery", "mirror=false", "verification.ranks=[1,3,99]"]
-    assert evaluate(trained, cwd / "out", *line) == pytest.approx(figures(queries, gallery, (1, 3, 99)))
+    assert evaluate(trained, cwd / "out", *line) == pytest.approx(
+        expected_metrics(queries, gallery, (1, 3, 99))
+    )
     assert "Leaving out 2 of 14 queries" in capsys.readouterr().out
 
 
@@ -73,9 +46,9 @@ def test_an_image_does_not_find_itself(trained, cwd):
     rows = write(cwd / "all", products(range(7), 3), embedder(trained))
     (cwd / "list.txt").write_text("".join(f"all/item {n}/0.png\titem {n}\n" for n in range(7)))
     found = evaluate(trained, cwd / "whole", "data.query=all", "data.gallery=all")
-    assert found == pytest.approx(figures(rows, rows))
+    assert found == pytest.approx(expected_metrics(rows, rows))
     found = evaluate(trained, cwd / "some", "data.query=list.txt", "data.gallery=all")
-    assert found == pytest.approx(figures(rows[::3], rows))
+    assert found == pytest.approx(expected_metrics(rows[::3], rows))
 
 
 def test_markets_names_give_identities_cameras_and_junk(trained, cwd):
@@ -86,7 +59,7 @@ def test_markets_names_give_identities_cameras_and_junk(trained, cwd):
     gallery = write(cwd / "test", names(range(-1, 6), (1, 3, 4)), embedder(trained))
     (cwd / "test/Thumbs.db").touch()
     found = evaluate(trained, cwd / "out", "data.query=query", "data.gallery=test")
-    assert found == pytest.approx(figures(queries, gallery[3:]))
+    assert found == pytest.approx(expected_metrics(queries, gallery[3:]))
 
 
 def test_training_on_tall_images_is_judged_by_map(faces, cwd):
@@ -124,5 +97,6 @@ def test_cameras_count_inside_identity_folders(query, form, cwd):
         write_image(cwd / "gallery" / person / form.format(person, camera))
     asked, held = (find_search_files(cwd / name, name) for name in ("query", "gallery"))
     search = Retrieval.of(asked, [0], held, list(range(len(held.files))), start=1)
-    likeness = torch.tensor([[1.0], [0.9], [0.1], [0.5]])  # the query, its twin, its match, another person
-    assert [each.tolist() for each in rank_matches(likeness, search.query, search.gallery)] == [[2], [0.5]]
+    # The query, its twin, its match and another person.
+    embeddings = torch.nn.functional.normalize(torch.tensor([[1, rise] for rise in (0.0, 0.1, 0.9, 0.5)]))
+    assert search.score(embeddings, [1, 2]).metrics == {"map": 0.5, "recall_at_1": 0, "recall_at_2": 1}
