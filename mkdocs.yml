@@ -59,6 +59,7 @@ nav:
   - API reference:
       - fulgurite: reference/fulgurite.md
       - fulgurite.functional: reference/functional.md
+      - fulgurite.data: reference/data.md
       - fulgurite.recipes: reference/recipes.md
   - Benchmarks: benchmarks.md
   - Project:
