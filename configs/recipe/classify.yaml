@@ -24,6 +24,11 @@ data:
   holdout: 0.2
   cache_gib: 2.0
 
+dataset:  # in place of data.root: a torch Dataset of (image, label). Add its arguments with +dataset.NAME=
+  _target_: null
+val_dataset:  # in place of data.val_root; without a class of its own, it is dataset with these arguments changed
+  _target_: null
+
 augment:
   mean: auto  # the backbone's own
   std: auto

@@ -39,6 +39,11 @@ data:
   holdout: null  # the share of identities to validate on; null: 0.1, or none with other validation data
   cache_gib: 2.0
 
+dataset:  # in place of data.root: a torch Dataset of (image, label). Add its arguments with +dataset.NAME=
+  _target_: null
+val_dataset:  # in place of data.val_root; without a class of its own, it is dataset with these arguments changed
+  _target_: null
+
 head:
   sharded: null  # each process holds a slice of the centres; null: true under several processes
   sample_rate: 1.0  # the share of the identities in a step, the batch's own among them

@@ -16,7 +16,10 @@ def check(plan: Plan) -> None:
     data = _Data.of(plan)
     with reporting(plan) as report:
         data.check_data(report, data.prepare)
-        if data.root is None:
-            labels = [*data.train_set.labels.tolist(), *([] if data.val_root else data.val_labels)]
+        if not data.has_training_data:
+            labels = [
+                *data.train_set.labels.tolist(),
+                *([] if data.val_root or data.val_dataset else data.val_labels),
+            ]
             for label in labels:
                 report.count([data.class_names[label]])

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,6 @@ from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import name_digests
 from ..data.tables.spellings import match_classes
 from ..errors import UserError, did_you_mean
-from ..settings import Fit
 from . import digits
 
 log = logging.getLogger(__name__)
@@ -30,13 +30,10 @@ class ClassifyData(ImageData):
     Call ``find``, which decodes nothing, and then ``read``.
 
     Args:
-        root: A folder a class, a folder of ``train/`` and ``val/`` or ``test/``, RecordIO, or a text
-            list of ``path label`` lines. None is the built-in digits.
-        val_root: Validation images, as a folder or a list.
         holdout: Share of each class to validate on when there is no validation data.
         checkpoint: What is resumed or evaluated.
 
-    The other arguments are those of ``ImageData``.
+    The other arguments are those of ``ImageData``. Without training data, it takes the built-in digits.
 
     Attributes:
         val_names: Each validation image's file.
@@ -51,29 +48,9 @@ class ClassifyData(ImageData):
     val_trained_on: np.ndarray
     overlap: Overlap
 
-    def __init__(
-        self,
-        *,
-        root: str | None,
-        val_root: str | None = None,
-        image_size: tuple[int, int],
-        fit: Fit = "crop",
-        batch_size: int,
-        num_workers: int | None = None,
-        holdout: float = 0.2,
-        cache_gib: float = 2.0,
-        seed: int = 0,
-        checkpoint: Checkpoint | None = None,
-    ) -> None:
-        super().__init__(
-            image_size=image_size,
-            fit=fit,
-            batch_size=batch_size,
-            num_workers=num_workers,
-            cache_gib=cache_gib,
-            seed=seed,
-        )
-        self.root, self.val_root, self.holdout, self.checkpoint = root, val_root, holdout, checkpoint
+    def __init__(self, *, holdout: float = 0.2, checkpoint: Checkpoint | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.holdout, self.checkpoint = holdout, checkpoint
         self.split: Holdout | None = None
         self._train_files: ImageFiles | None = None
         self._val_files: ImageFiles | None = None
@@ -82,6 +59,9 @@ class ClassifyData(ImageData):
         """List the images and settle ``class_names``, which for evaluation are the checkpoint's."""
         checkpoint, workers = self.checkpoint, self.workers()
         files, val, source = self._listed(training)
+        files, val = self.dataset or files, self.val_dataset or val
+        if own := self.val_dataset or (None if val else self.dataset):
+            source = own.folder
         self.class_names = files.class_names if files and training else digits.CLASS_NAMES
         if checkpoint and not training:
             self.class_names = checkpoint.class_names
@@ -142,7 +122,7 @@ class ClassifyData(ImageData):
         """The images to validate on. An evaluation takes all of a set that its run held nothing out of."""
         checkpoint, overlap = self.checkpoint, self.overlap
         split_file = checkpoint.beside(SPLIT) if checkpoint else None
-        is_same_root = checkpoint is not None and checkpoint.values["data.root"] == self.root
+        is_same_root = self.root and checkpoint and checkpoint.values["data.root"] == self.root
         if overlap.before.held_out_of(whole.digests) or (split_file and (training or is_same_root)):
             held = restore_holdout(whole, overlap.before, split_file)
         elif training:

@@ -32,6 +32,8 @@ class ClassifySettings(ImageRecipeSettings):
     """The keys of ``configs/recipe/classify.yaml``."""
 
     data: _Data = setting()
+    dataset: Component = setting(read_by=MEASURING)
+    val_dataset: Component = setting(read_by=MEASURING)
     augment: Component = setting(within={"=": _OF_THE_MODEL})  # one that crops has images decoded larger
     loss: Component = setting(
         read_by=MEASURING, within={"=": _OF_THE_MODEL, "label_smoothing": Marks(at_least=0, at_most=1)}
@@ -51,6 +53,7 @@ _HELP = {
 fulgurite train recipe=classify                   # handwritten digits, on any machine
 fulgurite train recipe=classify data.root=photos  # your photos, a folder for each class
 fulgurite train recipe=classify data.root=photos loss=svm backbone.name=convnext_tiny
+fulgurite train recipe=classify dataset._target_=torchvision.datasets.CIFAR10 +dataset.root=cifar
 
 data.holdout  data.image_size  data.fit  backbone.name  backbone.pretrained  augment.crop_area""",
     "predict": "fulgurite predict checkpoint=outputs/RUN input=photos top=3\n\ntop        how many classes",

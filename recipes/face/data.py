@@ -46,7 +46,8 @@ def checkpoint_arguments(plan: Plan) -> dict[str, Any]:
     """What ``FaceData`` takes from the plan's checkpoint or weights."""
     if not (checkpoint := plan.checkpoint):
         return {"weights": plan.source}
-    is_same_root = checkpoint.values.get("data.root") == plan.config["data"]["root"]
+    root = plan.config["data"]["root"]
+    is_same_root = root is not None and root == checkpoint.values.get("data.root")
     return {"weights": checkpoint, "split_file": checkpoint.beside(SPLIT), "is_trained_on": is_same_root}
 
 
@@ -63,9 +64,6 @@ class FaceData(ImageData):
     """Batches of ``(images, labels)`` to train on, and of ``(images, indices)`` from each part of ``sets``.
 
     Args:
-        root: A folder an identity, a folder of ``train/`` and ``val/`` or ``test/``, RecordIO, or a text
-            list of ``path label`` lines. None is the built-in set.
-        val_root: Validation images, as a folder or a list.
         pairs: A pair list. By default, the one beside the validation folder, or else drawn pairs.
         bins, ijb, query, gallery: Further sets, as in ``Sources``.
         holdout: Share of the identities to validate on, without ``val_root`` and ``pairs``. None is a
@@ -74,7 +72,7 @@ class FaceData(ImageData):
         split_file: The ``split.json`` of an earlier run, to hold out the same identities and pairs.
         is_trained_on: The model that is measured has learnt from ``root``.
 
-    The other arguments are those of ``ImageData``.
+    The other arguments are those of ``ImageData``. Without any data, it takes the built-in set.
 
     Attributes:
         sets: All that is measured, the run's own pairs first.
@@ -88,31 +86,19 @@ class FaceData(ImageData):
     def __init__(
         self,
         *,
-        root: str | None,
-        val_root: str | None = None,
         pairs: str | None = None,
         bins: str | list[str] | None = None,
         ijb: str | None = None,
         query: str | None = None,
         gallery: str | None = None,
-        image_size: tuple[int, int],
-        batch_size: int,
-        num_workers: int | None = None,
         holdout: float | None = None,
-        cache_gib: float = 2.0,
-        seed: int = 0,
         weights: Checkpoint | None = None,
         split_file: Path | None = None,
         is_trained_on: bool = False,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            image_size=image_size,
-            batch_size=batch_size,
-            num_workers=num_workers,
-            cache_gib=cache_gib,
-            seed=seed,
-        )
-        self.root, self.val_root, self.pairs = root, val_root, pairs
+        super().__init__(**options)
+        self.pairs = pairs
         self.sources = Sources(bins, ijb, query, gallery)
         self.holdout, self.split_file, self.is_trained_on = holdout, split_file, is_trained_on
         self._can_train = self._can_verify = self._with_train_set = False
@@ -122,7 +108,8 @@ class FaceData(ImageData):
     @property
     def is_built_in(self) -> bool:
         """Whether the settings name no data at all."""
-        return not (self.root or self.val_root or self.pairs or self.sources.are_named)
+        has_validation = self.val_root or self.val_dataset or self.pairs or self.sources.are_named
+        return not (self.has_training_data or has_validation)
 
     @property
     def verification(self) -> Verification | None:
@@ -154,14 +141,15 @@ class FaceData(ImageData):
         val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
         train_source, val_source = find_parts(root, val_root)
         listed = None if self.pairs is None else existing_path(self.pairs, "data.pairs")
-        pair_list = listed or pair_list_for(val_source, root)
+        pair_list = None if self.val_dataset else listed or pair_list_for(val_source, root)
+        has_val = bool(val_source or pair_list or self.val_dataset)
         if training and root and not train_source:
             raise UserError(
                 f"{root} has no train folder. Add one, or set data.root to the identities' folder."
             )
         if train_source and not training and self._is_only_for_training(train_source, further):
             train_source = None
-        is_seen = self.is_trained_on and not (training or val_source or pair_list or self._has_held_out)
+        is_seen = self.is_trained_on and not (training or has_val or self._has_held_out)
         if train_source and is_seen and (only_pairs or self.holdout == 0):
             raise UserError(
                 f"No identities of {train_source} are known to be held out from this model's training.\n"
@@ -171,16 +159,14 @@ class FaceData(ImageData):
             )
 
         train_files, known = None, self.weights.class_names if self.weights else []
-        if train_source and (training or not (val_source or pair_list)):
-            train_files = training_images(train_source, val_source, known)
+        if training or not has_val:
+            train_files = training_images(train_source, val_source, known) if train_source else self.dataset
         self.tally = UnreadableTally(further.images + (len(train_files) if train_files else 0))
         share = self.holdout if self.holdout is not None else 0 if further.suffice else _USUAL_HOLDOUT
-        holds_out = not (pair_list or val_source) and bool(share or self.split_file)
+        holds_out = not has_val and bool(share or self.split_file)
         if training and train_files and not holds_out:
             check_num_classes(len(train_files.class_names))
-        self._compare_with(
-            train_files, training, has_files=bool(val_source or pair_list or self.sources.query)
-        )
+        self._compare_with(train_files, training, has_files=has_val or bool(self.sources.query))
         self.overlap.numbers_agree = are_of_one_list(train_source, val_source)
         self._with_train_set = not only_pairs
         with self.attempt():
@@ -189,13 +175,15 @@ class FaceData(ImageData):
                 log.info("Verifying on the %s pairs of %s.", f"{len(pairs):,}", pair_list)
                 files, labelled = images_of_list(pairs, val_source or (None if training else train_source))
                 self._verify(self._counted(files), pairs, pair_list, labelled=labelled)
+            elif self.val_dataset:
+                self._verify(self._counted(self.val_dataset), None, self.val_dataset.folder)
             elif val_source:
                 files = require_classes(find_images(val_source), val_source)
                 self._verify(self._counted(files), None, val_source)
             elif train_files and (holds_out or not training):
                 whole = self.overlap.train or HashedImages.read(train_files, self.workers())
                 self._hold_out(whole, share, training, check_num_classes)
-            elif not (root or further.suffice):
+            elif not (self.has_training_data or further.suffice):
                 names, identities, self.val_set = synthetic.unseen_faces(self.image_size)
                 verification = Verification.drawn(names, identities, PAIR_SEED)
                 self.sets = [ValidationSet("", verification, [Part.plain(self.val_set)])]

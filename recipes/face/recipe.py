@@ -46,14 +46,15 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     description = f"Verifying on {'; '.join(measured.describe() for measured in data.sets)}"
     if not data.sets:
         trainer.limit_val_batches, description = 0, "Nothing is held out or verified"
-    if data.root is None and (training or data.is_built_in):
+    if not data.has_training_data and (training or data.is_built_in):
         log.info("There is no data.root, so these are the built-in generated faces.")
     if training:
         sizes = f"{len(data.train_set):,} images of {len(class_names):,} identities"
         description = f"Training on {sizes}. {description}"
 
     def save(folder: Path) -> None:
-        may_hold_out = data.root and data.verification and not (data.val_root or data.pairs)
+        has_validation = data.val_root or data.val_dataset or data.pairs
+        may_hold_out = data.has_training_data and data.verification and not has_validation
         if may_hold_out and (folder / "pairs.txt").exists() and not (folder / SPLIT).exists():
             raise UserError(f"The run could overwrite {folder / 'pairs.txt'}. Choose another output_dir.")
         data.save_split(folder)

@@ -54,6 +54,8 @@ class FaceSettings(ImageRecipeSettings):
     """The keys of ``configs/recipe/face.yaml``."""
 
     data: _Data = setting()
+    dataset: Component = setting(read_by=MEASURING)
+    val_dataset: Component = setting(read_by=MEASURING)
     margin: Component = setting(within=MARGIN)
     head: _Head = setting()
     verification: _Verification = setting(read_by=MEASURING)

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from ..data.sources.files import ImageFiles
-from ..data.sources.recordio.images import RecordImages
 from ..data.splits.overlap import HashedImages, Overlap
 from ..data.splits.split_file import check_share, reading_split, write_split
 from ..errors import UserError
@@ -73,7 +72,7 @@ class Split:
     def fits(self, files: ImageFiles) -> bool:
         """Whether a folder has all the pairs' images by name. The names of records tell nothing."""
         names = {name for pair in self.pairs for name in pair[:2]}
-        return not isinstance(files, RecordImages) and files.named(names).sum() == len(names)
+        return not files.names_are_indices and files.named(names).sum() == len(names)
 
     def pairs_in(self, files: ImageFiles) -> list[Pair]:
         """The pairs as paths of ``files``, the images of these identities."""
@@ -83,11 +82,12 @@ class Split:
                 f"The run's split.json holds out {missing[0]}, which is not in {files.folder}.\n"
                 "Restore it, or set data.val_root to verify on other images."
             )
-        if isinstance(files, RecordImages):  # another file has records of the same names
+        if files.names_are_indices:  # another file has records of the same names
             label = dict(zip(paths, files.labels.tolist(), strict=True))
+            source = files.packed_in or files.folder
             if any((label[first] == label[second]) != same for first, second, same in self.pairs):
                 raise UserError(
-                    f"The pairs in the run's split.json contradict the labels of {files.rec}.\n"
+                    f"The pairs in the run's split.json contradict the labels of {source}.\n"
                     "Give the file that it trained on, or set data.val_root to verify on this one."
                 )
         return [Pair(paths[first], paths[second], same) for first, second, same in self.pairs]

@@ -1,4 +1,4 @@
-"""``check`` for the recipes on labelled images: their own reading, with a survey in place of the cache."""
+"""``check`` for the recipes on labelled images: their own reading, with a report in place of the cache."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,8 +31,6 @@ class DataCheck(ImageData):
     """Mixed into a recipe's data, it keeps no pixels, and does not stop at unreadable images."""
 
     report: DatasetReport
-    root: str | None
-    val_root: str | None
 
     @classmethod
     def of(cls, plan: Plan) -> Any:
@@ -49,10 +47,12 @@ class DataCheck(ImageData):
             self.load(files)
             if source.is_dir() and not isinstance(files, RecordImages):
                 self._list_empty_folders(files)
+        for dataset in filter(None, (self.dataset, self.val_dataset)):
+            self.load(dataset)
         try:
             prepare()
         except UserError as error:
-            if self.root is None or not report.images:
+            if not (self.has_training_data and report.images):
                 raise
             report.refused(error)
         if report.unreadable > UnreadableTally(report.images + report.unreadable).allowed:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..config.planning import Plan
 from ..data.images.decode import UnreadableImageError, decode_image
 from ..data.images.sizes import ImageSizes
+from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, find_images, find_parts, find_rec
 from ..data.sources.sampling import sample_images
 from ..errors import UserError
@@ -21,6 +22,7 @@ from ..system.console import console
 from ..system.output_folder import new_file, new_folder
 from ..tracking.plots import captioned_sheet, to_pixels
 from ..training.components import build_augment
+from ..training.datasets import build_datasets
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,11 @@ def labelled_sources(plan: Plan, root: Path) -> Iterator[Source]:
     if not (rec := find_rec(find_parts(root, val_root)[0] or root)):
         yield from map(file_source, sample_images(root, plan.config["seed"], val_root))
         return
-    files, rng = find_images(rec), np.random.default_rng(plan.config["seed"])
+    yield from _random_sources(find_images(rec), plan.config["seed"])
+
+
+def _random_sources(files: ImageFiles, seed: int) -> Iterator[Source]:
+    rng = np.random.default_rng(seed)
     for index in rng.choice(len(files), min(len(files), _MOST_TRIED), replace=False).tolist():
         name = f"class {files.class_names[files.labels[index]]}"
         yield files.path(index), name, functools.partial(files.read, index)
@@ -63,7 +69,9 @@ def draw_preview(
     config = plan.config
     with console():
         augment = build_augment(plan, image_sizes)
-        if config["data"]["root"] is None:
+        if dataset := build_datasets(plan).get("dataset"):
+            examples = _from_files(_random_sources(dataset, config["seed"]), dataset.folder, image_sizes)
+        elif config["data"]["root"] is None:
             examples = _built_in(built_in(image_sizes.decoded), config["seed"])
         else:
             root = existing_path(config["data"]["root"], "data.root")

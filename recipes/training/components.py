@@ -11,6 +11,7 @@ from ..config.instantiate import build
 from ..config.planning import Plan
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
+from .datasets import build_datasets
 
 _INPUT_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
@@ -21,7 +22,7 @@ def build_data(
     """The recipe's DataModule, from the ``data`` settings, decoding to ``image_sizes.decoded``."""
     node = plan.config["data"] | {"image_size": image_sizes.decoded}
     node.pop("oversample", None)
-    data = target(**node, seed=plan.config["seed"], **extra)
+    data = target(**node, seed=plan.config["seed"], **build_datasets(plan), **extra)
     data.trainer = trainer
     return data
 

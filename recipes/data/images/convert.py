@@ -1,15 +1,16 @@
-"""From an image in any of the forms that a program holds, to the pixels that its file would give."""
+"""Convert a path, bytes, PIL image, array or tensor to the pixels that its file would give."""
 
 import io
 import os
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from .alignment import decode_aligned
-from .decode import UnreadableImageError, decode_image
+from .decode import UnreadableImageError, decode_image, decode_upright
 from .high_depth import needs_opencv
 from .rgb8 import to_8_bits
 from .sizes import ImageSizes
@@ -24,13 +25,35 @@ def pixels_of(
 ) -> np.ndarray:
     """RGB as uint8, ``[H, W, 3]``, aligned if there are ``points``. Raises ``UnreadableImageError``."""
     if isinstance(image, np.ndarray | torch.Tensor):
-        array = _as_bytes(image, bgr)
+        array = _as_uint8(image, bgr)
         if points is None and array.shape == (*image_sizes.decoded, 3):
             return array
         image = Image.fromarray(array)
     if points is None:
         return decode_image(_as_file(image), image_sizes.decoded, image_sizes.fit)
     return decode_aligned(_as_file(image), points, image_sizes.decoded)
+
+
+def encode_image(image: AnyImage) -> bytes:
+    """An image file's bytes: its own, or else a PPM's, which depend on nothing but the RGB pixels."""
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, str | os.PathLike):
+        try:
+            return Path(image).expanduser().read_bytes()
+        except OSError as error:
+            raise UnreadableImageError(f"{image}: {error.strerror}") from None
+    if isinstance(image, np.ndarray | torch.Tensor):
+        image = Image.fromarray(_as_uint8(image, bgr=False))
+    is_opened_file = isinstance(image, ImageFile.ImageFile)  # which may be damaged, or of more than 8 bits
+    if is_opened_file or not isinstance(image, Image.Image) or not _is_plain(image):
+        image = decode_upright(_as_file(image))
+    return b"P6 %d %d 255\n" % image.size + image.convert("RGB").tobytes()
+
+
+def _is_plain(image: Image.Image) -> bool:
+    """Whether there is nothing to turn, blend or scale."""
+    return image.mode in ("RGB", "L") and image.info.keys().isdisjoint(("exif", "xmp", "transparency"))
 
 
 def _as_file(image: object) -> str | IO[bytes]:
@@ -53,7 +76,7 @@ def _as_file(image: object) -> str | IO[bytes]:
     return file
 
 
-def _as_bytes(image: np.ndarray | torch.Tensor, bgr: bool) -> np.ndarray:
+def _as_uint8(image: np.ndarray | torch.Tensor, bgr: bool) -> np.ndarray:
     """Give uint8 RGB or RGBA, ``[H, W, C]``. Where both ends could be the channels, a tensor's come first."""
     shape, is_tensor = list(image.shape), isinstance(image, torch.Tensor)
     if isinstance(image, torch.Tensor):

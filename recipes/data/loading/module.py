@@ -82,6 +82,10 @@ class ImageData(ShardedData):
     from ``load_checked`` and ``load``.
 
     Args:
+        root: A folder a class, a folder of ``train/`` and ``val/`` or ``test/``, RecordIO, or a text
+            list of ``path label`` lines.
+        val_root: Validation images, as a folder or a list.
+        dataset, val_dataset: A user's ``Dataset`` in place of each of those.
         image_size: ``(H, W)``.
         fit: How images of another shape are brought to it.
         cache_gib: Memory for decoded images, in each training process. Sets that do not fit are streamed.
@@ -93,6 +97,10 @@ class ImageData(ShardedData):
     def __init__(
         self,
         *,
+        root: str | None = None,
+        val_root: str | None = None,
+        dataset: ImageFiles | None = None,
+        val_dataset: ImageFiles | None = None,
         image_size: tuple[int, int],
         fit: Fit = "stretch",
         batch_size: int,
@@ -102,7 +110,13 @@ class ImageData(ShardedData):
     ) -> None:
         super().__init__(batch_size=batch_size, num_workers=num_workers, seed=seed)
         self.image_size, self.fit, self.cache_gib = image_size, fit, cache_gib
+        self.root, self.val_root, self.dataset, self.val_dataset = root, val_root, dataset, val_dataset
         self.cached_bytes = 0
+
+    @property
+    def has_training_data(self) -> bool:
+        """Whether the user gave any. If not, a recipe trains on its built-in set."""
+        return bool(self.root or self.dataset)
 
     def load(self, files: ImageFiles) -> ImageSet:
         """Training images. If they are streamed, an unreadable one is found only when its batch comes."""

@@ -24,7 +24,10 @@ class ImageFiles:
     Attributes:
         class_names: Sorted, numbers by their value.
         labels: Index of each file's class in ``class_names``, int64 ``[N]``.
+        names_are_indices: The names only number the images, so another set has the same ones.
     """
+
+    names_are_indices = False
 
     def __init__(self, folder: Path, entries: Iterable[tuple[str, str]]) -> None:
         self.folder = folder

@@ -12,7 +12,6 @@ import numpy as np
 from ...errors import UserError
 from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
-from ..sources.recordio.images import RecordImages
 from .digests import are_among, classes_having, first_copies
 from .overlap import HashedImages
 from .split_file import check_share, reading_split, write_split
@@ -80,7 +79,7 @@ def draw_images(whole: HashedImages, share: float, seed: int, trained: np.ndarra
     """
     check_share(share)
     files, labels = whole.files, whole.files.labels
-    if isinstance(files, RecordImages):
+    if files.names_are_indices:
         share = min(share, _MOST_HELD_RECORDS / len(files))
     distinct = first_copies(whole.digests, labels) & (classes_having(whole.digests, labels) == 1)
     held = np.zeros(len(files), bool)

@@ -19,7 +19,7 @@ from ..data import FaceData
 class _Data(DataCheck, FaceData):
     @property
     def trains_on_built_in(self) -> bool:
-        return self.root is None and not self.sources.are_named
+        return not (self.has_training_data or self.sources.are_named)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -32,7 +32,7 @@ class _Data(DataCheck, FaceData):
 
     def load_extra(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         """Beside a ``data.root``, these images add to its problems, but not to its images and classes."""
-        report = DatasetReport(self.report.workers) if self.root else self.report
+        report = DatasetReport(self.report.workers) if self.has_training_data else self.report
         report.problems, report.fatal = self.report.problems, self.report.fatal
         readable = report.read_files(files)
         kept = np.flatnonzero(readable).tolist()
@@ -43,7 +43,9 @@ class _Data(DataCheck, FaceData):
 def check(plan: Plan) -> None:
     data = _Data.of(plan)
     with reporting(plan) as report:
-        data.check_data(report, lambda: data.prepare(training=bool(data.root) or data.trains_on_built_in))
+        data.check_data(
+            report, lambda: data.prepare(training=data.has_training_data or data.trains_on_built_in)
+        )
         report.notes += [f"To verify on: {measured.describe()}" for measured in data.sets]
         if data.trains_on_built_in:
             for label in data.train_set.labels.tolist():

@@ -19,6 +19,8 @@ from ..files import ImageFiles
 class RecordImages(RecordReader, ImageFiles):
     """Images named like ``train.rec, record 17``, in classes named by their labels."""
 
+    names_are_indices = True
+
     @functools.cached_property
     def folder(self) -> Path:  # type: ignore[override]
         return self.rec.parent

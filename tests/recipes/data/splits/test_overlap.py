@@ -84,7 +84,9 @@ def test_the_record_takes_eight_bytes_an_image_and_names_a_later_version(tmp_pat
 
 
 def found(root, training=True, **settings):
-    data = ClassifyData(root=str(root), image_size=(4, 2), batch_size=4, num_workers=0, **settings)
+    data = ClassifyData(
+        root=str(root), image_size=(4, 2), fit="crop", batch_size=4, num_workers=0, **settings
+    )
     data.find(training)
     data.read(training)
     return data
