@@ -21,7 +21,7 @@ from .seeding import seeded_generator
 
 Pair = tuple[float, float]
 
-_LARGEST_RADIUS = 10_000
+_MAX_RADIUS = 10_000
 
 
 class Augment(nn.Module):
@@ -89,7 +89,7 @@ class Augment(nn.Module):
         check_number("color_offset", color_offset, at_least=0)
         check_number("color_gain", color_gain, at_least=0)
         check_number("elastic_amplitude", elastic_amplitude, at_least=0)
-        check_number("elastic_radius", elastic_radius, above=0, at_most=_LARGEST_RADIUS)
+        check_number("elastic_radius", elastic_radius, above=0, at_most=_MAX_RADIUS)
         check_output_settings(dtype, padding)
         check_flag("resize", resize)
         if seed is not None:

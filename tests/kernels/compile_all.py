@@ -39,7 +39,7 @@ def launch_everything():
 
 
 def train_heads():
-    """Two steps each, since only the second finds unit centres to refresh."""
+    """Two steps each, since only the second finds normalised centres to refresh."""
     embeddings, labels = torch.randn(3, 70, requires_grad=True), torch.arange(3)
     for autocast, momentum, settings in [
         (True, 0.9, {}),

@@ -72,7 +72,7 @@ def check(head, published, device, autocast=None):
 @each_head
 @each_precision
 def test_matches_the_paper_in_training_and_eval(device, monkeypatch, kind, autocast):
-    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_CHUNK_BYTES", 1)
     head = kind(131, 19).to(device)
     published = Published(head)
     for training in (True, False):
@@ -109,7 +109,7 @@ def test_samples_classes(kind):
 @each_head
 @each_precision
 def test_center_sgd_equals_torchs(device, monkeypatch, kind, autocast):
-    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_CHUNK_BYTES", 1)
     head, options = kind(131, 19, scale=8).to(device), {"lr": 0.01, "momentum": 0.8, "weight_decay": 0.05}
     torch.nn.init.normal_(head.centers, std=0.2)
     (centers, start), published = in_float64(head.centers, head.centers), Published(head)
@@ -223,7 +223,7 @@ def test_adaface_statistics_stay_float32_and_are_saved_and_reset():
 
 
 def test_elasticface_draws_only_the_margin_that_is_set():
-    """With one rival at a right angle and the target on the axis, the loss gives the margin away."""
+    """With one negative at a right angle and the target on the axis, the loss gives the margin away."""
     head = ElasticFaceLoss(2, 2, m3=0.35, deviation=0.1, scale=1, reduction="none")
     head.centers.data = torch.eye(2)
     inputs = torch.eye(2)[:1].repeat(4000, 1), torch.zeros(4000, dtype=torch.int64)

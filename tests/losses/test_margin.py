@@ -34,7 +34,7 @@ def test_published_margins(make, margins):
 
 @pytest.mark.parametrize("k", [1, 3, 23])
 def test_predict_is_topk_of_the_logits_in_chunks(monkeypatch, k):
-    monkeypatch.setattr("fulgurite.losses.centers._SCORES_A_CHUNK", 42)
+    monkeypatch.setattr("fulgurite.losses.centers._CHUNK_NUMEL", 42)
     head, embeddings = MarginSoftmaxLoss.arcface(23, 6), torch.randn(5, 6)
     assert_close(tuple(head.predict(embeddings, k)), tuple(head.logits(embeddings).topk(k)))
 

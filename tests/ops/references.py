@@ -113,8 +113,8 @@ def head_losses(embeddings, centers, labels, m2, m3, scale=64.0, sub_centers=1, 
             continue
         cosine = class_cosines(embeddings[row : row + 1], centers, sub_centers)[0]
         target = margined(cosine[label], m2=m2[row], m3=m3[row], **margins)
-        rivals = [other for other in classes or range(len(cosine)) if other != label]
-        losses.append((scale * (cosine[rivals] - target)).exp().sum().log1p())
+        negatives = [other for other in classes or range(len(cosine)) if other != label]
+        losses.append((scale * (cosine[negatives] - target)).exp().sum().log1p())
     return torch.stack(losses)
 
 

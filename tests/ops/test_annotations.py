@@ -130,7 +130,7 @@ def test_torchs_default_dtype_changes_nothing():
     images, boxes = coordinate_images(1, "cpu"), torch.tensor([[5.0, 6, 30, 31]])
 
     def moved():
-        elastic._band.cache_clear()
+        elastic._blur_matrix.cache_clear()
         augment = Augment(**AFFINE, **ELASTIC, crop_area=(0.5, 1), erase=1, mean=0.3, seed=0)
         params = augment.sample(images)
         return augment(images, params), augment.move_boxes(boxes, params, IMAGE)

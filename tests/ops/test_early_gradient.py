@@ -50,7 +50,7 @@ def test_no_gradient_is_made_under_no_grad(loss_and_passes):
 
 
 def test_rescaling_strides_over_more_blocks_than_programs(monkeypatch):
-    monkeypatch.setattr(rescale, "MOST_PROGRAMS", 2)
+    monkeypatch.setattr(rescale, "MAX_PROGRAMS", 2)
     values = torch.randn(5 * rescale.BLOCK + 3, device=DEVICE)
     expected = values * 3
     rescale.rescale(values, torch.tensor(3.0, device=DEVICE))

@@ -67,15 +67,15 @@ def test_matches_the_reference(device, shape, scale, margins, autocast):
 @each_precision
 @pytest.mark.parametrize("scale", [64, 128])
 def test_many_chunks_and_sample_tiles(device, monkeypatch, autocast, scale):
-    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_CHUNK_BYTES", 1)
     embeddings, centers, labels = problem(131 if device.type == "cuda" else 9, 300, 20, device)
     labels[:5] = torch.tensor([127, 128, 299, 128, 0])
     check(embeddings, centers, labels, autocast, scale=scale, m2=0.5)
 
 
 def test_more_labels_than_a_program_scans(device, monkeypatch):
-    monkeypatch.setattr("fulgurite.kernels.margin_softmax.target.MOST_SCANNED", 4)
-    monkeypatch.setattr("fulgurite.ops.margin_softmax.loss.MOST_SCANNED", 4)
+    monkeypatch.setattr("fulgurite.kernels.margin_softmax.target.MAX_SCANNED_LABELS", 4)
+    monkeypatch.setattr("fulgurite.ops.margin_softmax.loss.MAX_SCANNED_LABELS", 4)
     embeddings, centers, labels = problem(9, 3, 7, device)
     expected = references.margin_softmax(embeddings, centers, labels, torch.full((9,), 1 / 7))
     loss = margin_softmax_loss(embeddings, centers.requires_grad_(), labels)
@@ -86,7 +86,7 @@ def test_more_labels_than_a_program_scans(device, monkeypatch):
 @each_precision
 @pytest.mark.parametrize("largest_early", [0, 10**6])
 def test_the_mean_with_and_without_an_early_gradient(device, monkeypatch, autocast, largest_early):
-    monkeypatch.setattr("fulgurite.ops.margin_softmax.loss._LARGEST_EARLY", largest_early)
+    monkeypatch.setattr("fulgurite.ops.margin_softmax.loss._MAX_EARLY_NUMEL", largest_early)
     *inputs, labels = problem(5, 21, 19, device)
     with torch.autocast(device.type, autocast, enabled=autocast is not None):
         loss = margin_softmax_loss(*[x.requires_grad_() for x in inputs], labels, m2=0.5)

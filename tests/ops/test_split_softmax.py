@@ -18,7 +18,7 @@ from .test_margin_softmax import each_precision, problem
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_CHUNK_BYTES", 1)
 
 
 def without_near_ties(embeddings, centers, group):
@@ -105,7 +105,7 @@ def test_equal_sub_centers_count_once(device):
 
 
 def test_logits_and_predict_take_the_nearest_sub_center(device, monkeypatch):
-    monkeypatch.setattr("fulgurite.losses.centers._SCORES_A_CHUNK", 200)
+    monkeypatch.setattr("fulgurite.losses.centers._CHUNK_NUMEL", 200)
     head, embeddings = MarginSoftmaxLoss.arcface(23, 11, sub_centers=3).to(device), torch.randn(5, 11)
     expected = 64 * references.class_cosines(*references.in_float64(embeddings, head.centers), 3)
     assert relative_error(head.logits(embeddings.to(device)), expected) < 1e-5

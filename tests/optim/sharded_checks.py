@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fulgurite import CenterSGD, MarginSoftmaxLoss
-from fulgurite.ops.margin_softmax.split import Columns
-from fulgurite.ops.shards import Exchange, Shard
+from fulgurite.ops.margin_softmax.sharded import GlobalBatch
+from fulgurite.ops.margin_softmax.split import SoftmaxParts
+from fulgurite.ops.shards import Shard
 
 from .ranks import PATIENCE
 from .sharded_training import (
@@ -46,7 +47,7 @@ def run(rank, ranks, store, backend, path, device, checks):
     EARLY["optimizer"] = CenterSGD(Model().to(device).head, lr=0.1)
     momentum = torch.arange(23.0, device=device)[:, None].repeat(1, WIDTH)
     EARLY["optimizer"].state[EARLY["optimizer"].head.centers]["momentum_buffer"] = momentum
-    with mock.patch("fulgurite.losses.centers._MOST_DRAWN_WHOLE", 10):
+    with mock.patch("fulgurite.losses.centers._MAX_WHOLE_NUMEL", 10):
         EARLY["large"] = Model(1001).to(memory_format=torch.channels_last)
     bound = {"device_id": device} if backend == "nccl" else {}  # as Lightning does
     dist.init_process_group(backend, f"file://{store}", PATIENCE, ranks, rank, **bound)
@@ -84,7 +85,7 @@ def built_before_the_group(device):
     expect("it can still learn", not small.centers.is_inference())
     expect("a large head has waited", large.centers.numel() == 0)
     drawn = mock.patch("torch.nn.init.normal_", wraps=torch.nn.init.normal_)
-    with mock.patch("fulgurite.losses.centers._MOST_DRAWN_WHOLE", 10), drawn as normal:
+    with mock.patch("fulgurite.losses.centers._MAX_WHOLE_NUMEL", 10), drawn as normal:
         DistributedDataParallel(EARLY["large"].to(device))
     expect(
         "it draws its own rows",
@@ -179,9 +180,9 @@ def guards(device):
 def exchange(device):
     """The collectives themselves, which a head on one rank does without."""
     shard = Shard(5, 1, dist.get_rank(), dist.get_world_size())
-    agreed, rows = Exchange.agreed(shard, 3), torch.arange(6.0, device=device).view(3, 2).requires_grad_()
-    joined = agreed.join(Columns(*agreed.gather(rows, 0).T))
-    (total := agreed.total(joined.rivals.sum() + 2 * joined.target.sum())).backward()
+    agree, rows = GlobalBatch.agree(shard, 3), torch.arange(6.0, device=device).view(3, 2).requires_grad_()
+    joined = agree.join(SoftmaxParts(*agree.gather(rows, 0).T))
+    (total := agree.total(joined.logsumexp.sum() + 2 * joined.target.sum())).backward()
     expect("the total", total.item() == 24 and rows.grad.tolist() == [[1, 2]] * 3)
 
 

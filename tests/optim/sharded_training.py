@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fulgurite.ops.margin_softmax.low_rank_grad import Ledger
+from fulgurite.ops.margin_softmax.low_rank_grad import PendingGradients
 
 from .sharded_twins import WIDTH, ShardedTwins, close, everyones, expect
 from .twins import ADAMW
@@ -41,7 +41,7 @@ def sampling(device, **settings):
     head, group, state = twins.head, twins.head.sub_centers, twins.twin_optimizers[0].state
     for _ in range(2):
         (loss := twins.loss(batch := twins.batch())).backward()
-        own = Ledger.of(head.centers).pending[-1].walk.rows.index.cpu() + twins.rows.start
+        own = PendingGradients.of(head.centers).parts[-1].loop.rows.index.cpu() + twins.rows.start
         rows = torch.zeros(len(twins.start), dtype=torch.bool)
         rows[[row for each in everyones(own.tolist()) for row in each]] = True
         positives = set(batch[1].tolist()) - {-1}
@@ -118,7 +118,7 @@ def float16_overflows(device):
 def checkpoint(device):
     first, second = ShardedTwins(device, ADAMW), ShardedTwins(device, ADAMW)
     first.train(1)
-    with mock.patch("fulgurite.ops.shards._NUMBERS_A_MESSAGE", 3 * WIDTH):
+    with mock.patch("fulgurite.ops.shards._MESSAGE_NUMEL", 3 * WIDTH):
         torch.save(
             states := [first.model.state_dict(), first.optimizers[0].state_dict()], file := io.BytesIO()
         )

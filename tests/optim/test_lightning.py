@@ -137,7 +137,7 @@ def test_a_copied_head_leaves_its_optimizer_behind(duplicate, sharded):
 
 @each_way
 def test_a_large_sharded_head_is_copied_before_it_is_drawn(duplicate, monkeypatch):
-    monkeypatch.setattr("fulgurite.losses.centers._MOST_DRAWN_WHOLE", 10)
+    monkeypatch.setattr("fulgurite.losses.centers._MAX_WHOLE_NUMEL", 10)
     head = duplicate(MarginSoftmaxLoss(7, 3, sharded=True))
     assert not head.centers.numel()
     assert head.logits(torch.ones(2, 3)).shape == (2, 7) and head.centers.all()

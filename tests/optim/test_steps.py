@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fulgurite import CenterSGD, MarginSoftmaxLoss
 from fulgurite.ops.margin_softmax import chunk_loop
-from fulgurite.ops.margin_softmax.low_rank_grad import Ledger
+from fulgurite.ops.margin_softmax.low_rank_grad import PendingGradients
 
 from ..support import needs_gpu, relative_error
 from .twins import ADAMW, SGD, Twins
@@ -20,7 +20,7 @@ each_precision = pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunk_loop, "_BYTES_A_CHUNK", 1)
+    monkeypatch.setattr(chunk_loop, "_CHUNK_BYTES", 1)
 
 
 @each_kind
@@ -73,7 +73,7 @@ def test_a_scaler_unscales_and_skips_and_clipping_takes_the_backbone_only(device
             torch.nn.utils.clip_grad_norm_(everything, 0.1)
         scaler.step(twins.optimizer)
         scaler.update()
-        twins.body.zero_grad()  # not the optimizer's, which would also drop the skipped factors
+        twins.body.zero_grad()  # not the optimizer's, which would also drop the skipped gradient
         if not overflows:
             twins.twin_loss(batch).backward()
             if clip:
@@ -125,7 +125,7 @@ def test_sampling_moves_only_the_sampled_rows_as_torch_would(
         touched = torch.zeros_like(twins.start[:, 0], dtype=torch.bool)
         for _ in range(accumulate):
             twins.loss(batch := twins.batch()).backward()
-            index = Ledger.of(twins.head.centers).pending[-1].walk.rows.index
+            index = PendingGradients.of(twins.head.centers).parts[-1].loop.rows.index
             chosen = torch.zeros_like(touched).index_fill(0, index, True)
             classes = chosen[::sub_centers]
             assert classes.sum() == 160 and classes[batch[1][batch[1] >= 0]].all()
@@ -148,7 +148,7 @@ def test_sampling_without_sparse_updates_equals_torch_on_all_rows(device, kind, 
     for _ in range(3):
         for _ in range(accumulate):
             twins.loss(batch := twins.batch()).backward()
-            index = Ledger.of(twins.head.centers).pending[-1].walk.rows.index
+            index = PendingGradients.of(twins.head.centers).parts[-1].loop.rows.index
             twins.twin_loss(
                 batch, torch.isin(torch.arange(40, device=device), index // sub_centers)
             ).backward()
@@ -241,7 +241,7 @@ def test_full_sizes(kind, autocast):
     changes = {
         "weight_decay": 1e-6,
         "lr": 100 * kind[2]["lr"],
-    }  # so that the rivals' push is most of the move
+    }  # so that the negatives' gradient is most of the move
     twins = Twins(torch.device("cuda"), kind, 140_001, 512, scale=64.0, m2=0.5, changes=changes)
     for _ in range(2):
         twins.loss(batch := twins.batch(515), autocast).backward()
@@ -292,7 +292,7 @@ def test_whole_steps_replay_as_a_cuda_graph():
 
 
 @pytest.mark.parametrize("width", [128, 130, 256])
-def test_the_unit_centres_are_copied_whole_at_any_width(device, width):
+def test_the_normalised_centres_are_copied_whole_at_any_width(device, width):
     twins = Twins(device, classes=140, width=width)
     twins.train(1, autocast=torch.bfloat16)
     twins.assert_equal(2e-2)

@@ -13,7 +13,7 @@ from .tiling import ceil_div
 
 BLOCK = 1024
 _PI = tl.constexpr(3.141592653589793)
-_GAP = tl.constexpr(1e-4)  # keeps acos and the slope finite; the plain path has the same
+_EPS = tl.constexpr(1e-4)  # keeps acos and the slope finite; the plain path has the same
 
 
 @triton.jit
@@ -39,8 +39,8 @@ def _acos(x):
 
 @triton.jit
 def margin_and_slope(cosine, m1, m2, m3, UNIT_SLOPE: tl.constexpr):
-    cosine = _clamp(cosine, _GAP - 1, 1 - _GAP)
-    angle = _clamp(m1 * _acos(cosine) + m2, 0.0, _PI - _GAP)
+    cosine = _clamp(cosine, _EPS - 1, 1 - _EPS)
+    angle = _clamp(m1 * _acos(cosine) + m2, 0.0, _PI - _EPS)
     slope = _clamp(m1 * tl.sin(angle) / tl.sqrt_rn((1 - cosine) * (1 + cosine)), 0.0, 2.0)
     return tl.cos(angle) - m3, tl.where(UNIT_SLOPE, 1.0, slope)
 
@@ -77,17 +77,23 @@ def _combined_margin(
 
 
 def combined_margin(
-    cosine: Tensor, labels: Tensor, upstream: Tensor | None, m1: float, m2: float, m3: float, unit_slope: bool
+    cosine: Tensor,
+    labels: Tensor,
+    grad_output: Tensor | None,
+    m1: float,
+    m2: float,
+    m3: float,
+    unit_slope: bool,
 ) -> Tensor:
     """Give the cosines with their margin or, given the incoming gradient, the cosines' gradient."""
     rows, classes = cosine.shape
-    source = cosine if upstream is None else upstream
+    source = cosine if grad_output is None else grad_output
     output = cosine.new_empty(rows, classes)
     launch(
         _combined_margin,
         rows * ceil_div(classes, BLOCK),
         (source, output, cosine, labels),
-        (classes, *source.stride(), *cosine.stride(), m1, m2, m3, unit_slope, upstream is not None, BLOCK),
+        (classes, *source.stride(), *cosine.stride(), m1, m2, m3, unit_slope, grad_output is not None, BLOCK),
         **KEEP_ASSERTS,
     )
     return output

@@ -43,10 +43,10 @@ def _count_bands(
         before = tl.zeros((BAND, 1), tl.int32)
         for start in range(0, width, COLUMNS):
             columns = (start + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-            live = (rows < height) & (columns < width)
-            value = tl.load(maps + rows * row_stride + columns * column_stride, live, 0).to(tl.float32)
+            mask = (rows < height) & (columns < width)
+            value = tl.load(maps + rows * row_stride + columns * column_stride, mask, 0).to(tl.float32)
             above = tl.cumsum((tl.abs(value) >= threshold).to(tl.int32), 0)
-            tl.store(table + (plane * height + rows) * width + columns, before + tl.cumsum(above, 1), live)
+            tl.store(table + (plane * height + rows) * width + columns, before + tl.cumsum(above, 1), mask)
             before += tl.sum(above, 1)[:, None]
 
 
@@ -58,9 +58,9 @@ def _join_bands(table, height, width, BAND: tl.constexpr):
         before = tl.zeros((1, _JOINED_COLUMNS), tl.int32)
         for first in range(0, height, _JOINED_BANDS * BAND):
             rows = first + tl.arange(0, _JOINED_BANDS)[:, None] * BAND + BAND - 1
-            live = (rows < height) & (columns < width)
-            counts = tl.load(table + rows * width + columns, live, 0)
-            tl.store(table + rows * width + columns, before + tl.cumsum(counts, 0), live)
+            mask = (rows < height) & (columns < width)
+            counts = tl.load(table + rows * width + columns, mask, 0)
+            tl.store(table + rows * width + columns, before + tl.cumsum(counts, 0), mask)
             before += tl.sum(counts, 0)[None, :]
 
 

@@ -13,7 +13,7 @@ def assert_in_range(label, classes):
 
 
 @triton.jit
-def count_kept(labels, samples, SCAN: tl.constexpr):
+def count_valid(labels, samples, SCAN: tl.constexpr):
     """Count the labels that are not negative, but give at least 1."""
     counts = tl.zeros((SCAN,), tl.int32)
     for start in range(0, samples, SCAN):

@@ -14,7 +14,7 @@ from torch import Tensor
 # Triton drops asserts unless debugging, which would also add checks on all integer arithmetic.
 KEEP_ASSERTS: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 
-_MOST_REMEMBERED = 4096
+_MAX_CACHED = 4096
 _variants: dict[tuple[Any, ...], Any] = {}
 
 
@@ -44,7 +44,7 @@ def launch(
         return None
     variant = kernel[(programs,)](*tensors, *floats, *scalars, **options)
     if device >= 0 and variant is not None:  # the interpreter compiles nothing
-        if len(_variants) >= _MOST_REMEMBERED:
+        if len(_variants) >= _MAX_CACHED:
             _variants.clear()
         no_hooks = None, None, None  # called as torch.compile's own code calls a Triton kernel
         fixed = variant.function, variant.packed_metadata, *no_hooks

@@ -10,7 +10,7 @@ from torch import Tensor
 from .launch import launch
 from .tiling import ceil_div
 
-BLOCK, MOST_PROGRAMS = 4096, 1024
+BLOCK, MAX_PROGRAMS = 4096, 1024
 
 
 @triton.jit
@@ -19,10 +19,14 @@ def _rescale(values, factor, count, BLOCK: tl.constexpr):
     if multiplier != 1:
         step = tl.num_programs(0).to(tl.int64) * BLOCK
         for start in range(tl.program_id(0).to(tl.int64) * BLOCK, count, step):
-            at = start + tl.arange(0, BLOCK)
-            tl.store(values + at, tl.load(values + at, at < count).to(tl.float32) * multiplier, at < count)
+            offsets = start + tl.arange(0, BLOCK)
+            tl.store(
+                values + offsets,
+                tl.load(values + offsets, offsets < count).to(tl.float32) * multiplier,
+                offsets < count,
+            )
 
 
 def rescale(values: Tensor, factor: Tensor) -> None:
     count = values.numel()
-    launch(_rescale, min(ceil_div(count, BLOCK), MOST_PROGRAMS), (values, factor), (count, BLOCK))
+    launch(_rescale, min(ceil_div(count, BLOCK), MAX_PROGRAMS), (values, factor), (count, BLOCK))

@@ -19,7 +19,7 @@ def _smooth_l1(
     input,
     target,
     weight,
-    upstream,
+    grad_output,
     losses,
     gradient,
     count,
@@ -31,11 +31,11 @@ def _smooth_l1(
     REPEAT_WEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = at < count
-    error = tl.load(input + at, live, 0).to(tl.float32) - tl.load(target + at, live, 0).to(tl.float32)
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < count
+    error = tl.load(input + index, mask, 0).to(tl.float32) - tl.load(target + index, mask, 0).to(tl.float32)
     if weight is not None:
-        weights = tl.load(weight + (at // weight_run % weight_count if REPEAT_WEIGHT else at), live, 0)
+        weights = tl.load(weight + (index // weight_run % weight_count if REPEAT_WEIGHT else index), mask, 0)
         weights = weights.to(tl.float32)
         error = tl.where(weights == 0, 0.0, error)  # 0 times an infinite error would be NaN
         factor *= weights
@@ -46,13 +46,13 @@ def _smooth_l1(
         if REDUCE:
             tl.store(losses + tl.program_id(0), tl.sum(loss, 0))
         else:
-            tl.store(losses + at, loss, live)
+            tl.store(losses + index, loss, mask)
     if gradient is not None:
         sign = tl.where(error > 0, 1.0, tl.where(error < 0, -1.0, error))  # keeps 0 and NaN
         slope = factor * tl.where(near, slope, sign)
-        if upstream is not None:
-            slope *= tl.load(upstream) if REDUCE else tl.load(upstream + at, live, 0)
-        tl.store(gradient + at, slope, live)
+        if grad_output is not None:
+            slope *= tl.load(grad_output) if REDUCE else tl.load(grad_output + index, mask, 0)
+        tl.store(gradient + index, slope, mask)
 
 
 def blocks(count: int) -> int:
@@ -69,7 +69,7 @@ def smooth_l1(
     *,
     losses: Tensor | None = None,
     gradient: Tensor | None = None,
-    upstream: Tensor | None = None,
+    grad_output: Tensor | None = None,
 ) -> None:
     """Fill ``losses``, or ``gradient``, or both. All tensors are contiguous.
 
@@ -79,11 +79,11 @@ def smooth_l1(
         weight: Each of its elements applies to ``weight_run`` in a row, and then it starts again.
         weight_run: See ``weight``.
         beta: Where the square gives way to the line.
-        reduction: With ``"none"``, ``losses`` and ``upstream`` are like the input. Otherwise ``losses``
-            gets one sum a block, and ``upstream`` is a scalar.
+        reduction: With ``"none"``, ``losses`` and ``grad_output`` are like the input. Otherwise ``losses``
+            gets one sum a block, and ``grad_output`` is a scalar.
         losses: Receives the values.
         gradient: Receives the input's gradient.
-        upstream: Multiplies the gradient.
+        grad_output: Multiplies the gradient.
     """
     count = input.numel()
     weight_count = count if weight is None else weight.numel()
@@ -91,6 +91,6 @@ def smooth_l1(
     launch(
         _smooth_l1,
         blocks(count),
-        (input, target, weight, upstream, losses, gradient),
+        (input, target, weight, grad_output, losses, gradient),
         (count, weight_count, weight_run, beta, factor, reduction != "none", weight_count != count, BLOCK),
     )

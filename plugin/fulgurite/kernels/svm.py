@@ -10,16 +10,16 @@ from torch import Tensor
 
 from .labels import assert_in_range
 from .launch import KEEP_ASSERTS, launch
-from .tiling import ceil_div, power_of_two
+from .tiling import ceil_div, next_power_of_2
 
-ELEMENTS_A_TILE, NARROWEST_TILE = 2048, 16
+ELEMENTS_PER_TILE, MIN_TILE = 2048, 16
 
 
-@triton.jit(do_not_specialize=["count", "upstream_stride"])
+@triton.jit(do_not_specialize=["count", "grad_output_stride"])
 def _hinge(
     scores,
     labels,
-    upstream,
+    grad_output,
     divisor,
     sums,
     gradient,
@@ -27,7 +27,7 @@ def _hinge(
     classes,
     row_stride,
     column_stride,
-    upstream_stride,
+    grad_output_stride,
     margin,
     coefficient,
     SQUARED: tl.constexpr,
@@ -39,31 +39,31 @@ def _hinge(
     across = tl.cdiv(tl.cast(classes, tl.int64), COLUMNS)
     rows = tile // across * ROWS + tl.arange(0, ROWS)
     columns = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-    live = (rows < count)[:, None] & (columns < classes)[None, :]
-    x = tl.load(scores + rows[:, None] * row_stride + columns[None, :] * column_stride, live, 0).to(
+    mask = (rows < count)[:, None] & (columns < classes)[None, :]
+    x = tl.load(scores + rows[:, None] * row_stride + columns[None, :] * column_stride, mask, 0).to(
         tl.float32
     )
     label = tl.load(labels + rows, rows < count, -1)[:, None]
     assert_in_range(label, classes)
-    kept = live if BACKGROUND else live & (label >= 0)
+    kept = mask if BACKGROUND else mask & (label >= 0)
 
     sign = tl.where(columns[None, :] == label, 1.0, -1.0)
-    shortfall = margin - sign * x
-    shortfall = tl.where(~kept | (shortfall <= 0), 0.0, shortfall)  # in this order, NaN stays
+    violation = margin - sign * x
+    violation = tl.where(~kept | (violation <= 0), 0.0, violation)  # in this order, NaN stays
     if divisor is not None:
         coefficient /= tl.maximum(tl.load(divisor), 1).to(tl.float32)
     if sums is not None:
-        total = coefficient * tl.sum(shortfall * shortfall if SQUARED else shortfall, 1)
+        total = coefficient * tl.sum(violation * violation if SQUARED else violation, 1)
         tl.store(sums + rows * across + tile % across, total, rows < count)
     if gradient is not None:
-        slope = -sign * coefficient * (2 * shortfall if SQUARED else tl.where(shortfall > 0, 1.0, shortfall))
-        if upstream is not None:
-            slope *= tl.load(upstream + rows * upstream_stride, rows < count, 0)[:, None]
-        tl.store(gradient + rows[:, None] * classes + columns[None, :], slope, live)
+        slope = -sign * coefficient * (2 * violation if SQUARED else tl.where(violation > 0, 1.0, violation))
+        if grad_output is not None:
+            slope *= tl.load(grad_output + rows * grad_output_stride, rows < count, 0)[:, None]
+        tl.store(gradient + rows[:, None] * classes + columns[None, :], slope, mask)
 
 
-def sums_a_row(classes: int) -> int:
-    return ceil_div(classes, ELEMENTS_A_TILE)
+def sums_per_row(classes: int) -> int:
+    return ceil_div(classes, ELEMENTS_PER_TILE)
 
 
 def hinge(
@@ -74,9 +74,9 @@ def hinge(
     divisor: Tensor | None,
     sums: Tensor | None = None,
     gradient: Tensor | None = None,
-    upstream: Tensor | None = None,
+    grad_output: Tensor | None = None,
 ) -> None:
-    """Fill ``sums``, ``[B, sums_a_row(C)]``, or the contiguous ``gradient``, or both.
+    """Fill ``sums``, ``[B, sums_per_row(C)]``, or the contiguous ``gradient``, or both.
 
     Args:
         scores: ``[B, C]``.
@@ -85,16 +85,16 @@ def hinge(
         divisor: A count on the device that divides both results, unless it is 0.
         sums: Receives partial sums of each row's loss.
         gradient: Receives the gradient.
-        upstream: Multiplies the gradient: a scalar, or ``[B]``.
+        grad_output: Multiplies the gradient: a scalar, or ``[B]``.
     """
     count, classes = scores.shape
-    columns = min(max(power_of_two(classes), NARROWEST_TILE), ELEMENTS_A_TILE)
-    rows = ELEMENTS_A_TILE // columns
-    upstream_stride = upstream.stride(0) if upstream is not None and upstream.dim() else 0
+    columns = min(max(next_power_of_2(classes), MIN_TILE), ELEMENTS_PER_TILE)
+    rows = ELEMENTS_PER_TILE // columns
+    grad_output_stride = grad_output.stride(0) if grad_output is not None and grad_output.dim() else 0
     launch(
         _hinge,
-        ceil_div(count, rows) * sums_a_row(classes),
-        (scores, labels, upstream, divisor, sums, gradient),
-        (count, classes, *scores.stride(), upstream_stride, *settings, rows, columns),
+        ceil_div(count, rows) * sums_per_row(classes),
+        (scores, labels, grad_output, divisor, sums, gradient),
+        (count, classes, *scores.stride(), grad_output_stride, *settings, rows, columns),
         **KEEP_ASSERTS,
     )

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..ops.backend import working_dtype
 from ..ops.checks import check_flag, check_number, checked_labels
-from .margin import MarginSoftmaxLoss, Offsets
+from .margin import MarginSoftmaxLoss, SampleMargins
 
-_FIRST_STATISTICS = {"norm_mean": 20.0, "norm_deviation": 100.0}
+_INITIAL_STATS = {"norm_mean": 20.0, "norm_deviation": 100.0}
 
 
 class AdaFaceLoss(MarginSoftmaxLoss):
@@ -34,6 +34,7 @@ class AdaFaceLoss(MarginSoftmaxLoss):
 
     norm_mean: Tensor
     norm_deviation: Tensor
+    _repr_names = "margin", "concentration", "momentum", "scale"
 
     def __init__(
         self,
@@ -64,30 +65,30 @@ class AdaFaceLoss(MarginSoftmaxLoss):
             sample_rate=sample_rate,
         )
         self.margin, self.concentration, self.momentum = float(margin), float(concentration), float(momentum)
-        for name, value in _FIRST_STATISTICS.items():
+        for name, value in _INITIAL_STATS.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         for name, buffer in self.named_buffers():
-            buffer.fill_(_FIRST_STATISTICS[name])
+            buffer.fill_(_INITIAL_STATS[name])
 
-    def _offsets(self, embeddings: Tensor, labels: Tensor) -> Offsets:
+    def _sample_margins(self, embeddings: Tensor, labels: Tensor) -> SampleMargins:
         norms = _norms(self, embeddings.detach(), labels)
         if self.training:
-            self._track(norms.float(), labels)
+            self._update_running_stats(norms.float(), labels)
         quality = (self.concentration * (norms - self.norm_mean) / (self.norm_deviation + 1e-3)).clamp(-1, 1)
-        return Offsets(-self.margin * quality, self.margin * (1 + quality))
+        return SampleMargins(-self.margin * quality, self.margin * (1 + quality))
 
-    def _track(self, norms: Tensor, labels: Tensor) -> None:
+    def _update_running_stats(self, norms: Tensor, labels: Tensor) -> None:
         """Move the running statistics towards those of the batch, where it has any."""
         counted = (labels >= 0) & norms.isfinite()
         count = counted.sum(dtype=torch.float32)
         mean = norms.where(counted, 0).sum() / count
         squares = (norms - mean).where(counted, 0).square().sum()
-        if self.sharded and (shard := self._settle()).ranks > 1:
+        if self.sharded and (shard := self._ensure_shard()).world_size > 1:
             # Each rank's squares are about its own mean: about zero, they would cancel in float32.
-            table = norms.new_zeros(shard.ranks, 3)
+            table = norms.new_zeros(shard.world_size, 3)
             table[shard.rank] = torch.stack([count, mean.where(count > 0, 0), squares])
             dist.all_reduce(table)
             counts, means, own_squares = table.unbind(1)
@@ -106,9 +107,6 @@ class AdaFaceLoss(MarginSoftmaxLoss):
                 setattr(self, name, before[name].to(buffer.device, torch.float32))
         return self
 
-    def extra_repr(self) -> str:
-        return _described(self, "margin", "concentration", "momentum")
-
 
 class MagFaceLoss(MarginSoftmaxLoss):
     """MagFace: a longer embedding gets a larger m2 and a smaller penalty, so its norm learns its quality.
@@ -124,6 +122,8 @@ class MagFaceLoss(MarginSoftmaxLoss):
         num_classes, embedding_size, scale, slope, reduction, sub_centers, sharded, sample_rate:
             As for :class:`MarginSoftmaxLoss`.
     """
+
+    _repr_names = "min_margin", "max_margin", "min_norm", "max_norm", "regularization", "easy_margin", "scale"
 
     def __init__(
         self,
@@ -163,16 +163,11 @@ class MagFaceLoss(MarginSoftmaxLoss):
         self.min_norm, self.max_norm = float(min_norm), float(max_norm)
         self.regularization, self.easy_margin = float(regularization), easy_margin
 
-    def _offsets(self, embeddings: Tensor, labels: Tensor) -> Offsets:
+    def _sample_margins(self, embeddings: Tensor, labels: Tensor) -> SampleMargins:
         norms = _norms(self, embeddings, labels).clamp(self.min_norm, self.max_norm)
         rise = (self.max_margin - self.min_margin) / (self.max_norm - self.min_norm)
         penalty = self.regularization * (norms / self.max_norm**2 + 1 / norms)
-        return Offsets(self.min_margin + rise * (norms - self.min_norm), 0.0, penalty)
-
-    def extra_repr(self) -> str:
-        return _described(
-            self, "min_margin", "max_margin", "min_norm", "max_norm", "regularization", "easy_margin"
-        )
+        return SampleMargins(self.min_margin + rise * (norms - self.min_norm), 0.0, penalty)
 
 
 class ElasticFaceLoss(MarginSoftmaxLoss):
@@ -187,6 +182,8 @@ class ElasticFaceLoss(MarginSoftmaxLoss):
         num_classes, embedding_size, scale, slope, reduction, sub_centers, sharded, sample_rate:
             As for :class:`MarginSoftmaxLoss`.
     """
+
+    _repr_names = "m2", "m3", "deviation", "scale"
 
     def __init__(
         self,
@@ -219,17 +216,14 @@ class ElasticFaceLoss(MarginSoftmaxLoss):
         )
         self.deviation = float(deviation)
 
-    def _offsets(self, embeddings: Tensor, labels: Tensor) -> Offsets:
-        return Offsets(self._drawn(self.m2, embeddings), self._drawn(self.m3, embeddings))
+    def _sample_margins(self, embeddings: Tensor, labels: Tensor) -> SampleMargins:
+        return SampleMargins(self._draw(self.m2, embeddings), self._draw(self.m3, embeddings))
 
-    def _drawn(self, mean: float, embeddings: Tensor) -> float | Tensor:
+    def _draw(self, mean: float, embeddings: Tensor) -> float | Tensor:
         if not self.training or mean == 0:
             return mean
         noise = torch.randn(embeddings.shape[0], dtype=working_dtype(embeddings), device=embeddings.device)
         return mean + self.deviation * noise
-
-    def extra_repr(self) -> str:
-        return _described(self, "m2", "m3", "deviation")
 
 
 def _norms(head: MarginSoftmaxLoss, embeddings: Tensor, labels: Tensor) -> Tensor:
@@ -238,9 +232,3 @@ def _norms(head: MarginSoftmaxLoss, embeddings: Tensor, labels: Tensor) -> Tenso
     labels = checked_labels(labels, "embeddings", embeddings, head.num_classes, fused=True)
     rows = embeddings.to(working_dtype(embeddings)).where(labels[:, None] >= 0, 1)
     return torch.linalg.vector_norm(rows, dim=1)
-
-
-def _described(head: MarginSoftmaxLoss, *own: str) -> str:
-    names = *own, "scale", "slope", "sub_centers", "sharded", "sample_rate"
-    settings = ", ".join(f"{name}={getattr(head, name)!r}" for name in names)
-    return f"{head.num_classes}, {head.embedding_size}, {settings}"

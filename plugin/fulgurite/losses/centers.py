@@ -12,13 +12,14 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..ops.checks import check_count, check_flag, check_number
 from ..ops.margin_softmax.loss import check_head_inputs, cosines
-from ..ops.margin_softmax.memory import require_room
-from ..ops.shards import Exchange, Shard, rank_and_ranks
+from ..ops.margin_softmax.memory import check_memory
+from ..ops.margin_softmax.sharded import GlobalBatch
+from ..ops.shards import Shard, rank_and_ranks
 from ..seeding import seeded_generator
 
-_DEVIATION = 0.01
-_SCORES_A_CHUNK = 2**24
-_MOST_DRAWN_WHOLE = 2**28  # numbers; a larger sharded head draws only its own, once it knows its rank
+_INIT_STD = 0.01
+_CHUNK_NUMEL = 2**24
+_MAX_WHOLE_NUMEL = 2**28  # a larger sharded head draws only its own, once it knows its rank
 # Attributes of a module: our own list of its sharded parameters, and the list that DDP reads.
 _SHARDED, _IGNORED = "_sharded_parameters", "_ddp_params_and_buffers_to_ignore"
 
@@ -47,7 +48,7 @@ class ClassCenters(nn.Module):
             _hide_from_ddp_in_parents()
             setattr(self, _SHARDED, ["centers"])
         if not sharded or self._is_small() or rank_and_ranks()[1] > 1:
-            self._settle()
+            self._ensure_shard()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A head that an earlier release pickled whole may lack the attributes of shards and sub-centres."""
@@ -60,34 +61,34 @@ class ClassCenters(nn.Module):
     @property
     def local_classes(self) -> range:
         """The classes whose centres this rank holds."""
-        shard = self._settle()
+        shard = self._ensure_shard()
         return range(shard.start, shard.start + shard.size)
 
     def reset_parameters(self) -> None:
         if (shard := self._shard) is None:
             return
-        if shard.ranks == 1 or self.centers.is_meta:
-            nn.init.normal_(self.centers, std=_DEVIATION)
+        if shard.world_size == 1 or self.centers.is_meta:
+            nn.init.normal_(self.centers, std=_INIT_STD)
         elif self._is_small():  # as one process would draw them
-            whole = self.centers.new_empty(shard.classes * shard.group, self.embedding_size)
+            whole = self.centers.new_empty(shard.total_rows, self.embedding_size)
             with torch.no_grad():
-                self.centers.copy_(shard.cut(whole.normal_(std=_DEVIATION)))
+                self.centers.copy_(shard.local_rows(whole.normal_(std=_INIT_STD)))
         else:  # ranks that share a seed must not draw the same rows
             generator = seeded_generator(self.centers.device, int(torch.randint(2**62, ())), shard.rank)
-            nn.init.normal_(self.centers, std=_DEVIATION, generator=generator)
+            nn.init.normal_(self.centers, std=_INIT_STD, generator=generator)
 
     def logits(self, embeddings: Tensor) -> Tensor:
         """Give the scaled cosines without a margin, ``[B, num_classes]``; if sharded, without a gradient."""
-        shard = self._settle()
+        shard = self._ensure_shard()
         check_head_inputs(embeddings, self.centers)
-        if shard.ranks == 1:
-            return self.scale * cosines(embeddings, self.centers, shard.group)
+        if shard.world_size == 1:
+            return self.scale * cosines(embeddings, self.centers, shard.sub_centers)
         with torch.no_grad():
-            exchange = Exchange.agreed(shard, len(embeddings))
-            own = cosines(exchange.gather(embeddings, 0), self.centers, shard.group)
+            global_batch = GlobalBatch.agree(shard, len(embeddings))
+            own = cosines(global_batch.gather(embeddings, 0), self.centers, shard.sub_centers)
             whole = nn.functional.pad(own, (shard.start, shard.classes - shard.start - shard.size))
             dist.all_reduce(whole)
-            return self.scale * whole[exchange.own]
+            return self.scale * whole[global_batch.own]
 
     @torch.no_grad()
     def predict(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
@@ -96,92 +97,91 @@ class ClassCenters(nn.Module):
         Returns:
             The logits and their classes, best first, each ``[B, k]``.
         """
-        shard = self._settle()
+        shard = self._ensure_shard()
         check_head_inputs(embeddings, self.centers)
         check_count("k", k)
         check_number("k", k, at_most=self.num_classes)
-        if shard.ranks == 1:
-            scores, classes = self._best(embeddings, k, shard)
+        if shard.world_size == 1:
+            scores, classes = self._local_topk(embeddings, k, shard)
         else:
-            exchange = Exchange.agreed(shard, len(embeddings))
-            everyones = exchange._replace(room=exchange.ranks * exchange.room)
+            global_batch = GlobalBatch.agree(shard, len(embeddings))
+            all_results = global_batch._replace(padded_size=shard.world_size * global_batch.padded_size)
             scores, classes = (
-                everyones.gather(part, 0)
-                .unflatten(0, (shard.ranks, -1))[:, exchange.own]
+                all_results.gather(part, 0)
+                .unflatten(0, (shard.world_size, -1))[:, global_batch.own]
                 .movedim(0, 1)
                 .flatten(1)
-                for part in self._best(exchange.gather(embeddings, 0), k, shard)
+                for part in self._local_topk(global_batch.gather(embeddings, 0), k, shard)
             )
             scores, order = scores.topk(k)
             classes = classes.gather(1, order)
         return torch.return_types.topk((self.scale * scores, classes))
 
-    def _best(self, embeddings: Tensor, k: int, shard: Shard) -> tuple[Tensor, Tensor]:
+    def _local_topk(self, embeddings: Tensor, k: int, shard: Shard) -> tuple[Tensor, Tensor]:
         """The largest cosines among this rank's classes, padded with −∞ if those are fewer than ``k``."""
-        step = max(_SCORES_A_CHUNK // max(embeddings.shape) // shard.group, k)
+        step = max(_CHUNK_NUMEL // max(embeddings.shape) // shard.sub_centers, k)
         best = embeddings.new_full((len(embeddings), k), -torch.inf)
         classes = torch.zeros_like(best, dtype=torch.int64)
-        for start in range(0, len(self.centers) // shard.group, step):
-            scores = cosines(
-                embeddings, self.centers[start * shard.group : (start + step) * shard.group], shard.group
-            )
-            scores, places = scores.topk(min(k, scores.shape[1]))
+        for start in range(0, len(self.centers) // shard.sub_centers, step):
+            chunk = self.centers[start * shard.sub_centers : (start + step) * shard.sub_centers]
+            scores = cosines(embeddings, chunk, shard.sub_centers)
+            scores, positions = scores.topk(min(k, scores.shape[1]))
             best, order = torch.cat([best, scores], 1).topk(k)
-            classes = torch.cat([classes, places + (shard.start + start)], 1).gather(1, order)
+            classes = torch.cat([classes, positions + (shard.start + start)], 1).gather(1, order)
         return best, classes
 
     def _is_small(self) -> bool:
-        return self.num_classes * self.sub_centers * self.embedding_size <= _MOST_DRAWN_WHOLE
+        return self.num_classes * self.sub_centers * self.embedding_size <= _MAX_WHOLE_NUMEL
 
-    def _settle(self) -> Shard:
+    def _ensure_shard(self) -> Shard:
         """Hold the rows that this process should, drawing them if that is still to do."""
-        if self._shard and (not self.sharded or self._shard.ranks > 1):
+        if self._shard and (not self.sharded or self._shard.world_size > 1):
             return self._shard
         shard = Shard(self.num_classes, self.sub_centers, *(rank_and_ranks() if self.sharded else ()))
-        if shard.classes < shard.ranks:
-            raise ValueError(f"{shard.classes} classes cannot be sharded over {shard.ranks} ranks.")
+        if shard.classes < shard.world_size:
+            raise ValueError(f"{shard.classes} classes cannot be sharded over {shard.world_size} ranks.")
         if shard != self._shard:
             with torch.inference_mode(self.centers.is_inference()):  # the first call may be a validation's
-                self._take(shard)
+                self._allocate(shard)
         return shard
 
-    def _take(self, shard: Shard) -> None:
-        held, rows = self.centers.data, shard.size * shard.group
+    def _allocate(self, shard: Shard) -> None:
+        held, rows = self.centers.data, shard.size * shard.sub_centers
         if self._shard is None:
-            require_room(rows, self.embedding_size, held.element_size(), held.device, "by themselves")
+            check_memory(rows, self.embedding_size, held.element_size(), held.device, "by themselves")
             self.centers.data, self._shard = held.new_empty(rows, self.embedding_size), shard
             self.reset_parameters()
         else:
-            self.centers.data, self.centers.grad, self._shard = shard.cut(held).clone(), None, shard
+            self.centers.data, self.centers.grad, self._shard = shard.local_rows(held).clone(), None, shard
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self._shard is None:  # so that they are drawn where they are going
             device = self.centers.device
             super()._apply(fn, recurse)
             if self.centers.device != device or rank_and_ranks()[1] > 1:  # not for a mere dtype or layout
-                self._settle()
+                self._ensure_shard()
             return self
-        self._settle()
+        self._ensure_shard()
         like = fn(self.centers.new_empty(0, 0))
-        require_room(
+        check_memory(
             len(self.centers), self.embedding_size, like.element_size(), like.device, "by themselves"
         )
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        shard = self._settle()
+        shard = self._ensure_shard()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if shard.ranks > 1:
-            destination[f"{prefix}centers"] = shard.collect(destination[f"{prefix}centers"])
+        if shard.world_size > 1:
+            destination[f"{prefix}centers"] = shard.gather_rows(destination[f"{prefix}centers"])
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        shard = self._settle()
-        if shard.ranks > 1 and isinstance(saved := state.get(f"{prefix}centers"), Tensor):
-            whole = [shard.classes * shard.group, self.embedding_size]
+        shard = self._ensure_shard()
+        if shard.world_size > 1 and isinstance(saved := state.get(f"{prefix}centers"), Tensor):
+            whole = [shard.total_rows, self.embedding_size]
             if list(saved.shape) != whole and not shard.rank:  # the others' state_dict() has just a slice
                 *_, errors = rest
                 errors.append(f"{prefix}centers were saved as {list(saved.shape)}; all ranks' are {whole}.")
-            state[f"{prefix}centers"] = shard.cut(saved)
+            state[f"{prefix}centers"] = shard.local_rows(saved)
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -189,11 +189,11 @@ class ClassCenters(nn.Module):
 def _hide_from_ddp_in_parents() -> None:
     """From now on, a module that adopts a sharded head lists its centres among what DDP must leave alone."""
 
-    def pass_on(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    def propagate(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         names = [f"{name}.{inner}" for inner in getattr(child, "__dict__", {}).get(_SHARDED, ())]
         replaced = [each for each in vars(parent).get(_SHARDED, ()) if each.startswith(f"{name}.")]
         for key in (_SHARDED, _IGNORED) if names or replaced else ():
             listed = inspect.getattr_static(parent, key, ())  # torch.compile's wrapper is only half built
             vars(parent)[key] = [each for each in listed if each not in replaced] + names
 
-    register_module_module_registration_hook(pass_on)
+    register_module_module_registration_hook(propagate)

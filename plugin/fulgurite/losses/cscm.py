@@ -13,7 +13,7 @@ from ..ops.cscm import (
     cscm_weights,
 )
 
-_SMALLEST_SUM, _LARGEST_SUM = 1e-30, 1 - 1e-7
+_MIN_SUM, _MAX_SUM = 1e-30, 1 - 1e-7
 
 
 class CSCMWeighting(nn.Module):
@@ -149,7 +149,7 @@ class CSCMLoss(nn.Module):
             # Not one batched product: for a single image, torch runs its backward in Triton on any GPU.
             sums = torch.stack([owns.to(dtype) @ signed for signed in shares])
         # Rounding can push a sum past 1. Only the value is clamped, so that the gradient lives on.
-        sums = sums.detach().clamp(_SMALLEST_SUM, _LARGEST_SUM) + (sums - sums.detach())
+        sums = sums.detach().clamp(_MIN_SUM, _MAX_SUM) + (sums - sums.detach())
         wanted = torch.stack([positive_labels.to(dtype), negative_labels.to(dtype)])
         losses = -(wanted * sums.log() + (1 - wanted) * (-sums).log1p())
         return (losses.sum() / max(images, 1)).to(working_dtype(scores))

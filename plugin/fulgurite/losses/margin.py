@@ -10,13 +10,14 @@ from torch.nn.parallel import DistributedDataParallel
 from ..ops.backend import working_dtype
 from ..ops.checks import check_choice, check_number, checked_labels
 from ..ops.combined_margin import Margin, checked_margin, combined_margin
-from ..ops.margin_softmax.chunk_loop import Rows
+from ..ops.margin_softmax.chunk_loop import CenterRows
 from ..ops.margin_softmax.loss import check_head_inputs, head_loss, is_fused
-from ..ops.margin_softmax.low_rank_grad import Ledger
-from ..ops.margin_softmax.partial_fc import sampled
-from ..ops.margin_softmax.split import columns
+from ..ops.margin_softmax.low_rank_grad import PendingGradients
+from ..ops.margin_softmax.partial_fc import sample_classes
+from ..ops.margin_softmax.sharded import GlobalBatch
+from ..ops.margin_softmax.split import softmax_parts
 from ..ops.reduction import REDUCTIONS, reduce_rows
-from ..ops.shards import Exchange, Shard, rank_and_ranks
+from ..ops.shards import Shard, rank_and_ranks
 from .centers import ClassCenters
 
 
@@ -35,7 +36,7 @@ class CombinedMargin(nn.Module):
         return f"m1={self.m1}, m2={self.m2}, m3={self.m3}, slope={self.slope!r}"
 
 
-class Offsets(NamedTuple):
+class SampleMargins(NamedTuple):
     """A batch's m2 and m3, each one number or ``[B]``, and what to add to each row's loss, if anything."""
 
     m2: float | Tensor
@@ -63,8 +64,9 @@ class MarginSoftmaxLoss(ClassCenters):
 
     sample_rate = 1.0
     easy_margin = False  # MagFaceLoss sets it
+    _repr_names: tuple[str, ...] = "scale", "m1", "m2", "m3"
     _ramp: Tensor | None = None  # a strength below 1, as a tensor so that each value needs no new compilation
-    _has_optimizer = False  # a flag that torch.compile can read; set by the optimizers that take factors
+    _has_optimizer = False  # a flag that torch.compile can read; set by the optimizers of this package
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class MarginSoftmaxLoss(ClassCenters):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy with centres of its own has no optimizer."""
         super().__setstate__(state)
-        self._has_optimizer = Ledger.of(self.centers) is not None
+        self._has_optimizer = PendingGradients.of(self.centers) is not None
 
     @property
     def strength(self) -> float:
@@ -132,92 +134,91 @@ class MarginSoftmaxLoss(ClassCenters):
         if self.sharded or self._has_optimizer or (self.training and self.sample_rate < 1):
             return self._forward_uncompiled(embeddings, labels, m2, m3)
         margin, penalty = self._margin(embeddings, labels, m2, m3)
-        return self._local_loss(embeddings, labels, Rows(self.centers, self.sub_centers), margin, penalty)
+        rows = CenterRows(self.centers, self.sub_centers)
+        return self._local_loss(embeddings, labels, rows, margin, penalty)
 
-    def _offsets(self, embeddings: Tensor, labels: Tensor) -> Offsets:
+    def _sample_margins(self, embeddings: Tensor, labels: Tensor) -> SampleMargins:
         """What a head with a margin for each sample overrides."""
-        return Offsets(self.m2, self.m3)
+        return SampleMargins(self.m2, self.m3)
 
     def _margin(
         self, embeddings: Tensor, labels: Tensor, m2: float | Tensor | None, m3: float | Tensor | None
     ) -> tuple[Margin, Tensor | None]:
         check_head_inputs(embeddings, self.centers)
-        own = self._offsets(embeddings, labels)
+        own = self._sample_margins(embeddings, labels)
         m2, m3 = own.m2 if m2 is None else m2, own.m3 if m3 is None else m3
         margin = checked_margin(self.m1, m2, m3, self.slope, embeddings)
         if self._ramp is not None:
-            share: float | Tensor
+            strength: float | Tensor
             if torch.compiler.is_compiling():
-                share = embeddings.new_ones(embeddings.shape[0], dtype=working_dtype(embeddings)) * self._ramp
+                ones = embeddings.new_ones(embeddings.shape[0], dtype=working_dtype(embeddings))
+                strength = ones * self._ramp
             else:
-                share = self.strength
+                strength = self.strength
             margin = Margin(
-                1 + (margin.m1 - 1) * share, margin.m2 * share, margin.m3 * share, margin.unit_slope
+                1 + (margin.m1 - 1) * strength, margin.m2 * strength, margin.m3 * strength, margin.unit_slope
             )
         return Margin(*margin[:4], self.easy_margin), own.penalty
 
-    @torch.compiler.disable  # it draws, talks to other ranks, or leaves factors for an optimizer
+    @torch.compiler.disable  # it draws, talks to other ranks, or leaves a gradient for an optimizer
     def _forward_uncompiled(
         self, embeddings: Tensor, labels: Tensor, m2: float | Tensor | None, m3: float | Tensor | None
     ) -> Tensor:
-        shard = self._settle()
+        shard = self._ensure_shard()
         margin, penalty = self._margin(embeddings, labels, m2, m3)
-        ledger = self._ledger(shard)
-        if shard.ranks > 1 or self.sample_rate < 1:
+        pending = self._pending_gradients(shard)
+        if shard.world_size > 1 or self.sample_rate < 1:
             labels = checked_labels(labels, "embeddings", embeddings, self.num_classes, fused=False)
-        if shard.ranks == 1:
-            return self._local_loss(embeddings, labels, self._rows(labels), margin, penalty, ledger)
+        if shard.world_size == 1:
+            return self._local_loss(embeddings, labels, self._rows(labels), margin, penalty, pending)
 
-        exchange = Exchange.agreed(shard, len(labels))
-        batch, all_labels = (
-            exchange.gather(embeddings.to(working_dtype(embeddings)), 0),
-            exchange.gather(labels, -1),
-        )
-        own_labels, fused = shard.own_labels(all_labels), is_fused(batch, self.centers)
-        part = columns(batch, own_labels, self._rows(own_labels), self.scale, fused, ledger)
-        losses = exchange.join(part).losses(labels, self.scale, margin)
+        global_batch = GlobalBatch.agree(shard, len(labels))
+        batch = global_batch.gather(embeddings.to(working_dtype(embeddings)), 0)
+        all_labels = global_batch.gather(labels, -1)
+        local_labels, fused = shard.local_labels(all_labels), is_fused(batch, self.centers)
+        part = softmax_parts(batch, local_labels, self._rows(local_labels), self.scale, fused, pending)
+        losses = global_batch.join(part).losses(labels, self.scale, margin)
         if penalty is not None:
             losses = losses + penalty.where(labels >= 0, 0)
         if self.reduction == "none":
             return losses
-        return reduce_rows(exchange.total(losses.sum()), all_labels, self.reduction)
+        return reduce_rows(global_batch.total(losses.sum()), all_labels, self.reduction)
 
     def _local_loss(
         self,
         embeddings: Tensor,
         labels: Tensor,
-        rows: Rows,
+        rows: CenterRows,
         margin: Margin,
         penalty: Tensor | None,
-        ledger: Ledger | None = None,
+        pending: PendingGradients | None = None,
     ) -> Tensor:
-        loss = head_loss(embeddings, labels, rows, self.scale, margin, self.reduction, ledger)
-        return (
-            loss
-            if penalty is None
-            else loss + reduce_rows(penalty.where(labels >= 0, 0), labels, self.reduction)
-        )
+        loss = head_loss(embeddings, labels, rows, self.scale, margin, self.reduction, pending)
+        if penalty is None:
+            return loss
+        return loss + reduce_rows(penalty.where(labels >= 0, 0), labels, self.reduction)
 
-    def _rows(self, labels: Tensor) -> Rows:
-        rows = Rows(self.centers, self.sub_centers)
-        return sampled(rows, labels, self.sample_rate) if self.training and self.sample_rate < 1 else rows
+    def _rows(self, labels: Tensor) -> CenterRows:
+        rows = CenterRows(self.centers, self.sub_centers)
+        is_sampled = self.training and self.sample_rate < 1
+        return sample_classes(rows, labels, self.sample_rate) if is_sampled else rows
 
-    def _ledger(self, shard: Shard) -> Ledger | None:
+    def _pending_gradients(self, shard: Shard) -> PendingGradients | None:
         """Where this call's backward pass leaves the centres' gradient; None for their ``.grad``."""
-        learning = torch.is_grad_enabled() and self.centers.requires_grad
-        ledger = Ledger.of(self.centers) if learning else None
-        if shard.ranks > 1:
-            self._check_ddp(forms_gradient=learning and ledger is None)
-        elif ledger and rank_and_ranks()[1] > 1:
+        needs_grad = torch.is_grad_enabled() and self.centers.requires_grad
+        pending = PendingGradients.of(self.centers) if needs_grad else None
+        if shard.world_size > 1:
+            self._check_ddp(forms_gradient=needs_grad and pending is None)
+        elif pending and rank_and_ranks()[1] > 1:
             warnings.warn(
                 "Every rank holds all the centres, so DDP needs their dense gradient, and gradient_clip_val "
                 "will clip it too. Set sharded=True on the head.",
                 stacklevel=1,
             )
             return None
-        if ledger:
-            ledger.before_forward()
-        return ledger
+        if pending:
+            pending.before_forward()
+        return pending
 
     def _check_ddp(self, *, forms_gradient: bool) -> None:
         """Refuse the two ways in which a sharded head would let the ranks drift apart in silence."""
@@ -242,6 +243,6 @@ class MarginSoftmaxLoss(ClassCenters):
         )
 
     def extra_repr(self) -> str:
-        names = "scale", "m1", "m2", "m3", "slope", "sub_centers", "sharded", "sample_rate"
+        names = *self._repr_names, "slope", "sub_centers", "sharded", "sample_rate"
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{self.num_classes}, {self.embedding_size}, {settings}"

@@ -1,4 +1,7 @@
-"""What one batch's augmentation does, and the packed form in which the kernel reads it."""
+"""What one batch's augmentation does, and the packed form in which the kernel reads it.
+
+Pickles of ``AugmentParams`` name this module, which keeps it outside ``augment/``.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -13,7 +13,7 @@ from .toolchain import HAS_TRITON, why_triton_cannot_build
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
-_OLDEST_GPU = 8  # Ampere: the first with bf16 arithmetic
+_MIN_CAPABILITY = 8  # Ampere: the first with bf16 arithmetic
 
 
 @functools.cache
@@ -28,7 +28,9 @@ def _say_once(reason: str) -> None:
 @functools.cache
 def _check_gpu(gpu: torch.device) -> bool:
     reason = (
-        "its kernels do not support ROCm" if torch.version.hip else why_triton_cannot_build(gpu, _OLDEST_GPU)
+        "its kernels do not support ROCm"
+        if torch.version.hip
+        else why_triton_cannot_build(gpu, _MIN_CAPABILITY)
     )
     if reason:
         _say_once(reason)

@@ -11,7 +11,7 @@ from .. import kernels
 from .backend import launcher, refuse_second_derivative, use_triton, working_dtype
 from .checks import check_choice, check_floats, check_number, check_shape, checked_labels
 
-_GAP = 1e-4  # keeps acos and the slope finite
+_EPS = 1e-4  # keeps acos and the slope finite
 
 
 class Margin(NamedTuple):
@@ -88,8 +88,8 @@ def _checked_offset(name: str, value: Any, rows: Tensor | None) -> float | Tenso
 
 def with_margin(target: Tensor, margin: Margin) -> Tensor:
     """Apply the margin to every element, with its own slope in place of autograd's."""
-    cosine = target.detach().clamp(_GAP - 1, 1 - _GAP)
-    angle = (margin.m1 * cosine.acos() + margin.m2).clamp(0, math.pi - _GAP)
+    cosine = target.detach().clamp(_EPS - 1, 1 - _EPS)
+    angle = (margin.m1 * cosine.acos() + margin.m2).clamp(0, math.pi - _EPS)
     zero = (target - target.detach()).nan_to_num(0)  # carries the gradient, and only that
     if not margin.unit_slope:
         zero = zero * (margin.m1 * angle.sin() / ((1 - cosine) * (1 + cosine)).sqrt()).clamp(0, 2)
@@ -99,9 +99,15 @@ def with_margin(target: Tensor, margin: Margin) -> Tensor:
 
 @launcher("combined_margin", lambda cosine, *_: cosine.new_empty(cosine.shape))
 def _launch(
-    cosine: Tensor, labels: Tensor, upstream: Tensor | None, m1: float, m2: float, m3: float, unit_slope: bool
+    cosine: Tensor,
+    labels: Tensor,
+    grad_output: Tensor | None,
+    m1: float,
+    m2: float,
+    m3: float,
+    unit_slope: bool,
 ) -> Tensor:
-    return kernels.combined_margin.combined_margin(cosine, labels, upstream, m1, m2, m3, unit_slope)
+    return kernels.combined_margin.combined_margin(cosine, labels, grad_output, m1, m2, m3, unit_slope)
 
 
 class _FusedMargin(torch.autograd.Function):
@@ -114,7 +120,7 @@ class _FusedMargin(torch.autograd.Function):
         return _launch(cosine, labels, None, m1, m2, m3, unit_slope)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         cosine, labels = ctx.saved_tensors
-        return _launch(cosine, labels, upstream, *ctx.margin), None, None, None, None, None
+        return _launch(cosine, labels, grad_output, *ctx.margin), None, None, None, None, None

@@ -8,7 +8,7 @@ from .. import kernels
 from .backend import launcher, use_triton, working_dtype
 from .checks import check_device, check_flag, check_floats, check_number, check_shape, check_tensor, require
 
-_LONGEST_SIDE = 2**15  # so that a map's pixels can be counted in 32 bits
+_MAX_SIDE = 2**15  # so that a map's pixels can be counted in 32 bits
 
 
 def cscm_weights(
@@ -86,8 +86,8 @@ def check_maps_and_regions(maps: Tensor, labels: Tensor, rois: Tensor, image_siz
     check_floats("maps", maps, ("B", "C", "H", "W"))
     check_regions(labels, rois)
     check_shape("labels", labels, maps.shape[:2], "maps", maps)
-    if max(maps.shape[2:]) > _LONGEST_SIDE:
-        raise ValueError(f"maps may have sides of at most {_LONGEST_SIDE} pixels, got {list(maps.shape)}.")
+    if max(maps.shape[2:]) > _MAX_SIDE:
+        raise ValueError(f"maps may have sides of at most {_MAX_SIDE} pixels, got {list(maps.shape)}.")
     if image_sizes is not None:
         check_shape("image_sizes", image_sizes, (maps.shape[0], 2), "maps", maps)
 
@@ -187,7 +187,7 @@ def _frame_contrast(
     twice_centre, length = boxes[:, :2] + boxes[:, 2:] + 1, (boxes[:, 2:] - boxes[:, :2]).float()
 
     def count_and_area(length: Tensor) -> tuple[Tensor, Tensor]:
-        length = length.clamp_max(2 * _LONGEST_SIDE)  # whole numbers from here on, so halves round exactly
+        length = length.clamp_max(2 * _MAX_SIDE)  # whole numbers from here on, so halves round exactly
         x1, y1 = ((twice_centre - length.ceil().long()) // 2).clamp_min(0)[..., None].unbind(1)
         x2, y2 = ((twice_centre + length.floor().long()) // 2 + 1).minimum(limits)[..., None].unbind(1)
         count = table[slots, y2, x2] - table[slots, y2, x1] - table[slots, y1, x2] + table[slots, y1, x1]
@@ -202,7 +202,7 @@ def _frame_contrast(
     return density(box, count_and_area(length / scale)) - density(count_and_area(length * scale), box)
 
 
-def _blank_results(
+def _empty_results(
     maps: Tensor, labels: Tensor, _: Tensor, rois: Tensor, *rest: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     return (
@@ -212,7 +212,7 @@ def _blank_results(
     )
 
 
-@launcher("cscm_weights", _blank_results)
+@launcher("cscm_weights", _empty_results)
 def _fused(
     maps: Tensor,
     labels: Tensor,
@@ -223,7 +223,7 @@ def _fused(
     context_scale: float,
     area_sqrt: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results = _blank_results(maps, labels, predictions, rois)
+    results = _empty_results(maps, labels, predictions, rois)
     kernels.cscm.cscm_weights(
         maps, labels, predictions, rois, image_sizes, results, fg_threshold, context_scale, area_sqrt
     )

@@ -23,10 +23,10 @@ def wants_early_gradient(needed: bool, dtype: torch.dtype, reduction: str) -> bo
     )
 
 
-def take_early_gradient(ctx: Any, upstream: Tensor) -> Tensor | None:
-    """Give ``ctx.gradient`` times ``upstream``, once: its receiver owns it and may change it."""
+def take_early_gradient(ctx: Any, grad_output: Tensor) -> Tensor | None:
+    """Give ``ctx.gradient`` times ``grad_output``, once: its receiver owns it and may change it."""
     gradient = ctx.gradient
     if gradient is not None:
         ctx.gradient = None
-        kernels.rescale.rescale(gradient, upstream)
+        kernels.rescale.rescale(gradient, grad_output)
     return gradient

@@ -106,13 +106,13 @@ def _plain(input: Tensor, target: Tensor, weight: Tensor | None, beta: float, re
     return losses.sum() if reduction == "sum" else losses.sum() / max(losses.numel(), 1)
 
 
-def _blank_forward(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _empty_forward(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *_, reduction, dtype, early = rest
     loss = input.new_empty(input.shape if reduction == "none" else (), dtype=torch.float32)
     return loss, input.new_empty(input.shape if early else 0, dtype=dtype)
 
 
-@launcher("smooth_l1_forward", _blank_forward)
+@launcher("smooth_l1_forward", _empty_forward)
 def _forward(
     input: Tensor,
     target: Tensor,
@@ -145,7 +145,7 @@ def _backward(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    upstream: Tensor,
+    grad_output: Tensor,
     weight_run: int,
     beta: float,
     reduction: str,
@@ -153,7 +153,14 @@ def _backward(
 ) -> Tensor:
     gradient = input.new_empty(input.shape, dtype=dtype)
     kernels.smooth_l1.smooth_l1(
-        input, target, weight, weight_run, beta, reduction, gradient=gradient, upstream=upstream.contiguous()
+        input,
+        target,
+        weight,
+        weight_run,
+        beta,
+        reduction,
+        gradient=gradient,
+        grad_output=grad_output.contiguous(),
     )
     return gradient
 
@@ -175,11 +182,17 @@ class _FusedSmoothL1(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         input, target, weight = ctx.saved_tensors
-        gradient = take_early_gradient(ctx, upstream)
+        gradient = take_early_gradient(ctx, grad_output)
         if gradient is None:
-            gradient = _backward(input, target, weight, upstream, *ctx.settings)
-        for_input, for_target = ctx.needs_input_grad[:2]
-        return gradient if for_input else None, -gradient if for_target else None, None, None, None
+            gradient = _backward(input, target, weight, grad_output, *ctx.settings)
+        needs_input_grad, needs_target_grad = ctx.needs_input_grad[:2]
+        return (
+            gradient if needs_input_grad else None,
+            -gradient if needs_target_grad else None,
+            None,
+            None,
+            None,
+        )

@@ -54,10 +54,10 @@ def svm_loss(
 
     x = scores.to(working_dtype(scores))
     is_target = torch.arange(x.shape[1], device=x.device) == labels[:, None]
-    shortfall = (margin - torch.where(is_target, x, -x)).relu()
+    violation = (margin - torch.where(is_target, x, -x)).relu()
     if not background:
-        shortfall = shortfall.where(labels[:, None] >= 0, 0)
-    losses = coefficient * (shortfall.square() if squared else shortfall).sum(1)
+        violation = violation.where(labels[:, None] >= 0, 0)
+    losses = coefficient * (violation.square() if squared else violation).sum(1)
     if reduction == "none":
         return losses
     return losses.sum() if divisor is None else losses.sum() / divisor.clamp_min(1)
@@ -73,13 +73,13 @@ def check_svm_settings(
     check_choice("reduction", reduction, REDUCTIONS)
 
 
-def _blank_forward(scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _empty_forward(scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *_, reduce, early = rest
     loss = scores.new_empty(() if reduce else scores.shape[:1], dtype=torch.float32)
     return loss, scores.new_empty(scores.shape if early else 0)
 
 
-@launcher("svm_forward", _blank_forward)
+@launcher("svm_forward", _empty_forward)
 def _forward(
     scores: Tensor,
     labels: Tensor,
@@ -91,7 +91,7 @@ def _forward(
     reduce: bool,
     early: bool,
 ) -> tuple[Tensor, Tensor]:
-    sums = scores.new_empty(scores.shape[0], kernels.svm.sums_a_row(scores.shape[1]), dtype=torch.float32)
+    sums = scores.new_empty(scores.shape[0], kernels.svm.sums_per_row(scores.shape[1]), dtype=torch.float32)
     gradient = scores.new_empty(scores.shape if early else 0)
     settings = margin, coefficient, squared, background
     kernels.svm.hinge(
@@ -105,14 +105,14 @@ def _backward(
     scores: Tensor,
     labels: Tensor,
     divisor: Tensor | None,
-    upstream: Tensor,
+    grad_output: Tensor,
     margin: float,
     coefficient: float,
     squared: bool,
     background: bool,
 ) -> Tensor:
     gradient, settings = scores.new_empty(scores.shape), (margin, coefficient, squared, background)
-    kernels.svm.hinge(scores, labels, settings, divisor=divisor, gradient=gradient, upstream=upstream)
+    kernels.svm.hinge(scores, labels, settings, divisor=divisor, gradient=gradient, grad_output=grad_output)
     return gradient
 
 
@@ -134,10 +134,10 @@ class _FusedHinge(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         scores, labels, divisor = ctx.saved_tensors
-        gradient = take_early_gradient(ctx, upstream)
+        gradient = take_early_gradient(ctx, grad_output)
         if gradient is None:
-            gradient = _backward(scores, labels, divisor, upstream, *ctx.settings)
+            gradient = _backward(scores, labels, divisor, grad_output, *ctx.settings)
         return gradient, *[None] * 5

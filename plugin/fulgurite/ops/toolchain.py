@@ -12,12 +12,12 @@ import torch
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-def why_triton_cannot_build(gpu: torch.device, least_capability: int) -> str | None:
+def why_triton_cannot_build(gpu: torch.device, min_capability: int) -> str | None:
     """Give the reason as a clause, or None if it can. This starts the C compiler, so keep the answer."""
     properties = torch.cuda.get_device_properties(gpu)
-    if properties.major < least_capability:
+    if properties.major < min_capability:
         capability = f"{properties.major}.{properties.minor}"
-        return f"the {properties.name} has compute capability {capability}, below {least_capability}.0"
+        return f"the {properties.name} has compute capability {capability}, below {min_capability}.0"
     if not HAS_TRITON:
         return "Triton is not installed"
     return _why_no_launchers() if sys.platform == "linux" else None  # its Windows port brings a compiler

@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 
 from ..losses.margin import MarginSoftmaxLoss
 from ..ops.checks import check_number, checked_numbers
-from ..ops.margin_softmax.low_rank_grad import Gradient
+from ..ops.margin_softmax.low_rank_grad import SummedGradient
 from .base import CenterOptimizer
 
 
@@ -21,7 +21,7 @@ class CenterAdamW(CenterOptimizer):
     The bias correction counts every step, as in Partial FC.
     """
 
-    _counterpart = AdamW
+    _torch_optimizer = AdamW
     _fixed: ClassVar[dict[str, Any]] = {"amsgrad": False, "maximize": False}
 
     def __init__(
@@ -43,7 +43,7 @@ class CenterAdamW(CenterOptimizer):
             raise ValueError(f"betas must be two numbers below 1, got {betas!r}.")
         super().__init__(head, settings | {"betas": pair}, backbone, moments=2, sparse=sparse)
 
-    def _step_centers(self, gradient: Gradient | None, dense: Tensor | None) -> None:
+    def _step_centers(self, gradient: SummedGradient | None, dense: Tensor | None) -> None:
         group, centers = self.param_groups[0], self.head.centers
         moments, state = [self._moment(name) for name in ("exp_avg", "exp_avg_sq")], self.state[centers]
         if "step" not in state:
@@ -51,7 +51,7 @@ class CenterAdamW(CenterOptimizer):
         settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}
         settings["beta1"], settings["beta2"] = group["betas"]
         settings["amsgrad"] = settings["maximize"] = False
-        for total, rows, first, second in self._each_chunk(gradient, dense, *moments):
+        for total, rows, exp_avg, exp_avg_sq in self._each_chunk(gradient, dense, *moments):
             steps, fused = [state["step"].clone()], centers.is_contiguous()
-            adamw([rows], [total], [first], [second], [], steps, fused=fused, **settings)
+            adamw([rows], [total], [exp_avg], [exp_avg_sq], [], steps, fused=fused, **settings)
         state["step"] += 1

@@ -1,4 +1,4 @@
-"""What the centres' optimizers share: taking the factors, wrapping the backbone's optimizer, and saving."""
+"""What the centres' optimizers share: taking the gradient, wrapping the backbone's optimizer, and saving."""
 
 import functools
 import weakref
@@ -14,22 +14,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..losses.margin import MarginSoftmaxLoss
 from ..ops.checks import check_flag
-from ..ops.margin_softmax.chunk_loop import Rows
-from ..ops.margin_softmax.low_rank_grad import Gradient, Ledger
-from ..ops.margin_softmax.memory import require_room, training_bytes
+from ..ops.margin_softmax.chunk_loop import CenterRows
+from ..ops.margin_softmax.low_rank_grad import PendingGradients, SummedGradient
+from ..ops.margin_softmax.memory import check_memory, training_bytes
 from .state import Group, split_groups
 
-_NUMBERS_A_CHUNK = 2**25
+_CHUNK_NUMEL = 2**25
 
 
 class CenterOptimizer(Optimizer, ABC):
     """``param_groups[0]`` is the centres', and the others are the backbone optimizer's own.
 
-    From ``backward()`` to ``step()`` that first group also lists a stand-in of one number, by which a loss
+    From ``backward()`` to ``step()`` that first group also lists a proxy of one number, by which a loss
     scaler reaches the centres' gradient.
     """
 
-    _counterpart: ClassVar[Callable[..., Optimizer]]  # torch's optimizer with the same result
+    _torch_optimizer: ClassVar[Callable[..., Optimizer]]  # torch's optimizer with the same result
     _fixed: ClassVar[dict[str, Any]]  # its settings that would change that result, at their defaults
 
     def __init__(
@@ -45,17 +45,17 @@ class CenterOptimizer(Optimizer, ABC):
         if backbone is not None and not isinstance(backbone, Optimizer):
             raise TypeError(f"backbone must be the backbone's optimizer, got {type(backbone).__name__}.")
         check_flag("sparse", sparse)
-        head._settle()
+        head._ensure_shard()
         centers = head.centers
         if backbone and any(p is centers for group in backbone.param_groups for p in group["params"]):
             raise ValueError(
                 "The backbone's optimizer also has the centres. Give it the other parameters only."
             )
         cost = training_bytes(moments, head.sample_rate, centers.device, centers.element_size())
-        require_room(
+        check_memory(
             len(centers), head.embedding_size, cost, centers.device, f"to train with {type(self).__name__}"
         )
-        self._adopt(head, defaults, backbone)
+        self._attach(head, defaults, backbone)
         self.sparse = sparse
 
     @property
@@ -78,7 +78,7 @@ class CenterOptimizer(Optimizer, ABC):
         own, *others = groups
         if not own["params"] or own["params"][0] is not self.head.centers:
             raise ValueError(f"The first of {type(self).__name__}'s param_groups must be the centres'.")
-        self._take_settings(own)
+        self._update_settings(own)
         if self.backbone:
             self.backbone.param_groups = others
         else:
@@ -89,14 +89,14 @@ class CenterOptimizer(Optimizer, ABC):
         return super().__getstate__() | {"head": self.head, "backbone": self.backbone, "sparse": self.sparse}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._adopt(state["head"], state["defaults"], state["backbone"])
+        self._attach(state["head"], state["defaults"], state["backbone"])
         self.state, self.sparse = state["state"], state.get("sparse", True)
-        self._take_settings(state["param_groups"][0])
+        self._update_settings(state["param_groups"][0])
 
     def release(self) -> None:
         """Let the head form a ``.grad`` again, for another optimizer. Deleting this one does too."""
-        self._ledger.release()
-        self.head._has_optimizer = Ledger.of(self.head.centers) is not None
+        self._pending.release()
+        self.head._has_optimizer = PendingGradients.of(self.head.centers) is not None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Give it to the backbone's optimizer; if there is none, to torch's with this one's settings."""
@@ -105,26 +105,26 @@ class CenterOptimizer(Optimizer, ABC):
         elif self.backbone:
             self.backbone.add_param_group(param_group)
         else:
-            self._backbone[0] = type(self)._counterpart([param_group], **self.defaults)
+            self._backbone[0] = type(self)._torch_optimizer([param_group], **self.defaults)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._ledger.clear()
+        self._pending.clear()
         self.head.centers.grad = None
         if self.backbone:
             self.backbone.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step the backbone and the centres. The centres' gradient is used up."""
-        if Ledger.of(self.head.centers) is not self._ledger:
+        if PendingGradients.of(self.head.centers) is not self._pending:
             raise RuntimeError(f"This {type(self).__name__} was released, or a newer one has taken its head.")
         with torch.enable_grad():
             loss = closure() if closure else None
         if self.backbone:
             self.backbone.step()
         dense = self.head.centers.grad  # from another loss, or from DDP
-        if dense is not None and self._ledger.pending and dist.is_available() and dist.is_initialized():
+        if dense is not None and self._pending.parts and dist.is_available() and dist.is_initialized():
             dense = dense if dense.any() else None  # DDP on one rank leaves zeros, which would decay all rows
-        gradient = self._ledger.take(all_rows=dense is not None)
+        gradient = self._pending.take(all_rows=dense is not None)
         if gradient or dense is not None:
             with torch.no_grad():
                 self._step_centers(gradient, dense)
@@ -133,21 +133,22 @@ class CenterOptimizer(Optimizer, ABC):
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with the centres numbered last. If they are sharded, rank 0 gets all their state."""
         inner = self.backbone.state_dict() if self.backbone else {"state": {}, "param_groups": []}
-        place, shard = sum(len(group["params"]) for group in inner["param_groups"]), self.head._settle()
+        center_key = sum(len(group["params"]) for group in inner["param_groups"])
+        shard = self.head._ensure_shard()
         state = {
-            name: shard.collect(value) if value.dim() == 2 else value.cpu()
-            for name, value in self._own_state().items()
+            name: shard.gather_rows(value) if value.dim() == 2 else value.cpu()
+            for name, value in self._local_state().items()
         }
-        own = self._counterpart_defaults() | self.param_groups[0] | {"params": [place]}
+        own = self._torch_defaults() | self.param_groups[0] | {"params": [center_key]}
         return inner | {
-            "state": inner["state"] | ({place: state} if state else {}),
+            "state": inner["state"] | ({center_key: state} if state else {}),
             "param_groups": [own, *inner["param_groups"]],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take this rank's rows of a state that any number of ranks saved, or torch's optimizer did."""
-        centers, shard, kind = self.head.centers, self.head._settle(), type(self).__name__
-        shapes = (shard.classes * shard.group, centers.shape[1]), centers.shape
+        centers, shard, kind = self.head.centers, self.head._ensure_shard(), type(self).__name__
+        shapes = (shard.total_rows, centers.shape[1]), centers.shape
         own, *others = split_groups(state_dict, shapes, self.param_groups[1:])
         if missing := self.defaults.keys() - own:
             raise ValueError(f"This is not the state of a {kind}: it has no {', '.join(sorted(missing))}.")
@@ -155,7 +156,8 @@ class CenterOptimizer(Optimizer, ABC):
             if own.get(name, value) != value:
                 raise ValueError(f"The state was saved with {name}={own[name]}, which {kind} does not have.")
         states = dict(state_dict["state"])
-        state = {name: shard.cut(x) for name, x in states.pop(own["params"][0], {}).items() if x is not None}
+        saved = states.pop(own["params"][0], {})
+        state = {name: shard.local_rows(value) for name, value in saved.items() if value is not None}
         if self.backbone:
             self.backbone.load_state_dict(state_dict | {"state": states, "param_groups": others})
         self.state.clear()
@@ -163,87 +165,87 @@ class CenterOptimizer(Optimizer, ABC):
             name: value.to(centers.device, centers.dtype if value.dim() else None, copy=True).contiguous()
             for name, value in state.items()
         }
-        unused = self._counterpart_defaults().keys() - self.defaults.keys()
-        self._take_settings({name: value for name, value in own.items() if name not in unused})
+        unused = self._torch_defaults().keys() - self.defaults.keys()
+        self._update_settings({name: value for name, value in own.items() if name not in unused})
 
-    def _adopt(self, head: MarginSoftmaxLoss, defaults: dict[str, Any], backbone: Optimizer | None) -> None:
-        self.head, self._ledger = head, Ledger(head.centers, head.sharded)
+    def _attach(self, head: MarginSoftmaxLoss, defaults: dict[str, Any], backbone: Optimizer | None) -> None:
+        self.head, self._pending = head, PendingGradients(head.centers, head.sharded)
         # Lists, so that what is changed through Lightning's wrapper of an optimizer reaches the optimizer.
         self._backbone, self._groups = [backbone], list[Group]()
         head._has_optimizer = True
-        weakref.finalize(self, self._ledger.release)  # an old loss's graph would keep the ledger alive
-        _watch_other_optimizers()
+        weakref.finalize(self, self._pending.release)  # an old loss's graph would keep it alive
+        _guard_other_optimizers()
         super().__init__([head.centers], defaults)
-        self.param_groups[0]["params"] = self._ledger.params
+        self.param_groups[0]["params"] = self._pending.params
 
-    def _counterpart_defaults(self) -> dict[str, Any]:
+    def _torch_defaults(self) -> dict[str, Any]:
         """Every setting that torch's optimizer expects in a group."""
-        return type(self)._counterpart([torch.empty(0, device="cpu")]).defaults
+        return type(self)._torch_optimizer([torch.empty(0, device="cpu")]).defaults
 
-    def _take_settings(self, group: Group) -> None:
+    def _update_settings(self, group: Group) -> None:
         self.param_groups[0].update({name: value for name, value in group.items() if name != "params"})
 
-    def _own_state(self) -> dict[str, Tensor]:
+    def _local_state(self) -> dict[str, Tensor]:
         """The centres' state, cut to their slice if it dates from before the process group."""
-        shard, state = self.head._settle(), self.state[self.head.centers]
+        shard, state = self.head._ensure_shard(), self.state[self.head.centers]
         for name, value in state.items():
-            if shard.ranks > 1 and (own := shard.cut(value)) is not value:
+            if shard.world_size > 1 and (own := shard.local_rows(value)) is not value:
                 state[name] = own.clone()
         return state
 
     def _moment(self, name: str) -> Tensor:
         centers = self.head.centers
-        if name not in (state := self._own_state()):
+        if name not in (state := self._local_state()):
             state[name] = centers.new_zeros(centers.shape)
         return state[name]
 
     @abstractmethod
-    def _step_centers(self, gradient: Gradient | None, dense: Tensor | None) -> None:
+    def _step_centers(self, gradient: SummedGradient | None, dense: Tensor | None) -> None:
         """Step by the sum of the two, of which at least one is given."""
 
     def _each_chunk(
-        self, gradient: Gradient | None, dense: Tensor | None, *moments: Tensor
+        self, gradient: SummedGradient | None, dense: Tensor | None, *moments: Tensor
     ) -> Iterator[list[Tensor]]:
         """Yield a chunk's gradient, centres and ``moments`` to change in place. Sampled rows are put back."""
-        wholes = self.head.centers, *moments
+        tensors = self.head.centers, *moments
         for rows, chunk, total in self._gradient_chunks(gradient):
-            parts = [rows.take(chunk, whole) for whole in wholes]
+            parts = [rows.take(chunk, tensor) for tensor in tensors]
             yield [total if dense is None else total.add_(dense[chunk]), *parts]
             if rows.index is not None:
-                for whole, part in zip(wholes, parts, strict=True):
-                    whole.index_copy_(0, rows.index[chunk], part)
-        self._ledger.note_step(with_units=False)
+                for tensor, part in zip(tensors, parts, strict=True):
+                    tensor.index_copy_(0, rows.index[chunk], part)
+        self._pending.after_step(cache_updated=False)
 
-    def _gradient_chunks(self, gradient: Gradient | None) -> Iterator[tuple[Rows, slice, Tensor]]:
+    def _gradient_chunks(self, gradient: SummedGradient | None) -> Iterator[tuple[CenterRows, slice, Tensor]]:
         """All rows that a step changes, with their share of ``gradient``."""
         centers = self.head.centers
         if gradient:
             yield from ((gradient.rows, *each) for each in gradient.for_centers())
-        if rest := self._unsampled(gradient) if gradient else Rows(centers):
-            step = max(_NUMBERS_A_CHUNK // centers.shape[1], 1)
+        if rest := self._unsampled(gradient) if gradient else CenterRows(centers):
+            step = max(_CHUNK_NUMEL // centers.shape[1], 1)
             for start in range(0, rest.size, step):
                 size = min(step, rest.size - start)
                 yield rest, slice(start, start + size), centers.new_zeros(size, centers.shape[1])
 
-    def _unsampled(self, gradient: Gradient) -> Rows | None:
+    def _unsampled(self, gradient: SummedGradient) -> CenterRows | None:
         """The rows outside the sample, if there are any and they are to step by a gradient of zero."""
         centers, index = self.head.centers, gradient.rows.index
         if self.sparse or index is None or len(index) == len(centers):
             return None
         is_sampled = index.new_zeros(len(centers), dtype=torch.uint8).index_fill_(0, index, 1)
-        return Rows(centers, index=is_sampled.argsort(stable=True)[: len(centers) - len(index)])  # no sync
+        others = is_sampled.argsort(stable=True)[: len(centers) - len(index)]  # nonzero() would sync
+        return CenterRows(centers, index=others)
 
 
 @functools.cache
-def _watch_other_optimizers() -> None:
+def _guard_other_optimizers() -> None:
     """From now on, refuse the step of an optimizer that has centres whose gradient went to one of ours."""
 
     def check(optimizer: Optimizer, *_: Any) -> None:
-        if isinstance(optimizer, CenterOptimizer) or not (waiting := Ledger.waiting()):
+        if isinstance(optimizer, CenterOptimizer) or not (pending_ids := PendingGradients.pending_ids()):
             return
-        if any(
-            id(p) in waiting and p.grad is None for group in optimizer.param_groups for p in group["params"]
-        ):
+        params = (p for group in optimizer.param_groups for p in group["params"])
+        if any(id(p) in pending_ids and p.grad is None for p in params):
             raise RuntimeError(
                 f"{type(optimizer).__name__} would not train the class centres, as an earlier CenterSGD or "
                 "CenterAdamW still takes their gradient. Call that optimizer's release() first."

@@ -8,15 +8,15 @@ from torch.optim import SGD, Optimizer
 from ..kernels import margin_softmax as kernels
 from ..losses.margin import MarginSoftmaxLoss
 from ..ops.checks import check_flag, check_number
-from ..ops.margin_softmax.low_rank_grad import Gradient
+from ..ops.margin_softmax.low_rank_grad import SummedGradient
 from .base import CenterOptimizer
 
 
 class CenterSGD(CenterOptimizer):
     """Gives ``torch.optim.SGD``'s result on a head's centres, without their dense gradient ever existing.
 
-    The backward pass keeps only that gradient's factors. ``step`` multiplies them out a chunk at a time,
-    and applies normalisation, decay and momentum in the same pass.
+    The backward pass keeps only that gradient's two low-rank factors. ``step`` multiplies them out a chunk
+    at a time, and applies normalisation, decay and momentum in the same pass.
 
     Args:
         head: The head itself, not its parameters.
@@ -27,7 +27,7 @@ class CenterSGD(CenterOptimizer):
             Otherwise all do, as under torch's optimizer and in arcface_torch's ``PartialFC_V2``.
     """
 
-    _counterpart = SGD
+    _torch_optimizer = SGD
     _fixed: ClassVar[dict[str, Any]] = {"dampening": 0, "maximize": False}
 
     def __init__(
@@ -47,33 +47,26 @@ class CenterSGD(CenterOptimizer):
         check_flag("nesterov", nesterov)
         super().__init__(head, settings | {"nesterov": nesterov}, backbone, int(momentum > 0), sparse)
 
-    def _step_centers(self, gradient: Gradient | None, dense: Tensor | None) -> None:
+    def _step_centers(self, gradient: SummedGradient | None, dense: Tensor | None) -> None:
         group, centers = self.param_groups[0], self.head.centers
         lr, momentum, decay = float(group["lr"]), float(group["momentum"]), float(group["weight_decay"])
-        velocity = self._moment("momentum_buffer") if momentum else None
-        if (
-            gradient
-            and gradient.is_fused
-            and dense is None
-            and not group["nesterov"]
-            and centers.is_contiguous()
-        ):
-            state, update = (centers, velocity, self._ledger.kept_units()), kernels.sgd
+        momentum_buffer = self._moment("momentum_buffer") if momentum else None
+        is_simple = dense is None and not group["nesterov"] and centers.is_contiguous()
+        if gradient and gradient.is_fused and is_simple:
+            state = centers, momentum_buffer, self._pending.cached_normalized()
+            index, settings = gradient.rows.index, (lr, momentum, decay)
             for chunk in gradient.chunks():
-                update.descend(
-                    state, gradient.rows.index, chunk, gradient.for_units(chunk), (lr, momentum, decay)
-                )
+                kernels.sgd.step_rows(state, index, chunk, gradient.for_normalized(chunk), settings)
             for part in gradient.parts:
-                update.descend_targets(state, part.target_gradients, part.targets, lr)
+                kernels.sgd.step_targets(state, part.target_grads, part.targets, lr)
             if rest := self._unsampled(gradient):
-                update.descend(state, rest.index, slice(0, rest.size), None, (lr, momentum, decay))
-            self._ledger.note_step(with_units=state[2] is not None)
+                kernels.sgd.step_rows(state, rest.index, slice(0, rest.size), None, settings)
+            self._pending.after_step(cache_updated=state[2] is not None)
             return
-        for step, rows, *moments in self._each_chunk(
-            gradient, dense, *([] if velocity is None else [velocity])
-        ):
-            step.add_(rows, alpha=decay)
+        buffers = [] if momentum_buffer is None else [momentum_buffer]
+        for update, rows, *moments in self._each_chunk(gradient, dense, *buffers):
+            update.add_(rows, alpha=decay)
             for moment in moments:
-                moment.mul_(momentum).add_(step)
-                step = step.add_(moment, alpha=momentum) if group["nesterov"] else moment
-            rows.sub_(step, alpha=lr)
+                moment.mul_(momentum).add_(update)
+                update = update.add_(moment, alpha=momentum) if group["nesterov"] else moment
+            rows.sub_(update, alpha=lr)

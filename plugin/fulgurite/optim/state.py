@@ -28,7 +28,7 @@ def split_groups(
             f"The state has {len(saved)} parameters; this optimizer has the centres and {len(expected)} more."
         )
     owners = [group for _, group in saved]
-    key, own = saved.pop(_place_of_centers(shapes, owners, [list(x) for x in center_shapes], expected))
+    key, own = saved.pop(_find_centers(shapes, owners, [list(x) for x in center_shapes], expected))
     groups = [_with_params(own, [key])]
     for group in backbone_groups:
         members, saved = saved[: len(group["params"])], saved[len(group["params"]) :]
@@ -41,27 +41,27 @@ def split_groups(
     return groups
 
 
-def _place_of_centers(
+def _find_centers(
     shapes: list[list[int] | None], owners: list[Group], own: list[list[int]], expected: list[list[int]]
 ) -> int:
     """Go by the moments' ``shapes``, and among equals take a parameter that has a group to itself."""
     if owners[0]["params"] == [len(expected)] and shapes[0] in (None, *own):  # as ours number them
         return 0
 
-    def fits(place: int) -> bool:
-        others = zip(shapes[:place] + shapes[place + 1 :], expected, strict=True)
-        return shapes[place] in (None, *own) and all(shape in (None, wanted) for shape, wanted in others)
+    def fits(index: int) -> bool:
+        others = zip(shapes[:index] + shapes[index + 1 :], expected, strict=True)
+        return shapes[index] in (None, *own) and all(shape in (None, wanted) for shape, wanted in others)
 
-    places = [place for place in range(len(shapes)) if fits(place)]
-    if alone := [place for place in places if len(owners[place]["params"]) == 1]:
+    fitting = [index for index in range(len(shapes)) if fits(index)]
+    if alone := [index for index in fitting if len(owners[index]["params"]) == 1]:
         return alone[0]
-    if not places:
+    if not fitting:
         raise ValueError(f"The state does not fit centres of {own[0]} and this backbone's parameters.")
-    if len({id(owners[place]) for place in places}) > 1 or (len(places) > 1 and shapes[places[0]]):
+    if len({id(owners[index]) for index in fitting}) > 1 or (len(fitting) > 1 and shapes[fitting[0]]):
         raise ValueError(
             "Several of the state's parameters could be the centres. Save them in a group alone."
         )
-    return places[-1]
+    return fitting[-1]
 
 
 def _shape(state: Mapping[str, Any]) -> list[int] | None:

@@ -17,7 +17,7 @@ from ..launch import launch
 from ..tiling import ceil_div
 from .sampling import BYTE_REST, bilinear, box_span, canvas_to_image, clamped, first_tap, on_image
 
-TILE_ROWS, TILE_COLUMNS, MOST_TILES, WARPS = 16, 16, 32, 4
+TILE_ROWS, TILE_COLUMNS, MAX_TILES, WARPS = 16, 16, 32, 4
 REGISTERS = 72  # for each thread. Left to itself, ptxas saves some by making the reads wait for each other
 PREFETCH = "prefetch.global.L1 [$1];"
 _COLOR_START = tl.constexpr(6)  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
@@ -35,11 +35,11 @@ def _draw(table, ranges, column, UNIFORM: tl.constexpr):
 
 
 @triton.jit
-def _coefficients(table, ranges, levels, channel, BYTES: tl.constexpr):
+def _coefficients(table, ranges, normalization, channel, BYTES: tl.constexpr):
     """Give the factors of the pixel, of 1, of the row and of the column, and the value of a zero."""
     gain, bias = 1.0, 0.0
-    if levels is not None:
-        gain, bias = tl.load(levels + 2 * channel), tl.load(levels + 2 * channel + 1)
+    if normalization is not None:
+        gain, bias = tl.load(normalization + 2 * channel), tl.load(normalization + 2 * channel + 1)
     at = _COLOR_START + 4 * channel
     contrast = gain * (1 + _draw(table, ranges, at + 1, False)) * (BYTE_REST if BYTES else 1.0)
     offset = gain * _draw(table, ranges, at, False) + bias
@@ -53,10 +53,10 @@ def _coefficients(table, ranges, levels, channel, BYTES: tl.constexpr):
 
 
 @triton.jit
-def _coefficient_rows(table, ranges, levels, first, GROUP: tl.constexpr, BYTES: tl.constexpr):
+def _coefficient_rows(table, ranges, normalization, first, GROUP: tl.constexpr, BYTES: tl.constexpr):
     rows = ()
     for member in tl.static_range(GROUP):
-        rows += (_coefficients(table, ranges, levels, first + member, BYTES),)  # type: ignore[assignment]
+        rows += (_coefficients(table, ranges, normalization, first + member, BYTES),)  # type: ignore[assignment]
     return rows
 
 
@@ -69,7 +69,7 @@ def _augment(
     window,
     erase,
     ranges,
-    levels,
+    normalization,
     channels,
     image_height,
     image_width,
@@ -125,21 +125,23 @@ def _augment(
         if PREFETCH is not None:  # the pixels that these tiles would read if nothing were warped
             near = tl.minimum(first_column + cell % COLUMNS * tiles, width - 1)
             near = tl.where(flip, width - 1 - near, near)
-            coming = source + (tl.minimum(row, height - 1) * row_stride + near * column_stride)
+            ahead = source + (tl.minimum(row, height - 1) * row_stride + near * column_stride)
             for _ in tl.static_range(GROUP):
-                tl.inline_asm_elementwise(PREFETCH, "=r,l", [coming], tl.int32, False, 1)
-                coming += channel_stride
-        terms = _coefficient_rows(table, ranges, levels, group, GROUP, images.dtype.element_ty == tl.uint8)
+                tl.inline_asm_elementwise(PREFETCH, "=r,l", [ahead], tl.int32, False, 1)
+                ahead += channel_stride
+        coefficients = _coefficient_rows(
+            table, ranges, normalization, group, GROUP, images.dtype.element_ty == tl.uint8
+        )
 
         for tile in range(tiles):
             out_column = first_column + tile * COLUMNS + cell % COLUMNS
-            live = (row < height) & (out_column < width)
+            mask = (row < height) & (out_column < width)
             column = tl.where(flip, width - 1 - out_column, out_column)
             p = (column - half_width - shift_x) * shrink_x
             u, v = p * cos + q * sin + half_width, q * cos - p * sin + half_height
             if displacement is not None:
-                u += tl.load(displacement + (row * pitch + column), live, 0).to(tl.float32)
-                v += tl.load(displacement + plane + (row * pitch + column), live, 0).to(tl.float32)
+                u += tl.load(displacement + (row * pitch + column), mask, 0).to(tl.float32)
+                v += tl.load(displacement + plane + (row * pitch + column), mask, 0).to(tl.float32)
             if whole_image:
                 x, inside_x = on_image(u, step_x, start_x, image_width, PADDING)
                 y, inside_y = on_image(v, step_y, start_y, image_height, PADDING)
@@ -159,7 +161,7 @@ def _augment(
                 blends += (blend,)  # type: ignore[assignment]
                 corner += channel_stride
             for member in tl.static_range(GROUP):
-                contrast, offset, row_ramp, column_ramp, zero = terms[member]
+                contrast, offset, row_ramp, column_ramp, zero = coefficients[member]
                 value = blends[member] * contrast + (
                     offset + row_ramp * (v - half_height) + column_ramp * (u - half_width)
                 )
@@ -169,7 +171,7 @@ def _augment(
                         row_is_erased & (out_column + 0.5 >= erase_left) & (out_column + 0.5 < erase_right)
                     )
                     value = tl.where(erased, 0.0, value)
-                tl.store(pixel, value, live)
+                tl.store(pixel, value, mask)
                 pixel += 1 if CHANNELS_LAST else plane
 
 
@@ -179,7 +181,7 @@ def augment(images: Tensor, output: Tensor, settings: tuple[Tensor | None, ...],
     Args:
         images: ``[N, C, h, w]`` with any strides.
         output: ``[N, C, H, W]``.
-        settings: The table, displacement, window, erase box, ranges and levels: contiguous, or None.
+        settings: The table, displacement, window, erase box, ranges and normalisation: contiguous, or None.
         padding: ``"zeros"``, ``"edge"`` or ``"reflect"``.
     """
     on_canvas = padding == "zeros" and settings[2] is None
@@ -202,7 +204,7 @@ def _plan(
     count, channels, height, width = output_shape
     (image_height, image_width), (row_stride, column_stride) = image_shape[2:], strides[2:]
     tiles = ceil_div(width, TILE_COLUMNS)
-    across = ceil_div(tiles, MOST_TILES)
+    across = ceil_div(tiles, MAX_TILES)
     span = max(height, image_height) * row_stride + max(width, image_width) * column_stride
     # Masked reads also serve a side of 1, whose second tap may lie beyond the image.
     padded = 1 in (image_height, image_width, height, width) or (

@@ -1,8 +1,9 @@
-"""SGD on the class centres, straight from the gradient for their unit rows.
+"""SGD on the class centres, straight from the gradient for their normalised rows.
 
-A program of ``_descend`` owns a few whole rows. In one pass it undoes the normalisation, applies decay and
-momentum, and leaves the new unit rows for the next forward pass: 20 bytes a number, of which 16 are the
-centres and their momentum. The step is linear in the gradient, so the few targets add theirs afterwards.
+A program of ``_step_rows`` owns a few whole rows. In one pass it backpropagates through the normalisation,
+applies weight decay and momentum, and writes the new normalised rows for the next forward pass: 20 bytes a
+number, of which 16 are the centres and their momentum. The step is linear in the gradient, so the few target
+classes add theirs afterwards.
 """
 
 import triton
@@ -10,21 +11,21 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
-from ..tiling import DEPTH_TILE, MOST_SCANNED, ceil_div, round_up
-from .normalize import before_normalizing, inverse_norm, row_tile, unit
-from .target import LABELS_A_SCAN, speaks_for_label, sum_for_label
+from ..tiling import DIM_TILE, MAX_SCANNED_LABELS, ceil_div, round_up
+from .normalize import inverse_norm, l2_normalize, l2_normalize_backward, row_tile
+from .target import LABELS_PER_SCAN, is_first_with_label, sum_for_label
 
 
 @triton.jit(do_not_specialize=["first", "count"])
-def _descend(
+def _step_rows(
     centers,
-    velocity,
-    units,
+    momentum_buffer,
+    normalized,
     index,
-    unit_gradient,
+    normalized_grad,
     lr,
     momentum,
-    decay,
+    weight_decay,
     first,
     count,
     width,
@@ -34,32 +35,32 @@ def _descend(
 ):
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # the gradient's last rows are still in the cache
     rows, columns = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    live = (rows < count) & (columns < width)
-    own = first + rows
+    mask = (rows < count) & (columns < width)
+    center_rows = first + rows
     if index is not None:
-        own = tl.load(index + own, rows < count, 0)
-    place = own * width + columns
-    x = tl.load(centers + place, live, 0).to(tl.float32)
-    if unit_gradient is not None:
-        gradient = tl.load(unit_gradient + rows * padded_width + columns, live, 0).to(tl.float32)
-    step = decay * x
-    if velocity is not None:
-        step += momentum * tl.load(velocity + place, live, 0).to(tl.float32)
-    if unit_gradient is not None:
-        step += before_normalizing(gradient, x)
-    if velocity is not None:
-        tl.store(velocity + place, step, live)
-    x = (x - lr * step).to(centers.dtype.element_ty)
-    tl.store(centers + place, x, live)
-    if units is not None:
-        tl.store(units + own * padded_width + columns, unit(x.to(tl.float32)), live)
+        center_rows = tl.load(index + center_rows, rows < count, 0)
+    offsets = center_rows * width + columns
+    x = tl.load(centers + offsets, mask, 0).to(tl.float32)
+    if normalized_grad is not None:
+        gradient = tl.load(normalized_grad + rows * padded_width + columns, mask, 0).to(tl.float32)
+    update = weight_decay * x
+    if momentum_buffer is not None:
+        update += momentum * tl.load(momentum_buffer + offsets, mask, 0).to(tl.float32)
+    if normalized_grad is not None:
+        update += l2_normalize_backward(gradient, x)
+    if momentum_buffer is not None:
+        tl.store(momentum_buffer + offsets, update, mask)
+    x = (x - lr * update).to(centers.dtype.element_ty)
+    tl.store(centers + offsets, x, mask)
+    if normalized is not None:
+        tl.store(normalized + center_rows * padded_width + columns, l2_normalize(x.to(tl.float32)), mask)
 
 
 @triton.jit(do_not_specialize=["samples", "classes"])
-def _descend_targets(
+def _step_targets(
     centers,
-    velocity,
-    units,
+    momentum_buffer,
+    normalized,
     gradients,
     labels,
     lr,
@@ -73,55 +74,64 @@ def _descend_targets(
 ):
     row = tl.program_id(0)
     label = tl.load(labels + row)
-    if speaks_for_label(labels, row, label, samples, classes, SCAN):
+    if is_first_with_label(labels, row, label, samples, classes, SCAN):
         columns = tl.arange(0, WIDTH)
-        place, live = label * width + columns, columns < width
-        step = sum_for_label(gradients, labels, row, label, samples, columns, width, gradient_width, SCAN)
-        if velocity is not None:
-            tl.store(velocity + place, tl.load(velocity + place, live, 0).to(tl.float32) + step, live)
-        x = (tl.load(centers + place, live, 0).to(tl.float32) - lr * step).to(centers.dtype.element_ty)
-        tl.store(centers + place, x, live)
-        if units is not None:
-            wide = x.to(tl.float32)
+        offsets, mask = label * width + columns, columns < width
+        update = sum_for_label(gradients, labels, row, label, samples, columns, width, gradient_width, SCAN)
+        if momentum_buffer is not None:
             tl.store(
-                units + label * padded_width + columns, wide * inverse_norm(tl.sum(wide * wide, 0)), live
+                momentum_buffer + offsets,
+                tl.load(momentum_buffer + offsets, mask, 0).to(tl.float32) + update,
+                mask,
+            )
+        x = (tl.load(centers + offsets, mask, 0).to(tl.float32) - lr * update).to(centers.dtype.element_ty)
+        tl.store(centers + offsets, x, mask)
+        if normalized is not None:
+            x32 = x.to(tl.float32)
+            tl.store(
+                normalized + label * padded_width + columns, x32 * inverse_norm(tl.sum(x32 * x32, 0)), mask
             )
 
 
-def descend(
+def step_rows(
     state: tuple[Tensor, Tensor | None, Tensor | None],
     index: Tensor | None,
     chunk: slice,
-    unit_gradient: Tensor | None,
+    normalized_grad: Tensor | None,
     settings: tuple[float, float, float],
 ) -> None:
     """Take a step on some of the centres.
 
     Args:
-        state: The contiguous centres, their momentum and their padded unit rows, each changed in place.
+        state: The contiguous centres, their momentum and their padded normalised rows, each changed in place.
         index: The rows that ``chunk`` counts in; None for all.
         chunk: Which of them.
-        unit_gradient: For their unit rows, padded; None for zeros.
+        normalized_grad: The gradient for their normalised rows, padded; None for zeros.
         settings: Learning rate, momentum and weight decay.
     """
-    count, padded_width = chunk.stop - chunk.start, round_up(state[0].shape[1], DEPTH_TILE)
+    count, padded_width = chunk.stop - chunk.start, round_up(state[0].shape[1], DIM_TILE)
     rows, width, warps = row_tile(padded_width)
     scalars = chunk.start, count, state[0].shape[1], padded_width, rows, width
     launch(
-        _descend, ceil_div(count, rows), (*state, index, unit_gradient), scalars, settings, num_warps=warps
+        _step_rows,
+        ceil_div(count, rows),
+        (*state, index, normalized_grad),
+        scalars,
+        settings,
+        num_warps=warps,
     )
 
 
-def descend_targets(
+def step_targets(
     state: tuple[Tensor, Tensor | None, Tensor | None], gradients: Tensor, labels: Tensor, lr: float
 ) -> None:
     """Add to the step just taken each row of the contiguous ``gradients``, at its label's centre."""
-    (samples, gradient_width), (centers, _, units) = gradients.shape, state
-    if samples > MOST_SCANNED:
-        for part in zip(gradients.split(MOST_SCANNED), labels.split(MOST_SCANNED), strict=True):
-            descend_targets(state, *part, lr)
+    (samples, gradient_width), (centers, _, normalized) = gradients.shape, state
+    if samples > MAX_SCANNED_LABELS:
+        for part in zip(gradients.split(MAX_SCANNED_LABELS), labels.split(MAX_SCANNED_LABELS), strict=True):
+            step_targets(state, *part, lr)
         return
     _, width, warps = row_tile(gradient_width)
-    padded_width = 0 if units is None else units.shape[1]
-    scalars = samples, *centers.shape, gradient_width, padded_width, width, LABELS_A_SCAN
-    launch(_descend_targets, samples, (*state, gradients, labels), scalars, (lr,), num_warps=warps)
+    padded_width = 0 if normalized is None else normalized.shape[1]
+    scalars = samples, *centers.shape, gradient_width, padded_width, width, LABELS_PER_SCAN
+    launch(_step_targets, samples, (*state, gradients, labels), scalars, (lr,), num_warps=warps)

@@ -1,4 +1,4 @@
-"""The target column of the margin softmax, all in float32.
+"""The target class's part of the margin softmax, all in float32: the margin, the loss and the gradients.
 
 A program owns one sample, and moves a few rows of D numbers.
 """
@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..combined_margin import margin_and_slope
-from ..labels import assert_in_range, count_kept
+from ..labels import assert_in_range, count_valid
 from ..launch import KEEP_ASSERTS, launch
-from ..tiling import MOST_SCANNED
+from ..tiling import MAX_SCANNED_LABELS
 from .normalize import inverse_norm, row_tile
 
-LABELS_A_SCAN = 512
+LABELS_PER_SCAN = 512
 
 
 @triton.jit
@@ -25,28 +25,28 @@ def _softplus_and_sigmoid(x):
 
 
 @triton.jit
-def _unit_row(row, columns, stride, live):
-    x = tl.load(row + columns * stride, live, 0).to(tl.float32)
+def _load_normalized(row, columns, stride, mask):
+    x = tl.load(row + columns * stride, mask, 0).to(tl.float32)
     inverse = inverse_norm(tl.sum(x * x, 0))
     return x * inverse, inverse
 
 
-@triton.jit(do_not_specialize=["parts", "classes"])
-def _finish(
+@triton.jit(do_not_specialize=["splits", "classes"])
+def _loss_and_grads(
     embeddings,
     centers,
     labels,
-    totals,
-    peaks,
-    pulls,
+    exp_sums,
+    row_max,
+    weighted_centers,
     losses,
-    slopes,
+    grads,
     scale,
     m1,
     m2,
     m3,
-    parts,
-    samples_by_width,
+    splits,
+    grads_stride,
     classes,
     width,
     padded_width,
@@ -63,40 +63,46 @@ def _finish(
     columns = tl.arange(0, WIDTH).to(tl.int64)
     label = tl.load(labels + row)
     assert_in_range(label, classes)
-    kept = (label >= 0) & (label < classes)
-    share = 1.0 / count_kept(labels, tl.num_programs(0), SCAN) if MEAN else 1.0
-    live = kept & (columns < width)
-    embedding, embedding_inverse = _unit_row(
-        embeddings + row * embedding_row_stride, columns, embedding_column_stride, live
+    valid = (label >= 0) & (label < classes)
+    weight = 1.0 / count_valid(labels, tl.num_programs(0), SCAN) if MEAN else 1.0
+    mask = valid & (columns < width)
+    embedding, embedding_inverse = _load_normalized(
+        embeddings + row * embedding_row_stride, columns, embedding_column_stride, mask
     )
-    center, center_inverse = _unit_row(
-        centers + label * center_row_stride, columns, center_column_stride, live
+    center, center_inverse = _load_normalized(
+        centers + label * center_row_stride, columns, center_column_stride, mask
     )
     cosine = tl.sum(embedding * center, 0)
     target, slope = margin_and_slope(cosine, m1, m2, m3, UNIT_SLOPE)
 
     total = 0.0
-    for start in range(0, parts, SCAN):
-        some = start + tl.arange(0, SCAN)
-        total += tl.sum(tl.load(totals + some.to(tl.int64) * tl.num_programs(0) + row, some < parts, 0), 0)
-    contested = kept & (total != 0)
-    total = tl.where(contested, total, 1.0)
-    if peaks is not None:
-        target -= tl.load(peaks + row)
-    loss, miss = _softplus_and_sigmoid(tl.log(total) - scale * target)  # miss is 1 - p(target)
-    tl.store(losses + row, tl.where(contested, share * loss, 0.0))
+    for start in range(0, splits, SCAN):
+        split = start + tl.arange(0, SCAN)
+        total += tl.sum(
+            tl.load(exp_sums + split.to(tl.int64) * tl.num_programs(0) + row, split < splits, 0), 0
+        )
+    has_negatives = valid & (total != 0)
+    total = tl.where(has_negatives, total, 1.0)
+    if row_max is not None:
+        target -= tl.load(row_max + row)
+    loss, p_negative = _softplus_and_sigmoid(tl.log(total) - scale * target)
+    tl.store(losses + row, tl.where(has_negatives, weight * loss, 0.0))
 
-    if slopes is not None:
-        force = tl.where(contested, share * scale * miss, 0.0)
-        pull = -slope * center
-        if pulls is not None:
-            pull += tl.load(pulls + row * padded_width + columns, live, 0).to(tl.float32) / total
-        embedding_gradient = (pull - embedding * tl.sum(pull * embedding, 0)) * (force * embedding_inverse)
-        target_gradient = (center * cosine - embedding) * (force * slope * center_inverse)
-        place, stored = slopes + row * padded_width + columns, columns < padded_width
-        tl.store(place, embedding_gradient, stored)
-        tl.store(place + samples_by_width, target_gradient, stored)
-        tl.store(place + samples_by_width + samples_by_width, embedding * (force / total), stored)
+    if grads is not None:
+        cosine_grad = tl.where(has_negatives, weight * scale * p_negative, 0.0)
+        direction = -slope * center
+        if weighted_centers is not None:
+            direction += (
+                tl.load(weighted_centers + row * padded_width + columns, mask, 0).to(tl.float32) / total
+            )
+        embedding_grad = (direction - embedding * tl.sum(direction * embedding, 0)) * (
+            cosine_grad * embedding_inverse
+        )
+        target_grad = (center * cosine - embedding) * (cosine_grad * slope * center_inverse)
+        pointers, stored = grads + row * padded_width + columns, columns < padded_width
+        tl.store(pointers, embedding_grad, stored)
+        tl.store(pointers + grads_stride, target_grad, stored)
+        tl.store(pointers + grads_stride + grads_stride, embedding * (cosine_grad / total), stored)
 
 
 @triton.jit
@@ -110,7 +116,7 @@ def _next_with_label(labels, label, start, samples, SCAN: tl.constexpr):
 
 
 @triton.jit
-def speaks_for_label(labels, row, label, samples, classes, SCAN: tl.constexpr):
+def is_first_with_label(labels, row, label, samples, classes, SCAN: tl.constexpr):
     """The first sample of a class acts for all of them: no atomics, so the same bits each run."""
     return (label >= 0) & (label < classes) & (_next_with_label(labels, label, row * 0, samples, SCAN) == row)
 
@@ -130,50 +136,50 @@ def _add_to_targets(
 ):
     row = tl.program_id(0)
     label = tl.load(labels + row)
-    if speaks_for_label(labels, row, label, samples, classes, SCAN):
+    if is_first_with_label(labels, row, label, samples, classes, SCAN):
         columns = tl.arange(0, WIDTH)
-        place = output + label * width + columns
+        pointers = output + label * width + columns
         total = sum_for_label(gradients, labels, row, label, samples, columns, width, padded_width, SCAN)
-        tl.store(place, tl.load(place, columns < width, 0).to(tl.float32) + total, columns < width)
+        tl.store(pointers, tl.load(pointers, columns < width, 0).to(tl.float32) + total, columns < width)
 
 
-def finish(
+def loss_and_grads(
     embeddings: Tensor,
     centers: Tensor,
     labels: Tensor,
-    totals: Tensor,
-    peaks: Tensor | None,
-    pulls: Tensor | None,
-    slopes: Tensor | None,
+    exp_sums: Tensor,
+    row_max: Tensor | None,
+    weighted_centers: Tensor | None,
+    grads: Tensor | None,
     scale: float,
     margin: tuple[float, float, float, bool],
     mean: bool,
 ) -> Tensor:
-    """Join the target to its rivals, and give each sample's loss.
+    """Apply the margin to each sample's target, and give its loss against the negative classes.
 
     Args:
         embeddings: ``[B, D]``.
         centers: ``[C, D]``.
         labels: ``[B]``.
-        totals: Partial sums of each sample's rival terms, ``[parts, B]``.
-        peaks: The cosines that those terms are relative to, ``[B]``; none means 0.
-        pulls: Sum of the rivals' unit centres, weighted by their terms, ``[B, padded D]``.
-        slopes: Receives ``[3, B, padded D]``: each loss's gradient for its embedding, that for its
-            target's centre, and the vector that a rival's term multiplies to give that for its unit centre.
+        exp_sums: Partial sums of each sample's ``exp_logits``, ``[splits, B]``.
+        row_max: The cosines that those are relative to, ``[B]``; None means 0.
+        weighted_centers: ``exp_logits @ normalised centres``, ``[B, padded D]``.
+        grads: Receives ``[3, B, padded D]``: each loss's gradient for its embedding, that for its target's
+            centre, and the ``grad_factor`` of the other centres' gradient.
         scale: Multiplies the cosines.
         margin: m1, m2, m3 and whether the slope is 1.
-        mean: Divide the losses and the slopes by the number of samples kept.
+        mean: Divide the losses and the gradients by the number of labels that are not negative.
     """
     samples, width = embeddings.shape
-    padded_width = width if slopes is None else slopes.shape[2]
+    padded_width = width if grads is None else grads.shape[2]
     _, tile, warps = row_tile(padded_width)
-    losses = totals.new_empty(samples)
+    losses = exp_sums.new_empty(samples)
     sizes = samples * padded_width, *centers.shape, padded_width, *embeddings.stride(), *centers.stride()
     launch(
-        _finish,
+        _loss_and_grads,
         samples,
-        (embeddings, centers, labels, totals, peaks, pulls, losses, slopes),
-        (totals.shape[0], *sizes, margin[3], mean, tile, LABELS_A_SCAN),
+        (embeddings, centers, labels, exp_sums, row_max, weighted_centers, losses, grads),
+        (exp_sums.shape[0], *sizes, margin[3], mean, tile, LABELS_PER_SCAN),
         (scale, *margin[:3]),
         num_warps=warps,
         **KEEP_ASSERTS,
@@ -184,10 +190,10 @@ def finish(
 def add_to_targets(output: Tensor, gradients: Tensor, labels: Tensor) -> None:
     """Add each row of the padded ``gradients`` to its label's row of the contiguous ``output``."""
     samples, padded_width = gradients.shape
-    if samples > MOST_SCANNED:
-        for part in zip(gradients.split(MOST_SCANNED), labels.split(MOST_SCANNED), strict=True):
+    if samples > MAX_SCANNED_LABELS:
+        for part in zip(gradients.split(MAX_SCANNED_LABELS), labels.split(MAX_SCANNED_LABELS), strict=True):
             add_to_targets(output, *part)
         return
     _, tile, warps = row_tile(padded_width)
-    scalars = samples, *output.shape, padded_width, tile, LABELS_A_SCAN
+    scalars = samples, *output.shape, padded_width, tile, LABELS_PER_SCAN
     launch(_add_to_targets, samples, (output, gradients, labels), scalars, num_warps=warps)

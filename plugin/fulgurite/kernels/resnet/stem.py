@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..launch import launch
 from ..tiling import ceil_div, multiprocessors, round_up
-from .batch_norm_tiles import CHANNELS, MEAN, MOST_LANES, SCALE, SHIFT
+from .batch_norm_tiles import CHANNELS, MAX_SPLITS, MEAN, SCALE, SHIFT
 
-LINES, WARPS, STAGES, RESIDENT = 4, 4, 3, 6  # a tile's lines, and the programs a multiprocessor
+LINES, WARPS, STAGES, PROGRAMS_PER_SM = 4, 4, 3, 6  # a tile's lines, and the programs a multiprocessor
 WINDOW = 4  # its side, and the channels of a pixel
 _COLUMNS, _TAPS = tl.constexpr(16), tl.constexpr(WINDOW**3)
 
@@ -30,16 +30,16 @@ def _column(table, row):
 
 @triton.jit
 def _weights(matrix, images):
-    places = tl.arange(0, CHANNELS)[:, None] * _TAPS + tl.arange(0, _TAPS)[None, :]
-    return tl.load(matrix + places).to(images.dtype.element_ty)
+    offsets = tl.arange(0, CHANNELS)[:, None] * _TAPS + tl.arange(0, _TAPS)[None, :]
+    return tl.load(matrix + offsets).to(images.dtype.element_ty)
 
 
 @triton.jit
-def _tile(turn, height, width, LINES: tl.constexpr):
+def _tile(step, height, width, LINES: tl.constexpr):
     """Give a tile's image, and the line and column of each of its pixels."""
     across, down = tl.cdiv(width, _COLUMNS), tl.cdiv(height, LINES)
-    cell, band = tl.arange(0, LINES * _COLUMNS)[None, :], turn // across
-    line, column = band % down * LINES + cell // _COLUMNS, turn % across * _COLUMNS + cell % _COLUMNS
+    cell, band = tl.arange(0, LINES * _COLUMNS)[None, :], step // across
+    line, column = band % down * LINES + cell // _COLUMNS, step % across * _COLUMNS + cell % _COLUMNS
     return (band // down).to(tl.int64), line, column
 
 
@@ -62,33 +62,33 @@ def _pixels(source, image, y, x, height, width):
 
 
 @triton.jit
-def _corners(source, image, y, x, height, width):
+def _subsampled_pixels(source, image, y, x, height, width):
     """Give each pixel's place in ``map[:, :, ::2, ::2]``, and whether it has one."""
-    places = _pixels(source, image, y // 2, x // 2, (height + 1) // 2, (width + 1) // 2)
-    return places, (y | x) & 1 == 0
+    pointers = _pixels(source, image, y // 2, x // 2, (height + 1) // 2, (width + 1) // 2)
+    return pointers, (y | x) & 1 == 0
 
 
 @triton.jit
-def _activate(convolved, scale, shift, slope):
-    normal = convolved * scale + shift
-    return tl.where(normal > 0, normal, slope * normal), normal
+def _norm_and_prelu(convolved, scale, shift, slope):
+    normalized = convolved * scale + shift
+    return tl.where(normalized > 0, normalized, slope * normalized), normalized
 
 
 @triton.jit
-def _leave(sums, which, total):
-    place = (which * tl.num_programs(0) + tl.program_id(0)) * CHANNELS
-    tl.store(sums + place + tl.arange(0, CHANNELS), total)
+def _store_partial_sum(sums, which, total):
+    start = (which * tl.num_programs(0) + tl.program_id(0)) * CHANNELS
+    tl.store(sums + start + tl.arange(0, CHANNELS), total)
 
 
 @triton.jit(do_not_specialize=["tiles", "height", "width", "padded_height", "padded_width"])
 def _forward(
     images,
     matrix,
-    norm,
+    stats,
     slopes,
-    next_norm,
+    next_stats,
     output,
-    corners,
+    subsampled,
     sums,
     tiles,
     height,
@@ -99,52 +99,52 @@ def _forward(
     STAGES: tl.constexpr,
     RAGGED: tl.constexpr,
 ):
-    """Sum the moments for the first norm that has no table yet; with both tables, write the output."""
+    """Sum the moments for the first norm that has no stats yet; with both, write the output."""
     weights = _weights(matrix, images)
-    if norm is not None:
-        scale, shift, slope = _column(norm, SCALE), _column(norm, SHIFT), _column(slopes, 0)
-    if next_norm is not None:
-        next_scale, next_shift = _column(next_norm, SCALE), _column(next_norm, SHIFT)
+    if stats is not None:
+        scale, shift, slope = _column(stats, SCALE), _column(stats, SHIFT), _column(slopes, 0)
+    if next_stats is not None:
+        next_scale, next_shift = _column(next_stats, SCALE), _column(next_stats, SHIFT)
     else:
         # The moments are taken about the first pixel, as in batch_norm: every column of the sample is that.
         _, y, x = _tile(tiles * 0, height, width, LINES)
         sample = tl.dot(weights, _patches(images, 0, y * 0, x * 0, padded_height, padded_width))
-        if norm is not None:
-            sample = _activate(sample, scale, shift, slope)[0]
+        if stats is not None:
+            sample = _norm_and_prelu(sample, scale, shift, slope)[0]
         pivot = tl.max(sample, 1)
         first, second = tl.zeros((CHANNELS,), tl.float32), tl.zeros((CHANNELS,), tl.float32)
 
-    for turn in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
-        image, y, x = _tile(turn, height, width, LINES)
-        live = _is_inside(y, x, height, width, RAGGED)
+    for step in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        image, y, x = _tile(step, height, width, LINES)
+        mask = _is_inside(y, x, height, width, RAGGED)
         value = tl.dot(weights, _patches(images, image, y, x, padded_height, padded_width))
-        if norm is not None:
-            value = _activate(value, scale, shift, slope)[0]
-        if next_norm is None:
-            offset = tl.where(live, value - pivot[:, None], 0.0)
+        if stats is not None:
+            value = _norm_and_prelu(value, scale, shift, slope)[0]
+        if next_stats is None:
+            offset = tl.where(mask, value - pivot[:, None], 0.0)
             first += tl.sum(offset, 1)
             second += tl.sum(offset * offset, 1)
         else:
-            tl.store(_pixels(output, image, y, x, height, width), value * next_scale + next_shift, live)
-            places, is_corner = _corners(corners, image, y, x, height, width)
-            tl.store(places, value, live & is_corner)
+            tl.store(_pixels(output, image, y, x, height, width), value * next_scale + next_shift, mask)
+            pointers, is_subsampled = _subsampled_pixels(subsampled, image, y, x, height, width)
+            tl.store(pointers, value, mask & is_subsampled)
 
-    if next_norm is None:
-        _leave(sums, 0, first)
-        _leave(sums, 1, second)
+    if next_stats is None:
+        _store_partial_sum(sums, 0, first)
+        _store_partial_sum(sums, 1, second)
         if tl.program_id(0) == 0:
-            _leave(sums, 2, pivot)
+            _store_partial_sum(sums, 2, pivot)
 
 
 @triton.jit(do_not_specialize=["tiles", "height", "width", "padded_height", "padded_width"])
 def _backward(
     images,
     matrix,
-    norm,
+    stats,
     slopes,
-    next_norm,
+    next_stats,
     gradient,
-    for_corners,
+    subsampled_grad,
     next_corrections,
     corrections,
     sums,
@@ -159,54 +159,54 @@ def _backward(
 ):
     """Sum for the last norm that has no corrections yet; with both, sum the gradient for the matrix."""
     weights = _weights(matrix, images)
-    scale, shift, slope = _column(norm, SCALE), _column(norm, SHIFT), _column(slopes, 0)
+    scale, shift, slope = _column(stats, SCALE), _column(stats, SHIFT), _column(slopes, 0)
     if next_corrections is None:
-        mean = _column(next_norm, MEAN)
+        mean = _column(next_stats, MEAN)
     else:
-        mean, next_scale = _column(norm, MEAN), _column(next_norm, SCALE)
-        next_tilt, next_level = _column(next_corrections, 0), _column(next_corrections, 1)
+        mean, next_scale = _column(stats, MEAN), _column(next_stats, SCALE)
+        next_x_factor, next_constant = _column(next_corrections, 0), _column(next_corrections, 1)
     if corrections is None:
-        for_weight = tl.zeros((CHANNELS,), tl.float32)
-        for_bias, for_slope = for_weight, for_weight
+        weight_grad = tl.zeros((CHANNELS,), tl.float32)
+        bias_grad, slope_grad = weight_grad, weight_grad
     else:
-        tilt, level = _column(corrections, 0), _column(corrections, 1)
-        for_matrix = tl.zeros((CHANNELS, _TAPS), tl.float32)
+        x_factor, constant = _column(corrections, 0), _column(corrections, 1)
+        matrix_grad = tl.zeros((CHANNELS, _TAPS), tl.float32)
 
-    for turn in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
-        image, y, x = _tile(turn, height, width, LINES)
-        live = _is_inside(y, x, height, width, RAGGED)
+    for step in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        image, y, x = _tile(step, height, width, LINES)
+        mask = _is_inside(y, x, height, width, RAGGED)
         patches = _patches(images, image, y, x, padded_height, padded_width)
         convolved = tl.dot(weights, patches)
-        activated, normal = _activate(convolved, scale, shift, slope)
-        flowing = tl.load(_pixels(gradient, image, y, x, height, width), live, 0).to(tl.float32)
+        activated, normalized = _norm_and_prelu(convolved, scale, shift, slope)
+        grad = tl.load(_pixels(gradient, image, y, x, height, width), mask, 0).to(tl.float32)
         if next_corrections is None:
-            for_weight += tl.sum(flowing * (activated - mean), 1)
-            for_bias += tl.sum(flowing, 1)
+            weight_grad += tl.sum(grad * (activated - mean), 1)
+            bias_grad += tl.sum(grad, 1)
         else:
-            places, is_corner = _corners(for_corners, image, y, x, height, width)
-            flowing = flowing * next_scale + tl.load(places, live & is_corner, 0).to(tl.float32)
-            flowing += tl.where(live, activated * next_tilt + next_level, 0.0)
-            through = tl.where(normal > 0, flowing, slope * flowing)
+            pointers, is_subsampled = _subsampled_pixels(subsampled_grad, image, y, x, height, width)
+            grad = grad * next_scale + tl.load(pointers, mask & is_subsampled, 0).to(tl.float32)
+            grad += tl.where(mask, activated * next_x_factor + next_constant, 0.0)
+            prelu_grad = tl.where(normalized > 0, grad, slope * grad)
             if corrections is None:
-                for_weight += tl.sum(through * (convolved - mean), 1)
-                for_bias += tl.sum(through, 1)
-                for_slope += tl.sum(tl.minimum(normal, 0.0) * flowing, 1)
+                weight_grad += tl.sum(prelu_grad * (convolved - mean), 1)
+                bias_grad += tl.sum(prelu_grad, 1)
+                slope_grad += tl.sum(tl.minimum(normalized, 0.0) * grad, 1)
             else:
-                through = tl.where(live, through * scale + (convolved * tilt + level), 0.0)
-                for_matrix = tl.dot(through.to(patches.dtype), patches.T, for_matrix)
+                prelu_grad = tl.where(mask, prelu_grad * scale + (convolved * x_factor + constant), 0.0)
+                matrix_grad = tl.dot(prelu_grad.to(patches.dtype), patches.T, matrix_grad)
 
     if corrections is None:
-        _leave(sums, 0, for_weight)
-        _leave(sums, 1, for_bias)
+        _store_partial_sum(sums, 0, weight_grad)
+        _store_partial_sum(sums, 1, bias_grad)
         if next_corrections is not None:
-            _leave(sums, 2, for_slope)
+            _store_partial_sum(sums, 2, slope_grad)
     else:
         rows = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
-        tl.store(sums + rows * _TAPS + tl.arange(0, _TAPS)[None, :], for_matrix)
+        tl.store(sums + rows * _TAPS + tl.arange(0, _TAPS)[None, :], matrix_grad)
 
 
-class Passes:
-    """The passes over one batch.
+class StemKernels:
+    """Launches the forward and backward passes over one batch.
 
     Args:
         padded: From :func:`pad`.
@@ -216,42 +216,44 @@ class Passes:
 
     def __init__(self, padded: Tensor, matrix: Tensor, size: tuple[int, int]) -> None:
         tiles = len(padded) * ceil_div(size[0], LINES) * ceil_div(size[1], _COLUMNS.value)
-        self._lanes = min(tiles, multiprocessors(padded.get_device()) * RESIDENT, MOST_LANES.value)
+        self._splits = min(tiles, multiprocessors(padded.get_device()) * PROGRAMS_PER_SM, MAX_SPLITS.value)
         ragged = bool(size[0] % LINES or size[1] % _COLUMNS.value)
         self._inputs, self._scalars = (
             (padded, matrix),
             (tiles, *size, *padded.shape[1:3], LINES, STAGES, ragged),
         )
 
-    def moments(self, norm: Tensor | None = None, slopes: Tensor | None = None) -> Tensor:
-        """Give the partial moments of the convolution or, with its norm's table, of the activation."""
-        sums = self._room(2 * self._lanes + 1, CHANNELS.value)
-        self._go_forward(norm, slopes, None, None, None, sums)
+    def moments(self, stats: Tensor | None = None, slopes: Tensor | None = None) -> Tensor:
+        """Give the partial moments of the convolution or, with its norm's stats, of the activation."""
+        sums = self._empty(2 * self._splits + 1, CHANNELS.value)
+        self._launch_forward(stats, slopes, None, None, None, sums)
         return sums
 
-    def write(self, tables: tuple[Tensor, ...], output: Tensor, corners: Tensor) -> None:
+    def write(self, all_stats: tuple[Tensor, ...], output: Tensor, subsampled: Tensor) -> None:
         """Write the result, and every second row and column of the activation.
 
-        ``tables`` are the first norm's, the slopes, and the second norm's.
+        ``all_stats`` are the first norm's, the slopes, and the second norm's.
         """
-        self._go_forward(*tables, output, corners, None)
+        self._launch_forward(*all_stats, output, subsampled, None)
 
-    def sum_up(
-        self, tables: tuple[Tensor, ...], gradients: tuple[Tensor, ...], *corrections: Tensor
+    def reduce(
+        self, all_stats: tuple[Tensor, ...], gradients: tuple[Tensor, ...], *corrections: Tensor
     ) -> Tensor:
         """Give partial sums for the second norm, the first or the matrix, as ``corrections`` grow."""
-        known, lanes, channels = len(corrections), self._lanes, CHANNELS.value
+        known, splits, channels = len(corrections), self._splits, CHANNELS.value
         sums = (
-            self._room(lanes, channels, _TAPS.value) if known == 2 else self._room(2 + known, lanes, channels)
+            self._empty(splits, channels, _TAPS.value)
+            if known == 2
+            else self._empty(2 + known, splits, channels)
         )
-        tensors = *self._inputs, *tables, *gradients, *corrections, *[None] * (2 - known), sums
-        launch(_backward, lanes, tensors, self._scalars, num_warps=WARPS)
+        tensors = *self._inputs, *all_stats, *gradients, *corrections, *[None] * (2 - known), sums
+        launch(_backward, splits, tensors, self._scalars, num_warps=WARPS)
         return sums
 
-    def _go_forward(self, *tensors: Tensor | None) -> None:
-        launch(_forward, self._lanes, (*self._inputs, *tensors), self._scalars, num_warps=WARPS)
+    def _launch_forward(self, *tensors: Tensor | None) -> None:
+        launch(_forward, self._splits, (*self._inputs, *tensors), self._scalars, num_warps=WARPS)
 
-    def _room(self, *shape: int) -> Tensor:
+    def _empty(self, *shape: int) -> Tensor:
         return self._inputs[0].new_empty(shape, dtype=torch.float32)
 
 

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..augment_params import AugmentParams, check_params
 from ..checks import check_tensor
-from .canvas import plan_reads, reads_whole_image
+from .canvas import reads_whole_image, sampling_grid
 
 Annotations = Tensor | Sequence[Tensor]
 Pair = tuple[int, int]
@@ -22,7 +22,7 @@ Pair = tuple[int, int]
 _INVERSION_STEPS, _DAMPING = 32, 0.7
 # Few of torch's ops take the wide unsigned dtypes, so such masks move as signed ones with the same bits.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_POINTS_AN_EDGE = 33  # an elastic field bends a box's edges, so its corners alone do not bound it
+_POINTS_PER_EDGE = 33  # an elastic field bends a box's edges, so its corners alone do not bound it
 
 
 def move_points(points: Annotations, params: AugmentParams, image_size: Pair, size: Pair) -> Annotations:
@@ -115,7 +115,7 @@ def _on_canvas(
 
 def _points(points: Tensor, params: AugmentParams, image_size: Pair, size: Pair) -> Tensor:
     x, y = _on_canvas(points[..., 0], points[..., 1], params, image_size, size)
-    return torch.stack(_landing(x, y, params, size), -1)
+    return torch.stack(_output_positions(x, y, params, size), -1)
 
 
 def _boxes(boxes: Tensor, params: AugmentParams, image_size: Pair, size: Pair, *, padding: str) -> Tensor:
@@ -129,18 +129,18 @@ def _boxes(boxes: Tensor, params: AugmentParams, image_size: Pair, size: Pair, *
         ]
         x, y = x.clamp(0, width), y.clamp(0, height)
     x1, x2, y1, y2 = x[:, 0::2, None], x[:, 1::2, None], y[:, 0::2, None], y[:, 1::2, None]
-    count = 2 if params.displacement is None else _POINTS_AN_EDGE
+    count = 2 if params.displacement is None else _POINTS_PER_EDGE
     steps = torch.linspace(0, 1, count, dtype=boxes.dtype, device=boxes.device)
     along_x, along_y = x1.lerp(x2, steps), y1.lerp(y2, steps)
     x = torch.cat([along_x, along_x, x1.expand_as(along_y), x2.expand_as(along_y)], 2)
     y = torch.cat([y1.expand_as(along_x), y2.expand_as(along_x), along_y, along_y], 2)
-    moved_x, moved_y = _landing(x.flatten(1), y.flatten(1), params, size)
+    moved_x, moved_y = _output_positions(x.flatten(1), y.flatten(1), params, size)
     outline = torch.stack([moved_x.clamp(0, width).view_as(x), moved_y.clamp(0, height).view_as(y)], -1)
     low, high = outline.amin(2), outline.amax(2)
     return torch.cat([low, low.where(gone, high)], -1)
 
 
-def _landing(x: Tensor, y: Tensor, params: AugmentParams, size: Pair) -> tuple[Tensor, Tensor]:
+def _output_positions(x: Tensor, y: Tensor, params: AugmentParams, size: Pair) -> tuple[Tensor, Tensor]:
     """Find the output positions that read the canvas positions ``x`` and ``y``, each ``[N, K]``."""
     height, width = size
     angle = params.angle.float()[:, None]
@@ -177,8 +177,8 @@ def _masks(masks: Tensor, params: AugmentParams, size: Pair, padding: str) -> Te
     planes = masks.detach().reshape(count, masks.shape[1:-2].numel(), *masks.shape[-2:])
     if not planes.numel():
         return masks.new_zeros(*masks.shape[:-2], *size)
-    reads = plan_reads(
+    grid = sampling_grid(
         planes.view(_SIGNED.get(masks.dtype, masks.dtype)), params, size, padding, torch.float32
     )
-    moved = reads.pick((reads.y + 0.5).long(), (reads.x + 0.5).long())
-    return moved.masked_fill(~reads.inside[:, None], 0).view(masks.dtype).view(*masks.shape[:-2], *size)
+    moved = grid.gather((grid.y + 0.5).long(), (grid.x + 0.5).long())
+    return moved.masked_fill(~grid.inside[:, None], 0).view(masks.dtype).view(*masks.shape[:-2], *size)

@@ -1,4 +1,4 @@
-"""Where each output pixel of an augmentation reads, in plain torch."""
+"""The sampling grid of an augmentation, in plain torch: where each output pixel reads."""
 
 import operator
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Size = int | Sequence[int] | None
 PADDINGS = ("zeros", "edge", "reflect")
 
 
-class Reads(NamedTuple):
+class SamplingGrid(NamedTuple):
     """Positions are ``[N, H, W]``, in pixel indices."""
 
     source: Tensor
@@ -24,7 +24,7 @@ class Reads(NamedTuple):
     v: Tensor
     inside: Tensor  # false where the output is 0
 
-    def pick(self, rows: Tensor, columns: Tensor) -> Tensor:
+    def gather(self, rows: Tensor, columns: Tensor) -> Tensor:
         """Read the source at whole positions, giving ``[N, C, H, W]``."""
         channels, _, width = self.source.shape[1:]
         index = (rows * width + columns).flatten(1)[:, None].expand(-1, channels, -1)
@@ -47,9 +47,9 @@ def reads_whole_image(params: AugmentParams, padding: str) -> bool:
     return params.window is not None or padding != "zeros"
 
 
-def plan_reads(
+def sampling_grid(
     images: Tensor, params: AugmentParams, size: tuple[int, int], padding: str, dtype: torch.dtype
-) -> Reads:
+) -> SamplingGrid:
     """Find what ``[N, C, h, w]`` images are read from, and where, with arithmetic in ``dtype``."""
     height, width = size
     top, left = (height - images.shape[2]) // 2, (width - images.shape[3]) // 2
@@ -58,7 +58,7 @@ def plan_reads(
         canvas = F.pad(images, (left, width - images.shape[3] - left, top, height - images.shape[2] - top))
         inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
         u, v = _clamped(u, width), _clamped(v, height)
-        return Reads(canvas.contiguous(), u, v, u, v, inside)
+        return SamplingGrid(canvas.contiguous(), u, v, u, v, inside)
 
     x, y = u - left, v - top
     if params.window is not None:
@@ -70,7 +70,7 @@ def plan_reads(
         inside = (x >= -0.5) & (x < columns - 0.5) & (y >= -0.5) & (y < rows - 0.5)
     elif padding == "reflect":
         x, y = _reflected(x, columns), _reflected(y, rows)
-    return Reads(images.contiguous(), _clamped(x, columns), _clamped(y, rows), u, v, inside)
+    return SamplingGrid(images.contiguous(), _clamped(x, columns), _clamped(y, rows), u, v, inside)
 
 
 def _canvas_positions(

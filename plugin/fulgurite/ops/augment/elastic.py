@@ -10,8 +10,8 @@ from torch import Tensor
 from ...kernels import augment as kernels
 from ..backend import use_triton
 
-_LONGEST_FUSED_SIDE = 128  # such a plane fits one program's shared memory
-_LONGEST_MATRIX_SIDE = 1024  # beyond it, a convolution does less work than a mostly empty matrix
+_MAX_FUSED_SIDE = 128  # such a plane fits one program's shared memory
+_MAX_MATRIX_SIDE = 1024  # beyond it, a convolution does less work than a mostly empty matrix
 
 
 def elastic_field(
@@ -35,27 +35,28 @@ def elastic_field(
 def blur(planes: Tensor, radius: float, gain: float) -> Tensor:
     """Blur contiguous ``[..., H, W]`` along both axes, and multiply by ``gain``. May overwrite ``planes``."""
     *_, height, width = planes.shape
-    like = radius, math.sqrt(gain), planes.dtype, planes.device
-    fits = max(height, width) <= _LONGEST_FUSED_SIDE and planes.dtype == torch.float16
+    settings = radius, math.sqrt(gain), planes.dtype, planes.device
+    fits = max(height, width) <= _MAX_FUSED_SIDE and planes.dtype == torch.float16
     if fits and not torch.compiler.is_compiling() and use_triton(planes):
-        kernels.blur.blur_in_place(planes, _band(height, *like), _band(width, *like))
+        kernels.blur.blur_in_place(planes, _blur_matrix(height, *settings), _blur_matrix(width, *settings))
         return planes
     if torch.is_autocast_enabled(planes.device.type):  # entering the block is slow on the host
         with torch.autocast(planes.device.type, enabled=False):
             return blur(planes, radius, gain)
-    return _plain(planes.flatten(0, -3), like).view(planes.shape)
+    return _plain(planes.flatten(0, -3), settings).view(planes.shape)
 
 
-def _plain(planes: Tensor, like: tuple[float, float, torch.dtype, torch.device]) -> Tensor:
+def _plain(planes: Tensor, settings: tuple[float, float, torch.dtype, torch.device]) -> Tensor:
     count, height, width = planes.shape
-    if max(height, width) <= _LONGEST_MATRIX_SIDE:
-        return torch.bmm(_band(height, *like).expand(count, -1, -1), planes @ _band(width, *like))
-    window = _window(*like)
+    if max(height, width) <= _MAX_MATRIX_SIDE:
+        down, across = _blur_matrix(height, *settings), _blur_matrix(width, *settings)
+        return torch.bmm(down.expand(count, -1, -1), planes @ across)
+    window = _gaussian_window(*settings)
     across = F.conv2d(planes[:, None], window.view(1, 1, 1, -1), padding="same")
     return F.conv2d(across, window.view(1, 1, -1, 1), padding="same")[:, 0]
 
 
-def _window(radius: float, gain: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _gaussian_window(radius: float, gain: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     reach = math.ceil(3 * radius)
     weights = torch.exp(
         -0.5 * (torch.arange(-reach, reach + 1, dtype=torch.float32, device=device) / radius).square()
@@ -64,9 +65,9 @@ def _window(radius: float, gain: float, dtype: torch.dtype, device: torch.device
 
 
 @functools.lru_cache(maxsize=16)
-def _band(side: int, radius: float, gain: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _blur_matrix(side: int, radius: float, gain: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Give the symmetric ``[side, side]`` matrix that convolves with the window."""
-    window = _window(radius, gain, dtype, device)
+    window = _gaussian_window(radius, gain, dtype, device)
     index = torch.arange(side, device=device)
     tap = index[:, None] - index + len(window) // 2
     return window[tap.clamp(0, len(window) - 1)].where((tap >= 0) & (tap < len(window)), 0)

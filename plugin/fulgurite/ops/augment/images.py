@@ -10,8 +10,8 @@ from ...kernels import augment as kernels
 from ..augment_params import AugmentParams, PackedParams, check_params, pack
 from ..backend import launcher, use_triton, working_dtype
 from ..checks import FLOAT_DTYPES, check_choice, check_tensor
-from .canvas import PADDINGS, Size, canvas_size, plan_reads
-from .normalize import Levels, gain_and_bias
+from .canvas import PADDINGS, Size, canvas_size, sampling_grid
+from .normalize import PerChannel, gain_and_bias
 
 
 def augment(
@@ -19,8 +19,8 @@ def augment(
     params: AugmentParams,
     *,
     size: Size = None,
-    mean: Levels = None,
-    std: Levels = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
     dtype: torch.dtype | None = None,
     padding: str = "zeros",
 ) -> Tensor:
@@ -53,20 +53,20 @@ def augment_packed(
     images: Tensor,
     params: PackedParams,
     size: tuple[int, int],
-    mean: Levels,
-    std: Levels,
+    mean: PerChannel,
+    std: PerChannel,
     dtype: torch.dtype | None,
     padding: str,
 ) -> Tensor:
     """Do as :func:`augment` does, for checked images and draws that are already packed."""
     if dtype is None:
         dtype = torch.float32 if images.dtype == torch.uint8 else images.dtype
-    levels = gain_and_bias(mean, std, images, params.table.dtype)
+    normalization = gain_and_bias(mean, std, images, params.table.dtype)
     if images.requires_grad:
         images = images.detach()
     if use_triton(images):
-        return _fused(images, size[0], size[1], dtype, *params, levels, padding)
-    output = _plain(images, params, size, levels, padding)
+        return _fused(images, size[0], size[1], dtype, *params, normalization, padding)
+    output = _plain(images, params, size, normalization, padding)
     return output.to(dtype).contiguous(memory_format=_memory_format(images))
 
 
@@ -103,24 +103,24 @@ def _plain(
     images: Tensor,
     packed: PackedParams,
     size: tuple[int, int],
-    levels: Tensor | None,
+    normalization: Tensor | None,
     padding: str,
 ) -> Tensor:
     params, dtype, (height, width) = packed.unpack(), packed.table.dtype, size
-    reads = plan_reads(images, params, size, padding, dtype)
-    left, top = reads.x.long(), reads.y.long()
-    right = (left + 1).clamp_max(reads.source.shape[3] - 1)
-    bottom = (top + 1).clamp_max(reads.source.shape[2] - 1)
-    across, down = (reads.x - left)[:, None], (reads.y - top)[:, None]
-    upper = reads.pick(top, left).to(dtype).lerp(reads.pick(top, right).to(dtype), across)
-    lower = reads.pick(bottom, left).to(dtype).lerp(reads.pick(bottom, right).to(dtype), across)
+    grid = sampling_grid(images, params, size, padding, dtype)
+    left, top = grid.x.long(), grid.y.long()
+    right = (left + 1).clamp_max(grid.source.shape[3] - 1)
+    bottom = (top + 1).clamp_max(grid.source.shape[2] - 1)
+    across, down = (grid.x - left)[:, None], (grid.y - top)[:, None]
+    upper = grid.gather(top, left).to(dtype).lerp(grid.gather(top, right).to(dtype), across)
+    lower = grid.gather(bottom, left).to(dtype).lerp(grid.gather(bottom, right).to(dtype), across)
     value = upper.lerp(lower, down) / (255 if images.dtype == torch.uint8 else 1)
 
     offset, contrast, row_ramp, column_ramp = params.color[..., None, None].unbind(2)
-    ramps = row_ramp * (reads.v[:, None] - height / 2) + column_ramp * (reads.u[:, None] - width / 2)
-    value = (value * (1 + contrast) + offset + ramps).where(reads.inside[:, None], 0)
-    if levels is not None:
-        value = value * levels[:, 0, None, None] + levels[:, 1, None, None]
+    ramps = row_ramp * (grid.v[:, None] - height / 2) + column_ramp * (grid.u[:, None] - width / 2)
+    value = (value * (1 + contrast) + offset + ramps).where(grid.inside[:, None], 0)
+    if normalization is not None:
+        value = value * normalization[:, 0, None, None] + normalization[:, 1, None, None]
     if params.erase is not None:
         x1, y1, x2, y2 = params.erase.to(dtype)[..., None, None, None].unbind(1)
         x, y = (torch.arange(side, dtype=dtype, device=images.device) + 0.5 for side in (width, height))
@@ -128,12 +128,12 @@ def _plain(
     return value
 
 
-def _blank_output(images: Tensor, height: int, width: int, dtype: torch.dtype, *_: Any) -> Tensor:
+def _empty_output(images: Tensor, height: int, width: int, dtype: torch.dtype, *_: Any) -> Tensor:
     shape = images.shape[0], images.shape[1], height, width
     return torch.empty(shape, dtype=dtype, device=images.device, memory_format=_memory_format(images))
 
 
-@launcher("augment", _blank_output)
+@launcher("augment", _empty_output)
 def _fused(
     images: Tensor,
     height: int,
@@ -144,9 +144,9 @@ def _fused(
     window: Tensor | None,
     erase: Tensor | None,
     ranges: Tensor | None,
-    levels: Tensor | None,
+    normalization: Tensor | None,
     padding: str,
 ) -> Tensor:
-    output = _blank_output(images, height, width, dtype)
-    kernels.warp.augment(images, output, (table, displacement, window, erase, ranges, levels), padding)
+    output = _empty_output(images, height, width, dtype)
+    kernels.warp.augment(images, output, (table, displacement, window, erase, ranges, normalization), padding)
     return output

@@ -1,4 +1,4 @@
-"""The ``mean`` and ``std`` of an augmentation."""
+"""Normalisation of the augmented images by ``mean`` and ``std``."""
 
 from collections.abc import Sequence
 
@@ -8,26 +8,26 @@ from torch import Tensor
 from ..checks import check_device, check_number
 from .constants import device_constant
 
-Levels = float | Sequence[float] | Tensor | None
+PerChannel = float | Sequence[float] | Tensor | None
 _Numbers = tuple[float, ...]
 
 
-def gain_and_bias(mean: Levels, std: Levels, images: Tensor, dtype: torch.dtype) -> Tensor | None:
+def gain_and_bias(mean: PerChannel, std: PerChannel, images: Tensor, dtype: torch.dtype) -> Tensor | None:
     """Restate (x - mean) / std as x * gain + bias: ``[C, 2]``, or None if there is nothing to do."""
     if mean is None and std is None:
         return None
     channels = images.shape[1]
     means, stds = _numbers(mean, 0.0), _numbers(std, 1.0)
-    levels = device_constant(_rows, dtype, images, means, stds, channels)
+    normalization = device_constant(_rows, dtype, images, means, stds, channels)
     if isinstance(mean, Tensor):
-        gain = levels[:, 0]
-        levels = torch.stack([gain, -gain * _per_channel("mean", mean, images, dtype)], 1)
+        gain = normalization[:, 0]
+        normalization = torch.stack([gain, -gain * _per_channel("mean", mean, images, dtype)], 1)
     if isinstance(std, Tensor):
-        levels = levels / _per_channel("std", std, images, dtype)[:, None]
-    return levels
+        normalization = normalization / _per_channel("std", std, images, dtype)[:, None]
+    return normalization
 
 
-def _numbers(value: Levels, neutral: float) -> _Numbers:
+def _numbers(value: PerChannel, neutral: float) -> _Numbers:
     if type(value) is tuple:
         return value
     if value is None or isinstance(value, Tensor):

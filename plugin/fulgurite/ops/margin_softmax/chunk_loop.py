@@ -1,9 +1,4 @@
-"""A batch against the class centres, chunk by chunk: the rival terms, and the gradient that they leave.
-
-A term is exp(scale · (cosine − peak)), and a sample's rivals are all classes but its own. The gradient for
-the unit centres is the product of two factors: the terms ``[B, C]``, transposed, and the *pushes* ``[B, D]``,
-which are the unit embeddings times what each sample's loss gains from a term.
-"""
+"""A batch against the class centres, a chunk of classes at a time: the negatives' sums and gradients."""
 
 import copy
 from typing import NamedTuple, Self
@@ -12,28 +7,28 @@ import torch
 from torch import Tensor
 
 from ...kernels import margin_softmax as kernels
-from ...kernels.tiling import DEPTH_TILE, TILE, round_up
+from ...kernels.tiling import DIM_TILE, TILE, round_up
 from .normalize import normalize, row_norms
 
-_BYTES_A_CHUNK = 2**28  # of each scratch buffer
-_FEW_BYTES = 2**31  # terms up to this size are kept for backward, however small the centres
-_LARGEST_SAFE_SCALE = 64  # exp(±64) and its sums fit float32; above, terms need a peak
+_CHUNK_BYTES = 2**28  # of each scratch buffer
+_ALWAYS_SAVED_BYTES = 2**31  # exp_logits up to this size are saved for backward, however small the centres
+_MAX_UNSHIFTED_SCALE = 64  # exp(±64) and its sums fit float32; above, row_max is subtracted
 
 
-class Rows(NamedTuple):
+class CenterRows(NamedTuple):
     """The centres that a loss runs over.
 
     Attributes:
-        centers: All of this rank's, ``[C · group, D]``.
-        group: Consecutive rows that make a class, of which the nearest counts.
+        centers: All of this rank's, ``[C · sub_centers, D]``.
+        sub_centers: Consecutive rows that make a class, of which the nearest counts.
         index: The sampled rows, sorted; None for all.
-        units: All unit rows in float16, padded, if they are at hand.
+        normalized: All normalised rows in float16, padded, if they are at hand.
     """
 
     centers: Tensor
-    group: int = 1
+    sub_centers: int = 1
     index: Tensor | None = None  # type: ignore[assignment]
-    units: Tensor | None = None
+    normalized: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -46,191 +41,196 @@ class Rows(NamedTuple):
             return source[self.index[chunk]]
         return source if chunk.stop - chunk.start == source.shape[0] else source[chunk]
 
-    def places(self, rows: Tensor) -> Tensor:
+    def positions(self, rows: Tensor) -> Tensor:
         """Where rows of ``centers`` stand among these. Negative ones, and those past the end, stay so."""
         return rows if self.index is None else torch.searchsorted(self.index, rows).where(rows >= 0, -1)
 
 
-class Walk:
-    """The plain-torch walk.
+class ChunkLoop:
+    """The loop over chunks of classes, in plain torch.
 
     Args:
-        unit: The unit embeddings, ``[B, D]``, in the dtype of the arithmetic.
-        labels: ``[B]``. A negative one has no rivals, and one past the last class has all.
+        embeddings: Normalised, ``[B, D]``, in the dtype of the arithmetic.
+        labels: ``[B]``. A negative label has no negatives, and one past the last class has all classes.
         rows: The centres.
         scale: Multiplies the cosines.
-        peaks: ``[B]``, which :meth:`sums` fills in; empty for 0.
-        terms: Room in which :meth:`sums` keeps the terms; with none, they are computed again.
+        row_max: ``[B]``, which :meth:`sums` fills in; empty for 0.
+        exp_logits: A buffer in which :meth:`sums` saves them; with none, they are computed again.
     """
 
     def __init__(
         self,
-        unit: Tensor,
+        embeddings: Tensor,
         labels: Tensor,
-        rows: Rows,
+        rows: CenterRows,
         scale: float,
-        peaks: Tensor,
-        terms: Tensor | None = None,
+        row_max: Tensor,
+        exp_logits: Tensor | None = None,
     ) -> None:
-        self.unit, self.labels, self.scale = unit, labels, scale
-        self.peaks = peaks if peaks.numel() else None
-        self.terms = terms if terms is not None and terms.numel() else None
-        whole = TILE * rows.group
-        row_bytes = max(labels.shape[0], unit.shape[1], DEPTH_TILE) * unit.element_size()
-        self.step = max(_BYTES_A_CHUNK // row_bytes // whole, 1) * whole
-        if rows.size * row_bytes <= 2 * _BYTES_A_CHUNK:  # a second chunk's launches would cost too much
-            self.step = round_up(rows.size, whole)
-        self._aim_at(rows)
+        self.embeddings, self.labels, self.scale = embeddings, labels, scale
+        self.row_max = row_max if row_max.numel() else None
+        self.exp_logits = exp_logits if exp_logits is not None and exp_logits.numel() else None
+        multiple = TILE * rows.sub_centers
+        row_bytes = max(labels.shape[0], embeddings.shape[1], DIM_TILE) * embeddings.element_size()
+        self.chunk_size = max(_CHUNK_BYTES // row_bytes // multiple, 1) * multiple
+        if rows.size * row_bytes <= 2 * _CHUNK_BYTES:  # a second chunk's launches would cost too much
+            self.chunk_size = round_up(rows.size, multiple)
+        self._set_rows(rows)
 
-    def _aim_at(self, rows: Rows) -> None:
-        self.rows = rows
-        sampled = rows.index is not None
-        self._places = rows.places(self.labels * rows.group) // rows.group if sampled else self.labels
+    def _set_rows(self, rows: CenterRows) -> None:
+        self.rows, self._positions = rows, self.labels
+        if rows.index is not None:
+            self._positions = rows.positions(self.labels * rows.sub_centers) // rows.sub_centers
 
-    def over(self, rows: Rows, step: int) -> Self:
+    def over(self, rows: CenterRows, chunk_size: int) -> Self:
         """The same batch against more rows, or in other chunks."""
-        if rows.index is self.rows.index and step == self.step:
+        if rows.index is self.rows.index and chunk_size == self.chunk_size:
             return self
-        walk = copy.copy(self)
-        walk.terms, walk.step = None, step
-        walk._aim_at(rows)
-        return walk
+        loop = copy.copy(self)
+        loop.exp_logits, loop.chunk_size = None, chunk_size
+        loop._set_rows(rows)
+        return loop
 
-    def keeping(self, terms: Tensor) -> Self:
-        """A copy that holds the terms which :meth:`sums` left in that room."""
-        walk = copy.copy(self)
-        walk.terms = terms if terms.numel() else None
-        return walk
+    def with_exp_logits(self, exp_logits: Tensor) -> Self:
+        """Give a copy that holds the ``exp_logits`` which :meth:`sums` saved."""
+        loop = copy.copy(self)
+        loop.exp_logits = exp_logits if exp_logits.numel() else None
+        return loop
 
     def chunks(self) -> list[slice]:
         size = self.rows.size
-        return [slice(start, min(start + self.step, size)) for start in range(0, size, self.step)]
+        return [slice(start, min(start + self.chunk_size, size)) for start in range(0, size, self.chunk_size)]
 
-    def sums(self, with_pulls: bool) -> tuple[Tensor, Tensor | None]:
-        """Sum each sample's terms, in parts ``[n, B]``, and the unit centres weighted by them, ``[B, D]``."""
-        if self.peaks is not None:
-            self.peaks.fill_(-1)
+    def sums(self, needs_embedding_grad: bool) -> tuple[Tensor, Tensor | None]:
+        """Give the ``exp_sums``, in parts ``[n, B]``, and if needed the ``weighted_centers``, ``[B, D]``."""
+        if self.row_max is not None:
+            self.row_max.fill_(-1)
             for chunk in self.chunks():
-                self.peaks.clamp_min_(self._nearest(chunk))
-        totals = pulls = None
+                self.row_max.clamp_min_(self._max_cosine(chunk))
+        exp_sums = weighted_centers = None
         for chunk in self.chunks():
-            total, pull = self._sums(chunk, with_pulls)
-            totals = total if totals is None else totals.add_(total)
-            pulls = pull if pulls is None or pull is None else pulls.to(total.dtype).add_(pull)
-        assert totals is not None
-        return totals, pulls
+            total, weighted = self._sums(chunk, needs_embedding_grad)
+            exp_sums = total if exp_sums is None else exp_sums.add_(total)
+            if weighted_centers is not None and weighted is not None:
+                weighted = weighted_centers.to(total.dtype).add_(weighted)
+            weighted_centers = weighted
+        assert exp_sums is not None
+        return exp_sums, weighted_centers
 
-    def unit_gradient(self, chunk: slice, pushes: Tensor) -> Tensor:
-        """The gradient for a chunk's unit centres. It may be padded."""
-        return _product(self._terms(chunk, self._units(chunk)).T, pushes)
+    def normalized_grad(self, chunk: slice, grad_factor: Tensor) -> Tensor:
+        """Give the gradient for a chunk's normalised centres. It may be padded."""
+        return _matmul(self._exp_logits(chunk, self._normalized(chunk)).T, grad_factor)
 
-    def write_gradient(self, chunk: slice, pushes: Tensor, output: Tensor) -> None:
+    def write_gradient(self, chunk: slice, grad_factor: Tensor, output: Tensor) -> None:
         """Write the gradient for the chunk's centres themselves."""
-        centers = self.rows.take(chunk).to(self.unit.dtype)
-        units, gradient = normalize(centers), self.unit_gradient(chunk, pushes)
-        gradient -= units * (gradient * units).sum(1, keepdim=True)
+        centers = self.rows.take(chunk).to(self.embeddings.dtype)
+        normalized, gradient = normalize(centers), self.normalized_grad(chunk, grad_factor)
+        gradient -= normalized * (gradient * normalized).sum(1, keepdim=True)
         output.copy_(gradient / row_norms(centers))
 
-    def add_to_targets(self, output: Tensor, gradients: Tensor, places: Tensor) -> None:
+    def add_to_targets(self, output: Tensor, gradients: Tensor, positions: Tensor) -> None:
         """Add each row of ``gradients`` at its place in ``output``, if it has one."""
-        inside = (places >= 0) & (places < output.shape[0])
+        inside = (positions >= 0) & (positions < output.shape[0])
         gradients = gradients.where(inside[:, None], 0).to(output.dtype)
-        output.index_put_((places.where(inside, 0),), gradients, accumulate=True)
+        output.index_put_((positions.where(inside, 0),), gradients, accumulate=True)
 
-    def _units(self, chunk: slice) -> Tensor:
-        return normalize(self.rows.take(chunk).to(self.unit.dtype))
+    def _normalized(self, chunk: slice) -> Tensor:
+        return normalize(self.rows.take(chunk).to(self.embeddings.dtype))
 
-    def _cosines(self, chunk: slice, units: Tensor) -> Tensor:
-        """``[B, classes, group]``, with −∞ where there is no rival."""
-        group, places = self.rows.group, self._places[:, None]
-        classes = torch.arange(chunk.start // group, chunk.stop // group, device=units.device)
-        cosines = _product(self.unit, units.T).unflatten(1, (len(classes), group))
-        return cosines.masked_fill_(((classes == places) | (places < 0))[..., None], -torch.inf)
+    def _cosines(self, chunk: slice, normalized: Tensor) -> Tensor:
+        """``[B, classes, sub_centers]``, with −∞ at the target and in ignored rows."""
+        sub_centers, positions = self.rows.sub_centers, self._positions[:, None]
+        classes = torch.arange(chunk.start // sub_centers, chunk.stop // sub_centers, device=positions.device)
+        cosines = _matmul(self.embeddings, normalized.T).unflatten(1, (len(classes), sub_centers))
+        return cosines.masked_fill_(((classes == positions) | (positions < 0))[..., None], -torch.inf)
 
-    def _nearest(self, chunk: slice) -> Tensor:
-        return self._cosines(chunk, self._units(chunk)).amax((1, 2))
+    def _max_cosine(self, chunk: slice) -> Tensor:
+        return self._cosines(chunk, self._normalized(chunk)).amax((1, 2))
 
-    def _terms(self, chunk: slice, units: Tensor) -> Tensor:
-        assert self.peaks is not None
-        cosines = self._cosines(chunk, units)
+    def _exp_logits(self, chunk: slice, normalized: Tensor) -> Tensor:
+        assert self.row_max is not None
+        cosines = self._cosines(chunk, normalized)
         best, nearest = cosines.max(2, keepdim=True)
-        terms = best.sub_(self.peaks[:, None, None]).mul_(self.scale).exp_()
-        return cosines.zero_().scatter_(2, nearest, terms).flatten(1)
+        exp_logits = best.sub_(self.row_max[:, None, None]).mul_(self.scale).exp_()
+        return cosines.zero_().scatter_(2, nearest, exp_logits).flatten(1)
 
-    def _sums(self, chunk: slice, with_pulls: bool) -> tuple[Tensor, Tensor | None]:
-        units = self._units(chunk)
-        terms = self._terms(chunk, units)
-        return terms.sum(1)[None], _product(terms, units) if with_pulls else None
+    def _sums(self, chunk: slice, needs_embedding_grad: bool) -> tuple[Tensor, Tensor | None]:
+        normalized = self._normalized(chunk)
+        exp_logits = self._exp_logits(chunk, normalized)
+        return exp_logits.sum(1)[None], _matmul(exp_logits, normalized) if needs_embedding_grad else None
 
 
-class FusedWalk(Walk):
-    """The walk in kernels, with ``unit`` and the pushes padded as :func:`padded_units` does it.
+class FusedChunkLoop(ChunkLoop):
+    """The loop in kernels, with ``embeddings`` and ``grad_factor`` padded as by :func:`normalize_and_pad`.
 
-    In reduced precision the cosines come from float16 unit rows, whose 11 bits matter once multiplied by
-    the scale. The terms need range instead, so they and what they multiply are bfloat16.
+    Under autocast the cosines come from float16 rows, whose 11 bits matter once multiplied by the scale. The
+    ``exp_logits`` need range instead, so they and what they multiply are bfloat16.
     """
 
-    def unit_gradient(self, chunk: slice, pushes: Tensor) -> Tensor:
-        terms = self._block(chunk)
-        if self.terms is None:
-            self._rivals(chunk, self._units(chunk), peaks=self.peaks, terms=terms)
-        return _product(terms.T, pushes.to(terms.dtype))
+    def normalized_grad(self, chunk: slice, grad_factor: Tensor) -> Tensor:
+        exp_logits = self._exp_logits_buffer(chunk)
+        if self.exp_logits is None:
+            self._launch(chunk, self._normalized(chunk), row_max=self.row_max, exp_logits=exp_logits)
+        return _matmul(exp_logits.T, grad_factor.to(exp_logits.dtype))
 
-    def write_gradient(self, chunk: slice, pushes: Tensor, output: Tensor) -> None:
-        kernels.normalize.normalize_backward(self.rows.take(chunk), self.unit_gradient(chunk, pushes), output)
+    def write_gradient(self, chunk: slice, grad_factor: Tensor, output: Tensor) -> None:
+        centers, gradient = self.rows.take(chunk), self.normalized_grad(chunk, grad_factor)
+        kernels.normalize.normalize_backward(centers, gradient, output)
 
-    def add_to_targets(self, output: Tensor, gradients: Tensor, places: Tensor) -> None:
-        kernels.target.add_to_targets(output, gradients, places)
+    def add_to_targets(self, output: Tensor, gradients: Tensor, positions: Tensor) -> None:
+        kernels.target.add_to_targets(output, gradients, positions)
 
-    def _units(self, chunk: slice) -> Tensor:
-        if self.rows.units is None:
-            return padded_units(self.rows.take(chunk), self.unit.dtype)
-        return self.rows.take(slice(chunk.start, round_up(chunk.stop, TILE)), self.rows.units)
+    def _normalized(self, chunk: slice) -> Tensor:
+        if self.rows.normalized is None:
+            return normalize_and_pad(self.rows.take(chunk), self.embeddings.dtype)
+        return self.rows.take(slice(chunk.start, round_up(chunk.stop, TILE)), self.rows.normalized)
 
-    def _block(self, chunk: slice) -> Tensor:
-        """Room for a chunk's terms. Those that are kept lie one such block after another."""
+    def _exp_logits_buffer(self, chunk: slice) -> Tensor:
+        """Give the buffer for a chunk's ``exp_logits``. Saved ones lie one such block after another."""
         samples, stop = self.labels.shape[0], round_up(chunk.stop, TILE)
-        if self.terms is None:
-            single = self.unit.dtype == torch.float32
-            return self.unit.new_empty(samples, stop - chunk.start, dtype=None if single else torch.bfloat16)
-        if self.terms.shape[1] == stop - chunk.start:
-            return self.terms
-        return self.terms.view(-1)[samples * chunk.start : samples * stop].view(samples, -1)
+        if self.exp_logits is None:
+            dtype = torch.float32 if self.embeddings.dtype == torch.float32 else torch.bfloat16
+            return self.embeddings.new_empty(samples, stop - chunk.start, dtype=dtype)
+        if self.exp_logits.shape[1] == stop - chunk.start:
+            return self.exp_logits
+        return self.exp_logits.view(-1)[samples * chunk.start : samples * stop].view(samples, -1)
 
-    def _rivals(self, chunk: slice, units: Tensor, **options: Tensor | None) -> Tensor:
-        rivals, group = kernels.negatives.rivals, self.rows.group
-        return rivals(self.unit, units, self._places, chunk, self.scale, group, **options)
+    def _launch(self, chunk: slice, normalized: Tensor, **options: Tensor | None) -> Tensor:
+        inputs = self.embeddings, normalized, self._positions
+        return kernels.negatives.exp_logit_sums(*inputs, chunk, self.scale, self.rows.sub_centers, **options)
 
-    def _nearest(self, chunk: slice) -> Tensor:
-        return self._rivals(chunk, self._units(chunk)).amax(0)
+    def _max_cosine(self, chunk: slice) -> Tensor:
+        return self._launch(chunk, self._normalized(chunk)).amax(0)
 
-    def _sums(self, chunk: slice, with_pulls: bool) -> tuple[Tensor, Tensor | None]:
-        units, terms = self._units(chunk), self._block(chunk)
-        total = self._rivals(chunk, units, peaks=self.peaks, terms=terms)
-        product = _product if units.dtype == terms.dtype else kernels.embedding_grad.pulls
-        return total, product(terms, units) if with_pulls else None
-
-
-def padded_units(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """Unit rows, with zeros up to whole tiles of the kernels."""
-    units = rows.new_empty(round_up(rows.shape[0], TILE), round_up(rows.shape[1], DEPTH_TILE), dtype=dtype)
-    kernels.normalize.normalize(rows, units)
-    return units
+    def _sums(self, chunk: slice, needs_embedding_grad: bool) -> tuple[Tensor, Tensor | None]:
+        normalized, exp_logits = self._normalized(chunk), self._exp_logits_buffer(chunk)
+        total = self._launch(chunk, normalized, row_max=self.row_max, exp_logits=exp_logits)
+        product = _matmul if normalized.dtype == exp_logits.dtype else kernels.embedding_grad.weighted_centers
+        return total, product(exp_logits, normalized) if needs_embedding_grad else None
 
 
-def blank_peaks_and_terms(embeddings: Tensor, size: int, scale: float, keep: bool) -> tuple[Tensor, Tensor]:
-    """Allocate what a fused walk over ``size`` rows fills in; what it can do without is empty.
+def normalize_and_pad(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Normalise the rows, and pad them with zeros to whole tiles of the kernels."""
+    normalized = rows.new_empty(round_up(rows.shape[0], TILE), round_up(rows.shape[1], DIM_TILE), dtype=dtype)
+    kernels.normalize.normalize(rows, normalized)
+    return normalized
 
-    With ``keep``, the terms get room unless they would outgrow both 2 GiB and the centres.
+
+def empty_row_max_and_exp_logits(
+    embeddings: Tensor, size: int, scale: float, keep: bool
+) -> tuple[Tensor, Tensor]:
+    """Allocate what a fused loop over ``size`` rows fills in; what it can do without is empty.
+
+    With ``keep``, the ``exp_logits`` are saved unless they would outgrow both 2 GiB and the centres.
     """
     (samples, width), size = embeddings.shape, round_up(size, TILE)
-    keep = keep and (samples <= 2 * width or 2 * samples * size <= _FEW_BYTES)
+    keep = keep and (samples <= 2 * width or 2 * samples * size <= _ALWAYS_SAVED_BYTES)
     return (
-        embeddings.new_empty(samples if scale > _LARGEST_SAFE_SCALE else 0, dtype=torch.float32),
+        embeddings.new_empty(samples if scale > _MAX_UNSHIFTED_SCALE else 0, dtype=torch.float32),
         embeddings.new_empty(samples, size if keep else 0, dtype=torch.bfloat16),
     )
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiply in the operands' own dtype: ``out=`` keeps autocast from changing it."""
     return torch.mm(left, right, out=left.new_empty(left.shape[0], right.shape[1]))

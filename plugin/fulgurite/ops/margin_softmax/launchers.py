@@ -1,7 +1,7 @@
 """The fused margin softmax's launches, which ``torch.compile`` sees as one op each.
 
-A sample's loss is softplus(log Σ rival terms − target logit). The embeddings' gradient needs the upstream
-gradient only as a factor a row, so the forward pass forms it while each chunk is at hand.
+The embeddings' gradient needs ``grad_output`` only as a factor for each row, so the forward pass forms it
+while each chunk is at hand.
 """
 
 from typing import Any
@@ -10,50 +10,56 @@ import torch
 from torch import Tensor
 
 from ...kernels import margin_softmax as kernels
-from ...kernels.tiling import DEPTH_TILE, round_up
+from ...kernels.tiling import DIM_TILE, round_up
 from ..backend import launcher
-from .chunk_loop import FusedWalk, Rows, Walk, blank_peaks_and_terms, padded_units
+from .chunk_loop import CenterRows, ChunkLoop, FusedChunkLoop, empty_row_max_and_exp_logits, normalize_and_pad
 
 
-def fused_walk(
-    embeddings: Tensor, labels: Tensor, rows: Rows, scale: float, reduced: bool, peaks: Tensor, terms: Tensor
-) -> FusedWalk:
-    unit = padded_units(embeddings, torch.float16 if reduced else torch.float32)
-    return FusedWalk(unit, labels, rows, scale, peaks, terms)
-
-
-def blank_slopes(embeddings: Tensor, wanted: bool) -> Tensor:
-    """Room for the embeddings' gradient, that of their targets' centres, and the pushes."""
-    samples, width = embeddings.shape
-    return embeddings.new_empty(3, samples if wanted else 0, round_up(width, DEPTH_TILE), dtype=torch.float32)
-
-
-def finish(
-    walk: Walk,
+def fused_loop(
     embeddings: Tensor,
-    slopes: Tensor,
+    labels: Tensor,
+    rows: CenterRows,
+    scale: float,
+    autocast: bool,
+    row_max: Tensor,
+    exp_logits: Tensor,
+) -> FusedChunkLoop:
+    normalized = normalize_and_pad(embeddings, torch.float16 if autocast else torch.float32)
+    return FusedChunkLoop(normalized, labels, rows, scale, row_max, exp_logits)
+
+
+def empty_grads(embeddings: Tensor, wanted: bool) -> Tensor:
+    """Allocate ``[3, B, D]``: the embeddings' gradient, their target centres', and the ``grad_factor``."""
+    samples, width = embeddings.shape
+    return embeddings.new_empty(3, samples if wanted else 0, round_up(width, DIM_TILE), dtype=torch.float32)
+
+
+def loss_from_loop(
+    loop: ChunkLoop,
+    embeddings: Tensor,
+    grads: Tensor,
     margin: tuple[float, float, float, bool],
     reduction: str,
-    for_embeddings: bool,
+    needs_embedding_grad: bool,
 ) -> Tensor:
-    """Walk, join the targets to their rivals, fill in the ``slopes`` unless empty, and give the loss."""
-    totals, pulls = walk.sums(for_embeddings)
-    inputs = embeddings, walk.rows.centers, walk.labels, totals, walk.peaks, pulls
-    wanted = slopes if slopes.numel() else None
-    losses = kernels.target.finish(*inputs, wanted, walk.scale, margin, reduction == "mean")
+    """Run the chunk loop, add the targets, fill in ``grads`` unless it is empty, and give the loss."""
+    exp_sums, weighted_centers = loop.sums(needs_embedding_grad)
+    inputs = embeddings, loop.rows.centers, loop.labels, exp_sums, loop.row_max, weighted_centers
+    wanted = grads if grads.numel() else None
+    losses = kernels.target.loss_and_grads(*inputs, wanted, loop.scale, margin, reduction == "mean")
     return losses if reduction == "none" else losses.sum()
 
 
-def _blank_loss(
+def _empty_loss(
     embeddings: Tensor, centers: Tensor, labels: Tensor, scale: float, *rest: Any
 ) -> tuple[Tensor, ...]:
-    *_, reduction, reduced, for_embeddings, for_centers = rest
-    slopes = blank_slopes(embeddings, for_embeddings or for_centers)
-    kept = blank_peaks_and_terms(embeddings, centers.shape[0], scale, reduced and for_centers)
-    return slopes.new_zeros(labels.shape if reduction == "none" else ()), slopes, *kept
+    *_, reduction, autocast, needs_embedding_grad, needs_center_grad = rest
+    grads = empty_grads(embeddings, needs_embedding_grad or needs_center_grad)
+    saved = empty_row_max_and_exp_logits(embeddings, centers.shape[0], scale, autocast and needs_center_grad)
+    return grads.new_zeros(labels.shape if reduction == "none" else ()), grads, *saved
 
 
-@launcher("margin_softmax_forward", _blank_loss)
+@launcher("margin_softmax_forward", _empty_loss)
 def loss(
     embeddings: Tensor,
     centers: Tensor,
@@ -64,62 +70,54 @@ def loss(
     m3: float,
     unit_slope: bool,
     reduction: str,
-    reduced: bool,
-    for_embeddings: bool,
-    for_centers: bool,
+    autocast: bool,
+    needs_embedding_grad: bool,
+    needs_center_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Give the loss, the slopes, the peaks and the kept terms."""
-    slopes = blank_slopes(embeddings, for_embeddings or for_centers)
-    kept = blank_peaks_and_terms(embeddings, centers.shape[0], scale, reduced and for_centers)
+    """Give the loss, the ``grads``, the ``row_max`` and the saved ``exp_logits``."""
+    grads = empty_grads(embeddings, needs_embedding_grad or needs_center_grad)
+    saved = empty_row_max_and_exp_logits(embeddings, centers.shape[0], scale, autocast and needs_center_grad)
     if not embeddings.shape[0]:
-        return slopes.new_zeros(0 if reduction == "none" else ()), slopes, *kept
-    walk = fused_walk(embeddings, labels, Rows(centers), scale, reduced, *kept)
-    return (
-        finish(walk, embeddings, slopes, (m1, m2, m3, unit_slope), reduction, for_embeddings),
-        slopes,
-        *kept,
-    )
+        return grads.new_zeros(0 if reduction == "none" else ()), grads, *saved
+    loop = fused_loop(embeddings, labels, CenterRows(centers), scale, autocast, *saved)
+    margin = m1, m2, m3, unit_slope
+    return loss_from_loop(loop, embeddings, grads, margin, reduction, needs_embedding_grad), grads, *saved
 
 
-def _blank_sums(
-    embeddings: Tensor,
-    centers: Tensor,
-    _: Tensor,
-    index: Tensor | None,
-    group: int,
-    scale: float,
-    *rest: bool,
+def _empty_sums(
+    embeddings: Tensor, centers: Tensor, _: Tensor, index: Tensor | None, *settings: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (reduced, for_embeddings, for_centers), (samples, width) = rest, embeddings.shape
+    sub_centers, scale, autocast, needs_embedding_grad, needs_center_grad = settings
+    (samples, width), size = embeddings.shape, CenterRows(centers, sub_centers, index).size
     return (
         embeddings.new_zeros(samples, dtype=torch.float32),
-        embeddings.new_zeros(samples if for_embeddings else 0, width, dtype=torch.float32),
-        *blank_peaks_and_terms(embeddings, Rows(centers, group, index).size, scale, reduced and for_centers),
+        embeddings.new_zeros(samples if needs_embedding_grad else 0, width, dtype=torch.float32),
+        *empty_row_max_and_exp_logits(embeddings, size, scale, autocast and needs_center_grad),
     )
 
 
-@launcher("margin_softmax_rivals", _blank_sums)
-def rival_sums(
+@launcher("margin_softmax_negatives", _empty_sums)
+def negative_sums(
     embeddings: Tensor,
     centers: Tensor,
     labels: Tensor,
     index: Tensor | None,
-    group: int,
+    sub_centers: int,
     scale: float,
-    reduced: bool,
-    for_embeddings: bool,
-    for_centers: bool,
+    autocast: bool,
+    needs_embedding_grad: bool,
+    needs_center_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Give :meth:`Walk.sums`, the peaks and the kept terms."""
-    results = _blank_sums(
-        embeddings, centers, labels, index, group, scale, reduced, for_embeddings, for_centers
-    )
+    """Give :meth:`ChunkLoop.sums`, the ``row_max`` and the saved ``exp_logits``."""
+    settings = sub_centers, scale, autocast, needs_embedding_grad, needs_center_grad
+    results = _empty_sums(embeddings, centers, labels, index, *settings)
     if embeddings.shape[0]:
-        walk = fused_walk(embeddings, labels, Rows(centers, group, index), scale, reduced, *results[2:])
-        totals, pulls = walk.sums(for_embeddings)
-        torch.sum(totals, 0, out=results[0])
-        if pulls is not None:
-            results[1].copy_(pulls[:, : embeddings.shape[1]])
+        rows = CenterRows(centers, sub_centers, index)
+        loop = fused_loop(embeddings, labels, rows, scale, autocast, *results[2:])
+        exp_sums, weighted_centers = loop.sums(needs_embedding_grad)
+        torch.sum(exp_sums, 0, out=results[0])
+        if weighted_centers is not None:
+            results[1].copy_(weighted_centers[:, : embeddings.shape[1]])
     return results
 
 
@@ -129,26 +127,26 @@ def center_gradient(
     centers: Tensor,
     labels: Tensor,
     index: Tensor | None,
-    group: int,
+    sub_centers: int,
     scale: float,
-    reduced: bool,
-    kept: list[Tensor],
-    pushes: Tensor,
+    autocast: bool,
+    saved: list[Tensor],
+    grad_factor: Tensor,
     targets: Tensor,
-    target_gradients: Tensor,
+    target_grads: Tensor,
 ) -> Tensor:
-    """:func:`dense_gradient` from a forward pass's inputs, and the peaks and terms that it ``kept``."""
+    """Give :func:`dense_gradient` from a forward pass's inputs and ``saved`` row_max and exp_logits."""
     if not embeddings.shape[0]:
         return centers.new_zeros(centers.shape)
-    walk = fused_walk(embeddings, labels, Rows(centers, group, index), scale, reduced, *kept)
-    return dense_gradient(walk, pushes.contiguous(), targets, target_gradients.contiguous())
+    loop = fused_loop(embeddings, labels, CenterRows(centers, sub_centers, index), scale, autocast, *saved)
+    return dense_gradient(loop, grad_factor.contiguous(), targets, target_grads.contiguous())
 
 
-def dense_gradient(walk: Walk, pushes: Tensor, targets: Tensor, target_gradients: Tensor) -> Tensor:
-    """The gradient for all centres: what the rivals leave, plus each target row's own."""
-    centers, index = walk.rows.centers, walk.rows.index
-    gradient = centers.new_empty(walk.rows.size, centers.shape[1])
-    for chunk in walk.chunks():
-        walk.write_gradient(chunk, pushes, gradient[chunk])
-    walk.add_to_targets(gradient, target_gradients, walk.rows.places(targets))
+def dense_gradient(loop: ChunkLoop, grad_factor: Tensor, targets: Tensor, target_grads: Tensor) -> Tensor:
+    """Give the gradient for all centres: the negatives' part, plus each target row's own."""
+    centers, index = loop.rows.centers, loop.rows.index
+    gradient = centers.new_empty(loop.rows.size, centers.shape[1])
+    for chunk in loop.chunks():
+        loop.write_gradient(chunk, grad_factor, gradient[chunk])
+    loop.add_to_targets(gradient, target_grads, loop.rows.positions(targets))
     return gradient if index is None else centers.new_zeros(centers.shape).index_copy_(0, index, gradient)

@@ -1,7 +1,4 @@
-"""Cross-entropy over scaled cosines with a margin, from embeddings and class centres.
-
-docs/architecture.md explains the words that the head's files share: rivals, terms, pulls, pushes and so on.
-"""
+"""Cross-entropy over scaled cosines with a margin, from embeddings and class centres."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,22 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.tiling import MOST_SCANNED
+from ...kernels.tiling import MAX_SCANNED_LABELS
 from ..backend import refuse_second_derivative, use_triton, working_dtype
 from ..checks import check_choice, check_count, check_device, check_floats, check_number, checked_labels
 from ..combined_margin import Margin, checked_margin
 from ..early_gradient import take_early_gradient, wants_early_gradient
 from ..reduction import REDUCTIONS, reduce_rows
-from . import launchers as passes
-from .chunk_loop import Rows, blank_peaks_and_terms
-from .low_rank_grad import Factors, Ledger
+from . import launchers
+from .chunk_loop import CenterRows, empty_row_max_and_exp_logits
+from .low_rank_grad import LowRankGrad, PendingGradients
 from .normalize import normalize
-from .split import NO_RIVALS, Columns, columns
+from .split import LOG_ZERO, SoftmaxParts, softmax_parts
 
-_WIDEST_FUSED_ROW = 2**15  # the kernels hold a whole row in registers
+_MAX_FUSED_DIM = 2**15  # the kernels hold a whole row in registers
 # Up to this many numbers in the centres a step waits for Python, most of all on autograd's thread. So their
 # gradient is formed in the forward pass, at the risk of one more pass over it to rescale it.
-_LARGEST_EARLY = 2**26
+_MAX_EARLY_NUMEL = 2**26
 
 
 def margin_softmax_loss(
@@ -66,44 +63,49 @@ def margin_softmax_loss(
             f"centers has {centers.shape[0]} rows, which is no multiple of sub_centers={sub_centers}."
         )
     margin = checked_margin(m1, m2, m3, slope, embeddings)
-    return head_loss(embeddings, labels, Rows(centers, int(sub_centers)), float(scale), margin, reduction)
+    return head_loss(
+        embeddings, labels, CenterRows(centers, int(sub_centers)), float(scale), margin, reduction
+    )
 
 
 def head_loss(
     embeddings: Tensor,
     labels: Tensor,
-    rows: Rows,
+    rows: CenterRows,
     scale: float,
     margin: Margin,
     reduction: str,
-    ledger: Ledger | None = None,
+    pending: PendingGradients | None = None,
 ) -> Tensor:
-    """Take the shortest way to the loss. With a ``ledger``, the centres' gradient goes there as factors."""
+    """Compute the loss on the fastest path that fits. The centres' gradient goes to ``pending``, if given."""
     centers, fused = rows.centers, is_fused(embeddings, rows.centers)
-    in_one_kernel = fused and rows.group == 1 and rows.index is None and not margin.is_per_row
-    labels = checked_labels(labels, "embeddings", embeddings, centers.shape[0] // rows.group, in_one_kernel)
+    is_simple = fused and rows.sub_centers == 1 and rows.index is None and not margin.is_per_row
+    labels = checked_labels(labels, "embeddings", embeddings, centers.shape[0] // rows.sub_centers, is_simple)
     if not embeddings.shape[0]:
-        ledger = None
-    if not in_one_kernel:
-        if fused or ledger or rows.index is not None:
-            halves = columns(embeddings, labels, rows, scale, fused, ledger)
+        pending = None
+    if not is_simple:
+        if fused or pending or rows.index is not None:
+            parts = softmax_parts(embeddings, labels, rows, scale, fused, pending)
         else:
-            halves = _plain(embeddings, labels, rows, scale)
-        return reduce_rows(halves.losses(labels, scale, margin), labels, reduction)
-    reduced, learning = torch.is_autocast_enabled(embeddings.device.type), torch.is_grad_enabled()
-    own = "none" if labels.shape[0] > MOST_SCANNED else reduction
-    for_embeddings, for_centers = learning and embeddings.requires_grad, learning and centers.requires_grad
-    settings = _Settings(scale, *margin[:4], own, reduced, for_embeddings, for_centers)
-    if ledger:
-        loss = _FactoredHead.apply(embeddings, centers, labels, settings, ledger)
+            parts = _plain(embeddings, labels, rows, scale)
+        return reduce_rows(parts.losses(labels, scale, margin), labels, reduction)
+
+    own_reduction = "none" if labels.shape[0] > MAX_SCANNED_LABELS else reduction
+    needs_embedding_grad = torch.is_grad_enabled() and embeddings.requires_grad
+    needs_center_grad = torch.is_grad_enabled() and centers.requires_grad
+    autocast = torch.is_autocast_enabled(embeddings.device.type)
+    settings = _Settings(scale, *margin[:4], own_reduction, autocast, needs_embedding_grad, needs_center_grad)
+    if pending:
+        loss = _FusedLowRankLoss.apply(embeddings, centers, labels, settings, pending)
     else:
-        early = wants_early_gradient(for_centers and centers.numel() <= _LARGEST_EARLY, centers.dtype, own)
-        loss = _FusedHead.apply(embeddings, centers, labels, settings, early)
-    return loss if own == reduction else reduce_rows(loss, labels, reduction)
+        is_small = needs_center_grad and centers.numel() <= _MAX_EARLY_NUMEL
+        early = wants_early_gradient(is_small, centers.dtype, own_reduction)
+        loss = _FusedLoss.apply(embeddings, centers, labels, settings, early)
+    return loss if own_reduction == reduction else reduce_rows(loss, labels, reduction)
 
 
 def is_fused(embeddings: Tensor, centers: Tensor) -> bool:
-    return use_triton(embeddings, centers) and centers.shape[1] <= _WIDEST_FUSED_ROW
+    return use_triton(embeddings, centers) and centers.shape[1] <= _MAX_FUSED_DIM
 
 
 def check_head_inputs(embeddings: Tensor, centers: Tensor) -> None:
@@ -119,23 +121,25 @@ def check_head_inputs(embeddings: Tensor, centers: Tensor) -> None:
         )
 
 
-def cosines(embeddings: Tensor, centers: Tensor, group: int = 1) -> Tensor:
-    """Give ``[B, C]`` cosines in full precision, under autocast too: the largest of each ``group``."""
+def cosines(embeddings: Tensor, centers: Tensor, sub_centers: int = 1) -> Tensor:
+    """Give ``[B, C]`` cosines in full precision, under autocast too: each class's nearest sub-centre's."""
     dtype = working_dtype(embeddings, centers)
     with torch.autocast(embeddings.device.type, enabled=False):
         cosine = normalize(embeddings.to(dtype)) @ normalize(centers.to(dtype)).T
-    return cosine if group == 1 else cosine.unflatten(1, (centers.shape[0] // group, group)).max(2).values
+    if sub_centers == 1:
+        return cosine
+    return cosine.unflatten(1, (centers.shape[0] // sub_centers, sub_centers)).max(2).values
 
 
-def _plain(embeddings: Tensor, labels: Tensor, rows: Rows, scale: float) -> Columns:
-    cosine = cosines(embeddings.where(labels[:, None] >= 0, 1), rows.centers, rows.group)
+def _plain(embeddings: Tensor, labels: Tensor, rows: CenterRows, scale: float) -> SoftmaxParts:
+    cosine = cosines(embeddings.where(labels[:, None] >= 0, 1), rows.centers, rows.sub_centers)
     is_target = torch.arange(cosine.shape[1], device=labels.device) == labels[:, None]
-    rivals = (scale * cosine).masked_fill(is_target, NO_RIVALS).logsumexp(1)
-    return Columns(rivals, cosine.where(is_target, 0).sum(1))
+    logsumexp = (scale * cosine).masked_fill(is_target, LOG_ZERO).logsumexp(1)
+    return SoftmaxParts(logsumexp, cosine.where(is_target, 0).sum(1))
 
 
 class _Settings(NamedTuple):
-    """In the order of :func:`passes.loss`."""
+    """In the order of :func:`launchers.loss`."""
 
     scale: float
     m1: float
@@ -143,20 +147,20 @@ class _Settings(NamedTuple):
     m3: float
     unit_slope: bool
     reduction: str
-    reduced: bool  # precision: the call is under autocast
-    for_embeddings: bool  # whether a gradient is wanted for them
-    for_centers: bool
+    autocast: bool
+    needs_embedding_grad: bool
+    needs_center_grad: bool
 
 
 def _center_gradient(
-    inputs: Sequence[Tensor], slopes: Tensor, kept: list[Tensor], settings: _Settings
+    inputs: Sequence[Tensor], grads: Tensor, saved: list[Tensor], settings: _Settings
 ) -> Tensor:
     embeddings, centers, labels = inputs
-    how = None, 1, settings.scale, settings.reduced
-    return passes.center_gradient(embeddings, centers, labels, *how, kept, slopes[2], labels, slopes[1])
+    how = None, 1, settings.scale, settings.autocast
+    return launchers.center_gradient(embeddings, centers, labels, *how, saved, grads[2], labels, grads[1])
 
 
-class _FusedHead(torch.autograd.Function):
+class _FusedLoss(torch.autograd.Function):
     """Gives the centres a dense gradient, for any optimizer."""
 
     @staticmethod
@@ -164,61 +168,56 @@ class _FusedHead(torch.autograd.Function):
         ctx: Any, embeddings: Tensor, centers: Tensor, labels: Tensor, settings: _Settings, early: bool
     ) -> Tensor:
         inputs, ctx.settings = (embeddings, centers, labels), settings
-        loss, slopes, *kept = passes.loss(embeddings, centers, labels, *settings)
-        ctx.gradient = _center_gradient(inputs, slopes, kept, settings) if early else None
-        ctx.save_for_backward(*inputs, slopes, *kept)
+        loss, grads, *saved = launchers.loss(embeddings, centers, labels, *settings)
+        ctx.gradient = _center_gradient(inputs, grads, saved, settings) if early else None
+        ctx.save_for_backward(*inputs, grads, *saved)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        *inputs, slopes, peaks, terms = ctx.saved_tensors
-        slopes = slopes * (upstream[:, None] if upstream.dim() else upstream)
-        gradient = take_early_gradient(ctx, upstream)
-        if ctx.settings.for_centers and gradient is None:
-            gradient = _center_gradient(inputs, slopes, [peaks, terms], ctx.settings)
-        return (
-            slopes[0, :, : inputs[0].shape[1]] if ctx.settings.for_embeddings else None,
-            gradient,
-            None,
-            None,
-            None,
-        )
+        *inputs, grads, row_max, exp_logits = ctx.saved_tensors
+        grads = grads * (grad_output[:, None] if grad_output.dim() else grad_output)
+        gradient = take_early_gradient(ctx, grad_output)
+        if ctx.settings.needs_center_grad and gradient is None:
+            gradient = _center_gradient(inputs, grads, [row_max, exp_logits], ctx.settings)
+        embedding_grad = grads[0, :, : inputs[0].shape[1]] if ctx.settings.needs_embedding_grad else None
+        return embedding_grad, gradient, None, None, None
 
 
-class _FactoredHead(torch.autograd.Function):
-    """Gives the centres no gradient, and leaves its factors in the ledger of their optimizer."""
+class _FusedLowRankLoss(torch.autograd.Function):
+    """Gives the centres no ``.grad``, and leaves a low-rank gradient for their optimizer."""
 
     @staticmethod
     def forward(
-        ctx: Any, embeddings: Tensor, centers: Tensor, labels: Tensor, settings: _Settings, ledger: Ledger
+        ctx: Any,
+        embeddings: Tensor,
+        centers: Tensor,
+        labels: Tensor,
+        settings: _Settings,
+        pending: PendingGradients,
     ) -> Tensor:
-        scale, m1, m2, m3, unit_slope, reduction, reduced, for_embeddings, _ = settings
-        rows, slopes = (
-            Rows(centers, 1, None, ledger.units() if reduced else None),
-            passes.blank_slopes(embeddings, True),
-        )
-        peaks, terms = blank_peaks_and_terms(embeddings, centers.shape[0], scale, reduced)
-        # The labels are copied, as the caller may refill them before the step.
-        ctx.walk = passes.fused_walk(embeddings, labels.clone(), rows, scale, reduced, peaks, terms)
-        loss = passes.finish(
-            ctx.walk, embeddings, slopes, (m1, m2, m3, unit_slope), reduction, for_embeddings
-        )
-        ctx.ledger, ctx.walk.terms = ledger, None  # saved instead, so that a kept loss does not hold them
-        ctx.save_for_backward(centers, slopes, terms)
+        scale, m1, m2, m3, unit_slope, reduction, autocast, needs_embedding_grad, _ = settings
+        rows = CenterRows(centers, 1, None, pending.normalized_centers() if autocast else None)
+        grads = launchers.empty_grads(embeddings, True)
+        row_max, exp_logits = empty_row_max_and_exp_logits(embeddings, centers.shape[0], scale, autocast)
+        labels = labels.clone()  # the caller may refill them before the step
+        loop = launchers.fused_loop(embeddings, labels, rows, scale, autocast, row_max, exp_logits)
+        margin = m1, m2, m3, unit_slope
+        loss = launchers.loss_from_loop(loop, embeddings, grads, margin, reduction, needs_embedding_grad)
+        loop.exp_logits = None  # saved for backward instead, so that a kept loss does not hold them
+        ctx.loop, ctx.pending = loop, pending
+        ctx.save_for_backward(centers, grads, exp_logits)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        centers, slopes, terms = ctx.saved_tensors
-        gradient, target_gradients, pushes = (
-            slopes * (upstream[:, None] if upstream.dim() else upstream)
-        ).unbind()
-        ctx.ledger.add(
-            Factors(ctx.walk.keeping(terms), pushes, ctx.walk.labels, target_gradients),
-            ctx.next_functions[1][0],  # the centres' node in the graph
-        )
-        if gradient.shape[1] != centers.shape[1]:
-            gradient = gradient[:, : centers.shape[1]]
-        return gradient if ctx.needs_input_grad[0] else None, None, None, None, None
+        centers, grads, exp_logits = ctx.saved_tensors
+        grads = grads * (grad_output[:, None] if grad_output.dim() else grad_output)
+        embedding_grad, target_grads, grad_factor = grads.unbind()
+        part = LowRankGrad(ctx.loop.with_exp_logits(exp_logits), grad_factor, ctx.loop.labels, target_grads)
+        ctx.pending.add(part, accumulator=ctx.next_functions[1][0])
+        if embedding_grad.shape[1] != centers.shape[1]:
+            embedding_grad = embedding_grad[:, : centers.shape[1]]
+        return embedding_grad if ctx.needs_input_grad[0] else None, None, None, None, None

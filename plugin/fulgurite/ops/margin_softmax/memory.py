@@ -15,9 +15,9 @@ def capacity(device: torch.device) -> float:
     return math.inf
 
 
-def require_room(rows: int, width: int, bytes_a_number: float, device: torch.device, purpose: str) -> None:
+def check_memory(rows: int, width: int, bytes_per_number: float, device: torch.device, purpose: str) -> None:
     """Raise ``MemoryError`` unless ``rows`` centres fit, at what a number costs for ``purpose``."""
-    needed, available = rows * width * bytes_a_number, capacity(device)
+    needed, available = rows * width * bytes_per_number, capacity(device)
     if needed > available:
         raise MemoryError(
             f"{rows:,} centres of {width:,} dimensions need {needed / 2**30:,.1f} GiB {purpose}, "
@@ -28,5 +28,5 @@ def require_room(rows: int, width: int, bytes_a_number: float, device: torch.dev
 
 
 def training_bytes(moments: int, sample_rate: float, device: torch.device, itemsize: int = 4) -> float:
-    """A number's cost in a step: itself, its moments and, on a GPU, a unit copy and at B = D a term."""
+    """Give the bytes a number takes: itself, its moments and, on a GPU, its normalised copy and a logit."""
     return itemsize * (1 + moments) + (device.type == "cuda") * (4 if sample_rate == 1 else 2 * sample_rate)

@@ -1,4 +1,4 @@
-"""Unit rows on the plain path. ``kernels/unit_rows.py`` has the same rule."""
+"""L2 normalisation on the plain path. ``kernels/margin_softmax/normalize.py`` has the same rule."""
 
 import torch
 from torch import Tensor

@@ -27,7 +27,7 @@ def is_fusable(norm: nn.Module) -> bool:
 
 def normalize_and_activate(source: Tensor, norm: nn.BatchNorm2d, prelu: nn.PReLU) -> Tensor:
     """Give ``prelu(norm(source))`` for ``[B, C, H, W]`` and a slope a channel, channels-last."""
-    return _Activation.apply(channels_last(source), norm.weight, norm.bias, prelu.weight, norm)
+    return _NormPReLU.apply(channels_last(source), norm.weight, norm.bias, prelu.weight, norm)
 
 
 def join_and_normalize(
@@ -47,7 +47,7 @@ def join_and_normalize(
     Returns:
         ``next_norm(x)``, and ``x`` for the next skip path; if that is ``strided``, ``x[:, :, ::2, ::2]``.
     """
-    return _Junction.apply(
+    return _NormAddNorm.apply(
         channels_last(branch),
         None if skip is None else channels_last(skip),
         (norm, skip_norm, next_norm),
@@ -62,31 +62,31 @@ def channels_last(source: Tensor) -> Tensor:
     return source.contiguous(memory_format=torch.channels_last)
 
 
-def settle(norm: Any, sums: Tensor, rows: int) -> Tensor:
-    """Turn the partial moments of ``rows`` values a channel into a table, and the running statistics."""
+def finalize(norm: Any, sums: Tensor, rows: int) -> Tensor:
+    """Turn the partial moments of ``rows`` values a channel into ``stats``; update the running ones."""
     state = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
-    return kernels.batch_norm.settle(sums, rows, state, float(norm.momentum), float(norm.eps))
+    return kernels.batch_norm.finalize(sums, rows, state, float(norm.momentum), float(norm.eps))
 
 
-def _table(norm: Any, source: Tensor, sums: Tensor | None = None) -> Tensor:
+def _batch_stats(norm: Any, source: Tensor, sums: Tensor | None = None) -> Tensor:
     sums = kernels.batch_norm.moments(source) if sums is None else sums
-    return settle(norm, sums, source.numel() // source.shape[1])
+    return finalize(norm, sums, source.numel() // source.shape[1])
 
 
 def _backward(gradient: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
     """Give the gradients for one layer's input and parameters."""
     backward = kernels.batch_norm_backward
     layer = backward.Layer(*saved)
-    sums = backward.sum_up(gradient, layer)
-    return backward.send_back(gradient, layer, sums, downwards=False), *sums.gradients.unbind()
+    sums = backward.reduce(gradient, layer)
+    return backward.input_grad(gradient, layer, sums, reverse=False), *sums.gradients.unbind()
 
 
-class _Activation(torch.autograd.Function):
+class _NormPReLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, weight: Tensor, bias: Tensor, slopes: Tensor, norm: Any) -> Tensor:
-        table = _table(norm, source)
-        ctx.save_for_backward(source, table, slopes)
-        return kernels.batch_norm.apply(source, table, slopes, downwards=False)
+        stats = _batch_stats(norm, source)
+        ctx.save_for_backward(source, stats, slopes)
+        return kernels.batch_norm.apply(source, stats, slopes, reverse=False)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -94,45 +94,49 @@ class _Activation(torch.autograd.Function):
         return *_backward(channels_last(gradient), *ctx.saved_tensors), None
 
 
-class _Junction(torch.autograd.Function):
+class _NormAddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, branch: Tensor, skip: Tensor | None, norms: Any, strided: bool, *parameters: Any
     ) -> tuple[Tensor, Tensor]:
         (norm, skip_norm, next_norm), slopes = norms, parameters[2]
-        table = _table(norm, branch)
-        skip_table = None if skip_norm is None or skip is None else _table(skip_norm, skip)
-        joined = torch.empty_like(branch)
-        corners = (
+        stats = _batch_stats(norm, branch)
+        skip_stats = None if skip_norm is None or skip is None else _batch_stats(skip_norm, skip)
+        summed = torch.empty_like(branch)
+        subsampled = (
             torch.empty_like(branch[:, :, ::2, ::2], memory_format=torch.channels_last) if strided else None
         )
-        sums = kernels.batch_norm.join((branch, table, slopes), (skip, skip_table), joined, corners)
-        next_table = _table(next_norm, joined, sums)
+        sums = kernels.batch_norm.add_residual(
+            (branch, stats, slopes), (skip, skip_stats), summed, subsampled
+        )
+        next_stats = _batch_stats(next_norm, summed, sums)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(
-            joined, next_table, branch, table, slopes, None if skip_table is None else skip, skip_table
+            summed, next_stats, branch, stats, slopes, None if skip_stats is None else skip, skip_stats
         )
-        normal = kernels.batch_norm.apply(joined, next_table, None, downwards=True)
-        return normal, joined if corners is None else corners
+        normalized = kernels.batch_norm.apply(summed, next_stats, None, reverse=True)
+        return normalized, summed if subsampled is None else subsampled
 
     @staticmethod
-    def backward(ctx: Any, for_normal: Tensor | None, for_skip: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, normalized_grad: Tensor | None, skip_grad: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         backward = kernels.batch_norm_backward
-        joined, next_table, branch, table, slopes, skip, skip_table = ctx.saved_tensors
-        outer, inner = backward.Layer(joined, next_table), backward.Layer(branch, table, slopes)
-        gradient = torch.zeros_like(joined) if for_normal is None else channels_last(for_normal)
-        extra = None if for_skip is None else channels_last(for_skip)
+        summed, next_stats, branch, stats, slopes, skip, skip_stats = ctx.saved_tensors
+        outer, inner = backward.Layer(summed, next_stats), backward.Layer(branch, stats, slopes)
+        gradient = torch.zeros_like(summed) if normalized_grad is None else channels_last(normalized_grad)
+        extra = None if skip_grad is None else channels_last(skip_grad)
 
-        outer_sums = backward.sum_up(gradient, outer)
-        gradient, sums = backward.send_back_and_sum_up(gradient, outer, outer_sums, extra, inner)
-        for_branch = backward.send_back(gradient, inner, sums, downwards=True)
-        for_input, *for_skip_norm = (
-            (gradient, None, None) if skip is None else _backward(gradient, skip, skip_table)
+        outer_sums = backward.reduce(gradient, outer)
+        gradient, sums = backward.input_grad_and_reduce(gradient, outer, outer_sums, extra, inner)
+        branch_grad = backward.input_grad(gradient, inner, sums, reverse=True)
+        skip_input_grad, *skip_norm_grads = (
+            (gradient, None, None) if skip is None else _backward(gradient, skip, skip_stats)
         )
         return (  # for the four inputs, norm and PReLU, skip_norm, and next_norm
-            *(for_branch, for_input if ctx.needs_input_grad[1] else None, None, None),
+            *(branch_grad, skip_input_grad if ctx.needs_input_grad[1] else None, None, None),
             *(*sums.gradients.unbind(), None)[:3],
-            *for_skip_norm,
+            *skip_norm_grads,
             *outer_sums.gradients.unbind(),
         )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...kernels import resnet as kernels
 from ..backend import refuse_second_derivative
-from .batch_norm import channels_last, join_and_normalize, settle
+from .batch_norm import channels_last, finalize, join_and_normalize
 
 
 def stem(
@@ -35,26 +35,27 @@ class _Stem(torch.autograd.Function):
     def forward(
         ctx: Any, padded: Tensor, size: Any, norms: Any, matrix: Tensor, *parameters: Tensor
     ) -> tuple[Tensor, Tensor]:
-        passes, slopes = kernels.stem.Passes(padded, matrix, size), parameters[2]
+        stem_kernels, slopes = kernels.stem.StemKernels(padded, matrix, size), parameters[2]
         ctx.size, ctx.rows = size, len(padded) * size[0] * size[1]
-        table = settle(norms[0], passes.moments(), ctx.rows)
-        tables = table, slopes, settle(norms[1], passes.moments(table, slopes), ctx.rows)
+        stats = finalize(norms[0], stem_kernels.moments(), ctx.rows)
+        all_stats = stats, slopes, finalize(norms[1], stem_kernels.moments(stats, slopes), ctx.rows)
         like: dict[str, Any] = {"dtype": padded.dtype, "device": padded.device}
-        output, corners = (
+        output, subsampled = (
             torch.empty(len(padded), len(matrix), *sides, memory_format=torch.channels_last, **like)
             for sides in (size, [(side + 1) // 2 for side in size])
         )
-        passes.write(tables, output, corners)
-        ctx.save_for_backward(padded, matrix, *tables)
-        return output, corners
+        stem_kernels.write(all_stats, output, subsampled)
+        ctx.save_for_backward(padded, matrix, *all_stats)
+        return output, subsampled
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        padded, matrix, *tables = ctx.saved_tensors
-        passes, add_up = kernels.stem.Passes(padded, matrix, ctx.size), kernels.batch_norm_backward.settle
-        given = tuple(tables), tuple(map(channels_last, upstream))
-        outer = add_up(passes.sum_up(*given), tables[2], ctx.rows)
-        inner = add_up(passes.sum_up(*given, outer.corrections), tables[0], ctx.rows)
-        for_matrix = passes.sum_up(*given, outer.corrections, inner.corrections).sum(0)
-        return None, None, None, for_matrix, *inner.gradients.unbind(), *outer.gradients.unbind()
+        padded, matrix, *all_stats = ctx.saved_tensors
+        stem_kernels = kernels.stem.StemKernels(padded, matrix, ctx.size)
+        finalize_grads = kernels.batch_norm_backward.finalize
+        given = tuple(all_stats), tuple(map(channels_last, grad_output))
+        outer = finalize_grads(stem_kernels.reduce(*given), all_stats[2], ctx.rows)
+        inner = finalize_grads(stem_kernels.reduce(*given, outer.corrections), all_stats[0], ctx.rows)
+        matrix_grad = stem_kernels.reduce(*given, outer.corrections, inner.corrections).sum(0)
+        return None, None, None, matrix_grad, *inner.gradients.unbind(), *outer.gradients.unbind()

@@ -43,7 +43,7 @@ class _Zero(Tensor):
 _foreach_supported_types.append(_Zero)  # or clipping would take the backbone's gradients one at a time
 
 
-class Gauge:
+class GradScalerProxy:
     """Watches tensors that carry the loss scale.
 
     Args:
