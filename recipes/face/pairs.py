@@ -13,7 +13,7 @@ import numpy as np
 from ..data.images.decode import IMAGE_SUFFIXES
 from ..data.sources.label_list import as_stored
 from ..data.sources.layouts import visible_entries
-from ..data.tables.reader import Row, name_and_path, read_rows, whole_number
+from ..data.tables.lists import Row, name_and_path, read_rows, whole_number
 from ..data.tables.spellings import fold
 from ..errors import UserError
 

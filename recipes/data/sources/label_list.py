@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ...errors import UserError
-from ..tables.reader import Row, name_and_path, read_rows, whole_number
+from ..tables.lists import Row, name_and_path, read_rows, whole_number
 from ..tables.spellings import fold, merge_spellings
 from .files import ImageFiles
 from .list_splits import file_and_split, is_split_title, may_mean_usable, part_of, with_splits

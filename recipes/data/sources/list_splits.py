@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..tables.reader import Row
+from ..tables.lists import Row
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -12,7 +12,7 @@ import numpy as np
 from fulgurite.data.alignment import GOOD_FIT, LANDMARK_ORDER, landmark_problem, template_fit
 
 from ...errors import UserError
-from .reader import END_OF_PATH, Row, read_rows
+from .lists import END_OF_PATH, Row, read_rows
 
 log = logging.getLogger(__name__)
 

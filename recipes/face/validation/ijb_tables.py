@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.tables.reader import Row, read_rows, whole_number
+from ...data.tables.lists import Row, read_rows, whole_number
 from ...errors import UserError
 
 _FACE = "Each line is an image, its template's id and its medium's id, such as: 1.jpg 1 69544"

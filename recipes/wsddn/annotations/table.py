@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from ...data.tables.reader import MAX_TITLES
+from ...data.tables.lists import MAX_TITLES
 from ...errors import UserError
 from .entries import plain, read_limited
 from .image_finder import is_image

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from ....data.lfs import is_lfs_pointer
 from ....data.sources.layouts import files_below, visible_entries
-from ....data.tables.reader import Row, read_rows
+from ....data.tables.lists import Row, read_rows
 from ....errors import UserError
 from ..entries import NOT_A_BOX, Entry, Listing, Mark, Reading, plain, read_limited, stated_size
 from ..image_finder import ANNOTATION_FOLDERS, ImageFinder, is_image, subfolder
