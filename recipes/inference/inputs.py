@@ -15,8 +15,8 @@ from ..data.images.decode import IMAGE_SUFFIXES, UnreadableImageError
 from ..data.images.sizes import ImageSizes
 from ..data.loading.parallel import count_workers, map_images
 from ..data.sources.files import ImageFiles
+from ..data.sources.landmarks import read_landmarks
 from ..data.sources.layouts import existing_path, files_below, find_images, find_rec
-from ..data.tables.landmarks import read_landmarks
 from ..errors import UserError
 from ..system.spreadsheet import to_csv
 

@@ -15,13 +15,13 @@ from ...config.planning import Plan
 from ...data.images.sizes import ImageSizes
 from ...data.loading.parallel import count_workers, map_images
 from ...data.sources.files import ImageFiles
+from ...data.sources.landmarks import read_landmarks
 from ...data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
 from ...data.sources.list_splits import are_of_one_list, file_and_split
 from ...data.sources.recordio.writer import FILES, write_records
 from ...data.splits.originals import Originals, table_of
 from ...data.splits.overlap import HashedImages, Overlap
 from ...data.splits.trained_on import TrainedOn
-from ...data.tables.landmarks import read_landmarks
 from ...errors import UserError
 from ...inference.results import staged_results
 from ...system.console import console

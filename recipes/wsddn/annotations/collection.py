@@ -12,6 +12,7 @@ import numpy as np
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.training_data import warn_of_no_record
 from ...data.loading.parallel import count_workers
+from ...data.sources.image_names import is_image
 from ...data.sources.layouts import existing_path, folder_inside, visible_entries
 from ...data.splits.overlap import Overlap
 from ...data.splits.trained_on import TrainedOn
@@ -21,7 +22,6 @@ from .classes import category_ids, drop_negatives, find_class_names, number_clas
 from .entries import Entry, Listing, Problems, Reading, UnlabelledError, some
 from .formats.discovery import Source, find_source
 from .holdout import check_groups, held_out_of, hold_out, once_merged
-from .image_finder import is_image
 from .inputs import read_input
 from .overlap import PhotoDigests, separate, tell_apart
 from .photo_builder import Opener

@@ -10,13 +10,13 @@ import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...data.sources.files import ImageFiles
+from ...data.sources.image_names import ANNOTATION_FOLDERS, subfolder
 from ...data.splits.holdout import Holdout, restore_holdout
 from ...data.splits.overlap import HashedImages
 from ...data.splits.split_file import SPLIT, check_share
 from ...data.splits.trained_on import TrainedOn
 from ...errors import did_you_mean
 from .entries import Entry, Listing, Problems, plain, some
-from .image_finder import ANNOTATION_FOLDERS, subfolder
 
 log = logging.getLogger(__name__)
 

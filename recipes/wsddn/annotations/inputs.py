@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ...data.images.decode import UnreadableImageError, upright_size
 from ...data.loading.parallel import map_images
+from ...data.sources.image_names import NoImagesError, is_image
 from ...data.sources.layouts import existing_path, files_below
 from ...errors import UserError
 from ..photos import Photo
 from .classes import drop_negatives, number_classes
 from .entries import Entry, Listing, Problems, Reading, UnlabelledError
 from .formats.discovery import find_source
-from .image_finder import NoImagesError, is_image
 
 log = logging.getLogger(__name__)
 

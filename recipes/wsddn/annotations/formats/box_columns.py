@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
+from ....data.tables.reader import Table, as_number, bare, flag
 from ..entries import NOT_A_BOX, Box, Mark
-from ..table import Table, as_number, bare, flag
 
 _BOX = "(?:b?box|bndbox)"
 _CORNERS = (  # their titles, and the number of the first pixel

@@ -4,9 +4,9 @@ import logging
 from itertools import zip_longest
 from pathlib import Path
 
+from ....data.sources.image_names import IMAGE_FOLDERS, is_image
 from ....data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS
 from ..entries import Entry, Listing, Mark, UnlabelledError
-from ..image_finder import IMAGE_FOLDERS, is_image
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ....data.sources.image_names import ImageFinder
 from ....errors import UserError
 from ..entries import (
     NOT_A_BOX,
@@ -22,7 +23,6 @@ from ..entries import (
     some,
     stated_size,
 )
-from ..image_finder import ImageFinder
 from ..splits import role_of
 
 MAX_BYTES = 2 * 2**30

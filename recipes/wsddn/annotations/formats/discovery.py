@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from ....data.lfs import is_lfs_pointer, refuse_lfs_pointer
+from ....data.sources.image_names import ANNOTATION_FOLDERS, is_image, subfolder
 from ....data.sources.layouts import files_below, visible_entries
 from ....data.sources.listing import image_folders
 from ....data.sources.outputs import is_our_output
+from ....data.tables.reader import is_tag_table
 from ....errors import UserError
 from ..entries import Listing, Reading, some
-from ..image_finder import ANNOTATION_FOLDERS, is_image, subfolder
 from ..splits import ROLES, role_of
-from ..table import is_tag_table
 from .class_folders import read_class_folders
 from .coco import is_coco_file, read_coco, splits_of_images
 from .tag_table import TagTable

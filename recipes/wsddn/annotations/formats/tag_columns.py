@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Collection
 
+from ....data.tables.reader import FORM, Table, bare, flag, tags_in
 from ....errors import UserError
 from ..entries import UnlabelledError, plain, some
-from ..table import FORM, Table, bare, flag, tags_in
 
 log = logging.getLogger(__name__)
 

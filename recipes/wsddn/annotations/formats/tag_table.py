@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
+from ....data.sources.image_names import ImageFinder, is_image
+from ....data.tables.reader import BETWEEN_TAGS, Table, as_number, flag, read_table, tags_in
+from ....data.tables.split_columns import find_split_column
 from ..entries import Entry, Listing, Mark, Reading, plain, some, stated_size
-from ..image_finder import ImageFinder, is_image
-from ..split_column import find_split_column
 from ..splits import ROLES, role_of
-from ..table import BETWEEN_TAGS, Table, as_number, flag, read_table, tags_in
 from .box_columns import cell_at, find_box_columns, titled
 from .tag_columns import tag_columns
 from .voc import complete_from_xml

@@ -15,11 +15,11 @@ from xml.parsers import expat
 from tqdm import tqdm
 
 from ....data.lfs import is_lfs_pointer
+from ....data.sources.image_names import ANNOTATION_FOLDERS, ImageFinder, is_image, subfolder
 from ....data.sources.layouts import files_below, visible_entries
 from ....data.tables.lists import Row, read_rows
 from ....errors import UserError
 from ..entries import NOT_A_BOX, Entry, Listing, Mark, Reading, plain, read_limited, stated_size
-from ..image_finder import ANNOTATION_FOLDERS, ImageFinder, is_image, subfolder
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from fulgurite.recipes.data.tables.landmarks import read_landmarks
+from fulgurite.recipes.data.sources.landmarks import read_landmarks
 from fulgurite.recipes.errors import UserError
 
 POINTS = np.array([[69.5, 109], [106, 113], [87, 132], [73, 152], [108, 154]])

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ...data.images.decode import IMAGE_SUFFIXES
-from ...data.sources.layouts import files_below, visible_entries
 from ...errors import UserError
-from .entries import Reading, plain, some
+from ...wsddn.annotations.entries import Reading, plain, some
+from ..images.decode import IMAGE_SUFFIXES
+from .layouts import files_below, visible_entries
 
 IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "photos")
 ANNOTATION_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")

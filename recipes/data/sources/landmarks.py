@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import UserError
-from .landmark_rows import read_landmark_rows
+from ..tables.landmark_rows import read_landmark_rows
 
 
 class Landmarks:

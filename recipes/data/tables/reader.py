@@ -11,10 +11,10 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from ...data.tables.lists import MAX_TITLES
 from ...errors import UserError
-from .entries import plain, read_limited
-from .image_finder import is_image
+from ...wsddn.annotations.entries import plain, read_limited
+from ..sources.image_names import is_image
+from .lists import MAX_TITLES
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from ...errors import UserError
-from .entries import plain
-from .splits import ROLES, role_of
-from .table import Table, bare, flag
+from ...wsddn.annotations.entries import plain
+from ...wsddn.annotations.splits import ROLES, role_of
+from .reader import Table, bare, flag
 
 _SPLIT = re.compile(r"(data|dataset|trainval|traintest)?(split|partition)(name)?")
 _SET = re.compile(r"(data|sub|image)?set|stage|phase|usage")  # these may also be a series, or a life stage
