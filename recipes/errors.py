@@ -1,7 +1,7 @@
 """The exceptions that the command line prints without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class UserError(Exception):
@@ -26,3 +26,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     most = [other for other in known if other.endswith(f".max_{word}")]  # trainer.max_epochs for epochs
     nearest = same_ending or most or difflib.get_close_matches(word.lower(), known, n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def quote_some(names: Sequence[object], most: int = 8) -> str:
+    """The first few names in quotes, and how many more there are."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(name)[:80] for name in names[:most]) + rest

@@ -15,6 +15,7 @@ from ..data.loading.image_sets import ImageSet
 from ..data.loading.module import ImageData
 from ..data.loading.unreadable import UnreadableTally
 from ..data.sources.files import ImageFiles
+from ..data.sources.label_list import are_of_one_list
 from ..data.sources.layouts import (
     existing_path,
     find_images,
@@ -23,16 +24,16 @@ from ..data.sources.layouts import (
     require_classes,
     training_images,
 )
-from ..data.sources.list_splits import are_of_one_list
 from ..data.sources.listing import image_folders, visible_entries
 from ..data.splits.overlap import HashedImages, Overlap
 from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from . import synthetic
-from .pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
+from .pairs import PAIR_SEED, Pair
 from .split import Split, choose_identities, choose_untrained, held_out_again
 from .validation.own_pairs import images_of_list, own_sets
+from .validation.pair_list import pair_list_for, read_pairs_from
 from .validation.sets import Part, ValidationSet
 from .validation.sources import Found, Sources
 from .verification import Verification

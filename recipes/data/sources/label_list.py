@@ -1,59 +1,68 @@
-"""A text list of images and their labels."""
+"""Read a text list of images and their labels.
+
+A column may put the rows into splits. The rows of one split of ``list.csv`` then go by ``list.csv#train``.
+"""
 
 import logging
 import os
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from itertools import chain, dropwhile
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from ...errors import UserError
-from ..tables.lists import Row, name_and_path, read_rows, whole_number
+from ..tables.cells import cell_at, whole_number
+from ..tables.lists import Row, name_and_path, read_rows, skip_titles
+from ..tables.reader import ANY_DELIMITER
 from ..tables.spellings import fold, merge_spellings
+from ..tables.split_columns import ROLES, SplitColumns, is_split_title, list_split_columns, split_name
 from .files import ImageFiles
-from .list_splits import file_and_split, is_split_title, may_mean_usable, part_of, with_splits
+from .image_names import as_stored, locate
 
 log = logging.getLogger(__name__)
 
 LIST_ROW = "Each line needs an image's path and then its label, such as: alice/001.jpg 7"
-_LIST_COLUMNS = (
-    "path|(image|img|file|imagefile)(path|name)?",
-    "label|class(name|id)?|identity|person|category",
-)
+_HEADER = ("path|(image|img|file|imagefile)(path|name)?", "label|class(name|id)?|identity|person|category")
 _LST_FORMS = (
     re.compile(r"\d+\t(?P<label>[\d.]+)\t(?P<path>[^\t]+)"),  # MXNet's im2rec, with an index first
     re.compile(r"1\t(?P<path>[^\t]+\.\w+)\t(?P<label>\d+)"),  # insightface's, of faces that are aligned
 )
+_SPLITS = ROLES | {"trainval": "train"}
+
+
+def file_and_split(source: Path) -> tuple[Path, str | None]:
+    """Take ``list.csv#train`` apart. The split is None for a whole file."""
+    name, _, suffix = source.name.rpartition("#")
+    split = _SPLITS.get(split_name(suffix))
+    return (source.with_name(name), split) if name and split and not source.exists() else (source, None)
+
+
+def are_of_one_list(first: Path | None, second: Path | None) -> bool:
+    """Whether these are two splits of the same list."""
+    return bool(
+        first and second and first != second and file_and_split(first)[0] == file_and_split(second)[0]
+    )
 
 
 def splits_of_list(file: Path) -> tuple[Path | None, Path | None]:
     """The training and the validation rows of a list with a column of splits, or else all of it."""
-    splits: Counter[str | None] = Counter()
-    doubtful = None
+    sizes: Counter[str] = Counter()
+    columns = None
     with suppress(UserError):  # reading the list says what is wrong
-        for row, split in with_splits(read_rows(file, _LIST_COLUMNS)):
-            if split is None and row.split_paths()[0]:
-                break
-            if split and not splits[split]:
-                doubtful = may_mean_usable(row)
-            splits[split] += 1
-    if doubtful and 2 * splits["train"] < splits["val"]:
-        if not splits["train"]:
-            return file, None
-        raise UserError(
-            f"Most rows of {file} are marked as valid, which could mean validation, or usable.\n"
-            "Call that column validation for the first. For the second, remove it and the unmarked rows."
-        )
-    if not (held := [split for split in ("val", "test") if split in splits]):
+        rows = dropwhile(lambda row: not row.has_path(), read_rows(file, _HEADER))
+        if (first := next(rows, None)) and (columns := list_split_columns(first)):
+            sizes.update(_split_of(row, columns) for row in chain([first], rows))
+    held = [split for split in ("val", "test") if split in sizes]
+    if not (columns and held) or columns.means_usable(sizes):
         return file, None
     log.info("Taking the splits from a column of %s, with its %s rows for validation.", file, held[0])
-    return part_of(file, "train") if "train" in splits else None, part_of(file, held[0])
+    train, val = (file.with_name(f"{file.name}#{split}") for split in ("train", held[0]))
+    return train if "train" in sizes else None, val
 
 
 def listed_images(file: Path, known: Sequence[str] = ()) -> ImageFiles:
@@ -68,52 +77,67 @@ def listed_images(file: Path, known: Sequence[str] = ()) -> ImageFiles:
 
 def read_label_list(source: Path) -> Iterator[tuple[str, str]]:
     """Each image's path from the list's folder, and its label as it is typed."""
-    file, wanted = file_and_split(source)
+    file, split = file_and_split(source)
+    folder, rows = file.parent, _entries(file, split)
+    if not (first := next(rows, None)):
+        return
     labels: dict[str, str] = {}
-    first: Row | None = None
-    any_exists = label_first = False
-    rows = tqdm(
-        read_rows(file, _LIST_COLUMNS), desc=f"Reading {file.name}", unit="line", delay=1, leave=False
-    )
-    for place, (row, split) in enumerate(with_splits(map(_path_first, rows))):
+    any_exists, label_first = False, not first.split_paths()[1]
+    for row in chain([first], rows):
         paths, rest = row.split_paths()
-        if not paths and first is None:
-            if len(titles := re.split(r"[,;\t|]", row.text)) == 2 and is_split_title(titles[1]):
-                raise row.error(f"The second column tells the split, and none the class.\n{LIST_ROW}")
-            row.skip_as_title(place, LIST_ROW)
-            continue
-        if (wanted and split != wanted) or _is_absent(row):
-            continue
-        if first is None:
-            first, label_first = row, not rest
         if len(paths) != 1 or not (rest or label_first):
             raise row.error(LIST_ROW)
         if rest and label_first:
             raise row.error(f"Line {first.number} has its label before the path. Write all in one order.")
         if label_first:
             rest, paths[0] = _label_and_path(row, paths[0])
-        name, label = as_stored(file.parent, paths[0]), _class_name(row, rest)
-        any_exists = any_exists or os.access(file.parent / name, os.F_OK)
+        name, label = as_stored(folder, paths[0]), _class_name(row, rest)
+        any_exists = any_exists or os.access(folder / name, os.F_OK)
         if name not in labels:
             labels[name] = label
             yield name, label
         elif labels[name] != label and (len(label) == 1 or fold(labels[name]) != fold(label)):
             raise row.error(f"An earlier line gives this image the label {labels[name]}. Remove one of them.")
-    if first and not any_exists:
+    if not any_exists:
         raise first.error(
-            f"Neither this image nor any other of the list exists. Paths start at {file.parent}: "
+            f"Neither this image nor any other of the list exists. Paths start at {folder}: "
             "move the list, or make them absolute."
         )
-    if first and label_first and _are_row_numbers(list(labels.values())):
+    if label_first and _are_row_numbers(list(labels.values())):
         raise first.error(
             "The numbers before the paths count the lines, so they seem to be no labels.\n"
             "Write each image's label after its path or, if these are the labels, add the header: label,path"
         )
 
 
+def _entries(file: Path, wanted: str | None) -> Iterator[Row]:
+    """The rows of the ``wanted`` split, or of all, with those of a ``.lst`` file put as ``path label``."""
+    rows = tqdm(read_rows(file, _HEADER), desc=f"Reading {file.name}", unit="line", delay=1, leave=False)
+    columns = None
+    for row in skip_titles(rows, LIST_ROW, _is_entry):
+        if columns is None:
+            columns = list_split_columns(row)
+        split = _split_of(row, columns) if columns else None
+        if wanted in (None, split) and not _is_absent(row):
+            found = _LST_FORMS[0].fullmatch(row.text) or _LST_FORMS[1].fullmatch(row.text)
+            yield row._replace(text=f"{found['path']}\t{found['label']}") if found else row
+
+
+def _is_entry(row: Row) -> bool:
+    if not row.has_path() and len(titles := ANY_DELIMITER.split(row.text)) == 2 and is_split_title(titles[1]):
+        raise row.error(f"The second column tells the split, and none the class.\n{LIST_ROW}")
+    return row.has_path()
+
+
+def _split_of(row: Row, columns: SplitColumns) -> str:
+    return _SPLITS[columns.split_of(row.number, row.cells)]
+
+
 def _is_absent(row: Row) -> bool:
     """Open Images gives the confidence 0 to a class that was looked for and is not there."""
-    return whole_number(row.others.get("confidence", "")) == 0
+    return (
+        "confidence" in row.header and whole_number(cell_at(row.cells, row.header.index("confidence"))) == 0
+    )
 
 
 def _are_row_numbers(labels: list[str]) -> bool:
@@ -121,34 +145,15 @@ def _are_row_numbers(labels: list[str]) -> bool:
 
 
 def _label_and_path(row: Row, text: str) -> tuple[str, str]:
-    """Of ``label;path``. The image that exists tells where the label ends, or else the one separator does."""
-
-    def exists(path: str) -> bool:
-        return os.access(row.file.parent / as_stored(row.file.parent, path), os.F_OK)
-
-    readings = name_and_path(text)
-    if len(readings) > 1:
-        marked = [(label, path) for label, path in readings if text[len(label) : -len(path)].strip()]
-        tabbed = [(label, path) for label, path in readings if text[len(label)] == "\t"]
-        readings = [reading for reading in readings if exists(reading[1])] or tabbed or marked
-    if len(readings) != 1 or exists(text):
+    """Split ``label;path``. The image that exists tells where the label ends, or else the one separator."""
+    folders, ways = [row.file.parent], name_and_path(text)
+    if len(ways) > 1:
+        marked = [(label, path) for label, path in ways if text[len(label) : -len(path)].strip()]
+        tabbed = [(label, path) for label, path in ways if text[len(label)] == "\t"]
+        ways = [(label, path) for label, path in ways if locate(folders, path)] or tabbed or marked
+    if len(ways) != 1 or locate(folders, text):
         raise row.error(LIST_ROW)
-    return readings[0]
-
-
-def _path_first(row: Row) -> Row:
-    for form in _LST_FORMS:
-        if found := form.fullmatch(row.text):
-            return replace(row, text=f"{found['path']}\t{found['label']}")
-    return row
-
-
-def as_stored(folder: Path, name: str) -> str:
-    """macOS writes the accents in file names apart from their letters; editors write them joined."""
-    if name.isascii():
-        return name
-    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-    return next((spelling for spelling in spellings if os.access(folder / spelling, os.F_OK)), name)
+    return ways[0]
 
 
 def _class_name(row: Row, text: str) -> str:

@@ -1,8 +1,6 @@
-"""Five points for each face, looked up by the image's name."""
+"""Look up each face's five landmarks by its image's name."""
 
 import hashlib
-import posixpath
-import unicodedata
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +9,7 @@ import numpy as np
 
 from ...errors import UserError
 from ..tables.landmark_rows import read_landmark_rows
+from .image_names import aliases, normalize
 
 
 class Landmarks:
@@ -26,7 +25,7 @@ class Landmarks:
         digests, numbers, depths = bytearray(), array("f"), set()
         for name, coordinates in rows:
             self._example = self._example or name
-            name = _normal(name)
+            name = normalize(name)
             digests += _digest(name)
             numbers.fromlist(coordinates)
             depths.add(name.count("/") + 1)
@@ -35,13 +34,15 @@ class Landmarks:
         order = keys.argsort()
         self._keys, self._points = keys[order], np.frombuffer(numbers, np.float32).reshape(-1, 5, 2)[order]
         repeats, bits = np.flatnonzero(self._keys[1:] == self._keys[:-1]), self._points.view(np.int32)
-        self._disputed = set(self._keys[repeats[(bits[repeats] != bits[repeats + 1]).any((1, 2))]].tolist())
+        self._conflicting = set(
+            self._keys[repeats[(bits[repeats] != bits[repeats + 1]).any((1, 2))]].tolist()
+        )
 
     def require(self, names: Iterable[str], spare: int = 0) -> np.ndarray:
         """The points of each image, float32 ``[N, 5, 2]``.
 
-        A row is an image's if its name is the end of that image's, and of no other's. So given absolute
-        paths, the table's names may start at any folder above the images.
+        A row is an image's if its name is one of that image's ``aliases``, and of no other's. So given
+        absolute paths, the table's names may start at any folder above the images.
 
         Args:
             names: The images.
@@ -49,14 +50,13 @@ class Landmarks:
         """
         rows, owners, missing, examples = array("q"), array("q", bytes(8 * len(self._keys))), 0, []
         for name in names:
-            parts = _normal(name).split("/")
-            endings = ("/".join(parts[-depth:]) for depth in self._depths)
-            row = next((row for row in map(self._row, endings) if row is not None), -1)
+            path = normalize(name)
+            row = self._row(path)
             rows.append(row)
             if row < 0:
                 missing += 1
                 examples += [f"  {name}\n"] * (missing <= 3)
-            elif owners[row] in (0, owner := hash(tuple(parts))):
+            elif owners[row] in (0, owner := hash(path)):
                 owners[row] = owner
             else:
                 raise UserError(
@@ -73,31 +73,24 @@ class Landmarks:
         points[found < 0] = np.nan
         return points
 
-    def _row(self, name: str) -> int | None:
-        for spelling in (name, posixpath.splitext(name)[0]):
-            key = np.frombuffer(_digest(spelling), np.int64).item()
+    def _row(self, path: str) -> int:
+        """The row of the image's closest alias, or -1."""
+        for alias in aliases(path, self._depths):
+            key = np.frombuffer(_digest(alias), np.int64).item()
             row = int(self._keys.searchsorted(key))
-            if key in self._disputed:
+            if key in self._conflicting:
                 raise UserError(
-                    f"{self.file} has several lines for {name}, with different points.\n"
+                    f"{self.file} has several lines for {alias}, with different points.\n"
                     "Keep the one of the face that is meant."
                 )
             if row < len(self._keys) and self._keys[row] == key:
                 return row
-        return None
+        return -1
 
 
 def read_landmarks(file: Path) -> Landmarks:
     """Read a table of ``path x1 y1 … x5 y5`` lines, in any of the forms that docs/pack.md lists."""
     return Landmarks(file, read_landmark_rows(file))
-
-
-def _normal(name: str) -> str:
-    """macOS writes the accents in file names apart from their letters; editors write them joined."""
-    path = posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
-    while path.startswith("../"):
-        path = path[3:]
-    return path
 
 
 def _digest(name: str) -> bytes:

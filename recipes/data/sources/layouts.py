@@ -19,8 +19,7 @@ from ...errors import UserError
 from ..images.decode import IMAGE_SUFFIXES
 from ..lfs import is_lfs_pointer
 from .files import ImageFiles
-from .label_list import LIST_ROW, listed_images, splits_of_list
-from .list_splits import file_and_split
+from .label_list import LIST_ROW, file_and_split, listed_images, splits_of_list
 from .listing import files_below as files_below
 from .listing import image_folders, report_left_out, walk
 from .listing import visible_entries as visible_entries

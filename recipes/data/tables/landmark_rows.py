@@ -1,4 +1,4 @@
-"""The rows of a landmarks table: which cell is the image's name, and which are its ten coordinates."""
+"""Parse a table of face landmarks: an image's name and ten coordinates a row."""
 
 import logging
 import math
@@ -12,15 +12,16 @@ import numpy as np
 from fulgurite.data.alignment import GOOD_FIT, LANDMARK_ORDER, landmark_problem, template_fit
 
 from ...errors import UserError
-from .lists import END_OF_PATH, Row, read_rows
+from .cells import parse_number
+from .lists import END_OF_PATH, Row, read_rows, skip_titles
 
 log = logging.getLogger(__name__)
 
 FORM = f"Each line needs an image and then x1 y1 … x5 y5, in pixels: {LANDMARK_ORDER}."
 
-_HEADER = "path,x1,y1,x2,y2,x3,y3,x4,y4,x5,y5"
+_EXAMPLE_HEADER = "path,x1,y1,x2,y2,x3,y3,x4,y4,x5,y5"
 _SAMPLE = 200  # rows that settle the columns
-_MOST_CELLS = 16  # the points, a label, a box and a score
+_MAX_CELLS = 16  # the points, a label, a box and a score
 _NAME = "(image|img|photo)?(file)?(path|name)|image|img|photo|file|(image|name)id"
 _PREFIX = "(p|pt|point|kps?|lmk?|landmark)?"
 _PARTS = (
@@ -30,7 +31,7 @@ _PARTS = (
     "leftmouth|mouthleft",
     "rightmouth|mouthright",
 )
-_NAMINGS = [
+_HEADERS = [
     [_NAME, *(f"{_PREFIX}(({point}){axis}|{axis}({point}))" for point in points for axis in "xy")]
     for points in (_PARTS, "01234", "12345")
 ]
@@ -42,15 +43,10 @@ _NO_VALUE = {"none", "null", "na", "n/a", "#n/a", "nan"}
 
 def read_landmark_rows(file: Path) -> Iterator[tuple[str, list[float]]]:
     """Each name as the table spells it, and x1 y1 … x5 y5. Where no face was found, they are NaN."""
-    rows = read_rows(file, *_NAMINGS)
-    for place, row in enumerate(rows):
-        if END_OF_PATH.search(row.text) or np.isfinite(list(map(_number, _split(row)[1]))).sum() >= 10:
-            break
-        row.skip_as_title(place, FORM)
-    else:
+    rows = skip_titles(read_rows(file, *_HEADERS), FORM, _is_entry)
+    if not (sample := list(islice(rows, _SAMPLE))):
         raise UserError(f"{file} holds no landmarks.\n{FORM}")
-    sample = [row, *islice(rows, _SAMPLE - 1)]
-    start, width = _place_of_points(sample)
+    start, width = _find_point_columns(sample)
     for row in chain(sample, rows):
         name, cells = _split(row)
         if not cells:
@@ -61,8 +57,12 @@ def read_landmark_rows(file: Path) -> Iterator[tuple[str, list[float]]]:
             yield name, _coordinates(row, cells[start : start + 10])
 
 
+def _is_entry(row: Row) -> bool:
+    return row.has_path() or bool(np.isfinite(list(map(parse_number, _split(row)[1]))).sum() >= 10)
+
+
 def _split(row: Row) -> tuple[str, list[str]]:
-    """A name ends with its suffix. Commas are decimal if there are ten cells without them."""
+    """The image's name and the cells after it. Commas are decimal if there are ten cells without them."""
     text = row.text
     if end := END_OF_PATH.search(text):
         name, rest = text[: end.end(1)].replace('""', '"'), text[end.end() :]
@@ -78,23 +78,16 @@ def _split(row: Row) -> tuple[str, list[str]]:
     return name.strip(), [] if all(cell.lower() in _NO_VALUE for cell in cells) else cells
 
 
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan
-
-
 def _coordinates(row: Row, cells: list[str]) -> list[float]:
-    numbers = list(map(_number, cells))
+    numbers = list(map(parse_number, cells))
     for cell, number in zip(cells, numbers, strict=True):
         if math.isnan(number) and cell.lower() not in _NO_VALUE:
             raise row.error(f"{cell!r} is not a number.\n{FORM}")
     return numbers
 
 
-def _place_of_points(rows: list[Row]) -> tuple[int, int]:
-    """The first coordinate's place among the cells after the name, and their count.
+def _find_point_columns(rows: list[Row]) -> tuple[int, int]:
+    """The first coordinate's index among the cells after the name, and their count.
 
     A label, a box or a score is told from the points by where ten cells make a face. A fault that most rows
     share is refused. That of a few is left to the images that have it.
@@ -103,15 +96,15 @@ def _place_of_points(rows: list[Row]) -> tuple[int, int]:
     row, first = filled[0] if filled else (rows[0], [])
     if (width := len(first)) < 10:
         raise row.error(f"There are {width} cells after the image's name.\n{FORM}")
-    table = np.array([list(map(_number, cells)) for _, cells in filled if len(cells) == width])
+    table = np.array([list(map(parse_number, cells)) for _, cells in filled if len(cells) == width])
     if width == 10:
         if fault := _common_fault(_faces(table)):
             raise row.error(
                 f"Most of the landmarks from here on {fault}.\n{FORM}\n"
-                f"For another order, start with a header that puts these in it: {_HEADER}"
+                f"For another order, start with a header that puts these in it: {_EXAMPLE_HEADER}"
             )
         return 0, width
-    windows = [_faces(table[:, start : start + 10]) for start in range(width - 9) if width <= _MOST_CELLS]
+    windows = [_faces(table[:, start : start + 10]) for start in range(width - 9) if width <= _MAX_CELLS]
     starts = [
         start
         for start, points in enumerate(windows)
@@ -120,7 +113,7 @@ def _place_of_points(rows: list[Row]) -> tuple[int, int]:
     if len(starts) != 1:
         raise row.error(
             f"There are {width} cells after the image's name, and it is unclear which are the points.\n"
-            f"Add a header that names every column, and these among them: {_HEADER}"
+            f"Add a header that names every column, and these among them: {_EXAMPLE_HEADER}"
         )
     log.info("The points in %s are cells %d to %d after the name.", row.file, starts[0] + 1, starts[0] + 10)
     return starts[0], width

@@ -1,10 +1,11 @@
-"""Which typed labels are one class, and which of a model's classes a label means."""
+"""Merge the spellings of a typed label into one class, and match labels to a model's classes."""
 
 import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from ...errors import UserError
 
@@ -15,8 +16,9 @@ _SHORT_WORDS = {"no", "ok", "tv", "up"}  # other pairs of letters may be symbols
 _STRAY_SHARE = 0.25
 
 
+@lru_cache(maxsize=2**16)
 def fold(label: str) -> str:
-    """What the spellings of a label have in common: not case, spacing, Unicode form or a final stop."""
+    """Normalize a label for comparing: case-folded, in NFKC, with single spaces and no final stop."""
     folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     return folded.removesuffix(".") or folded
 

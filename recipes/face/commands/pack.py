@@ -15,9 +15,9 @@ from ...config.planning import Plan
 from ...data.images.sizes import ImageSizes
 from ...data.loading.parallel import count_workers, map_images
 from ...data.sources.files import ImageFiles
+from ...data.sources.label_list import are_of_one_list, file_and_split
 from ...data.sources.landmarks import read_landmarks
 from ...data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
-from ...data.sources.list_splits import are_of_one_list, file_and_split
 from ...data.sources.recordio.writer import FILES, write_records
 from ...data.splits.originals import Originals, table_of
 from ...data.splits.overlap import HashedImages, Overlap
@@ -26,9 +26,10 @@ from ...errors import UserError
 from ...inference.results import staged_results
 from ...system.console import console
 from ..metrics import FOLDS
-from ..pairs import PAIR_SEED, Pair, pair_list_for, read_pairs_from
+from ..pairs import PAIR_SEED, Pair
 from ..validation.bins import write_bin
 from ..validation.own_pairs import images_of_list
+from ..validation.pair_list import pair_list_for, read_pairs_from
 from ..verification import Verification
 from .encoding import Encoder
 

@@ -1,4 +1,4 @@
-"""The three lists in the ``meta`` folder of insightface's IJB-B and IJB-C."""
+"""Read the three lists in the ``meta`` folder of insightface's IJB-B and IJB-C."""
 
 from array import array
 from collections.abc import Iterator
@@ -7,15 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.tables.lists import Row, read_rows, whole_number
+from ...data.tables.cells import whole_number
+from ...data.tables.lists import SEPARATORS, Row, read_rows, skip_titles
+from ...data.tables.reader import open_text
 from ...errors import UserError
+from .pair_list import parse_outcome
 
 _FACE = "Each line is an image, its template's id and its medium's id, such as: 1.jpg 1 69544"
 _POINTS = "Each line is an image, x1 y1 … x5 y5 in pixels, and the detector's score, from 0 up."
 _PAIR = "Each line is two templates' ids, and 1 for one person or 0 for two, such as: 1 11065 1"
 _FACE_COLUMNS = ("(image|img|file|face)?(name|path)?", "tid|template(id)?", "mid|medi(a|um)(id)?")
-_AS_SPACES = str.maketrans(dict.fromkeys('\t\xa0,;|"', " "))
-_OUTCOMES = {"true": 1, "false": 0, "-1": 0}
+_AS_SPACES = str.maketrans(dict.fromkeys(SEPARATORS, " "))
 _LINES_AT_ONCE = 1 << 16
 
 
@@ -57,24 +59,19 @@ def read_points(file: Path, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
 def read_template_pairs(file: Path, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """``template_pair_label``: places in the sorted ``ids``, int32 ``[P, 2]``, and outcomes, bool ``[P]``."""
     pairs, same, start = bytearray(), bytearray(), 1
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            while lines := list(islice(stream, _LINES_AT_ONCE)):
-                found = _plain_pairs(lines, ids) or _checked_pairs(file, lines, start, ids)
-                pairs += found[0].astype(np.int32).tobytes()
-                same += found[1].astype(bool).tobytes()
-                start += len(lines)
-    except UnicodeError:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
+    with open_text(file) as stream:
+        while lines := list(islice(stream, _LINES_AT_ONCE)):
+            found = _parse_with_numpy(lines, ids) or _parse_by_line(file, lines, start, ids)
+            pairs += found[0].astype(np.int32).tobytes()
+            same += found[1].astype(bool).tobytes()
+            start += len(lines)
     if not same:
         raise UserError(f"{file} holds no pairs.\n{_PAIR}")
     return np.frombuffer(pairs, np.int32).reshape(-1, 2), np.frombuffer(same, bool)
 
 
-def _plain_pairs(lines: list[str], ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """At NumPy's speed, or None if any of the lines needs a closer look."""
+def _parse_with_numpy(lines: list[str], ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The pairs and their outcomes, or None if any of the lines needs a closer look."""
     text = "".join(lines).translate(_AS_SPACES)
     try:
         table = np.loadtxt(text.split("\n"), np.int64, comments=None, ndmin=2) if text.strip() else None
@@ -86,44 +83,44 @@ def _plain_pairs(lines: list[str], ids: np.ndarray) -> tuple[np.ndarray, np.ndar
     return (places, table[:, 2] == 1) if (ids[places] == table[:, :2]).all() else None
 
 
-def _checked_pairs(
+def _parse_by_line(
     file: Path, lines: list[str], start: int, ids: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    place, titles = {number: place for place, number in enumerate(ids.tolist())}, 0
-    found: list[tuple[int, int, int]] = []
-    for number, line in enumerate(lines, start):
-        row, words = Row(file, number, line.strip()), line.translate(_AS_SPACES).split()
-        if not words or words[0] == "#":
-            continue
-        if start == 1 and not found and sum(word[0].isdigit() for word in words) * 2 <= len(words):
-            row.skip_as_title(titles, _PAIR)
-            titles += 1
-            continue
-        outcome = _OUTCOMES.get(words[-1].lower(), whole_number(words[-1][:30]))
-        if len(words) != 3 or outcome not in (0, 1):
+    place = {number: place for place, number in enumerate(ids.tolist())}
+    rows = (Row(file, number, line.strip()) for number, line in enumerate(lines, start))
+    filled = (row for row in rows if _words(row.text)[:1] not in ([], ["#"]))
+    found = []
+    for row in skip_titles(filled, _PAIR, _is_mostly_numbers) if start == 1 else filled:
+        words = _words(row.text)
+        if len(words) != 3 or (outcome := parse_outcome(words[2][:30])) is None:
             raise row.error(_PAIR)
         first, second = (_id(row, word, _PAIR) for word in words[:2])
-        if unknown := {first, second} - place.keys() if first not in place or second not in place else None:
+        if unknown := [number for number in (first, second) if number not in place]:
             raise row.error(f"No face belongs to template {min(unknown)}. Are both lists of one data set?")
-        found.append((place[first], place[second], outcome == 1))
+        found.append((place[first], place[second], outcome))
     table = np.array(found, np.int64).reshape(-1, 3)
     return table[:, :2], table[:, 2]
 
 
-def _entries(file: Path, form: str, *namings: tuple[str, ...]) -> Iterator[tuple[Row, str, list[str]]]:
+def _entries(file: Path, form: str, *headers: tuple[str, ...]) -> Iterator[tuple[Row, str, list[str]]]:
     """Each line below the titles, with its image and the words after that."""
-    started = False
-    for place, row in enumerate(read_rows(file, *namings)):
+    row = None
+    for row in skip_titles(read_rows(file, *headers), form):
         paths, rest = row.split_paths()
-        if not paths and not started:
-            row.skip_as_title(place, form)
-            continue
         if len(paths) != 1:
             raise row.error(form)
-        started = True
-        yield row, paths[0], rest.translate(_AS_SPACES).split()
-    if not started:
+        yield row, paths[0], _words(rest)
+    if row is None:
         raise UserError(f"{file} names no image.\n{form}")
+
+
+def _words(text: str) -> list[str]:
+    return text.translate(_AS_SPACES).split()
+
+
+def _is_mostly_numbers(row: Row) -> bool:
+    words = _words(row.text)
+    return 2 * sum(word[0].isdigit() for word in words) > len(words)
 
 
 def _id(row: Row, word: str, form: str) -> int:

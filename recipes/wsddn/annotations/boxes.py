@@ -11,10 +11,10 @@ _OVERHANG = 0.1  # the share of a side by which a box may leave the photo, and i
 
 def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], problems: Problems) -> Truth | None:
     """None unless every object has a sound box: with one missing, a right detection would count as wrong."""
-    if any(mark.box is None for mark in entry.marks):
+    if any(annotation.box is None for annotation in entry.annotations):
         return None
-    boxes = np.array([mark.box for mark in entry.marks], np.float64).reshape(-1, 4)
-    if entry.in_shares:
+    boxes = np.array([annotation.box for annotation in entry.annotations], np.float64).reshape(-1, 4)
+    if entry.is_normalized:
         boxes *= _extent(size)
     elif len(boxes) and entry.size and entry.size != size and np.isfinite(boxes).all():
         boxes, done = _reconcile(boxes, entry, entry.size, size)
@@ -23,19 +23,19 @@ def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], proble
             f"{size[1]}×{size[0]}. The boxes are {done}. If that is wrong, correct the annotation.",
             "another size than their annotation gives",
         )
-    for number, (mark, box) in enumerate(zip(entry.marks, boxes.tolist(), strict=True), start=1):
+    for number, (annotation, box) in enumerate(zip(entry.annotations, boxes.tolist(), strict=True), start=1):
         if fault := _fault(box, size):
             problems.warn(
-                f"{entry.place}, object {number} ({mark.name}): its box {fault}. "
+                f"{entry.place}, object {number} ({annotation.name}): its box {fault}. "
                 "Until it is corrected, only the photo's tags are used.",
                 "a bad box",
             )
             return None
-    crowd = np.array([mark.crowd for mark in entry.marks], bool)
+    crowd = np.array([annotation.crowd for annotation in entry.annotations], bool)
     return Truth(
         boxes.clip(0, _extent(size)).astype(np.float32),
-        np.array([labels[mark.name] for mark in entry.marks], np.int64),
-        np.array([mark.difficult for mark in entry.marks], bool) | crowd,
+        np.array([labels[tag] for tag in entry.tags], np.int64),
+        np.array([annotation.difficult for annotation in entry.annotations], bool) | crowd,
         crowd if crowd.any() else None,
     )
 

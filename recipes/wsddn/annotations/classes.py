@@ -1,14 +1,14 @@
-"""From the tags as they are written to numbered classes."""
+"""Turn the tags as they are written into numbered classes."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...data.tables.spellings import match_classes, merge_spellings
-from ...errors import UserError, did_you_mean
+from ...data.tables.spellings import fold, match_classes, merge_spellings
+from ...errors import UserError, did_you_mean, quote_some
 from ..photos import Photo
-from .entries import Entry, Listing, Problems, plain, some
+from .entries import Entry, Listing, Problems
 
 log = logging.getLogger(__name__)
 
@@ -18,23 +18,23 @@ _PLACEHOLDERS = {"-", "--", "?", "n/a", "#n/a", "na", "nan", "null"}
 def drop_negatives(listings: Sequence[Listing], negative_tags: object) -> None:
     """Remove the tags that mean no object, from the entries and the declared classes."""
     given = negative_tags if isinstance(negative_tags, list | tuple) else [negative_tags]
-    negative = {plain(str(tag)) for tag in given if tag is not None}
+    negative = {fold(str(tag)) for tag in given if tag is not None}
     found: Counter[str] = Counter()
     for listing in listings:
-        for name in [name for name in listing.categories if plain(name) in negative]:
+        for name in [name for name in listing.categories if fold(name) in negative]:
             del listing.categories[name]
         for entry in listing.entries:
-            if tags := negative.intersection(plain(mark.name) for mark in entry.marks):
+            if tags := negative.intersection(map(fold, entry.tags)):
                 found.update(tags)
-                entry.marks = [mark for mark in entry.marks if plain(mark.name) not in negative]
+                entry.annotations = [each for each in entry.annotations if fold(each.name) not in negative]
     if found:
         counts = ", ".join(f"{tag!r} ({count:,} photos)" for tag, count in sorted(found.items()))
         log.info("These tags mean no object, as data.negative_tags says: %s.", counts)
 
 
-def _respell(listing: Listing, known: Sequence[str], problems: Problems) -> set[str]:
+def _unify_spellings(listing: Listing, known: Sequence[str], problems: Problems) -> set[str]:
     """Give each tag its class's one spelling, that of ``known`` if it is among them. Returns the classes."""
-    counts = Counter(mark.name for entry in listing.entries for mark in entry.marks)
+    counts = Counter(tag for entry in listing.entries for tag in entry.tags)
     counts.update(list(listing.categories))
     names = {tag: tag for tag in counts}
     try:
@@ -47,7 +47,9 @@ def _respell(listing: Listing, known: Sequence[str], problems: Problems) -> set[
     except UserError as error:
         problems.refuse(str(error))
     for entry in listing.entries:
-        entry.marks = [m if names[m.name] == m.name else replace(m, name=names[m.name]) for m in entry.marks]
+        entry.annotations = [
+            m if names[m.name] == m.name else replace(m, name=names[m.name]) for m in entry.annotations
+        ]
     declared = list(listing.categories.items())
     listing.categories.clear()
     listing.categories.update((names[name], number) for name, number in declared)
@@ -56,12 +58,12 @@ def _respell(listing: Listing, known: Sequence[str], problems: Problems) -> set[
 
 def find_class_names(listing: Listing, problems: Problems) -> list[str]:
     """Each class in its commonest spelling, sorted, numbers by their value."""
-    classes = _respell(listing, (), problems)
-    names = {plain(name): name for name in classes}
+    classes = _unify_spellings(listing, (), problems)
+    names = {fold(name): name for name in classes}
     if not names:
         raise UserError(f"No photo in {listing.source} has a class. Tag some, or check data.negative_tags.")
     for entry in listing.entries if _PLACEHOLDERS & set(names) else ():
-        if odd := [mark.name for mark in entry.marks if plain(mark.name) in _PLACEHOLDERS]:
+        if odd := [tag for tag in entry.tags if fold(tag) in _PLACEHOLDERS]:
             problems.refuse(
                 f"{entry.place} has the tag {odd[0]!r}, which could mean no object or not looked at.\n"
                 "Add it to data.negative_tags, or remove such photos."
@@ -70,9 +72,10 @@ def find_class_names(listing: Listing, problems: Problems) -> list[str]:
     if set(names) in ({"0", "1"}, {"no", "yes"}, {"false", "true"}):
         no = names[min(names)]
         problems.warn(
-            f"The classes are {some(sorted(names))}. If {no} means no object, set data.negative_tags=[{no}]."
+            f"The classes are {quote_some(sorted(names))}. "
+            f"If {no} means no object, set data.negative_tags=[{no}]."
         )
-    return sorted(classes, key=lambda n: (len(key) if (key := plain(n)).isdecimal() else 10**6, key, n))
+    return sorted(classes, key=lambda n: (len(key) if (key := fold(n)).isdecimal() else 10**6, key, n))
 
 
 def number_classes(
@@ -81,18 +84,18 @@ def number_classes(
     """The label of each class. Other classes are refused, and where that only lists them, dropped."""
     labels = {name: label for label, name in enumerate(names)}
     for listing in listings:
-        _respell(listing, names, problems)
+        _unify_spellings(listing, names, problems)
     unknown: dict[str, list[Entry]] = {}
     for entry in (entry for listing in listings for entry in listing.entries):
-        if others := {mark.name for mark in entry.marks if mark.name not in labels}:
+        if others := set(entry.tags) - labels.keys():
             for name in sorted(others):
                 unknown.setdefault(name, []).append(entry)
-            entry.marks = [mark for mark in entry.marks if mark.name not in others]
+            entry.annotations = [each for each in entry.annotations if each.name not in others]
     for name, (first, *more) in unknown.items():
         also = f" (as do {len(more):,} more photos)" if more else ""
         problems.refuse(
             f"{first.place} has the class {name!r}{also}, which {whose} lacks.{did_you_mean(name, names)}\n"
-            f"Its classes are {some(names)}.\n"
+            f"Its classes are {quote_some(names)}.\n"
             "Rename this one, remove its photos, or add it to data.negative_tags to ignore it."
         )
     return labels
@@ -109,8 +112,11 @@ def category_ids(names: list[str], listings: Sequence[Listing]) -> list[int]:
 def warn_of_unlearnable(names: list[str], train: Sequence[Photo], problems: Problems) -> None:
     counts = Counter(tag for photo in train for tag in photo.tags)
     if absent := [name for label, name in enumerate(names) if not counts[label]]:
-        problems.warn(f"No training photo has {some(absent)}, so that cannot be learned. Add photos of it.")
+        problems.warn(
+            f"No training photo has {quote_some(absent)}, so that cannot be learned. Add photos of it."
+        )
     if everywhere := [names[label] for label, count in sorted(counts.items()) if count == len(train)]:
         problems.warn(
-            f"Every training photo has {some(everywhere)}, so that cannot be learned. Add photos without it."
+            f"Every training photo has {quote_some(everywhere)}, so that cannot be learned. "
+            "Add photos without it."
         )

@@ -12,20 +12,21 @@ import numpy as np
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.training_data import warn_of_no_record
 from ...data.loading.parallel import count_workers
-from ...data.sources.image_names import is_image
 from ...data.sources.layouts import existing_path, folder_inside, visible_entries
 from ...data.splits.overlap import Overlap
 from ...data.splits.trained_on import TrainedOn
-from ...errors import UserError
+from ...data.tables.cells import is_image
+from ...data.tables.split_columns import role_of
+from ...errors import UserError, quote_some
 from ..photos import Photo
 from .classes import category_ids, drop_negatives, find_class_names, number_classes, warn_of_unlearnable
-from .entries import Entry, Listing, Problems, Reading, UnlabelledError, some
-from .formats.discovery import Source, find_source
+from .entries import Entry, Listing, Problems, ReadOptions, UnlabelledError
+from .formats.discovery import AnnotationSource, find_source
 from .holdout import check_groups, held_out_of, hold_out, once_merged
 from .inputs import read_input
-from .overlap import PhotoDigests, separate, tell_apart
-from .photo_builder import Opener
-from .splits import choose_splits, role_of, split_called
+from .overlap import PhotoDigests, make_names_unique, separate
+from .photo_builder import PhotoBuilder
+from .splits import choose_splits, split_called
 
 __all__ = ["Collection", "read_collection", "read_input", "read_photos"]
 
@@ -88,7 +89,7 @@ def read_collection(
     labels = number_classes(listings, names, whose, problems)
 
     parts = [listing.entries if listing else [] for listing in (train, val)]
-    boxed = [any(mark.box for entry in part for mark in entry.marks) for part in parts]
+    boxed = [any(annotation.box for entry in part for annotation in entry.annotations) for part in parts]
     save: Callable[[Path], None] = _save_nothing
     if train and group_by and not evaluated:
         check_groups(train, group_by, problems)
@@ -122,11 +123,11 @@ def read_collection(
         if is_held and not val:
             overlap.held_out = digests.contents(kept[1]).digests
         kept[0], kept[1], measured_apart = separate(kept[0], kept[1], digests, overlap, listings[-1].source)
-    tell_apart(kept[0], kept[1] + measured_apart)
+    make_names_unique(kept[0], kept[1] + measured_apart)
 
-    opener = Opener(sum(map(len, kept)) + len(measured_apart), labels, group_by, problems)
-    train_photos, val_photos = map(opener.photos, kept, boxed)
-    trained_on = opener.photos(measured_apart, boxed[1])
+    builder = PhotoBuilder(sum(map(len, kept)) + len(measured_apart), labels, group_by, problems)
+    train_photos, val_photos = map(builder.photos, kept, boxed)
+    trained_on = builder.photos(measured_apart, boxed[1])
     for part, photos in zip(kept, (train_photos, val_photos), strict=True):
         if part and not photos:
             problems.refuse(f"No image of the split with {part[0].path} can be read. Replace them.")
@@ -135,7 +136,7 @@ def read_collection(
     problems.sum_up()
     ids = category_ids(names, listings[::-1] if evaluated else listings)
     return Collection(
-        *(names, train_photos, val_photos + trained_on, folder, ids, problems.found, opener.skipped, save),
+        *(names, train_photos, val_photos + trained_on, folder, ids, problems.found, builder.skipped, save),
         val_trained_on=frozenset(trained_on),
         trained_on=overlap.after_training(),
         validation=overlap.validation,
@@ -155,7 +156,7 @@ def read_photos(data: Mapping[str, Any], seed: int) -> list[Photo]:
                 if collection.skipped:
                     log.warning(
                         "Skipping missing or unreadable images: %s. `fulgurite check` says why.",
-                        some([Path(path).name for path in collection.skipped], 3),
+                        quote_some([Path(path).name for path in collection.skipped], 3),
                     )
                 return photos
             log.info("Taking %s as a plain folder, with all its photos.", root)
@@ -178,9 +179,9 @@ def _read_splits(
         raise UserError(f"data.images={images} is a file. Give the folder that holds the images.")
     first = "images" not in inherited or "root" in inherited
     proposals = Path(data["proposals"]).resolve() if data.get("proposals") else None
-    reading = Reading(problems, folder, first, _text(data.get("group_by")), proposals)
+    options = ReadOptions(problems, folder, first, _text(data.get("group_by")), proposals)
 
-    def wanted(key: str, source: Source) -> str | None:
+    def wanted(key: str, source: AnnotationSource) -> str | None:
         name = _text(data.get(key))
         if name and key in inherited and not split_called(name, source.splits, f"data.{key}", source.folder):
             return None
@@ -189,7 +190,7 @@ def _read_splits(
     val = None
     if data.get("val_root") is not None:
         source = find_source(
-            existing_path(data["val_root"], "data.val_root"), replace(reading, images_first=False)
+            existing_path(data["val_root"], "data.val_root"), replace(options, images_first=False)
         )
         train_name, val_name = choose_splits(source.splits, None, wanted("val_split", source), source.folder)
         val = _read(source, val_name or (None if source.whole else train_name))
@@ -197,14 +198,16 @@ def _read_splits(
             return source.folder, None, val
     if data["root"] is None:
         raise UserError("data.val_root needs a data.root to train on. Set both, or neither.")
-    source = find_source(existing_path(data["root"], "data.root"), reading)
+    source = find_source(existing_path(data["root"], "data.root"), options)
     val_split = None if val else wanted("val_split", source)
     train_name, val_name = choose_splits(
         source.splits, wanted("train_split", source), val_split, source.folder
     )
     if source.splits:
         log.info(
-            "Splits of %s: %s.", source.folder, some([n for n in (train_name, not val and val_name) if n])
+            "Splits of %s: %s.",
+            source.folder,
+            quote_some([n for n in (train_name, not val and val_name) if n]),
         )
     train = _read(source, train_name) if train_name or not val_name else None
     if train and val and train.of_folders:  # a validation folder among the classes is none of them
@@ -221,11 +224,13 @@ def _read_splits(
     return source.folder, train, val
 
 
-def _read(source: Source, name: str | None) -> Listing:
+def _read(source: AnnotationSource, name: str | None) -> Listing:
     if not (read := source.splits[name] if name else source.whole):
-        raise UserError(f"{source.folder} has the splits {some(list(source.splits))}. Give the file of one.")
+        raise UserError(
+            f"{source.folder} has the splits {quote_some(list(source.splits))}. Give the file of one."
+        )
     listing = read()
-    if not any(entry.marks for entry in listing.entries):
+    if not any(entry.annotations for entry in listing.entries):
         if not listing.entries:
             raise UserError(f"{listing.source} gives no photo. Check its form.")
         if role_of(name or "") == "test":

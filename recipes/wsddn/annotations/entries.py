@@ -4,12 +4,10 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ...data.lfs import LFS_POINTER, is_lfs_pointer
-from ...data.tables.spellings import fold
+from ...data.sources.image_names import ImageFinder
 from ...errors import UserError
 
 log = logging.getLogger(__name__)
@@ -18,15 +16,13 @@ Box = tuple[float, float, float, float]
 NOT_A_BOX: Box = (float("nan"),) * 4
 _LOGGED_OF_A_KIND = 3
 
-plain = lru_cache(maxsize=2**16)(fold)
-
 
 class UnlabelledError(UserError):
     """The photos have no tags at all, as in a competition's test set."""
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class Annotation:
     """A tag or an object. Its box is 0-based x1, y1, x2, y2, or ``NOT_A_BOX`` if that was not legible."""
 
     name: str
@@ -44,23 +40,32 @@ class Entry:
         place: The file and the line or element that names it, for messages.
         size: The height and width that the annotation states.
         fields: What else is said of it, for ``data.group_by``.
-        trouble: Why no file was found for it.
-        in_shares: Whether its boxes are in shares of the photo's sides, and not in pixels.
+        not_found: Why no file was found for it.
+        is_normalized: Whether its boxes run from 0 to 1, and are not in pixels.
     """
 
     folder: Path
     name: str
     id: int | str
     place: str
-    marks: list[Mark]
+    annotations: list[Annotation]
     size: tuple[float, float] | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
-    trouble: str | None = None
-    in_shares: bool = False
+    not_found: str | None = None
+    is_normalized: bool = False
 
     @property
     def path(self) -> Path:
         return self.folder / self.name
+
+    @property
+    def tags(self) -> list[str]:
+        """Each annotation's class, as it is written."""
+        return [annotation.name for annotation in self.annotations]
+
+    @property
+    def has_boxes(self) -> bool:
+        return any(annotation.box for annotation in self.annotations)
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,7 @@ class Problems:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The settings that the readers share.
 
     Attributes:
@@ -120,10 +125,8 @@ class Reading:
     group_by: str | None = None
     proposals: Path | None = None
 
-
-def some(names: Sequence[object], most: int = 8) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(repr(name)[:80] for name in names[:most]) + rest
+    def image_finder(self, names: Sequence[str], source: Path, split: str = "") -> ImageFinder:
+        return ImageFinder(names, source, split, self.images, self.images_first)
 
 
 def stated_size(height: Any, width: Any) -> tuple[float, float] | None:
@@ -132,15 +135,3 @@ def stated_size(height: Any, width: Any) -> tuple[float, float] | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return size if all(0 < side < float("inf") for side in size) else None
-
-
-def read_limited(file: Path, limit: int) -> bytes:
-    try:
-        if (size := file.stat().st_size) > limit:
-            raise UserError(f"{file} has {size:,} bytes, and the limit is {limit:,}. Use a part of it.")
-        content = file.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
-    if is_lfs_pointer(content):
-        raise UserError(f"Cannot read {file}: {LFS_POINTER}.")
-    return content

@@ -15,8 +15,9 @@ from ...data.splits.holdout import Holdout, restore_holdout
 from ...data.splits.overlap import HashedImages
 from ...data.splits.split_file import SPLIT, check_share
 from ...data.splits.trained_on import TrainedOn
-from ...errors import did_you_mean
-from .entries import Entry, Listing, Problems, plain, some
+from ...data.tables.spellings import fold
+from ...errors import did_you_mean, quote_some
+from .entries import Entry, Listing, Problems
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ log = logging.getLogger(__name__)
 def group_of(entry: Entry, group_by: str | None) -> str | None:
     if group_by is None:
         return None
-    if plain(group_by) == "folder":
+    if fold(group_by) == "folder":
         return entry.path.parent.name
-    value = next((value for key, value in entry.fields.items() if plain(key) == plain(group_by)), None)
+    value = next((value for key, value in entry.fields.items() if fold(key) == fold(group_by)), None)
     return None if value in (None, "") else str(value)
 
 
@@ -36,7 +37,7 @@ def check_groups(listing: Listing, group_by: str, problems: Problems) -> None:
         known = list(dict.fromkeys(["folder", *(key for entry in listing.entries for key in entry.fields)]))
         problems.refuse(
             f"data.group_by={group_by}: no photo in {listing.source} has that."
-            f"{did_you_mean(group_by, known)}\nChoose from {some(known, 20)}."
+            f"{did_you_mean(group_by, known)}\nChoose from {quote_some(known, 20)}."
         )
     elif without:
         problems.warn(
@@ -56,7 +57,7 @@ def choose_photos(
     check_share(share)
     members: dict[Hashable, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
-        members[index if group is None else plain(group)].append(index)
+        members[index if group is None else fold(group)].append(index)
     units = list(members.values())
     units = [units[i] for i in np.random.default_rng(seed).permutation(len(units))]
     contents = [Counter(tag for index in unit for tag in tags[index] or [""]) for unit in units]
@@ -112,10 +113,10 @@ def hold_out(
     record, file = (checkpoint.trained_on, checkpoint.beside(SPLIT)) if checkpoint else (None, None)
     if file or (record and record.held_out_of(digests)):
         held = restore_holdout(HashedImages(files, digests), record or TrainedOn(), file)
-        apart = {plain(group) for group, out in zip(groups, held, strict=True) if out and group is not None}
-        held |= np.array([group is not None and plain(group) in apart for group in groups])  # added since
+        apart = {fold(group) for group, out in zip(groups, held, strict=True) if out and group is not None}
+        held |= np.array([group is not None and fold(group) in apart for group in groups])  # added since
     else:
-        tags = [frozenset(plain(mark.name) for mark in entry.marks) for entry in entries]
+        tags = [frozenset(map(fold, entry.tags)) for entry in entries]
         held = choose_photos(tags, groups, settings["data.holdout"], settings["seed"])
     if not held.any():
         unit = f"value of {group_by}" if any(groups) else "photo"

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from ...data.images.decode import UnreadableImageError, upright_size
 from ...data.loading.parallel import map_images
-from ...data.sources.image_names import NoImagesError, is_image
+from ...data.sources.image_names import NoImagesError
 from ...data.sources.layouts import existing_path, files_below
+from ...data.tables.cells import is_image
 from ...errors import UserError
 from ..photos import Photo
 from .classes import drop_negatives, number_classes
-from .entries import Entry, Listing, Problems, Reading, UnlabelledError
+from .entries import Entry, Listing, Problems, ReadOptions, UnlabelledError
 from .formats.discovery import find_source
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def read_input(
         if isinstance(size, UnreadableImageError):
             log.warning("Skipping %s: %s.", entry.path, size)
         else:
-            present = tuple(sorted({labels[mark.name] for mark in entry.marks}))
+            present = tuple(sorted({labels[tag] for tag in entry.tags}))
             photos.append(Photo(entry.path, entry.name, entry.id, size, present))
     if not photos:
         raise UserError(f"{path} gives no readable image. Give a photo, or a folder of them.")
@@ -63,8 +64,8 @@ def _tagged(entries: list[Entry], tags: Path) -> Listing:
     """Annotations mean the photos beside them. Only if the input has none of those is it a copy."""
     files = [entry.path.resolve() for entry in entries]
     for images_first in (False, True):
-        listings = _annotated(tags, Reading(Problems(), entries[0].folder, images_first))
-        known = {e.path.resolve(): e for listing in listings for e in listing.entries if not e.trouble}
+        listings = _annotated(tags, ReadOptions(Problems(), entries[0].folder, images_first))
+        known = {e.path.resolve(): e for listing in listings for e in listing.entries if not e.not_found}
         if pairs := [
             (entry, known[file]) for entry, file in zip(entries, files, strict=True) if file in known
         ]:
@@ -79,18 +80,18 @@ def _tagged(entries: list[Entry], tags: Path) -> Listing:
             entry,
             id=said.id if own_ids and said.id != said.name else entry.id,
             place=said.place,
-            marks=said.marks,
+            annotations=said.annotations,
         )
         for entry, said in pairs
     ]
     return Listing(tags, tagged, of_folders=all(listing.of_folders for listing in listings))
 
 
-def _annotated(tags: Path, reading: Reading) -> list[Listing]:
+def _annotated(tags: Path, options: ReadOptions) -> list[Listing]:
     """Every split's entries. A split may lack its tags or its images."""
     listings = []
     with suppress(NoImagesError):
-        source = find_source(tags, reading)
+        source = find_source(tags, options)
         for read in [source.whole] if source.whole else source.splits.values():
             with suppress(*([] if source.whole else [NoImagesError, UnlabelledError])):
                 listings.append(read())

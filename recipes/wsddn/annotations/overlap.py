@@ -10,7 +10,8 @@ from ...data.sources.files import ImageFiles
 from ...data.splits.digests import digests_of
 from ...data.splits.overlap import HashedImages, Overlap
 from ...data.splits.trained_on import name_digests
-from .entries import Entry, plain
+from ...data.tables.spellings import fold
+from .entries import Entry
 
 
 class PhotoDigests:
@@ -36,11 +37,11 @@ def separate(
         kept = set(map(files.name, range(len(files))))
         train = [entry for entry in train if str(entry.path) in kept]
     counted, trained_on = ([val[index] for index in np.flatnonzero(mask)] for mask in measured)
-    overlap.hash_validation(name_digests(repr(entry.marks) for entry in counted))
+    overlap.hash_validation(name_digests(map(_hashed_text, counted)))
     return train, counted, trained_on
 
 
-def tell_apart(train: list[Entry], val: list[Entry]) -> None:
+def make_names_unique(train: list[Entry], val: list[Entry]) -> None:
     """Where two photos share a name, all get their split's folder before it."""
     folders = {entry.name: entry.folder for entry in train}
     if any(folders.get(entry.name, entry.folder) != entry.folder for entry in val):
@@ -50,6 +51,11 @@ def tell_apart(train: list[Entry], val: list[Entry]) -> None:
             entry.folder, entry.name, entry.id = top, name, name if entry.id == entry.name else entry.id
 
 
+def _hashed_text(entry: Entry) -> str:
+    """Checkpoints hold a hash of this text to tell whether their validation set changed, so it is fixed."""
+    return repr(entry.annotations).replace("Annotation(name=", "Mark(name=")
+
+
 def _files(entries: Sequence[Entry]) -> ImageFiles:
-    tags = (min((plain(mark.name) for mark in entry.marks), default="") for entry in entries)
+    tags = (min(map(fold, entry.tags), default="") for entry in entries)
     return ImageFiles(Path(), zip((str(entry.path) for entry in entries), tags, strict=True))

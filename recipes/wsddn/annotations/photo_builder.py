@@ -14,7 +14,7 @@ from .entries import Entry, Problems
 from .holdout import group_of
 
 
-class Opener:
+class PhotoBuilder:
     """Skips missing and unreadable images, up to 1% of ``total``.
 
     Attributes:
@@ -36,7 +36,7 @@ class Opener:
                 if isinstance(size, UnreadableImageError):
                     self._skip(str(path), f"{size} (see {entry.place})")
                     continue
-                tags = tuple(sorted({self.labels[mark.name] for mark in entry.marks}))
+                tags = tuple(sorted({self.labels[tag] for tag in entry.tags}))
                 truth = truth_of(entry, size, self.labels, self.problems) if boxed else None
                 photos.append(
                     Photo(path, entry.name, entry.id, size, tags, truth, group_of(entry, self.group_by))
@@ -51,6 +51,6 @@ class Opener:
 
 
 def _read_size(entry: Entry) -> tuple[int, int]:
-    if entry.trouble:
-        raise UnreadableImageError(entry.trouble)
+    if entry.not_found:
+        raise UnreadableImageError(entry.not_found)
     return upright_size(os.path.normpath(entry.path))

@@ -1,23 +1,10 @@
 """Which of a set's named splits to train on, and which to validate on."""
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 
-from ...data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS
-from ...errors import UserError, did_you_mean
-from .entries import some
-
-ROLES = (
-    dict.fromkeys(TRAIN_FOLDERS, "train")
-    | {name: "test" if name.startswith("test") else "val" for name in VALIDATION_FOLDERS}
-    | {"trainval": "trainval"}
-)
-
-
-def role_of(name: str) -> str | None:
-    """``val`` for ``valid``, ``val2017`` and ``cis_val``."""
-    return next((ROLES[word] for word in reversed(re.findall("[a-z]+", name)) if word in ROLES), None)
+from ...data.tables.split_columns import ROLES, role_of
+from ...errors import UserError, did_you_mean, quote_some
 
 
 def split_called(wanted: str, names: Collection[str], key: str, folder: Path) -> str | None:
@@ -27,7 +14,7 @@ def split_called(wanted: str, names: Collection[str], key: str, folder: Path) ->
     found = [name for name in names if wanted in ROLES and role_of(name) == ROLES[wanted]]
     found = [name for name in found if name in ROLES] or found
     if len(found) > 1:
-        raise UserError(f"{folder} has several {wanted} splits: {some(found)}. Choose one with {key}.")
+        raise UserError(f"{folder} has several {wanted} splits: {quote_some(found)}. Choose one with {key}.")
     return found[0] if found else None
 
 
@@ -41,7 +28,7 @@ def choose_splits(
             return None
         if found := split_called(wanted, names, key, folder):
             return found
-        there = f"Its splits are {some(sorted(names, key=len))}" if names else "It has none"
+        there = f"Its splits are {quote_some(sorted(names, key=len))}" if names else "It has none"
         raise UserError(
             f"{key}={wanted}: {folder} has no such split with annotations.{did_you_mean(wanted, names)}\n"
             f"{there}. Set {key}=null for the usual choice."

@@ -1,7 +1,6 @@
-"""Decide which entry of a proposal file is which photo."""
+"""Match the entries of a proposal file to the photos, by id or by name."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,25 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...data.images.decode import IMAGE_SUFFIXES
+from ...data.sources.image_names import endings, normalize, split_suffix, unpadded
 from ...errors import UserError
 from ..photos import Photo
 from .entries import Entry
 
-_NUMBER = re.compile(r"[0-9]{1,30}|[0-9]{4}_[0-9]{6}")  # the second is VOC's 2008_000123
 _CLEARLY_MORE = 1.1
 _CURE = "Key the proposals by each photo's path, or make them with: fulgurite propose data.root=PATH"
 
 
-class _Name(NamedTuple):
-    """A path taken apart. ``parts`` are its folders and its stem, the stem without leading zeros."""
-
-    parts: tuple[str, ...]
-    stem: str
-    suffix: str
-
-
-class _Claim(NamedTuple):
+class _Candidates(NamedTuple):
     """The entries that fit a photo equally well, and how well: a greater ``strength`` is a closer fit."""
 
     entries: list[Entry]
@@ -47,18 +37,20 @@ def match(photos: Sequence[Photo], entries: Sequence[Entry]) -> list[Entry | Non
         return [entries[0]]
     bare_numbers = all(re.fullmatch(r"0|[1-9][0-9]*", entry.key) for entry in entries)
     usual, other = (_by_id, _by_name) if bare_numbers else (_by_name, _by_id)
-    claims = usual(photos, entries)
-    if len(claims) < len(photos) and len(more := other(photos, entries)) > _CLEARLY_MORE * len(claims):
-        claims = more
-    chosen = {index: _only(photos[index], claim.entries) for index, claim in claims.items()}
+    candidates = usual(photos, entries)
+    if len(candidates) < len(photos) and len(more := other(photos, entries)) > _CLEARLY_MORE * len(
+        candidates
+    ):
+        candidates = more
+    chosen = {index: _only(photos[index], each.entries) for index, each in candidates.items()}
     owners: dict[Entry, int] = {}
     matched: list[Entry | None] = [None] * len(photos)
-    for index in sorted(claims, key=lambda index: claims[index].strength, reverse=True):
+    for index in sorted(candidates, key=lambda index: candidates[index].strength, reverse=True):
         entry = chosen[index]
         owner = owners.setdefault(entry, index)
         if photos[owner].path == photos[index].path:
             matched[index] = entry
-        elif claims[owner].strength == claims[index].strength:
+        elif candidates[owner].strength == candidates[index].strength:
             raise UserError(
                 f"{entry.key} in {entry.source} could be either of two photos:\n"
                 f"  {photos[owner].path}\n  {photos[index].path}\n{_CURE}"
@@ -70,7 +62,7 @@ def _only(photo: Photo, entries: list[Entry]) -> Entry:
     """The first entry, if the others are the same photo's, as in the files of ``train`` and ``trainval``."""
     first = entries[0]
     for other in entries[1:]:
-        by_name = other.key == first.key and _name(first.key).parts[-1] == _name(photo.name).parts[-1]
+        by_name = other.key == first.key and _endings(first.key)[-1] == _endings(photo.name)[-1]
         if by_name and other.source != first.source:
             continue
         if not np.array_equal(first.load().corners, other.load().corners):
@@ -81,61 +73,58 @@ def _only(photo: Photo, entries: list[Entry]) -> Entry:
     return first
 
 
-def _by_id(photos: Sequence[Photo], entries: Sequence[Entry]) -> dict[int, _Claim]:
+def _by_id(photos: Sequence[Photo], entries: Sequence[Entry]) -> dict[int, _Candidates]:
     known = defaultdict(list)
     for entry in entries:
-        known[_unpadded(entry.key)].append(entry)
-    claims = {}
+        known[unpadded(entry.key)].append(entry)
+    candidates = {}
     for index, photo in enumerate(photos):
-        if fitting := known.get(_unpadded(str(photo.id))):
+        if fitting := known.get(unpadded(str(photo.id))):
             exact = [entry for entry in fitting if entry.key == str(photo.id)]
-            claims[index] = _Claim(exact or fitting, (bool(exact),))
-    return claims
+            candidates[index] = _Candidates(exact or fitting, (bool(exact),))
+    return candidates
 
 
-def _by_name(photos: Sequence[Photo], entries: Sequence[Entry]) -> dict[int, _Claim]:
+def _by_name(photos: Sequence[Photo], entries: Sequence[Entry]) -> dict[int, _Candidates]:
     """A key fits if it ends the photo's path, or if the photo's name ends it. The longest agreement wins."""
-    endings = defaultdict(list)
+    keys, tails = defaultdict(list), defaultdict(list)
     for entry in entries:
-        key = _name(entry.key)
-        for depth in range(1, len(key.parts) + 1):
-            endings[key.parts[-depth:], depth == len(key.parts)].append((key, entry))
-    claims = {}
+        whole, *shorter = _endings(entry.key)
+        keys[whole].append(entry)
+        for tail in shorter:
+            tails[tail].append(entry)
+    candidates = {}
     for index, photo in enumerate(photos):
-        own, name_depth = _name(photo.path.as_posix()), len(_name(photo.name).parts)
-        for depth in range(len(own.parts), 0, -1):
-            fitting = endings.get((own.parts[-depth:], True))
-            if not fitting and depth >= name_depth:
-                longer = endings.get((own.parts[-depth:], False), [])
-                fitting = [pair for pair in longer if not _is_a_neighbour(pair[0], photo.path, depth)]
+        for ending in _endings(photo.path.as_posix()):
+            depth, fitting = ending.count("/") + 1, keys.get(ending)
+            has_name = depth > photo.name.count("/")
+            if not fitting and has_name:
+                fitting = [e for e in tails.get(ending, []) if not _is_a_neighbour(e.key, photo.path, depth)]
             if fitting:
-                spelling = [(key.stem == own.stem, key.suffix == own.suffix) for key, _ in fitting]
-                best = max(spelling)
-                found = [entry for (_, entry), fit in zip(fitting, spelling, strict=True) if fit == best]
-                claims[index] = _Claim(found, (depth, depth >= name_depth, *best))
+                agreement = [_same_stem_and_suffix(entry.key, photo.path.name) for entry in fitting]
+                best = max(agreement)
+                found = [entry for entry, each in zip(fitting, agreement, strict=True) if each == best]
+                candidates[index] = _Candidates(found, (depth, has_name, *best))
                 break
-    return claims
+    return candidates
 
 
-def _is_a_neighbour(key: _Name, path: Path, depth: int) -> bool:
+def _endings(name: str) -> list[str]:
+    """The endings of a path without its suffix and leading zeros, the longest first."""
+    return list(endings(unpadded(split_suffix(normalize(name).lstrip("/"))[0])))
+
+
+def _same_stem_and_suffix(key: str, file_name: str) -> tuple[bool, bool]:
+    theirs, own = (split_suffix(normalize(name).rpartition("/")[2]) for name in (key, file_name))
+    return theirs[0] == own[0], theirs[1] == own[1]
+
+
+def _is_a_neighbour(key: str, path: Path, depth: int) -> bool:
     """Whether the key names another file here, as ``train/cat/1.jpg`` does beside ``val/cat/1.jpg``."""
     if depth >= len(path.parents):
         return False
-    other = path.parents[depth].joinpath(key.parts[-depth - 1], *path.parts[-depth:])
+    other = path.parents[depth].joinpath(normalize(key).split("/")[-depth - 1], *path.parts[-depth:])
     try:
         return not other.samefile(path)
     except (OSError, ValueError):
         return False
-
-
-def _name(text: str) -> _Name:
-    parts = [part for part in re.split(r"[/\\]", unicodedata.normalize("NFC", text)) if part not in ("", ".")]
-    *folders, last = parts[-64:] or [""]
-    stem, dot, suffix = last.rpartition(".")
-    if (dot + suffix).lower() not in IMAGE_SUFFIXES:
-        stem, suffix = last, ""
-    return _Name((*folders, _unpadded(stem)), stem, suffix)
-
-
-def _unpadded(text: str) -> str:
-    return str(int(text)) if _NUMBER.fullmatch(text) else text

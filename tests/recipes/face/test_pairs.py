@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.face.pairs import draw_pairs, find_pair_list, read_pairs
+from fulgurite.recipes.face.pairs import draw_pairs
+from fulgurite.recipes.face.validation.pair_list import find_pair_list, read_pairs
 
 from ..data.folders import write_people
 

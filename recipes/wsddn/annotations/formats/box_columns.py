@@ -1,11 +1,11 @@
 """The columns of a table with a row an object: its box, and whether it is there at all."""
 
 import math
-import re
 from dataclasses import dataclass
 
-from ....data.tables.reader import Table, as_number, bare, flag
-from ..entries import NOT_A_BOX, Box, Mark
+from ....data.tables.cells import cell_at, parse_flag, parse_number
+from ....data.tables.reader import Table
+from ..entries import NOT_A_BOX, Annotation, Box
 
 _BOX = "(?:b?box|bndbox)"
 _CORNERS = (  # their titles, and the number of the first pixel
@@ -31,20 +31,20 @@ class BoxColumns:
 
     columns: list[int]
     has_size: bool
-    in_shares: bool
+    is_normalized: bool
     origin: int
     difficult: int | None
     crowd: int | None
     photo_size: tuple[int | None, int | None]
 
-    def mark(self, name: str, cells: list[str]) -> Mark:
-        difficult, crowd = (bool(flag(cell_at(cells, i))) for i in (self.difficult, self.crowd))
-        return Mark(name, self._box([cell_at(cells, i) for i in self.columns]), difficult, crowd)
+    def annotation(self, name: str, cells: list[str]) -> Annotation:
+        difficult, crowd = (bool(parse_flag(cell_at(cells, i))) for i in (self.difficult, self.crowd))
+        return Annotation(name, self._box([cell_at(cells, i) for i in self.columns]), difficult, crowd)
 
     def _box(self, cells: list[str]) -> Box | None:
         if not any(cells):
             return None
-        x1, y1, x2, y2 = values = list(map(as_number, cells))
+        x1, y1, x2, y2 = values = list(map(parse_number, cells))
         if any(map(math.isnan, values)):
             return NOT_A_BOX
         return (x1, y1, x1 + x2, y1 + y2) if self.has_size else (x1 - self.origin, y1 - self.origin, x2, y2)
@@ -54,35 +54,31 @@ def find_box_columns(table: Table) -> BoxColumns | None:
     """A bare x and y are not read, as they may be the corner or the centre."""
     forms = [([f"{_BOX}?{title}" for title in titles], origin, False) for titles, origin in _CORNERS]
     for patterns, origin, has_size in (*forms, (_CORNER_AND_SIZE, 0, True)):
-        columns = [i for pattern in patterns if (i := titled(table, pattern)) is not None]
+        columns = [i for pattern in patterns if (i := table.find_column(pattern)) is not None]
         if len(columns) < 4:
             continue
-        if any(flag(cell) and cell.isalpha() for cell in table.column(columns[0])):  # a class, such as left
+        if any(
+            parse_flag(cell) and cell.isalpha() for cell in table.column(columns[0])
+        ):  # a class, such as left
             continue
         values = [
-            value for i in columns for cell in table.column(i) if not math.isnan(value := as_number(cell))
+            value for i in columns for cell in table.column(i) if not math.isnan(value := parse_number(cell))
         ]
         if set(values) <= {0, 1} and origin == 0:
             continue
-        in_shares = max(values, default=2) < 2
-        height, width = (titled(table, f"(image|img)?{side}") for side in ("height", "width"))
-        if not in_shares and not has_size and _is_the_boxes_width(table, columns, width):
+        is_normalized = max(values, default=2) < 2
+        height, width = (table.find_column(f"(image|img)?{side}") for side in ("height", "width"))
+        if not is_normalized and not has_size and _is_the_boxes_width(table, columns, width):
             height = width = None
-        flags = titled(table, "(is)?difficult"), titled(table, "iscrowd|isgroupof")
-        return BoxColumns(columns, has_size, in_shares, 0 if in_shares else origin, *flags, (height, width))
+        flags = table.find_column("(is)?difficult"), table.find_column("iscrowd|isgroupof")
+        return BoxColumns(
+            columns, has_size, is_normalized, 0 if is_normalized else origin, *flags, (height, width)
+        )
     return None
 
 
 def _is_the_boxes_width(table: Table, columns: list[int], width: int | None) -> bool:
     if width is None:
         return False
-    rows = zip(*(map(as_number, table.column(i)) for i in (columns[0], columns[2], width)), strict=True)
+    rows = zip(*(map(parse_number, table.column(i)) for i in (columns[0], columns[2], width)), strict=True)
     return not any(abs(x2 - x1 - stated) > 1 for x1, x2, stated in rows)
-
-
-def titled(table: Table, pattern: str) -> int | None:
-    return next((i for i, title in enumerate(table.header) if re.fullmatch(pattern, bare(title))), None)
-
-
-def cell_at(cells: list[str], index: int | None) -> str:
-    return cells[index] if index is not None and index < len(cells) else ""

@@ -4,9 +4,10 @@ import logging
 from itertools import zip_longest
 from pathlib import Path
 
-from ....data.sources.image_names import IMAGE_FOLDERS, is_image
+from ....data.sources.image_names import IMAGE_FOLDERS
 from ....data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS
-from ..entries import Entry, Listing, Mark, UnlabelledError
+from ....data.tables.cells import is_image
+from ..entries import Annotation, Entry, Listing, UnlabelledError
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ def read_class_folders(root: Path, files: list[str]) -> Listing:
     for name in filter(is_image, files):
         tag, slash, _ = name.partition("/")
         if slash:
-            classes.setdefault(tag, []).append(Entry(root, name, name, str(root / tag), [Mark(tag)]))
+            classes.setdefault(tag, []).append(Entry(root, name, name, str(root / tag), [Annotation(tag)]))
         else:
             loose.append(name)
     folders = {tag.lower() for tag in classes}

@@ -7,23 +7,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ....data.sources.image_names import ImageFinder
-from ....errors import UserError
+from ....data.tables.reader import open_bytes
+from ....data.tables.spellings import fold
+from ....data.tables.split_columns import role_of
+from ....errors import UserError, quote_some
 from ..entries import (
     NOT_A_BOX,
+    Annotation,
     Box,
     Entry,
     Listing,
-    Mark,
     Problems,
-    Reading,
+    ReadOptions,
     UnlabelledError,
-    plain,
-    read_limited,
-    some,
     stated_size,
 )
-from ..splits import role_of
 
 MAX_BYTES = 2 * 2**30
 _FORM = 'COCO annotations are an object with the lists "images", "annotations" and "categories".'
@@ -39,8 +37,8 @@ def is_coco_file(file: Path) -> bool:
         return False
 
 
-def read_coco(file: Path, split: str, reading: Reading) -> Listing:
-    content, problems = _parse(file), reading.problems
+def read_coco(file: Path, split: str, options: ReadOptions) -> Listing:
+    content, problems = _parse(file), options.problems
     entries = _read_images(content, file, problems)
     categories = dict(_by_id(content, "categories", "name", file, problems))
     used = set()
@@ -54,7 +52,7 @@ def read_coco(file: Path, split: str, reading: Reading) -> Listing:
         elif category not in categories:
             problems.refuse(
                 f"{place} has the category_id {annotation.get('category_id')!r}, which no category has: "
-                f"their ids are {some([each['id'] for each in categories.values()])}.\n"
+                f"their ids are {quote_some([each['id'] for each in categories.values()])}.\n"
                 'Correct the id, or add the class to "categories".'
             )
         else:
@@ -62,15 +60,15 @@ def read_coco(file: Path, split: str, reading: Reading) -> Listing:
             crowd, *difficult = (
                 annotation.get(key) in (1, "1") for key in ("iscrowd", "ignore", "difficult")
             )
-            entries[image].marks.append(
-                Mark(categories[category]["name"], _box(annotation), any(difficult), crowd)
+            entries[image].annotations.append(
+                Annotation(categories[category]["name"], _box(annotation), any(difficult), crowd)
             )
-    finder = ImageFinder([entry.name for entry in entries.values()], file, split, reading)
+    finder = options.image_finder([entry.name for entry in entries.values()], file, split)
     photos: dict[str, Entry] = {}
     for entry in entries.values():
-        entry.folder, (entry.name, entry.trouble) = finder.folder, finder.find(entry.name)
+        entry.folder, (entry.name, entry.not_found) = finder.folder, finder.find(entry.name)
         if (first := photos.setdefault(entry.name, entry)) is not entry:  # listed twice, as after a merge
-            first.marks += entry.marks
+            first.annotations += entry.annotations
     return Listing(file, list(photos.values()), _declared(categories, used))
 
 
@@ -78,7 +76,7 @@ def splits_of_images(listing: Listing) -> dict[str, Listing]:
     """The parts of a file whose images say which split they are in, or none."""
     parts: dict[str, Listing] = {}
     for entry in listing.entries:
-        name = plain(str(entry.fields.get("split") or entry.fields.get("subset") or ""))
+        name = fold(str(entry.fields.get("split") or entry.fields.get("subset") or ""))
         part = Listing(listing.source, [], dict(listing.categories), whole_file=listing.entries)
         parts.setdefault(name, part).entries.append(entry)
     if len(set(map(role_of, parts)) - {None}) < 2:
@@ -91,7 +89,8 @@ def splits_of_images(listing: Listing) -> dict[str, Listing]:
 
 def _parse(file: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_limited(file, MAX_BYTES), object_hook=_without_outlines)
+        with open_bytes(file, MAX_BYTES) as stream:
+            content = json.load(stream, object_hook=_without_outlines)
     except json.JSONDecodeError as error:
         raise UserError(
             f"{file}, line {error.lineno}, column {error.colno}: {error.msg}.\n"
@@ -139,7 +138,7 @@ def _records(
         if isinstance(record, dict):
             yield place, record
         else:
-            problems.refuse(f"{place} is {some([record])}, and not an object. Remove it.")
+            problems.refuse(f"{place} is {quote_some([record])}, and not an object. Remove it.")
 
 
 def _by_id(

@@ -9,14 +9,15 @@ from functools import partial
 from pathlib import Path
 
 from ....data.lfs import is_lfs_pointer, refuse_lfs_pointer
-from ....data.sources.image_names import ANNOTATION_FOLDERS, is_image, subfolder
+from ....data.sources.image_names import ANNOTATION_FOLDERS, subfolder
 from ....data.sources.layouts import files_below, visible_entries
 from ....data.sources.listing import image_folders
 from ....data.sources.outputs import is_our_output
-from ....data.tables.reader import is_tag_table
-from ....errors import UserError
-from ..entries import Listing, Reading, some
-from ..splits import ROLES, role_of
+from ....data.tables.cells import is_image
+from ....data.tables.reader import is_image_table
+from ....data.tables.split_columns import ROLES, role_of
+from ....errors import UserError, quote_some
+from ..entries import Listing, ReadOptions
 from .class_folders import read_class_folders
 from .coco import is_coco_file, read_coco, splits_of_images
 from .tag_table import TagTable
@@ -28,7 +29,7 @@ Reader = Callable[[], Listing]
 
 
 @dataclass(frozen=True)
-class Source:
+class AnnotationSource:
     """A data set in ``folder``: a reader for each named split, and one for all of it if there can be one."""
 
     folder: Path
@@ -36,22 +37,22 @@ class Source:
     whole: Reader | None = None
 
 
-def find_source(path: Path, reading: Reading) -> Source:
+def find_source(path: Path, options: ReadOptions) -> AnnotationSource:
     """Annotations come before folders' names, and those nearest to ``path`` before deeper ones."""
     if not path.is_dir():
-        return _file(path, reading)
-    if source := _annotated(path, reading) or _split_folders(path, reading) or _nested(path, reading):
+        return _file(path, options)
+    if source := _annotated(path, options) or _split_folders(path, options) or _nested(path, options):
         return source
     files = files_below(path)
     if any(is_voc_file(path / name) for name in files if name.lower().endswith(".xml")):
-        return Source(path, whole=VocFolder(path, path, reading).read_all)
-    return Source(path, whole=partial(read_class_folders, path, files))
+        return AnnotationSource(path, whole=VocFolder(path, path, options).read_all)
+    return AnnotationSource(path, whole=partial(read_class_folders, path, files))
 
 
-def _file(file: Path, reading: Reading) -> Source:
+def _file(file: Path, options: ReadOptions) -> AnnotationSource:
     sets = next((folder for folder in file.parents[:2] if folder.name.lower() == "imagesets"), None)
-    if sets and (voc := _voc(sets.parent, reading)):
-        return Source(sets.parent, whole=partial(voc.read_split, file))
+    if sets and (voc := _voc(sets.parent, options)):
+        return AnnotationSource(sets.parent, whole=partial(voc.read_split, file))
     suffix = file.suffix.lower()
     if suffix not in (".json", ".csv", ".tsv", ".txt"):
         raise UserError(
@@ -60,17 +61,21 @@ def _file(file: Path, reading: Reading) -> Source:
         )
     folder = file.parent.parent if file.parent.name.lower() in ANNOTATION_FOLDERS else file.parent
     if suffix == ".json":
-        listing = _reader(file, reading)()
+        listing = _reader(file, options)()
         parts = splits_of_images(listing)
-        return Source(folder, {name: partial(parts.__getitem__, name) for name in parts}, lambda: listing)
-    table = TagTable(file, _split_name(file), reading)
-    return Source(folder, {name: partial(table.read_split, name) for name in table.splits}, table.read_all)
+        return AnnotationSource(
+            folder, {name: partial(parts.__getitem__, name) for name in parts}, lambda: listing
+        )
+    table = TagTable(file, _split_name(file), options)
+    return AnnotationSource(
+        folder, {name: partial(table.read_split, name) for name in table.splits}, table.read_all
+    )
 
 
-def _reader(file: Path, reading: Reading) -> Reader:
+def _reader(file: Path, options: ReadOptions) -> Reader:
     if file.suffix.lower() == ".json":
-        return partial(read_coco, file, _split_name(file), reading)
-    return lambda: TagTable(file, _split_name(file), reading).read_all()
+        return partial(read_coco, file, _split_name(file), options)
+    return lambda: TagTable(file, _split_name(file), options).read_all()
 
 
 def _split_name(file: Path) -> str:
@@ -80,13 +85,13 @@ def _split_name(file: Path) -> str:
 
 
 def _with_split_columns(
-    splits: dict[str, Reader], files: dict[str, Path], reading: Reading
+    splits: dict[str, Reader], files: dict[str, Path], options: ReadOptions
 ) -> dict[str, Reader]:
     """A training table may set some of its own rows aside, as ``train.csv`` does beside a ``test.csv``."""
     splits = dict(splits)
     for name, file in files.items():
         if role_of(name) in ("train", "trainval") and file.suffix.lower() != ".json":
-            table = TagTable(file, _split_name(file), reading)
+            table = TagTable(file, _split_name(file), options)
             splits[name] = table.read_all
             if len(table.splits) > 1:
                 del splits[name]
@@ -96,40 +101,42 @@ def _with_split_columns(
     return splits
 
 
-def _voc(folder: Path, reading: Reading) -> VocFolder | None:
+def _voc(folder: Path, options: ReadOptions) -> VocFolder | None:
     annotations = subfolder(folder, *ANNOTATION_FOLDERS)
     if annotations and any(name.lower().endswith(".xml") for name in files_below(annotations)):
-        return VocFolder(folder, annotations, reading)
+        return VocFolder(folder, annotations, options)
     return None
 
 
-def _annotated(folder: Path, reading: Reading) -> Source | None:
+def _annotated(folder: Path, options: ReadOptions) -> AnnotationSource | None:
     """The set whose annotations lie in ``folder``, or in its folder for them."""
-    if voc := _voc(folder, reading):
+    if voc := _voc(folder, options):
         lists = voc.split_lists()
-        if not lists and (tables := _split_tables_of_boxes(folder, reading)):
-            return Source(folder, tables, voc.read_all)
-        return Source(folder, {name: partial(voc.read_split, lists[name]) for name in lists}, voc.read_all)
-    files = _annotation_files(folder, reading.proposals)
+        if not lists and (tables := _split_tables_of_boxes(folder, options)):
+            return AnnotationSource(folder, tables, voc.read_all)
+        return AnnotationSource(
+            folder, {name: partial(voc.read_split, lists[name]) for name in lists}, voc.read_all
+        )
+    files = _annotation_files(folder, options.proposals)
     if len(files) == 1 and role_of(_split_name(files[0])) not in ("val", "test"):
         log.info("Reading %s.", files[0])
-        return _file(files[0], reading)
-    splits = {_split_name(file): _reader(file, reading) for file in files}
+        return _file(files[0], options)
+    splits = {_split_name(file): _reader(file, options) for file in files}
     if len(splits) < len(files) or (files and not any(map(role_of, splits))):
         raise UserError(
-            f"{folder} has several annotation files: {some([file.name for file in files])}.\n"
+            f"{folder} has several annotation files: {quote_some([file.name for file in files])}.\n"
             "Give the path of the one to read."
         )
     named = dict(zip(splits, files, strict=True))
-    return Source(folder, _with_split_columns(splits, named, reading)) if files else None
+    return AnnotationSource(folder, _with_split_columns(splits, named, options)) if files else None
 
 
-def _split_tables_of_boxes(folder: Path, reading: Reading) -> dict[str, Reader]:
+def _split_tables_of_boxes(folder: Path, options: ReadOptions) -> dict[str, Reader]:
     """The splits of a set whose XML files were copied into ``train_labels.csv`` and ``test_labels.csv``."""
     splits: dict[str, Reader] = {}
-    for file in _annotation_files(folder, reading.proposals):
+    for file in _annotation_files(folder, options.proposals):
         with suppress(UserError):
-            if file.suffix.lower() != ".json" and (table := TagTable(file, _split_name(file), reading)).boxes:
+            if file.suffix.lower() != ".json" and (table := TagTable(file, _split_name(file), options)).boxes:
                 if len(table.splits) > 1:
                     return {name: partial(table.read_split, name) for name in table.splits}
                 splits[table.split] = table.read_all
@@ -147,7 +154,7 @@ def _annotation_files(folder: Path, proposals: Path | None) -> list[Path]:
     found = (
         [file for file in jsons if file.name.startswith("instances_")]
         or [file for file in jsons if "annotations" in file.name or is_coco_file(file)]
-        or [file for file in files if file.suffix.lower() != ".json" and is_tag_table(file)]
+        or [file for file in files if file.suffix.lower() != ".json" and is_image_table(file)]
     )
     unfetched = [file for file in files if file not in found and is_lfs_pointer(file)]
     if not found and unfetched:  # else the folders' names would pass for the tags
@@ -162,14 +169,14 @@ def _folders(folder: Path) -> list[Path]:
     return [each for each in folders if not is_our_output(each)]
 
 
-def _split_folders(root: Path, reading: Reading) -> Source | None:
+def _split_folders(root: Path, options: ReadOptions) -> AnnotationSource | None:
     """``train`` is also a class of VOC's, so among folders of photos it needs annotations or a ``val``."""
     folders = _folders(root)
     parts = {folder.name.lower(): folder for folder in folders if folder.name.lower() in ROLES}
     labelled = [part for part in parts.values() if not all(is_image(e.name) for e in visible_entries(part))]
     if not labelled:
         return None
-    inside = {name: _annotation_files(part, reading.proposals) for name, part in parts.items()}
+    inside = {name: _annotation_files(part, options.proposals) for name, part in parts.items()}
     if len(labelled) == 1 and not any(inside.values()):
         with_photos = [Path(entry) for entry in image_folders(visible_entries(root))]
         others = [each for each in with_photos if each.name.lower() not in parts]
@@ -179,34 +186,34 @@ def _split_folders(root: Path, reading: Reading) -> Source | None:
         if len(others) > 1:
             raise UserError(
                 f"{labelled[0]} could be a split, or a class as "
-                f"{some([each.name for each in others], 3)} are.\n"
+                f"{quote_some([each.name for each in others], 3)} are.\n"
                 "If it is a split, give it as data.root. If it is a class, move "
-                f"{some([part.name for part in used if part not in labelled])} out of {root}."
+                f"{quote_some([part.name for part in used if part not in labelled])} out of {root}."
             )
-    splits: dict[str, Reader] = {name: partial(_read_part, part, reading) for name, part in parts.items()}
+    splits: dict[str, Reader] = {name: partial(_read_part, part, options) for name, part in parts.items()}
     files = {
-        name: found[0] for name, found in inside.items() if len(found) == 1 and not _voc(parts[name], reading)
+        name: found[0] for name, found in inside.items() if len(found) == 1 and not _voc(parts[name], options)
     }
-    return Source(root, _with_split_columns(splits, files, reading))
+    return AnnotationSource(root, _with_split_columns(splits, files, options))
 
 
-def _read_part(folder: Path, reading: Reading) -> Listing:
-    source = find_source(folder, reading)
+def _read_part(folder: Path, options: ReadOptions) -> Listing:
+    source = find_source(folder, options)
     return (source.whole or next(iter(source.splits.values())))()
 
 
-def _nested(root: Path, reading: Reading) -> Source | None:
+def _nested(root: Path, options: ReadOptions) -> AnnotationSource | None:
     """A VOC folder one or two levels down, or any annotations in the one folder that an archive made."""
     children = _folders(root)
     for folders in (children, [folder for child in children for folder in _folders(child)]):
-        found = [folder for folder in folders if _voc(folder, reading)]
+        found = [folder for folder in folders if _voc(folder, options)]
         if len(found) > 1:
             raise UserError(
-                f"{root} holds several VOC sets: {some([str(f.relative_to(root)) for f in found])}.\n"
+                f"{root} holds several VOC sets: {quote_some([str(f.relative_to(root)) for f in found])}.\n"
                 f"Give the path of one, such as {found[0]}. Another can be data.val_root."
             )
         if found:
-            return _annotated(found[0], reading)
+            return _annotated(found[0], options)
     if len(children) == 1:
-        return _annotated(children[0], reading) or _split_folders(children[0], reading)
+        return _annotated(children[0], options) or _split_folders(children[0], options)
     return None

@@ -4,11 +4,15 @@ import logging
 import re
 from collections.abc import Collection
 
-from ....data.tables.reader import FORM, Table, bare, flag, tags_in
-from ....errors import UserError
-from ..entries import UnlabelledError, plain, some
+from ....data.tables.cells import parse_flag, title_key
+from ....data.tables.reader import ANY_DELIMITER, Table
+from ....data.tables.spellings import fold
+from ....errors import UserError, quote_some
+from ..entries import UnlabelledError
 
 log = logging.getLogger(__name__)
+
+FORM = "Each row needs an image and its tags, parted by commas, semicolons or tabs, such as: 001.jpg,cat,dog"
 
 _TAGS = re.compile(r"(?:image|photo)?(tag|label|class|categor|species|keyword)(?:s|es|y|ies)?(names?)?\d*")
 _BOOKKEEPING = re.compile(
@@ -24,7 +28,14 @@ _SELDOM_A_CLASS = re.compile(  # but a date is also a fruit
 _NUMBER = re.compile(r"[-+]?\d[-\d.,:/ T]*")
 
 
-def tag_columns(table: Table, taken: Collection[int], row_per_object: bool) -> tuple[list[int], bool]:
+def tags_in(cell: str) -> list[str]:
+    """Split a cell into its tags."""
+    if cell[:1] + cell[-1:] in ("[]", "{}"):  # a list, as pandas writes one
+        return [tag for part in ANY_DELIMITER.split(cell[1:-1]) if (tag := part.strip(" '\""))]
+    return [tag for part in ANY_DELIMITER.split(cell) if (tag := part.strip())]
+
+
+def find_tag_columns(table: Table, taken: Collection[int], row_per_object: bool) -> tuple[list[int], bool]:
     """The columns, and whether each is a class whose cells say yes or no.
 
     Args:
@@ -34,7 +45,7 @@ def tag_columns(table: Table, taken: Collection[int], row_per_object: bool) -> t
     width = max(len(cells) for _, cells in table.rows)
     if not table.header:
         return _untitled_columns(table, [i for i in range(width) if i not in taken]), False
-    titles = {i: bare(title) for i, title in enumerate(table.header) if i not in taken}
+    titles = {i: title_key(title) for i, title in enumerate(table.header) if i not in taken}
     things = [i for i, title in titles.items() if title in _ALSO_A_THING and _is_marked(table, i)]
     titles = {i: title for i, title in titles.items() if not _BOOKKEEPING.fullmatch(title)}
     columns = _titled_tag_columns(table, titles)
@@ -46,7 +57,7 @@ def tag_columns(table: Table, taken: Collection[int], row_per_object: bool) -> t
         columns, flags = _columns_by_content(table, titles)
     if flags and things:
         columns = flags = sorted(flags + things)
-    used = some([table.header[i] for i in columns])
+    used = quote_some([table.header[i] for i in columns])
     log.info("The %s in %s: %s.", "classes' columns" if flags else "tags' columns", table.file.name, used)
     if not flags:  # tags run on into the columns that have no title
         following = range(columns[-1] + 1, width)
@@ -65,7 +76,9 @@ def _untitled_columns(table: Table, free: list[int]) -> list[int]:
     if not columns:
         raise UnlabelledError(f"{table.file} has one column.\n{FORM}")
     for index in columns if len(columns) > 1 else ():
-        if all(_NUMBER.fullmatch(cell) or flag(cell) is not None for cell in table.column(index) if cell):
+        if all(
+            _NUMBER.fullmatch(cell) or parse_flag(cell) is not None for cell in table.column(index) if cell
+        ):
             raise UserError(
                 f"{table.file} has no header, and column {index + 1} holds numbers or flags.\n"
                 "Add a first row that calls the images' column file, and the others tags or by their class."
@@ -96,8 +109,8 @@ def _gives_way_to_flags(table: Table, columns: list[int], titles: dict[int, str]
     ]
     if not flags:
         return False
-    tags = {plain(tag) for i in columns for cell in set(table.column(i)) for tag in tags_in(cell)}
-    if tags <= {"x", *(plain(table.header[i]) for i in flags)}:  # it repeats them, or is a class itself
+    tags = {fold(tag) for i in columns for cell in set(table.column(i)) for tag in tags_in(cell)}
+    if tags <= {"x", *(fold(table.header[i]) for i in flags)}:  # it repeats them, or is a class itself
         return True
     title = titles[columns[0]]
     if re.fullmatch(r"tags|tags?\d+", title) or (len(flags) == 1 and "categor" not in title):
@@ -105,7 +118,7 @@ def _gives_way_to_flags(table: Table, columns: list[int], titles: dict[int, str]
     named = table.header[columns[0]]
     raise UserError(
         f"{table.file} could have its tags under {named!r}, or a class in each of "
-        f"{some([table.header[i] for i in flags])}.\n"
+        f"{quote_some([table.header[i] for i in flags])}.\n"
         "For the first, call that column tags. For the second, remove it or give it another title."
     )
 
@@ -116,7 +129,7 @@ def _columns_by_content(table: Table, titles: dict[int, str]) -> tuple[list[int]
     likely = [i for i, title in titles.items() if not _SELDOM_A_CLASS.fullmatch(title)]
     texts = [i for i in likely if i not in flags and any(table.column(i))]
     if not flags and not texts:
-        raise UnlabelledError(f"{table.file} has no column of tags, only {some(table.header)}.\n{FORM}")
+        raise UnlabelledError(f"{table.file} has no column of tags, only {quote_some(table.header)}.\n{FORM}")
     if len(flags) < 2 and len(flags + texts) > 1:
         raise _which_column(table, sorted(flags + texts))
     return flags or texts, flags
@@ -124,23 +137,23 @@ def _columns_by_content(table: Table, titles: dict[int, str]) -> tuple[list[int]
 
 def _which_column(table: Table, columns: list[int]) -> UserError:
     return UserError(
-        f"{table.file} could have its tags in any of {some([table.header[i] for i in columns])}.\n"
+        f"{table.file} could have its tags in any of {quote_some([table.header[i] for i in columns])}.\n"
         "Call the right one tags, or several tag1, tag2 and so on; or remove the other columns."
     )
 
 
 def _holds_flags(table: Table, index: int) -> bool:
     cells = set(table.column(index)) - {""}
-    return bool(cells) and all(flag(cell) is not None for cell in cells)
+    return bool(cells) and all(parse_flag(cell) is not None for cell in cells)
 
 
 def _is_a_class(table: Table, index: int) -> bool:
     """A column that nearly says yes or no is refused: leaving it out would lose a class."""
     cells = table.column(index)
-    odd = [row for row, cell in enumerate(cells) if cell and flag(cell) is None]
-    if _SELDOM_A_CLASS.fullmatch(bare(table.header[index])):
-        numbered = odd or all(map(flag, cells))  # as cameras are, if only from 1 to 1
-        if numbered and not any(flag(cell) and not _NUMBER.fullmatch(cell) for cell in set(cells)):
+    odd = [row for row, cell in enumerate(cells) if cell and parse_flag(cell) is None]
+    if _SELDOM_A_CLASS.fullmatch(title_key(table.header[index])):
+        numbered = odd or all(map(parse_flag, cells))  # as cameras are, if only from 1 to 1
+        if numbered and not any(parse_flag(cell) and not _NUMBER.fullmatch(cell) for cell in set(cells)):
             return False
     counts = any(map(_is_zero, set(cells))) and all(cells[row].removesuffix(".0").isdecimal() for row in odd)
     if odd and (counts or 2 * len(odd) <= sum(map(bool, cells))):
@@ -153,4 +166,4 @@ def _is_a_class(table: Table, index: int) -> bool:
 
 
 def _is_zero(cell: str) -> bool:
-    return cell.startswith("0") and flag(cell) is False
+    return cell.startswith("0") and parse_flag(cell) is False

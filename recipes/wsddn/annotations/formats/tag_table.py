@@ -3,13 +3,15 @@
 import re
 from pathlib import Path
 
-from ....data.sources.image_names import ImageFinder, is_image
-from ....data.tables.reader import BETWEEN_TAGS, Table, as_number, flag, read_table, tags_in
-from ....data.tables.split_columns import find_split_column
-from ..entries import Entry, Listing, Mark, Reading, plain, some, stated_size
-from ..splits import ROLES, role_of
-from .box_columns import cell_at, find_box_columns, titled
-from .tag_columns import tag_columns
+from ....data.sources.image_names import ImageFinder
+from ....data.tables.cells import cell_at, is_image, parse_flag, parse_number
+from ....data.tables.reader import ANY_DELIMITER, Table, read_table
+from ....data.tables.spellings import fold
+from ....data.tables.split_columns import ROLES, role_of, table_splits
+from ....errors import UserError, quote_some
+from ..entries import Annotation, Entry, Listing, ReadOptions, stated_size
+from .box_columns import find_box_columns
+from .tag_columns import FORM, find_tag_columns, tags_in
 from .voc import complete_from_xml
 
 
@@ -23,12 +25,14 @@ class TagTable:
         splits: Those that a column names.
     """
 
-    def __init__(self, file: Path, split: str, reading: Reading) -> None:
-        self.table, self.split, self.reading = read_table(file), split, reading
-        self._split_column = find_split_column(self.table, reading.group_by)
-        self.splits = list(dict.fromkeys(self._split_column.names))
+    def __init__(self, file: Path, split: str, options: ReadOptions) -> None:
+        self.table, self.split, self.options = read_table(file), split, options
+        if not self.table.rows:
+            raise UserError(f"{file} names no photo.\n{FORM}")
+        self._split_columns, self._row_splits = table_splits(self.table, options.group_by)
+        self.splits = list(dict.fromkeys(self._row_splits))
         self.boxes = find_box_columns(self.table)
-        self._confidence = titled(self.table, "conf(idence)?|(is)?present|presence")
+        self._confidence = self.table.find_column("conf(idence)?|(is)?present|presence")
         self._listing: Listing | None = None
         self._split_of: dict[Entry, str] = {}
 
@@ -42,17 +46,17 @@ class TagTable:
         return Listing(whole.source, entries, whole.categories, whole_file=whole.entries)
 
     def _tag_columns(self) -> tuple[list[int], bool]:
-        table, group = self.table, plain(self.reading.group_by or "")
-        taken = {table.file_column, *self._split_column.columns, *(self.boxes.columns if self.boxes else ())}
-        taken |= {i for i, title in enumerate(table.header) if plain(title) == group}
-        return tag_columns(table, taken, bool(self.boxes))
+        table, group = self.table, fold(self.options.group_by or "")
+        taken = {table.file_column, *self._split_columns, *(self.boxes.columns if self.boxes else ())}
+        taken |= {i for i, title in enumerate(table.header) if fold(title) == group}
+        return find_tag_columns(table, taken, bool(self.boxes))
 
     def _read(self) -> Listing:
-        table, problems = self.table, self.reading.problems
+        table, problems = self.table, self.options.problems
         names = table.column(table.file_column)
-        splits = self._split_column.names or [""] * len(names)
+        splits = self._row_splits or [""] * len(names)
         columns, flags = self._tag_columns()
-        finder = ImageFinder(list(filter(None, dict.fromkeys(names))), table.file, self.split, self.reading)
+        finder = self.options.image_finder(list(filter(None, dict.fromkeys(names))), table.file, self.split)
         entries: dict[str, Entry] = {}
         in_two_splits = set()
         parted = False
@@ -60,40 +64,42 @@ class TagTable:
             place = f"{table.file}, line {line}"
             chosen = {i: cells[i] for i in columns if i < len(cells)}
             if flags:
-                tags = [table.header[i] for i, cell in chosen.items() if flag(cell)]
+                tags = [table.header[i] for i, cell in chosen.items() if parse_flag(cell)]
             else:
                 tags = [tag for cell in chosen.values() for tag in tags_in(cell)]
-                parted = parted or any(map(BETWEEN_TAGS.search, chosen.values()))
+                parted = parted or any(map(ANY_DELIMITER.search, chosen.values()))
             if fault := _fault(table, cells, written, tags, columns):
                 problems.refuse(f"{place} {fault}")
                 continue
-            name, trouble = _find(finder, written, split)
-            if trouble and not (entries or table.header or is_image(written)):
-                problems.warn(f"{place} names no image, so it is taken as a title: {some(cells)}.")
+            name, not_found = _find(finder, written, split)
+            if not_found and not (entries or table.header or is_image(written)):
+                problems.warn(f"{place} names no image, so it is taken as a title: {quote_some(cells)}.")
                 continue
             if name not in entries:
-                entries[name] = self._describe(Entry(finder.folder, name, name, place, []), cells, trouble)
+                entries[name] = self._describe(Entry(finder.folder, name, name, place, []), cells, not_found)
             if self._split_of.setdefault(entries[name], split) != split:
                 in_two_splits.add(name)
             if flags or not _says_absent(cell_at(cells, self._confidence)):
-                entries[name].marks += [self.boxes.mark(t, cells) if self.boxes else Mark(t) for t in tags]
+                entries[name].annotations += [
+                    self.boxes.annotation(t, cells) if self.boxes else Annotation(t) for t in tags
+                ]
         if in_two_splits:
             problems.warn(
                 f"{len(in_two_splits):,} photos have rows in two splits of {table.file}, such as "
                 f"{min(in_two_splits)}. Each goes, with all its rows, to the split of its first."
             )
         if not (flags or parted or self.boxes):
-            _refuse_run_together(list(entries.values()), self.reading)
+            _refuse_run_together(list(entries.values()), self.options)
         complete_from_xml(list(entries.values()))
         return Listing(table.file, list(entries.values()), {table.header[i]: None for i in columns if flags})
 
-    def _describe(self, entry: Entry, cells: list[str], trouble: str | None) -> Entry:
+    def _describe(self, entry: Entry, cells: list[str], not_found: str | None) -> Entry:
         entry.fields = {title: cell for title, cell in zip(self.table.header, cells, strict=False) if title}
-        entry.trouble = trouble
-        if self.boxes and self.boxes.in_shares:
-            entry.in_shares = True
+        entry.not_found = not_found
+        if self.boxes and self.boxes.is_normalized:
+            entry.is_normalized = True
         elif self.boxes:
-            entry.size = stated_size(*(as_number(cell_at(cells, i)) for i in self.boxes.photo_size))
+            entry.size = stated_size(*(parse_number(cell_at(cells, i)) for i in self.boxes.photo_size))
         return entry
 
 
@@ -108,7 +114,7 @@ def _find(finder: ImageFinder, written: str, split: str) -> tuple[str, str | Non
 
 def _says_absent(confidence: str) -> bool:
     """Open Images gives 0 to a class that was looked for and is not there."""
-    return flag(confidence) is False or as_number(confidence) < 0.5
+    return parse_flag(confidence) is False or parse_number(confidence) < 0.5
 
 
 def _fault(table: Table, cells: list[str], name: str, tags: list[str], columns: list[int]) -> str | None:
@@ -124,14 +130,14 @@ def _fault(table: Table, cells: list[str], name: str, tags: list[str], columns: 
     return None
 
 
-def _refuse_run_together(entries: list[Entry], reading: Reading) -> None:
+def _refuse_run_together(entries: list[Entry], options: ReadOptions) -> None:
     """``traffic light`` is one tag. ``cat dog`` is not, if its words also stand alone or mix freely."""
-    places = {plain(mark.name): entry.place for entry in reversed(entries) for mark in entry.marks}
+    places = {fold(tag): entry.place for entry in reversed(entries) for tag in entry.tags}
     words = {tag: parts for tag in places if len(parts := re.split(r"[\s/+&]+", tag)) > 1}
     mix_freely = len(words) > len({word for parts in words.values() for word in parts})
     for tag, parts in words.items():
         if mix_freely or all(part in places for part in parts):
-            return reading.problems.refuse(
+            return options.problems.refuse(
                 f"{places[tag]} has {tag!r}, which could be one tag or several.\n"
                 f"Part tags with semicolons, as in {';'.join(parts)!r}. If it is one, write {tag + ';'!r}."
             )

@@ -15,11 +15,14 @@ from xml.parsers import expat
 from tqdm import tqdm
 
 from ....data.lfs import is_lfs_pointer
-from ....data.sources.image_names import ANNOTATION_FOLDERS, ImageFinder, is_image, subfolder
+from ....data.sources.image_names import ANNOTATION_FOLDERS, subfolder
 from ....data.sources.layouts import files_below, visible_entries
+from ....data.tables.cells import is_image
 from ....data.tables.lists import Row, read_rows
+from ....data.tables.reader import open_bytes
+from ....data.tables.spellings import fold
 from ....errors import UserError
-from ..entries import NOT_A_BOX, Entry, Listing, Mark, Reading, plain, read_limited, stated_size
+from ..entries import NOT_A_BOX, Annotation, Entry, Listing, ReadOptions, stated_size
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +40,14 @@ def is_voc_file(file: Path) -> bool:
 
 
 class VocFolder:
-    """The XML files at any depth in ``annotations``, and the split lists of the set in ``root``."""
+    """The XML files at any depth in ``xml_folder``, and the split lists of the set in ``root``."""
 
-    def __init__(self, root: Path, annotations: Path, reading: Reading) -> None:
-        self.root, self.annotations, self.reading = root, annotations, reading
+    def __init__(self, root: Path, xml_folder: Path, options: ReadOptions) -> None:
+        self.root, self.xml_folder, self.options = root, xml_folder, options
 
     @cached_property
     def _files(self) -> dict[str, str]:
-        return {name[:-4]: name for name in files_below(self.annotations) if name.lower().endswith(".xml")}
+        return {name[:-4]: name for name in files_below(self.xml_folder) if name.lower().endswith(".xml")}
 
     def split_lists(self) -> dict[str, Path]:
         """The lists by name, less a test list whose annotations were withheld."""
@@ -56,12 +59,12 @@ class VocFolder:
         return lists
 
     def read_all(self) -> Listing:
-        listing = self._read(self._files, self.annotations)
-        if listing.entries[0].folder == self.annotations:
+        listing = self._read(self._files, self.xml_folder)
+        if listing.entries[0].folder == self.xml_folder:
             annotated = {entry.name for entry in listing.entries}
-            if others := [n for n in files_below(self.annotations) if is_image(n) and n not in annotated]:
-                self.reading.problems.warn(
-                    f"{len(others):,} images in {self.annotations} have no XML file and are left out, "
+            if others := [n for n in files_below(self.xml_folder) if is_image(n) and n not in annotated]:
+                self.options.problems.warn(
+                    f"{len(others):,} images in {self.xml_folder} have no XML file and are left out, "
                     f"such as {others[0]}. Give an empty scene a file without objects."
                 )
         return listing
@@ -72,16 +75,16 @@ class VocFolder:
             if stem := self._stem(row):
                 stems.append(stem)
             else:
-                cure = f"{self.annotations} has no XML file of that name. Add it, or remove the line."
-                self.reading.problems.refuse(str(row.error(cure)))
+                cure = f"{self.xml_folder} has no XML file of that name. Add it, or remove the line."
+                self.options.problems.refuse(str(row.error(cure)))
         return self._read(dict.fromkeys(stems), file)
 
     def _stem(self, row: Row) -> str | None:
         """A line is a stem or a path, and in a class's own list has a number after it."""
         text = row.text.replace("\\", "/")
         for name in (text, re.sub(r"\s+-?[01]$", "", text)):
-            bare = posixpath.splitext(name)[0]
-            for stem in (name, bare, posixpath.basename(bare)):
+            without_suffix = posixpath.splitext(name)[0]
+            for stem in (name, without_suffix, posixpath.basename(without_suffix)):
                 if stem in self._files:
                     return stem
         return None
@@ -90,17 +93,17 @@ class VocFolder:
         entries = []
         for stem in tqdm(stems, desc=f"Reading {source.name}", unit="file", delay=1, leave=False):
             try:
-                entries.append(_read_entry(self.annotations / self._files[stem], stem))
+                entries.append(_read_entry(self.xml_folder / self._files[stem], stem))
             except UserError as error:
-                self.reading.problems.refuse(str(error))
+                self.options.problems.refuse(str(error))
         if not entries:
-            reason = self.reading.problems.found[-1:] or ["Check the path, and that the files are there."]
+            reason = self.options.problems.found[-1:] or ["Check the path, and that the files are there."]
             raise UserError(f"{source} gives no photo with a legible XML file.\n{reason[0]}")
         names = [list(self._image_names(entry)) for entry in entries]
-        finder = ImageFinder([n for each in names for n in each], self.annotations, "", self.reading)
+        finder = self.options.image_finder([n for each in names for n in each], self.xml_folder)
         for entry, choices in zip(entries, names, strict=True):
             found = [finder.find(name) for name in choices]
-            entry.name, entry.trouble = next((each for each in found if not each[1]), found[0])
+            entry.name, entry.not_found = next((each for each in found if not each[1]), found[0])
             entry.folder = finder.folder
         return Listing(source, entries)
 
@@ -125,17 +128,19 @@ def complete_from_xml(entries: Sequence[Entry]) -> None:
         return subfolder(top, *ANNOTATION_FOLDERS) if os.access(top, os.R_OK) else None
 
     stems = Counter(entry.path.stem for entry in entries)
-    for entry in (entry for entry in entries if entry.marks and not entry.trouble):
+    for entry in (entry for entry in entries if entry.annotations and not entry.not_found):
         path = entry.path
         shared = filter(None, map(annotations_in, path.parents[:2])) if stems[path.stem] == 1 else ()
         files = (folder / f"{path.stem}.xml" for folder in (path.parent, *shared))
         if file := next(filter(is_voc_file, files), None):
             with suppress(UserError):
                 own = _read_entry(file, entry.name)
-                boxed = any(mark.box for mark in entry.marks)
-                ours, theirs = ({(plain(m.name), boxed and m.box) for m in e.marks} for e in (entry, own))
-                if ours == theirs and not any(mark.difficult or mark.crowd for mark in entry.marks):
-                    entry.marks, entry.size, entry.in_shares = own.marks, own.size, False
+                boxed = entry.has_boxes
+                ours, theirs = (
+                    {(fold(m.name), boxed and m.box) for m in e.annotations} for e in (entry, own)
+                )
+                if ours == theirs and not any(each.difficult or each.crowd for each in entry.annotations):
+                    entry.annotations, entry.size, entry.is_normalized = own.annotations, own.size, False
 
 
 def _read_entry(file: Path, stem: str) -> Entry:
@@ -143,25 +148,25 @@ def _read_entry(file: Path, stem: str) -> Entry:
     if root.tag != "annotation":
         raise UserError(f"{file} starts with <{root.tag}>, and a VOC file with <annotation>. Move it away.")
     objects = root.findall("object") + root.findall("objects/object")
-    marks = [_read_object(element, f"{file}, object {i}") for i, element in enumerate(objects, start=1)]
+    annotations = [_read_object(element, f"{file}, object {i}") for i, element in enumerate(objects, start=1)]
     about = (leaf for child in root if child.tag not in ("object", "objects") for leaf in child.iter())
     fields = {leaf.tag: text for leaf in about if (text := (leaf.text or "").strip())}
     size = stated_size(root.findtext("size/height"), root.findtext("size/width"))
-    return Entry(file.parent, stem, stem, str(file), marks, size, fields)
+    return Entry(file.parent, stem, stem, str(file), annotations, size, fields)
 
 
-def _read_object(element: Element, place: str) -> Mark:
+def _read_object(element: Element, place: str) -> Annotation:
     if not (name := element.findtext("name", "").strip()):
         raise UserError(f"{place} has no <name>. Give it its class, or remove it.")
-    difficult = plain(element.findtext("difficult", "")) in ("1", "1.0", "true", "yes")
+    difficult = fold(element.findtext("difficult", "")) in ("1", "1.0", "true", "yes")
     corners = [element.findtext(f"bndbox/{key}", "").strip() for key in ("xmin", "ymin", "xmax", "ymax")]
     if not any(corners):
-        return Mark(name, None, difficult)
+        return Annotation(name, None, difficult)
     try:
         x1, y1, x2, y2 = map(float, corners)
     except ValueError:
-        return Mark(name, NOT_A_BOX, difficult)
-    return Mark(name, (x1 - 1, y1 - 1, x2, y2), difficult)
+        return Annotation(name, NOT_A_BOX, difficult)
+    return Annotation(name, (x1 - 1, y1 - 1, x2, y2), difficult)
 
 
 def _parse(file: Path) -> Element:
@@ -177,7 +182,8 @@ def _parse(file: Path) -> Element:
     parser.CharacterDataHandler = builder.data
     parser.EntityDeclHandler = refuse_entity
     try:
-        parser.Parse(read_limited(file, MAX_BYTES), True)
+        with open_bytes(file, MAX_BYTES) as stream:
+            parser.Parse(stream.read(), True)
     except expat.ExpatError as error:
         raise UserError(
             f"{file}, line {error.lineno}, column {error.offset + 1}: {expat.ErrorString(error.code)}.\n"

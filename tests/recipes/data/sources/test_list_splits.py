@@ -44,7 +44,7 @@ def test_rows_go_to_their_splits(read, title, cells, parts):
     [("split", "01"), ("set", ["train", "val", "spare"]), ("is_valid", ["1", "0", "maybe"])],
 )
 def test_an_unknown_split_is_refused(read, title, cells):
-    with pytest.raises(UserError, match=r"line \d.*\n.*split"):
+    with pytest.raises(UserError, match=r"line \d (is in the split|has 'maybe' under)"):
         read(title, cells)
 
 

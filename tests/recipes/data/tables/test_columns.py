@@ -2,7 +2,7 @@ import pytest
 
 from fulgurite.recipes.data.sources.label_list import read_label_list
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.face.pairs import read_pairs
+from fulgurite.recipes.face.validation.pair_list import read_pairs
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from fulgurite.data.alignment import ARCFACE_TEMPLATE
 from fulgurite.recipes.data.sources.label_list import read_label_list
 from fulgurite.recipes.data.sources.landmarks import read_landmarks
-from fulgurite.recipes.face.pairs import read_pairs
+from fulgurite.recipes.face.validation.pair_list import read_pairs
 
 from ...wsddn.annotations.sets import read, tags
 from ..folders import write_image

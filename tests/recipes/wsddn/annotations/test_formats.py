@@ -134,7 +134,6 @@ def test_data_images_finds_what_is_elsewhere(tmp_path):
         (lambda r: [write_coco(r / f"train{n}.json", r, TRAIN) for n in "12"], {}, "with data.train_split"),
         (lambda r: write_voc(r, train=TRAIN), {"train_split": "trian"}, "Did you mean train"),
         (lambda r: write_voc(r, test=TRAIN), {}, "no split to train on"),
-        (lambda r: write_voc(r, train=TRAIN), {"limit": 0}, "data.limit"),
         (lambda r: write_images(r, ["empty/a"]), {}, "No photo in .* has a class"),
         (lambda r: write_images(r, ["cat/a", "train/a", "x/a"]), {}, "can be held out"),
         (lambda r: write(r / "train" / "_annotations.coco.json", ""), {}, "line 1, column 1"),
