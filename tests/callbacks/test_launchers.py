@@ -3,27 +3,30 @@
 import importlib.util
 import os
 import runpy
-import subprocess
 import sys
-from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch
 import pytest
 import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from torch.testing import assert_close
 
 from fulgurite import Augment, GPUAugmentation
 from fulgurite.callbacks import base
 
+from ..processes import start_processes
+from . import two_ranks
 from .recorder import Recorder, Recording, all_differ, make_images, make_trainer, repeat
 
 
+@pytest.mark.usefixtures("quick_spawn")
 def test_ranks_draw_differently_resume_their_own_draws_and_gather_metrics(tmp_path):
-    command = [sys.executable, "-m", "tests.callbacks.two_ranks", str(tmp_path)]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    for leftover in ("PL_GLOBAL_SEED", "MASTER_PORT", "LOCAL_RANK"):  # from other tests' Trainers
-        environment.pop(leftover, None)
-    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=300)
+    with mock.patch.dict(os.environ):
+        for leftover in ("PL_GLOBAL_SEED", "MASTER_PORT", "LOCAL_RANK"):  # from other tests' Trainers
+            os.environ.pop(leftover, None)
+        two_ranks.train("ddp_spawn", tmp_path / "unbroken")
+        start_processes(two_ranks.resume, (find_free_network_port(), tmp_path), 2)
 
     unbroken = [torch.load(tmp_path / f"unbroken{rank}.pt") for rank in range(2)]
     assert [len(batches) for batches in unbroken] == [3, 3]

@@ -1,8 +1,6 @@
-"""Train under ddp_spawn, resume under ddp, and save what each rank saw in the folder given as argument."""
+"""Train under ddp_spawn, resume under ddp, and save what each rank saw."""
 
 import os
-import sys
-from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -36,9 +34,6 @@ def train(strategy, path, resume=None):
     trainer.fit(Saving(path), repeat(make_images(), 6), ckpt_path=resume, weights_only=True)
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    if "LOCAL_RANK" not in os.environ:  # ddp runs this script again for its second rank
-        train("ddp_spawn", folder / "unbroken")
-        del os.environ["MASTER_PORT"]
+def resume(rank, port, folder):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
     train("ddp", folder / "resumed", folder / "unbroken" / "step=1.ckpt")

@@ -4,13 +4,13 @@ import statistics
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch.testing import assert_close
 
 from fulgurite import AdaFaceLoss, CenterSGD, ElasticFaceLoss, MagFaceLoss, MarginSoftmaxLoss
 from fulgurite.ops.margin_softmax import chunk_loop
 
 from ..ops.references import class_cosines, head_losses, in_float64
+from ..processes import start_processes
 from ..support import needs_gpu, relative_error
 
 each_head = pytest.mark.parametrize("kind", [AdaFaceLoss, MagFaceLoss, ElasticFaceLoss])
@@ -262,7 +262,7 @@ def _compare_sharded_with_whole(rank, store):
 
 
 def test_sharded_heads_equal_one_process_for_uneven_and_empty_batches(tmp_path):
-    mp.spawn(_compare_sharded_with_whole, (tmp_path / "store",), nprocs=2)
+    start_processes(_compare_sharded_with_whole, (tmp_path / "store",), nprocs=2)
 
 
 @each_head

@@ -1,27 +1,22 @@
 """Run a function on several local processes, which are killed if they take too long."""
 
 import functools
-import multiprocessing.forkserver
 import os
 import time
 from datetime import timedelta
-from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+from ..processes import start_processes
 
 PATIENCE = timedelta(seconds=40)
 
 
 def launch(function, ranks, *args, fresh=False):
     """Call ``function(rank, ranks, *args)`` in each. Unless ``fresh``, as CUDA needs, they share imports."""
-    if not fresh:
-        multiprocessing.set_forkserver_preload(["fulgurite", "torch._dynamo", "lightning", "pytest"])
-        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # CUDA does not survive a fork
-            multiprocessing.forkserver.ensure_running()
-    context = torch.multiprocessing.start_processes(
-        _start, (function, ranks, args), ranks, join=False, start_method="spawn" if fresh else "forkserver"
-    )
+    start = torch.multiprocessing.start_processes if fresh else start_processes
+    context = start(_start, (function, ranks, args), ranks, join=False)
     deadline = time.monotonic() + 4 * PATIENCE.seconds
     try:
         while not context.join(1):

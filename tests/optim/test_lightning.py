@@ -49,6 +49,7 @@ def fit(make_trainer, epochs, source, target, settings):
     assert fitter.world_size == 1 or (len(model.head.centers) < 13) == model.head.sharded
 
 
+@pytest.mark.usefixtures("quick_spawn")
 def test_ddp_spawn_equals_one_process_and_resumes_on_three_and_on_one(tmp_path):
     model, strategy = Recogniser(), DDPStrategy(start_method="spawn", timeout=PATIENCE)
     saver = ModelCheckpoint(tmp_path, "two")

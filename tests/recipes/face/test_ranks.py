@@ -1,14 +1,9 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from fulgurite.recipes.cli import main
 
+from ..faults.jobs import job
 from ..running import TINY, checkpoint, history, metrics
 
 pytestmark = pytest.mark.usefixtures("cwd")
@@ -18,9 +13,9 @@ COASTING = ["margin.scale=1e-20", "optimizer.weight_decay=0", "optimizer.momentu
 
 
 def launch(*lines):
-    script = Path(__file__).with_name("several_commands.py")
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, script, json.dumps(lines)], check=True, env=environment, timeout=300)
+    for line in lines:
+        status, output = job(line)
+        assert status == 0, output
 
 
 def centres_and_momentum(run):

@@ -1,7 +1,6 @@
 """Start the command line as a job of its own, and compare what it leaves with an unbroken run."""
 
 import csv
-import multiprocessing
 import os
 import shlex
 import signal
@@ -11,27 +10,19 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 
 from fulgurite.recipes.cli import main
 
+from ...processes import fork_context
 from ..running import checkpoint, metrics
 from . import saboteur
 
 RECIPES = ("face", "classify", "wsddn")
 _PATIENCE = 900  # seconds
-
-_FORKS = multiprocessing.get_context("forkserver")  # imports torch once, which is most of a tiny run
-_FORKS.set_forkserver_preload(
-    [
-        *(f"fulgurite.recipes.{recipe}.recipe" for recipe in RECIPES),
-        *("fulgurite.recipes.commands.runner", "torch._dynamo"),
-        *filter(find_spec, ["wandb"]),
-    ]
-)
+_STARTING = threading.Lock()  # ranks are started from threads
 
 
 class Ended(NamedTuple):
@@ -58,8 +49,10 @@ def ending_group(process):
 
 def job(line, environment=None, **fault):
     """Returns once all of the job's processes have closed their output, so none is left behind."""
-    reader, writer = _FORKS.Pipe(duplex=False)
-    process = _FORKS.Process(target=saboteur.run_forked, args=(line, fault, environment or {}, writer))
+    with _STARTING:
+        context = fork_context()
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=saboteur.run_forked, args=(line, fault, environment or {}, writer))
     process.start()
     writer.close()
     with ending_group(process), reader, open(reader.fileno(), encoding="utf-8", closefd=False) as stream:

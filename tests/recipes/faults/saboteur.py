@@ -1,6 +1,6 @@
 """Runs the real command line, with a fault at an exact place in it.
 
-As a script it takes the fault from ``$FAULT``, so that the ranks which Lightning starts have it too.
+As a program it takes the fault from ``$FAULT``, so that the ranks which Lightning starts have it too.
 A fault is ``{"at": PLACE, "n": NUMBER, "do": ACTION}``, with ``"rank"`` to strike only one of them.
 """
 
@@ -8,6 +8,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -27,6 +28,8 @@ from fulgurite.recipes.system import signals
 from fulgurite.recipes.training import task
 from fulgurite.recipes.training.callbacks import checkpointing
 from fulgurite.recipes.wsddn.results import drawing, visualize
+
+from .forked_ranks import forked_ranks
 
 _RUN_PACKAGES = ("commands", "training", "tracking", "checkpoints", "config", "system")
 RUN_CODE = tuple(str(Path(checkpointing.__file__).parents[2] / name) for name in _RUN_PACKAGES)
@@ -155,10 +158,12 @@ def run_forked(line, fault, environment, output):
     sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, encoding="utf-8", closefd=False) for stream in (1, 2))
     os.environ.pop("WANDB_SERVICE", None)  # an earlier test's wandb process, which the job would share
     os.environ.update(environment, FAULT=json.dumps(fault), OMP_NUM_THREADS="1")
-    subprocess_script._basic_subprocess_cmd = lambda: [sys.executable, __file__, *line]
+    subprocess_script._basic_subprocess_cmd = lambda: [sys.executable, "-m", __spec__.name, *line]
     multiprocessing.set_start_method(None, force=True)  # the loaders' usual one
     torch.set_num_threads(1)
-    run(line, fault)
+    devices = re.findall(r"trainer.devices=(\d+)", " ".join(line))
+    with forked_ranks(int(devices[-1]) - 1 if devices else 0, lambda: run(line, fault)):
+        run(line, fault)
 
 
 if __name__ == "__main__":
