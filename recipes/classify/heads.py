@@ -1,4 +1,4 @@
-"""From embeddings to class scores and a loss."""
+"""Classification heads: linear under cross-entropy or the SVM loss, or a margin softmax."""
 
 from torch import Tensor, nn
 
@@ -21,7 +21,7 @@ class LinearHead(nn.Module):
         nn.init.constant_(self.linear.bias, bias)
 
     def logits(self, embeddings: Tensor) -> Tensor:
-        """``[B, num_classes]``."""
+        """Class scores, ``[B, num_classes]``."""
         return self.linear(embeddings)
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ Head = LinearHead | MarginSoftmaxLoss
 
 
 def build_head(plan: Plan, num_classes: int) -> Head:
-    """The ``loss`` group; ``loss=margin`` takes its class and settings from the ``margin`` group."""
+    """Build the ``loss`` group's head; ``loss=margin`` takes its class and settings from ``margin``."""
     config = plan.config
     embedding_size = config["backbone"]["embedding_size"]
     if plan.choices["loss"] == "margin":

@@ -1,4 +1,4 @@
-"""A validation's figures, in memory that grows with the images plus the classes, never their product."""
+"""Top-1, top-5 and balanced accuracy, in memory that grows with images plus classes, not their product."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ TOP = 5
 
 @dataclass(frozen=True)
 class Predictions:
-    """What the model made of N validation images.
+    """The top classes of N validation images.
 
     Attributes:
         images: Their indices in the validation set, ``[N]``.
@@ -46,15 +46,15 @@ def accuracies(predictions: Predictions, num_classes: int) -> dict[str, float]:
     # torchmetrics' macro average fills a table of classes × classes, 80 GB for 100,000 of them.
     sizes = labels.bincount(minlength=num_classes)
     recalls = labels[~predictions.wrong].bincount(minlength=num_classes)[sizes > 0] / sizes[sizes > 0]
-    figures = {"accuracy": accuracy(best), "balanced_accuracy": recalls.mean().item()}
+    metrics = {"accuracy": accuracy(best), "balanced_accuracy": recalls.mean().item()}
     if num_classes > TOP:
         among = (predictions.ranked == labels[:, None]).any(1)
-        figures["top5_accuracy"] = accuracy(torch.where(among, labels, best))
-    return figures
+        metrics["top5_accuracy"] = accuracy(torch.where(among, labels, best))
+    return metrics
 
 
 def chances(labels: Tensor) -> dict[str, Chance]:
-    """What always naming the commonest classes would score."""
+    """Chance levels: what always naming the commonest classes would score."""
     sizes = labels.unique(return_counts=True)[1].sort(descending=True).values.double()
     even = len(sizes) ** 2 / sizes.reciprocal().sum().item()  # images that would make a mean as steady
     return {

@@ -66,7 +66,7 @@ def confusion_matrix(predictions: Predictions, class_names: list[str]) -> Image:
 def worst_mistakes(
     predictions: Predictions, class_names: list[str], images: ImageSet, file_names: list[str]
 ) -> Image:
-    """The images whose wrong class won by the most, as they were decoded."""
+    """Plot the images whose wrong class won by the most, as they were decoded."""
     mistakes = predictions.wrong.nonzero()[:, 0]
     worst = mistakes[predictions.gaps[mistakes].argsort(descending=True, stable=True)[:MAX_MISTAKES]]
     indices = predictions.images[worst].tolist()

@@ -14,7 +14,7 @@ TABLE = "classes.csv"
 
 
 def predict(plan: Plan) -> None:
-    """Each batch's rows go straight to disk."""
+    """Classify the input, writing each batch's rows straight to disk."""
     top = TOP if plan.config["top"] is None else plan.config["top"]
     with incremental_results(plan, (TABLE, UNREADABLE, DESCRIPTION)) as draft:
         folder, network = draft.folder, Network(plan)
@@ -37,5 +37,5 @@ def predict(plan: Plan) -> None:
                 file.write(csv_rows(rows))
                 file.flush()
                 draft.images += len(names)
-        write_description(folder / DESCRIPTION, plan, inputs.account(folder) | about)
+        write_description(folder / DESCRIPTION, plan, inputs.report_unreadable(folder) | about)
         print(f"{draft.images:,} images classified.")

@@ -1,4 +1,4 @@
-"""Put the classification recipe together from its settings."""
+"""Build the classification recipe's task and data from its settings."""
 
 from lightning import Trainer
 
@@ -16,7 +16,10 @@ from .task import ClassifyTask
 
 
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
-    """List the files before any download, and build the model before decoding them."""
+    """Build the task and its data.
+
+    List the files before any download, and build the model before decoding them.
+    """
     training, image_sizes = plan.command == "train", ImageSizes.of(plan.config)
     data = build_data(plan, trainer, image_sizes, ClassifyData, checkpoint=plan.checkpoint)
     data.find(training)

@@ -20,7 +20,7 @@ from ..errors import UserError
 from .lfs import refuse_lfs_pointer
 
 MAX_BYTES = 16 * 2**30
-_MOST_GROWTH = 4  # an honest file's bytes are copied twice: from text to bytes, and into an array
+_MAX_GROWTH = 4  # an honest file's bytes are copied twice: from text to bytes, and into an array
 _NUMPY_CORE = re.compile(r"^numpy\._?core\.(multiarray|numeric)$")
 
 
@@ -29,7 +29,7 @@ class _ForbiddenError(Exception):
 
 
 def load_pickle(path: Path) -> Any:
-    """The lists, tuples, dicts, numbers, strings and arrays in a pickle. Python 2's ``str`` comes as bytes.
+    """Load a pickle of lists, tuples, dicts, numbers, strings and arrays. Python 2's ``str`` is bytes.
 
     Raises:
         UserError: The file is damaged, is larger than ``MAX_BYTES``, or holds any other kind of object.
@@ -72,7 +72,7 @@ class _Unpickler(pickle._Unpickler):
             return line
 
         super().__init__(SimpleNamespace(read=data.read, readline=whole_line), encoding="bytes")
-        self._allowance = _MOST_GROWTH * len(data)
+        self._allowance = _MAX_GROWTH * len(data)
         self._allowed: dict[str, object] = {
             "_codecs.encode": self._encode,
             "__builtin__.bytes": lambda: b"",  # how protocols 0 to 2 spell the data of an empty array

@@ -1,4 +1,4 @@
-"""The ``head`` settings: where the class centres live, which optimizer steps them, and whether they fit."""
+"""Build the margin head: its sharding, its centres' optimizer, and the check that they fit in memory."""
 
 import logging
 import math
@@ -20,11 +20,11 @@ from ..errors import UserError
 
 log = logging.getLogger(__name__)
 
-_COUNTERPARTS: dict[Any, tuple[Any, Sequence[str]]] = {
+_CENTER_OPTIMIZERS: dict[Any, tuple[Any, Sequence[str]]] = {
     torch.optim.SGD: (CenterSGD, ("lr", "momentum", "weight_decay", "nesterov")),
     torch.optim.AdamW: (CenterAdamW, ("lr", "betas", "eps", "weight_decay")),
 }
-_MOST_DRAWN_ON_THE_HOST = 2**28  # numbers
+_MAX_HOST_NUMEL = 2**28
 _ITEMSIZES = {"64-true": 8, "16-true": 2, "bf16-true": 2}
 
 
@@ -56,44 +56,44 @@ class HeadPlan:
         for name in {"sharded", "sample_rate"} & set(plan.config["margin"]):
             raise UserError(f"margin.{name} is not a setting. Did you mean head.{name}?")
         example = self.build(2)
-        self._rows_a_class = getattr(example, "sub_centers", 1)
+        self._sub_centers = getattr(example, "sub_centers", 1)
 
         node, several = plan.config["optimizer"], trainer.world_size > 1
         with blame("optimizer"):
-            counterpart, names = _COUNTERPARTS.get(get_object(node["_target_"]), (None, ()))
-        self._moments = int(bool(node.get("momentum"))) if counterpart is CenterSGD else 2
-        self._obstacle = _obstacle(node, names, example, trainer)
-        if self._obstacle and plan.command == "train":
-            reason = f"With this {self._obstacle}, torch's optimizer steps the centres"
+            center_optimizer, names = _CENTER_OPTIMIZERS.get(get_object(node["_target_"]), (None, ()))
+        self._moments = int(bool(node.get("momentum"))) if center_optimizer is CenterSGD else 2
+        self._unsupported = _unsupported_setting(node, names, example, trainer)
+        if self._unsupported and plan.command == "train":
+            reason = f"With this {self._unsupported}, torch's optimizer steps the centres"
             if several and sharded:
                 raise UserError(f"{reason}, so they cannot be sharded. Leave out that or head.sharded=true.")
             log.info("%s: that is slower, and each process holds them all.", reason)
         elif several and sharded is False:  # DDP averages a dense gradient
-            self._obstacle = "head.sharded=false"
-        self.sharded, self.optimizer = several and not self._obstacle, None
-        if counterpart and not self._obstacle:
+            self._unsupported = "head.sharded=false"
+        self.sharded, self.optimizer = several and not self._unsupported, None
+        if center_optimizer and not self._unsupported:
             self.optimizer = partial(
-                counterpart, sparse=sparse_updates, **{name: node[name] for name in names}
+                center_optimizer, sparse=sparse_updates, **{name: node[name] for name in names}
             )
 
     def build(self, classes: int, *, whole: bool = False) -> MarginSoftmaxLoss:
-        """A head on torch's default device. With ``whole``, it is not sharded whatever the settings."""
+        """Build a head on torch's default device. With ``whole``, it is not sharded whatever the settings."""
         options: dict[str, Any] = {"sharded": True} if self.sharded and not whole else {}
         if self.sample_rate < 1:
             options["sample_rate"] = self.sample_rate
         size = self._config["backbone"]["embedding_size"]
         return build("margin", self._config["margin"], num_classes=classes, embedding_size=size, **options)
 
-    def outline(self, classes: int) -> MarginSoftmaxLoss:
-        """A head with the shapes that a checkpoint has, and no memory."""
+    def build_on_meta(self, classes: int) -> MarginSoftmaxLoss:
+        """Build a head with the shapes that a checkpoint has, and no memory."""
         with torch.device("meta"):
             return self.build(classes, whole=True)
 
     def is_large(self, classes: int) -> bool:
-        """Whether to draw it on its device. A small one is drawn on the host, the same for all devices."""
-        return self._numbers(classes) > _MOST_DRAWN_ON_THE_HOST
+        """Whether to initialise it on its device. A small one starts on the host, alike for all devices."""
+        return self._numel(classes) > _MAX_HOST_NUMEL
 
-    def require_room(self, classes: int) -> None:
+    def check_memory(self, classes: int) -> None:
         """Refuse centres that the devices could not train, or the host not save, with nothing else there."""
         trainer, device = self._trainer, self._trainer.strategy.root_device
         shards, itemsize = trainer.world_size if self.sharded else 1, _ITEMSIZES.get(trainer.precision, 4)
@@ -101,7 +101,7 @@ class HeadPlan:
             raise UserError(f"{classes} identities cannot occupy {shards} devices. Set head.sharded=false.")
         dense = 0 if self.optimizer else 1 + (trainer.world_size > 1)  # the gradient, and DDP's copy of it
         cost = training_bytes(self._moments + dense, self.sample_rate, device, itemsize)
-        needed = self._numbers(math.ceil(classes / shards)) * cost
+        needed = self._numel(math.ceil(classes / shards)) * cost
         available = capacity(device) / (trainer.num_devices if device.type == "cpu" else 1)
         if needed > available:
             raise UserError(
@@ -109,7 +109,7 @@ class HeadPlan:
                 f"train, and {device} has {available / 2**30:,.1f} GiB for a process.\n"
                 + "\n".join(self._cures(math.ceil(shards * needed / available)))
             )
-        saved = self._numbers(classes) * itemsize * (1 + self._moments)
+        saved = self._numel(classes) * itemsize * (1 + self._moments)
         if self.sharded and trainer.is_global_zero and saved > (memory := capacity(torch.device("cpu"))):
             raise UserError(
                 f"A checkpoint gathers {saved / 2**30:,.1f} GiB of centres and their state on this machine, "
@@ -121,21 +121,26 @@ class HeadPlan:
         on_gpu = self._trainer.strategy.root_device.type == "cuda"
         savings = {
             "a lower backbone.embedding_size": True,
-            "a lower margin.sub_centers": self._rows_a_class > 1,
+            "a lower margin.sub_centers": self._sub_centers > 1,
             "optimizer=sgd": self._moments > 1,
             "head.sample_rate=0.1": on_gpu and self.sample_rate == 1,
         }
         smaller = f"Or make them smaller with {', '.join(cure for cure, helps in savings.items() if helps)}."
         keys = "trainer=ddp, trainer.devices and trainer.num_nodes"
-        if self._obstacle:
-            return [f"Leave out {self._obstacle}, with which each holds all centres and a gradient.", smaller]
+        if self._unsupported:
+            return [
+                f"Leave out {self._unsupported}, with which each holds all centres and a gradient.",
+                smaller,
+            ]
         return [f"Shard them over at least {devices:,} {'GPUs' if on_gpu else 'machines'}: {keys}.", smaller]
 
-    def _numbers(self, classes: int) -> int:
-        return classes * self._rows_a_class * self._config["backbone"]["embedding_size"]
+    def _numel(self, classes: int) -> int:
+        return classes * self._sub_centers * self._config["backbone"]["embedding_size"]
 
 
-def _obstacle(optimizer: dict[str, Any], known: Sequence[str], head: object, trainer: Trainer) -> str | None:
+def _unsupported_setting(
+    optimizer: dict[str, Any], known: Sequence[str], head: object, trainer: Trainer
+) -> str | None:
     """The setting that the centres' own optimizers cannot follow, if there is one."""
     if trainer.world_size > 1 and not isinstance(trainer.strategy, DDPStrategy):
         return "trainer.strategy"

@@ -1,4 +1,4 @@
-"""From validation embeddings to figures, words and charts."""
+"""Face metrics from validation embeddings: verification accuracy, TAR at FAR and retrieval."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from torch import Tensor
 from fulgurite import TARAtFAR, VerificationAccuracy
 
 from ..tracking.report import TRAIN_SET, Chance, Report
-from .plots import ScoreCounts, format_cosine, histogram, roc_curve
+from .plots import ScoreHistogram, format_cosine, histogram, roc_curve
 from .validation.retrieval import Retrieval
 from .validation.sets import ValidationSet
 from .validation.templates import FARS, TemplatePairs
 from .verification import Verification
 
 FOLDS = 10
-_IMAGES_A_TURN = 20
+_IMAGES_PER_IDENTITY = 20
 
 
 class Scorer:
@@ -105,7 +105,7 @@ class Scorer:
 
     def _add_rates(
         self, report: Report, scores: Tensor, same: Tensor, fars: Sequence[float], prefix: str, title: str
-    ) -> ScoreCounts | None:
+    ) -> ScoreHistogram | None:
         genuine = int(same.sum())
         impostors = len(same) - genuine
         report.lines.append(f"{title}: {genuine:,} same, {impostors:,} different")
@@ -127,7 +127,7 @@ class Scorer:
             report.chance[f"{prefix}tar_at_far_{name}"] = Chance(far, genuine)
             shown = report.beside_chance(f"{prefix}tar_at_far_{name}")
             report.lines.append(f"  FAR {name}: TAR {shown} at cosine threshold {format_cosine(threshold)}")
-        return ScoreCounts.of(scores, same)
+        return ScoreHistogram.of(scores, same)
 
 
 def _add_mean(whole: Report, of_bins: list[Report]) -> None:
@@ -148,7 +148,7 @@ def _validating(sets: Sequence[ValidationSet]) -> list[ValidationSet]:
 
 
 def monitor_of(sets: Sequence[ValidationSet]) -> str:
-    """The figure by which ``best.ckpt`` is chosen. A user who gives queries cares most for them."""
+    """The metric by which ``best.ckpt`` is chosen. A user who gives queries cares most for them."""
     sets = _validating(sets)
     kinds = {type(measured.protocol) for measured in sets}
     if Retrieval in kinds:
@@ -157,7 +157,7 @@ def monitor_of(sets: Sequence[ValidationSet]) -> str:
 
 
 def cosines(embeddings: Tensor, pairs: Tensor) -> Tensor:
-    """Of the ``pairs`` ``[P, 2]`` of unit ``embeddings``, a few at a time: on a CPU, what its cache holds."""
+    """Cosine similarities of ``pairs`` ``[P, 2]`` of unit ``embeddings``, in chunks that a cache holds."""
     scores, step = embeddings.new_empty(len(pairs)), 512 if embeddings.is_cpu else 65_536
     for part, out in zip(pairs.to(embeddings.device).split(step), scores.split(step), strict=True):
         first, second = (embeddings.index_select(0, rows) for rows in part.unbind(1))
@@ -191,5 +191,5 @@ def choose_images(identities: Tensor, count: int) -> Tensor:
     place = torch.empty_like(person)
     place[by_person] = torch.arange(len(person)) - (sizes.cumsum(0) - sizes)[person[by_person]]
     order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(0))
-    turn = place // min(_IMAGES_A_TURN, max(1, count // 2))
+    turn = place // min(_IMAGES_PER_IDENTITY, max(1, count // 2))
     return (turn * len(sizes) + order[person]).argsort(stable=True)[:count]

@@ -18,7 +18,7 @@ _BINS, _SHOWN_BINS = 4000, 80
 
 
 @dataclass(frozen=True)
-class ScoreCounts:
+class ScoreHistogram:
     """How many pairs of each kind fall in each of 4,000 equal bins of the cosine, ``low`` to ``high``."""
 
     same: np.ndarray
@@ -28,7 +28,7 @@ class ScoreCounts:
 
     @classmethod
     def of(cls, scores: Tensor, same: Tensor) -> Self:
-        """The bins span just the scores, which may crowd together."""
+        """Count the scores in bins that span just them, since they may crowd together."""
         low, high = map(float, scores.aminmax())
         if low == high:
             low, high = -1.0, 1.0
@@ -43,12 +43,12 @@ class ScoreCounts:
 
 
 def format_cosine(cosine: float) -> str:
-    """With three digits of its distance from 1, which is all that tells close thresholds apart."""
+    """Format with three digits of its distance from 1, which is what tells close thresholds apart."""
     decimals = 2 - math.floor(math.log10(max(1 - cosine, 1e-6)))
     return f"{cosine:.{max(3, decimals)}f}"
 
 
-def roc_curve(counts: Mapping[str, ScoreCounts]) -> Image:
+def roc_curve(counts: Mapping[str, ScoreHistogram]) -> Image:
     def draw(axes: "Axes") -> None:
         for name, count in counts.items():
             far, tar = count.rates()
@@ -59,7 +59,7 @@ def roc_curve(counts: Mapping[str, ScoreCounts]) -> Image:
     return chart(draw)
 
 
-def histogram(name: str, counts: ScoreCounts, threshold: float | None) -> Image:
+def histogram(name: str, counts: ScoreHistogram, threshold: float | None) -> Image:
     def draw(axes: "Axes") -> None:
         edges = np.linspace(counts.low, counts.high, _SHOWN_BINS + 1)
         for kind, count in (("different", counts.different), ("same", counts.same)):

@@ -1,4 +1,4 @@
-"""Put the face recipe together from its settings."""
+"""Build the face recipe's task and data from its settings."""
 
 import logging
 from pathlib import Path
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
-    """Check the cheap things first, then read the data."""
+    """Build the task and its data. The cheap checks come before any data is read."""
     config, checkpoint, training = plan.config, plan.checkpoint, plan.command == "train"
     image_sizes = ImageSizes.of(config)
     data = build_data(plan, trainer, image_sizes, FaceData, **checkpoint_arguments(plan))
@@ -34,11 +34,11 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
     head_plan = HeadPlan(plan, trainer, **config["head"])
 
-    data.prepare(training, check_num_classes=head_plan.require_room)
+    data.prepare(training, check_num_classes=head_plan.check_memory)
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
-    is_drawn_now = not checkpoint and not head_plan.is_large(len(class_names))
+    is_built_now = not checkpoint and not head_plan.is_large(len(class_names))
     classes = len(class_names) or 1  # bare weights have none
-    head = head_plan.build(classes) if is_drawn_now else head_plan.outline(classes)
+    head = head_plan.build(classes) if is_built_now else head_plan.build_on_meta(classes)
     callbacks: list[Callback] = [GPUAugmentation(augment)]
     if head_plan.warmup_epochs:
         callbacks.append(MarginWarmup(epochs=head_plan.warmup_epochs))

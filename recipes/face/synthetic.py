@@ -27,18 +27,18 @@ def training_faces(size: tuple[int, int]) -> tuple[list[str], CachedImages]:
     """The people's names, and their photos at ``size`` = (H, W), labelled by person."""
     labels = torch.arange(TRAINING_PEOPLE).repeat_interleave(TRAINING_PHOTOS)
     names = [f"person_{person:03d}" for person in range(TRAINING_PEOPLE)]
-    return names, CachedImages(_photograph(TRAINING_PEOPLE, TRAINING_PHOTOS, size, seed=0), labels)
+    return names, CachedImages(_render_photos(TRAINING_PEOPLE, TRAINING_PHOTOS, size, seed=0), labels)
 
 
 def unseen_faces(size: tuple[int, int]) -> tuple[list[str], np.ndarray, CachedImages]:
     """Other people's photos: a name and an identity for each, and the photos, labelled 0, 1, 2, …"""
     identities = np.arange(UNSEEN_PEOPLE).repeat(UNSEEN_PHOTOS)
     names = [f"stranger_{who:03d}/{index % UNSEEN_PHOTOS}" for index, who in enumerate(identities)]
-    pixels = _photograph(UNSEEN_PEOPLE, UNSEEN_PHOTOS, size, seed=1)
+    pixels = _render_photos(UNSEEN_PEOPLE, UNSEEN_PHOTOS, size, seed=1)
     return names, identities, CachedImages(pixels, torch.arange(len(names)))
 
 
-def _photograph(people: int, photos: int, size: tuple[int, int], seed: int) -> Tensor:
+def _render_photos(people: int, photos: int, size: tuple[int, int], seed: int) -> Tensor:
     """uint8 ``[people · photos, H, W, 3]``, one person after another."""
     rng = np.random.default_rng(seed)
     height, width = (min(side, _MAX_DRAWN_SIDE) for side in size)

@@ -77,7 +77,7 @@ class Verification:
 
 
 def linked_people(files: ImageFiles, same_pairs: np.ndarray) -> ImageFiles:
-    """The names of ``files``, classed by ``same_pairs`` ``[P, 2]`` under labels that no folder can have."""
+    """Label ``files`` by the connected components of ``same_pairs`` ``[P, 2]``, under no folder's name."""
     first, second = same_pairs.reshape(-1, 2).T
     graph = coo_array((np.ones(len(first)), (first, second)), shape=(len(files), len(files)))
     people = connected_components(graph, directed=False)[1]

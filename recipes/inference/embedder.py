@@ -12,7 +12,7 @@ import torch
 from ..config import planning
 from ..config.keys import key_of, refuse_unread
 from ..config.overrides import expand, quote
-from ..data.images.convert import AnyImage, pixels_of
+from ..data.images.convert import AnyImage, to_rgb_array
 from ..data.images.decode import UnreadableImageError
 from ..errors import UserError
 from .network import Network
@@ -112,7 +112,7 @@ class Embedder:
             if isinstance(image, io.IOBase):
                 image = image.read()
             try:
-                yield pixels_of(
+                yield to_rgb_array(
                     image, self._network.image_sizes, None if points is None else points[count - 1], bgr
                 )
             except UnreadableImageError as error:
@@ -132,7 +132,7 @@ def _is_one(images: object) -> bool:
 
 
 def _checked_points(landmarks: Any) -> np.ndarray:
-    """Give ``[N, 5, 2]``."""
+    """Check the landmarks, and give them as ``[N, 5, 2]``."""
     cure = "Give five rows of x, y for each image: [5, 2] or [N, 5, 2]."
     try:
         points = np.asarray(landmarks.tolist() if isinstance(landmarks, torch.Tensor) else landmarks, float)

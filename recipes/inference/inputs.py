@@ -1,4 +1,4 @@
-"""The images that ``predict`` is given, decoded a batch at a time and kept in step with their names."""
+"""List and decode the images that ``predict`` is given, a batch at a time, with their names."""
 
 import itertools
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..config.planning import Plan
-from ..data.images.convert import pixels_of
+from ..data.images.convert import to_rgb_array
 from ..data.images.decode import IMAGE_SUFFIXES, UnreadableImageError
 from ..data.images.sizes import ImageSizes
 from ..data.loading.parallel import count_workers, map_images
@@ -23,11 +23,11 @@ from ..system.spreadsheet import to_csv
 log = logging.getLogger(__name__)
 
 DESCRIPTION, UNREADABLE = "predict.json", "unreadable.csv"
-_MOST_WARNINGS = 10
+_MAX_WARNINGS = 10
 
 
 class Inputs:
-    """What ``input`` names, with its ``landmarks`` if there are any."""
+    """The images that ``input`` names, with their ``landmarks`` if there are any."""
 
     def __init__(self, plan: Plan) -> None:
         config, data = plan.config, plan.config["data"]
@@ -73,10 +73,10 @@ class Inputs:
 
     def _skip(self, name: str, reason: str) -> None:
         self._failures.append((name, reason))
-        if len(self._failures) <= _MOST_WARNINGS:
+        if len(self._failures) <= _MAX_WARNINGS:
             log.warning("Skipping %s: %s.", name, reason)
 
-    def account(self, folder: Path) -> dict[str, Any]:
+    def report_unreadable(self, folder: Path) -> dict[str, Any]:
         """List the images that were left out, and give the description's entries about the input."""
         if skipped := len(self._failures):
             (folder / UNREADABLE).write_bytes(to_csv(("file", "reason"), self._failures))
@@ -86,7 +86,7 @@ class Inputs:
 
 
 def require_finite(values: np.ndarray, names: list[str]) -> None:
-    """``values`` has a row for each name."""
+    """Refuse NaN or infinite outputs. ``values`` has a row for each name."""
     if len(broken := np.flatnonzero(~np.isfinite(values).all(1))):
         raise UserError(
             f"The model's output for {names[broken[0]]} is not finite.\n"
@@ -97,7 +97,7 @@ def require_finite(values: np.ndarray, names: list[str]) -> None:
 def _decode(files: ImageFiles, sizes: ImageSizes, points: np.ndarray | None, index: int) -> np.ndarray:
     if points is None:
         return files.read(index, sizes.decoded, sizes.fit)
-    return pixels_of(files.encoded(index), sizes, points[index])
+    return to_rgb_array(files.encoded(index), sizes, points[index])
 
 
 def _find(source: Path) -> ImageFiles:

@@ -1,4 +1,4 @@
-"""A checkpoint's backbone, with the steps that bring pixels to it."""
+"""A checkpoint's backbone with its preprocessing, for inference."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -53,7 +53,7 @@ class Network(nn.Module):
         self.to(trainer.strategy.root_device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pixels: Tensor, mirror: bool = False) -> Tensor:
-        """Float32 ``[N, D]`` on the network's device. With ``mirror``, the mirror image's is added."""
+        """Embed to float32 ``[N, D]`` on the network's device. With ``mirror``, the mirror's is added."""
         images = self.augment(pixels.to(self.device))
         with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
             embeddings = self.backbone(images).float()
@@ -64,7 +64,7 @@ class Network(nn.Module):
         return normalize(self(torch.from_numpy(pixels).permute(0, 3, 1, 2), self.mirror)).cpu().numpy()
 
     def preprocessing(self) -> dict[str, Any]:
-        """The same steps, for another program to follow."""
+        """Describe the preprocessing, for another program to follow."""
         decoded, seen = self.image_sizes.decoded, self.image_sizes.seen
         second_step = None if decoded == seen else "resize" if self.augment.resize else "center"
         sizes = {
@@ -73,11 +73,11 @@ class Network(nn.Module):
             "then": second_step,
             "size": list(seen),
         }
-        return sizes | normalisation(self.augment)
+        return sizes | normalization(self.augment)
 
 
-def normalisation(augment: Augment) -> dict[str, Any]:
-    """The input's form, with ``mean`` and ``std`` for pixels from 0 to 255."""
+def normalization(augment: Augment) -> dict[str, Any]:
+    """Describe the model's input, with ``mean`` and ``std`` for pixels from 0 to 255."""
     mean, std = (
         (np.broadcast_to(values, 3) * 255.0).round(6).tolist()
         for values in (augment.mean or 0, augment.std or 1)

@@ -1,4 +1,4 @@
-"""A ``.npy`` file that is written a few rows at a time."""
+"""Write a ``.npy`` file a few rows at a time."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 
 @contextmanager
-def growing_array(path: Path, dtype: str, *row_shape: int) -> Iterator[Callable[[ArrayLike], None]]:
+def npy_writer(path: Path, dtype: str, *row_shape: int) -> Iterator[Callable[[ArrayLike], None]]:
     """Give a function that appends rows. The file is a whole array after each call.
 
     NumPy leaves room in its headers for the first axis to grow.

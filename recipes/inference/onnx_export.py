@@ -1,4 +1,4 @@
-"""Write a module as one ONNX file, and hold that file to torch's answers."""
+"""Export a module as one ONNX file, and check onnxruntime's outputs against torch's."""
 
 import io
 import logging
@@ -25,10 +25,10 @@ _OLDEST_OPSET, _TORCH_OPSET = 11, 18  # that of arcface_torch's files, and the o
 # Since opset 11 these have only gained types, and attributes that they can do without here.
 _UNCHANGED = {"Add", "BatchNormalization", "Conv", "Flatten", "Gemm", "MatMul", "PRelu", "Relu", "Reshape"}
 _LATER_ATTRIBUTES = ("training_mode", "allowzero")
-_MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+_MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 _TOLERANCE = 1e-3  # of an output's largest value; float32's rounding comes to about 1e-5
 
-Case = Sequence[Tensor]
+ExampleInputs = Sequence[Tensor]
 
 
 def checked_opset(plan: Plan) -> int | None:
@@ -41,10 +41,12 @@ def checked_opset(plan: Plan) -> int | None:
 def export_images_model(
     module: nn.Module, file: Path, opset: int | None, size: tuple[int, int], output: str
 ) -> dict[str, Any]:
-    """For a module of normalised images ``[batch, 3, H, W]``, with one output."""
+    """Export a module of normalised images ``[batch, 3, H, W]``, with one output."""
     generator = torch.Generator().manual_seed(0)
-    cases = [[torch.rand(batch, 3, *size, generator=generator) * 2 - 1] for batch in (2, 1, 5)]
-    return export_model(module, file, opset, {"data": {0: "batch"}}, [output], cases, lambda x: [module(x)])
+    examples = [[torch.rand(batch, 3, *size, generator=generator) * 2 - 1] for batch in (2, 1, 5)]
+    return export_model(
+        module, file, opset, {"data": {0: "batch"}}, [output], examples, lambda x: [module(x)]
+    )
 
 
 @torch.no_grad()
@@ -54,7 +56,7 @@ def export_model(
     opset: int | None,
     inputs: Mapping[str, Mapping[int, str]],
     outputs: Sequence[str],
-    cases: Sequence[Case],
+    examples: Sequence[ExampleInputs],
     reference: Callable[..., Sequence[Tensor]],
 ) -> dict[str, Any]:
     """Write and check the file, and describe it.
@@ -65,29 +67,29 @@ def export_model(
         opset: None takes the oldest that the graph is sure to suit.
         inputs: Each input's name, and the names of its free axes.
         outputs: Their names.
-        cases: Inputs. The first is traced, and the others should differ from it on every free axis.
+        examples: Inputs. The first is traced, and the others should differ from it on every free axis.
         reference: Gives the outputs that the file must reproduce.
     """
-    if (size := sum(weight.nbytes for weight in module.state_dict().values())) > _MOST_BYTES:
+    if (size := sum(weight.nbytes for weight in module.state_dict().values())) > _MAX_BYTES:
         raise UserError(f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds under 2.")
     log.info("Translating to ONNX.")
-    model = _translate(module.eval(), cases[0], inputs, outputs, opset or _TORCH_OPSET)
+    model = _translate(module.eval(), examples[0], inputs, outputs, opset or _TORCH_OPSET)
     opset = _make_portable(model, opset)
     onnx.save(model, file)
     about = {"file": file.name, "opset": opset, "ir_version": model.ir_version}
     del model
-    with _refusing("onnxruntime cannot run the exported model"):
+    with _as_user_error("onnxruntime cannot run the exported model"):
         session = _session(file)
         answers = [
-            session.run(None, {name: x.numpy() for name, x in zip(inputs, case, strict=True)})
-            for case in cases
+            session.run(None, {name: x.numpy() for name, x in zip(inputs, example, strict=True)})
+            for example in examples
         ]
     error = max(
-        _difference(name, given, wanted.numpy(), case)
-        for case, answer in zip(cases, answers, strict=True)
-        for name, given, wanted in zip(outputs, answer, reference(*case), strict=True)
+        _difference(name, given, wanted.numpy(), example)
+        for example, answer in zip(examples, answers, strict=True)
+        for name, given, wanted in zip(outputs, answer, reference(*example), strict=True)
     )
-    batches = sorted({len(case[0]) for case in cases})
+    batches = sorted({len(example[0]) for example in examples})
     log.info(
         "%s has opset %d. At batch sizes %s, onnxruntime differs from torch by %.1e.",
         *(file.name, opset, ", ".join(map(str, batches)), error),
@@ -100,12 +102,16 @@ def export_model(
 
 
 def _translate(
-    module: nn.Module, case: Case, inputs: Mapping[str, Mapping[int, str]], outputs: Sequence[str], opset: int
+    module: nn.Module,
+    example: ExampleInputs,
+    inputs: Mapping[str, Mapping[int, str]],
+    outputs: Sequence[str],
+    opset: int,
 ) -> onnx.ModelProto:
-    with _refusing("torch cannot translate this model to ONNX"), _quiet():
+    with _as_user_error("torch cannot translate this model to ONNX"), _quiet():
         program = torch.onnx.export(
             module,
-            tuple(case),
+            tuple(example),
             input_names=list(inputs),
             output_names=list(outputs),
             dynamic_shapes=tuple(dict(axes) for axes in inputs.values()),
@@ -119,7 +125,7 @@ def _translate(
 
 
 def _make_portable(model: onnx.ModelProto, opset: int | None) -> int:
-    """Ask no more of a runtime than the graph needs, and give the opset."""
+    """Lower the opset and IR version to what the graph needs, and give the opset."""
     graph = model.graph
     (standard,) = (entry for entry in model.opset_import if not entry.domain)
     newer = sorted({node.op_type for node in graph.node} - _UNCHANGED)
@@ -151,8 +157,8 @@ def _session(file: Path) -> Any:
     return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 
 
-def _difference(name: str, given: np.ndarray, wanted: np.ndarray, case: Case) -> float:
-    """The largest, as a share of the largest value. Refuses one above the tolerance."""
+def _difference(name: str, given: np.ndarray, wanted: np.ndarray, example: ExampleInputs) -> float:
+    """The largest error, relative to the largest value. Refuses one above the tolerance."""
     if not np.isfinite(wanted).all():
         raise UserError(
             f"The model's {name} is not finite. If training diverged, take an earlier checkpoint."
@@ -162,14 +168,14 @@ def _difference(name: str, given: np.ndarray, wanted: np.ndarray, case: Case) ->
         error = float(abs(given - wanted).max()) / (float(abs(wanted).max()) or 1)
     if not error <= _TOLERANCE:
         raise UserError(
-            f"For an input of {list(case[0].shape)}, onnxruntime's {name} differs from torch's by "
+            f"For an input of {list(example[0].shape)}, onnxruntime's {name} differs from torch's by "
             f"{error:.1e} of its largest value, where {_TOLERANCE} is allowed.\nNothing was written."
         )
     return error
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _as_user_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # both libraries have many kinds, and wrap the cause in pages of advice
@@ -181,7 +187,7 @@ def _refusing(what: str) -> Iterator[None]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter talks of its insides, and prints whole graphs when it fails."""
+    """Silence the exporter, which logs its internals and prints whole graphs when it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

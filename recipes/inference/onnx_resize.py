@@ -1,4 +1,4 @@
-"""The step from the decoded size to ``augment.size``, in operations that the oldest ONNX opset has."""
+"""Resize or crop to ``augment.size`` with operations that the oldest ONNX opset has."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from torch.nn.functional import interpolate, pad
 from .network import Network
 
 
-class ToSecondSize(nn.Module):
+class ExportableResize(nn.Module):
     """Crops, pads or resizes normalised images as the network's ``augment`` does outside training.
 
     Each of those acts on rows and on columns alone, so it is a matrix on either side of the image.

@@ -27,7 +27,7 @@ def _roi_align(
 
 
 def _roi_pool(features: Any, rois: Any, scale: float, height: int, width: int) -> Any:
-    """The second result, each maximum's place, serves only the gradient."""
+    """Translate ``roi_pool``. Its second result, each maximum's place, serves only the gradient."""
     pooled = _op.MaxRoiPool(features, rois, pooled_shape=(height, width), spatial_scale=scale)
     return pooled, _op.Cast(pooled, to=onnx.TensorProto.INT32)
 

@@ -83,7 +83,7 @@ def staged_results(plan: Plan, names: Sequence[str], draft_name: str | None = No
 
 
 def write_description(file: Path, plan: Plan, entries: Mapping[str, Any]) -> None:
-    """The JSON that says what the files beside it hold."""
+    """Write the JSON that says what the files beside it hold."""
     assert plan.checkpoint
     about = {"version": 1, "recipe": plan.config["recipe"], "checkpoint": str(plan.checkpoint.path)}
     file.write_text(json.dumps(about | dict(entries), indent=2, allow_nan=False) + "\n")

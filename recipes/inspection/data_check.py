@@ -54,7 +54,7 @@ class DataCheck(ImageData):
         except UserError as error:
             if not (self.has_training_data and report.images):
                 raise
-            report.refused(error)
+            report.add_error(error)
         if report.unreadable > UnreadableTally(report.images + report.unreadable).allowed:
             report.notes.append("Over 1% of the images cannot be read, so training would stop.")
 

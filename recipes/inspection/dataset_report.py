@@ -21,12 +21,12 @@ from ..system.output_folder import atomic_write, new_folder, writable
 
 DATASET = "dataset.json"
 VERSION = 1
-_MOST_CLASSES, _MOST_PROBLEMS = 40, 30  # printed
-_MOST_LISTED = 100_000  # unreadable images of one set
+_MAX_CLASSES, _MAX_PROBLEMS = 40, 30  # printed
+_MAX_LISTED = 100_000  # unreadable images of one set
 
 
 class DatasetReport:
-    """The findings so far.
+    """The images, classes and problems that ``check`` has found so far.
 
     Attributes:
         images: How many can be read.
@@ -35,7 +35,7 @@ class DatasetReport:
         problems: A line each. One that is found twice is listed once.
         fatal: Those of them that leave nothing to learn or to measure. With any, the check fails.
         notes: Further lines to print.
-        figures: Further entries of ``dataset.json``.
+        metrics: Further entries of ``dataset.json``.
     """
 
     def __init__(self, workers: int) -> None:
@@ -44,7 +44,7 @@ class DatasetReport:
         self.problems: list[str] = []
         self.fatal: list[str] = []
         self.notes: list[str] = []
-        self.figures: dict[str, float] = {}
+        self.metrics: dict[str, float] = {}
         self.workers = workers
         self._readable: dict[str, bool] = {}
         self._keys: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # of a .rec: the seen, the unreadable
@@ -65,7 +65,7 @@ class DatasetReport:
         """Decode and count those of ``files`` not seen before, and give the mask ``[N]`` of the readable."""
         readable = self._readable_among(files)
         if len(files) and not readable.any():
-            self.fail(f"None of {len(files):,} images in {files.folder} can be read. Replace them.")
+            self.add_fatal(f"None of {len(files):,} images in {files.folder} can be read. Replace them.")
         return readable
 
     def _readable_among(self, files: ImageFiles) -> np.ndarray:
@@ -90,10 +90,10 @@ class DatasetReport:
         files = files if new.all() else files.select(new)
         for failures, (index, reason) in enumerate(find_unreadable(files, self.workers), start=1):
             readable[index] = False
-            if failures <= _MOST_LISTED:
+            if failures <= _MAX_LISTED:
                 self.problems.append(_unreadable(files.path(index), reason))
-        if failures > _MOST_LISTED:
-            self.problems.append(f"{failures - _MOST_LISTED:,} more images in {files.folder} cannot be read.")
+        if failures > _MAX_LISTED:
+            self.problems.append(f"{failures - _MAX_LISTED:,} more images in {files.folder} cannot be read.")
         sizes = np.bincount(files.labels[readable]).tolist()
         self.classes.update(
             {name: size for name, size in zip(files.class_names, sizes, strict=False) if size}
@@ -109,11 +109,11 @@ class DatasetReport:
     def is_readable(self, path: str) -> bool:
         return self._readable[path]
 
-    def refused(self, error: UserError) -> None:
+    def add_error(self, error: UserError) -> None:
         """List what would stop a run."""
         self.problems.append(" ".join(str(error).splitlines()))
 
-    def fail(self, problem: str) -> None:
+    def add_fatal(self, problem: str) -> None:
         """List what makes the set useless."""
         self.problems.append(problem)
         self.fatal.append(problem)
@@ -121,7 +121,7 @@ class DatasetReport:
 
 @contextmanager
 def reporting(plan: Plan) -> Iterator[DatasetReport]:
-    """Give a survey to fill, and then save and print it. Warnings logged meanwhile become its problems.
+    """Give a report to fill, and then save and print it. Warnings logged meanwhile become its problems.
 
     Raises:
         UserError: No image can be read or, once the findings are saved, one of them is fatal.
@@ -154,7 +154,7 @@ def reporting(plan: Plan) -> Iterator[DatasetReport]:
     record = {"images": report.images, "classes": len(report.classes), "problems": problems}
     path = Path(asked or new_folder(f"{plan.config['recipe']}-check"), DATASET)
     with writable(path.parent), atomic_write(path) as file:
-        file.write(json.dumps({"version": VERSION, **record, **report.figures}, indent=2).encode() + b"\n")
+        file.write(json.dumps({"version": VERSION, **record, **report.metrics}, indent=2).encode() + b"\n")
     print(f"{report.images:,} readable images of {len(report.classes):,} classes")
     print(*_class_lines(report.classes), *report.notes, *_problem_lines(problems), sep="\n")
     print(f"Results in {path}")
@@ -171,7 +171,7 @@ def _unreadable(path: str, reason: str) -> str:
 
 
 def _is_ours(file: Path) -> bool:
-    """A data set's annotations may well have the same name."""
+    """Whether ``check`` wrote the file. A data set's annotations may well have the same name."""
     try:
         record = json.loads(file.read_bytes())
     except (OSError, ValueError):
@@ -185,14 +185,14 @@ def _is_ours(file: Path) -> bool:
 def _class_lines(classes: Counter[str]) -> list[str]:
     """Of many classes, the largest and the smallest."""
     lines = [f"{count:>11,}  {_printable(name)}" for name, count in classes.most_common()]
-    if len(lines) > _MOST_CLASSES:
-        half = _MOST_CLASSES // 2
-        lines[half:-half] = [f"{'…':>11}  {len(lines) - _MOST_CLASSES:,} more classes"]
+    if len(lines) > _MAX_CLASSES:
+        half = _MAX_CLASSES // 2
+        lines[half:-half] = [f"{'…':>11}  {len(lines) - _MAX_CLASSES:,} more classes"]
     return lines
 
 
 def _problem_lines(problems: list[str]) -> list[str]:
-    lines = [f"  {_printable(problem)}" for problem in problems[:_MOST_PROBLEMS]]
+    lines = [f"  {_printable(problem)}" for problem in problems[:_MAX_PROBLEMS]]
     if rest := len(problems) - len(lines):
         lines.append(f"  and {rest:,} more, in {DATASET}")
     return [f"Problems: {len(problems):,}" if problems else "No problems found.", *lines]

@@ -27,7 +27,7 @@ from ..training.datasets import build_datasets
 log = logging.getLogger(__name__)
 
 _IMAGES, _DRAWS = 8, 6
-_MOST_TRIED = 4 * _IMAGES
+_MAX_TRIED = 4 * _IMAGES
 _ORIGINAL_SIZE = (256, 256)
 
 Example = tuple[str, np.ndarray, np.ndarray]  # a name, the whole image, and what the augmentation is given
@@ -49,7 +49,7 @@ def labelled_sources(plan: Plan, root: Path) -> Iterator[Source]:
 
 def _random_sources(files: ImageFiles, seed: int) -> Iterator[Source]:
     rng = np.random.default_rng(seed)
-    for index in rng.choice(len(files), min(len(files), _MOST_TRIED), replace=False).tolist():
+    for index in rng.choice(len(files), min(len(files), _MAX_TRIED), replace=False).tolist():
         name = f"class {files.class_names[files.labels[index]]}"
         yield files.path(index), name, functools.partial(files.read, index)
 
@@ -99,7 +99,7 @@ def _built_in(pixels: Tensor, seed: int) -> list[Example]:
 
 def _from_files(sources: Iterable[Source], root: Path, image_sizes: ImageSizes) -> list[Example]:
     examples: list[Example] = []
-    for path, name, read in itertools.islice(sources, _MOST_TRIED):
+    for path, name, read in itertools.islice(sources, _MAX_TRIED):
         try:
             original, decoded = read(_ORIGINAL_SIZE, "pad"), read(image_sizes.decoded, image_sizes.fit)
         except UnreadableImageError as error:

@@ -1,4 +1,4 @@
-"""One process at a time writes to a run's folder.
+"""Lock a run's folder, so that one process at a time writes to it.
 
 The lock is the system's, so it ends with its process however that ends. It is a POSIX record lock: unlike
 ``flock``, it does not pass to forked loader workers, which can outlive a killed run.
@@ -83,7 +83,7 @@ def _last_beat(path: Path) -> tuple[bytes, int]:
 if sys.platform == "win32":
 
     def _acquire(path: Path) -> int | None:
-        """Windows deletes a temporary file as its process ends."""
+        """Create the lock as a temporary file, which Windows deletes as its process ends."""
         try:
             return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
         except FileExistsError:

@@ -23,7 +23,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def full_disk(error: BaseException) -> OSError | None:
-    """torch's writer reports it as a ``RuntimeError``, raised while the ``OSError`` was passing."""
+    """Find a full disk among the error's causes. torch's writer wraps it in a ``RuntimeError``."""
     return next((e for e in causes(error) if isinstance(e, OSError) and e.errno in _NO_ROOM), None)
 
 

@@ -1,4 +1,4 @@
-"""The output folder: one run owns it, and its files are replaced whole or not at all."""
+"""Create and claim the output folder, and write its files atomically."""
 
 import itertools
 import os
@@ -100,7 +100,7 @@ def new_file(path: Path) -> IO[bytes]:
 
 
 def refuse_overwriting(folder: Path, names: Sequence[str]) -> None:
-    """Of several that exist, name the last: it appears last because it makes the result whole."""
+    """Refuse if a file exists. Of several, name the last: it is the one that makes a result whole."""
     for name in reversed(names):
         if os.path.lexists(folder / name):
             raise UserError(f"output_dir {folder} already holds {name}.\nChoose another output_dir.")

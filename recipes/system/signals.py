@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGUSR1: they end a command at once, unless it has asked for the time to save."""
+"""Handle Ctrl-C, SIGTERM and SIGUSR1: they end a command at once, unless it has asked for time to save."""
 
 import functools
 import multiprocessing
@@ -64,7 +64,7 @@ def has_cut_in() -> bool:
 
 
 def say(words: str) -> None:
-    """Safe in a handler, and after the Ctrl-C has ended the ``tee`` that was reading."""
+    """Print to stderr, safely in a handler and after Ctrl-C has ended the ``tee`` that was reading."""
     with suppress(OSError):
         os.write(2, f"\n{words}\n".encode())
 

@@ -1,4 +1,4 @@
-"""CSV files in which users' names stay text when a spreadsheet opens them."""
+"""Write CSV in which users' names stay text when a spreadsheet opens it."""
 
 import csv
 import io

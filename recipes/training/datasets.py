@@ -25,7 +25,11 @@ def build_datasets(plan: Plan) -> dict[str, ImageFiles]:
     )
     nodes = {"dataset": train, "val_dataset": train | val if val and "_target_" not in val else val}
     datasets = {key: _build_dataset(key, node, plan.config["data"]) for key, node in nodes.items() if node}
-    if plan.command == "train" and "dataset" in datasets and len(datasets["dataset"].class_names) < 2:
+    if (
+        plan.command in ("train", "check")
+        and "dataset" in datasets
+        and len(datasets["dataset"].class_names) < 2
+    ):
         only = datasets["dataset"].class_names[0]
         raise UserError(f"dataset holds only one class ({only}). It needs labels of two or more.")
     return datasets

@@ -1,1 +1,1 @@
-"""Weakly supervised detection: boxes from photos that have only tags."""
+"""Weakly supervised detection (WSDDN): boxes from photos that have only tags."""

@@ -1,4 +1,4 @@
-"""From photos and their proposals to batches. The annotated boxes never come this way."""
+"""Decode photos and pad their proposals into batches. The annotated boxes never come this way."""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ _WHOLE_IMAGE = (0, 0, 1, 1)
 Sizes = dict[Path, list[tuple[int, int]]]
 
 
-class Request(NamedTuple):
-    """The photos at ``indices``, in one or more rounds of a view each. ``draw`` keys their distortion."""
+class BatchRequest(NamedTuple):
+    """Which photos to load, in one or more rounds of a view each. ``draw`` seeds their augmentation."""
 
     indices: list[int]
     rounds: list[list[View]]
@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A request, fulfilled.
+    """The decoded photos of a ``BatchRequest``, with their proposals and tags.
 
     Attributes:
         pixels: The images that ``sizes`` lists, one after another: uint8 RGB, not mirrored.
@@ -58,7 +58,7 @@ class Batch(NamedTuple):
         )
 
     def images(self) -> dict[tuple[Path, tuple[int, int]], Tensor]:
-        """A ``[1, 3, H, W]`` for each file and size."""
+        """Split ``pixels`` into a ``[1, 3, H, W]`` for each file and size."""
         keys = [(path, size) for path, sizes in self.sizes.items() for size in sizes]
         parts = self.pixels.split([3 * height * width for _, (height, width) in keys])
         return {key: x.view(1, *key[1], 3).permute(0, 3, 1, 2) for key, x in zip(keys, parts, strict=True)}
@@ -66,41 +66,41 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class PhotoReader:
-    """Fulfils requests for ``photos``, each of which has its ``proposals`` in its own pixels.
+    """Loads batches of ``photos``, each of which has its ``proposals`` in its own pixels.
 
     Attributes:
-        known: Views whose features are at hand, so that their pixels are not needed.
-        stand_in: Give a photo without proposals the whole image as its box, so that its tags still train.
+        cached_views: Views whose features are at hand, so that their pixels are not needed.
+        whole_image_fallback: A photo without proposals gets one of its own size, so that its tags train.
     """
 
     photos: Sequence[Photo]
     proposals: Sequence[np.ndarray]
     num_classes: int
-    known: Container[View] = ()
+    cached_views: Container[View] = ()
     workers: int = 0
     pin: bool = False
-    stand_in: bool = False
+    whole_image_fallback: bool = False
 
-    def read(self, requests: Sequence[Request]) -> Iterator[Batch]:
-        orders = [self._order(request) for request in requests]
+    def read(self, requests: Sequence[BatchRequest]) -> Iterator[Batch]:
+        needed = [self._sizes_needed(request) for request in requests]
         decoded = DataLoader(
             _Decoder(),
             batch_size=None,
-            sampler=orders,
-            num_workers=min(self.workers, sum(map(bool, orders)) // 2),
+            sampler=needed,
+            num_workers=min(self.workers, sum(map(bool, needed)) // 2),
             worker_init_fn=shelter_worker,
             pin_memory=self.pin,
             generator=torch.Generator(),  # leaves the global random state alone
         )
-        for request, sizes, (pixels, failures) in zip(requests, orders, decoded, strict=True):
+        for request, sizes, (pixels, failures) in zip(requests, needed, decoded, strict=True):
             labels = torch.zeros(len(request.indices), self.num_classes)
             for row, index in zip(labels, request.indices, strict=True):
                 row[list(self.photos[index].tags)] = float(str(self.photos[index].path) not in failures)
             yield Batch(*request, sizes, pixels, self._regions(request.indices), Tags.of(labels), failures)
 
-    def _order(self, request: Request) -> Sizes:
+    def _sizes_needed(self, request: BatchRequest) -> Sizes:
         sizes: Sizes = {}
-        for view in (view for views in request.rounds for view in views if view not in self.known):
+        for view in (view for views in request.rounds for view in views if view not in self.cached_views):
             if view.size not in sizes.setdefault(view.path, []):
                 sizes[view.path].append(view.size)
         return sizes
@@ -112,16 +112,16 @@ class PhotoReader:
         for row, index in zip(boxes, indices, strict=True):
             own = self.proposals[index]
             row[: len(own)] = own / np.array(self.photos[index].size[::-1] * 2, np.float32)
-        valid = np.arange(max(counts)) < np.array(counts if self.stand_in else real)[:, None]
+        valid = np.arange(max(counts)) < np.array(counts if self.whole_image_fallback else real)[:, None]
         return Regions(torch.from_numpy(boxes), torch.from_numpy(valid), counts)
 
 
 class _Decoder(Dataset):
-    """Holds nothing, so a worker's memory does not grow with the data set."""
+    """Decodes and resizes photos. It has no state, so a worker's memory does not grow with the set."""
 
-    def __getitem__(self, order: Sizes) -> tuple[Tensor, dict[str, str]]:
+    def __getitem__(self, sizes_of: Sizes) -> tuple[Tensor, dict[str, str]]:
         parts, failures = [np.empty(0, np.uint8)], {}
-        for path, sizes in order.items():
+        for path, sizes in sizes_of.items():
             try:
                 image = decode_upright(str(path), max(sizes))
             except UnreadableImageError as error:

@@ -1,4 +1,4 @@
-"""The model and the way it looks at photos, from a job's settings: what training and ``predict`` share."""
+"""Build the backbone, detector and image scales from the settings, for training and ``predict``."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,8 +11,8 @@ from ..config.planning import Plan
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from ..training.components import build_augment, build_backbone
-from .features import Extractor
-from .inference import Testing
+from .features import FeatureExtractor
+from .inference import InferenceSettings
 from .model.detector import Detector
 from .model.dinov2 import Dinov2
 from .model.trunk import Trunk
@@ -30,12 +30,12 @@ _DISTORTIONS = (
 
 
 class Model(NamedTuple):
-    """``distorts`` tells whether training does more to a photo than resize and mirror it."""
+    """The detector's parts. ``distorts`` says whether training does more than resize and mirror."""
 
-    extractor: Extractor
+    extractor: FeatureExtractor
     detector: Detector
     scales: Scales
-    testing: Testing
+    testing: InferenceSettings
     distorts: bool
 
 
@@ -52,20 +52,24 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
     test_scales = (
         scales if config["test"]["scales"] is None else replace(scales, sides=_sides(config, "test"))
     )
-    testing = Testing(**config["test"] | {"scales": test_scales})
+    testing = InferenceSettings(**config["test"] | {"scales": test_scales})
 
     augment = build_augment(plan, image_sizes_of(plan), precision, trunk)
     augment.flip = 0  # views are mirrored before they reach it, so that the cache can tell them apart
     strengths = [getattr(augment, name) for name in _DISTORTIONS]
     distorts = any(x not in (0, (0, 0)) for x in strengths) or augment.max_zoom != (1, 1) or augment.crop_area
-    room = data["cache_gib"] * 2**30 if trunk.frozen and plan.command == "train" else 0
+    cache_bytes = data["cache_gib"] * 2**30 if trunk.frozen and plan.command == "train" else 0
     return Model(
-        Extractor(trunk, augment, room), Detector(config, trunk, num_classes), scales, testing, bool(distorts)
+        FeatureExtractor(trunk, augment, cache_bytes),
+        Detector(config, trunk, num_classes),
+        scales,
+        testing,
+        bool(distorts),
     )
 
 
 def image_sizes_of(plan: Plan) -> ImageSizes:
-    """Photos keep their shapes, and a square holds any of them."""
+    """A square of the first scale, padded, since photos keep their shapes."""
     side = _sides(plan.config, "data")[0]
     return ImageSizes((side, side), (side, side), "pad")
 

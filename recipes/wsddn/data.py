@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,18 @@ import numpy as np
 from ..data.loading.loaders import Resumable
 from ..data.loading.module import ShardedData
 from .annotations.collection import Collection
-from .batches import Batch, PhotoReader, Request
+from .batches import Batch, BatchRequest, PhotoReader
 from .builder import Model
-from .proposals.source import proposals_for
 
-_MOST_DEFAULT_WORKERS = 8  # they start afresh in each epoch
+_MAX_DEFAULT_WORKERS = 8  # they start afresh in each epoch
 
 
 @dataclass(frozen=True)
 class _Loader(Resumable):
-    """Asks for its requests only when the first batch is wanted: see ``ImageLoader``."""
+    """A lazy, resumable loader of batches: see ``ImageLoader``."""
 
     reader: PhotoReader
-    requests: Callable[[], Sequence[Request]]
+    requests: Callable[[], Sequence[BatchRequest]]
     length: int
     note_failures: Callable[[Mapping[str, str]], None]
 
@@ -66,7 +64,7 @@ class DetectionData(ShardedData):
         photos = self.photos["train"]
         batches = self.shuffled(len(photos))
 
-        def requests() -> list[Request]:
+        def requests() -> list[BatchRequest]:
             epoch, _ = batches.position()
             rng = np.random.default_rng([self.seed, epoch, 1])  # a draw a photo, however batches are cut
             sides, flips = (
@@ -74,7 +72,7 @@ class DetectionData(ShardedData):
                 rng.random(len(photos)) < self.flip,
             )
             return [
-                Request(
+                BatchRequest(
                     indices,
                     [[self.model.scales.view(photos[i], sides[i], bool(flips[i])) for i in indices]],
                     epoch,
@@ -82,16 +80,16 @@ class DetectionData(ShardedData):
                 for indices in batches
             ]
 
-        reader = replace(self.reader("train"), stand_in=True)
+        reader = replace(self.reader("train"), whole_image_fallback=True)
         if self.model.distorts or self.model.detector.context.source == "gradient":  # both need the pixels
-            reader = replace(reader, known=())
+            reader = replace(reader, cached_views=())
         return _Loader(reader, requests, len(batches), self.tally.add)
 
     def val_dataloader(self) -> _Loader:
         return self.test_loader("val")
 
     def test_loader(self, split: str) -> _Loader:
-        """Whole batches are dealt out, so each photo meets the same others on any number of ranks.
+        """Shard evaluation by whole batches, so that they are the same on any number of ranks.
 
         The first ones come again until all ranks have as many.
         """
@@ -102,27 +100,13 @@ class DetectionData(ShardedData):
         return _Loader(self.reader(split), lambda: own, len(own), self.tally.add)
 
     def reader(self, split: str) -> PhotoReader:
-        workers = self.workers(_MOST_DEFAULT_WORKERS)
+        workers = self.workers(_MAX_DEFAULT_WORKERS)
         classes = len(self.collection.class_names)
         return PhotoReader(
             self.photos[split],
             self.proposals[split],
             classes,
-            self.model.extractor.kept,
+            self.model.extractor.cache,
             workers,
             self.pins(),
         )
-
-
-def find_proposals(config: Mapping[str, Any], collection: Collection) -> list[np.ndarray]:
-    """Those of the training photos, and then of the validation photos."""
-    data = config["data"]
-    return proposals_for(
-        [*collection.train, *collection.val],
-        file=data["proposals"] and Path(data["proposals"]),
-        near=collection.folder,
-        order=data["proposal_order"],
-        most=data["max_proposals"],
-        search=config["propose"],
-        workers=data["num_workers"],
-    )

@@ -1,4 +1,4 @@
-"""From a batch's pixels, through augmentation and the backbone, to features, which a cache may keep."""
+"""Augment a batch and extract its backbone features, with a cache for a frozen backbone."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from .model.trunk import Trunk
 from .views import View
 
 
-class Seen(NamedTuple):
+class ViewFeatures(NamedTuple):
     """One round of a batch: each image's features and normalised pixels, and the boxes that fit them."""
 
     features: list[Tensor]
@@ -24,7 +24,7 @@ class Seen(NamedTuple):
     regions: Regions
 
 
-class Extractor:
+class FeatureExtractor:
     """Runs the backbone once for each size in a batch, so that no image is padded.
 
     Args:
@@ -33,19 +33,21 @@ class Extractor:
         cache_bytes: Room on the device for features. The first to come stay.
 
     Attributes:
-        kept: The features of undistorted views.
+        cache: The features of undistorted views.
     """
 
     def __init__(self, trunk: Trunk, augment: Augment, cache_bytes: float = 0) -> None:
-        self.trunk, self.augment, self._room = trunk, augment, cache_bytes
-        self.kept: dict[View, Tensor] = {}
+        self.trunk, self.augment, self._free_bytes = trunk, augment, cache_bytes
+        self.cache: dict[View, Tensor] = {}
 
     def __call__(
         self, batch: Batch, views: Sequence[View], *, distort: bool = False, trace: bool = False
-    ) -> Seen:
-        """``views`` is one of the batch's rounds. With ``trace``, the images get a gradient."""
+    ) -> ViewFeatures:
+        """Extract the features of one round of ``views``. With ``trace``, the images get a gradient."""
         reuse = not (distort or trace)
-        features = {place: self.kept[view] for place, view in enumerate(views) if reuse and view in self.kept}
+        features = {
+            place: self.cache[view] for place, view in enumerate(views) if reuse and view in self.cache
+        }
         images, regions = self.prepare(batch, views, distort, skip=set(features))
         # On a CPU, batching gains a large backbone nothing, and would tie the kept bits to the batch.
         singly = self.trunk.frozen and batch.pixels.device.type == "cpu"
@@ -58,10 +60,10 @@ class Extractor:
             outputs = self.trunk(inputs.contiguous(memory_format=torch.channels_last)).to(inputs.dtype)
             for place, x in zip(places, outputs, strict=True):
                 features[place] = x
-                if reuse and x.nbytes <= self._room and str(views[place].path) not in batch.failures:
-                    self.kept[views[place]] = x.clone()
-                    self._room -= x.nbytes
-        return Seen([features[place] for place in range(len(views))], images, regions)
+                if reuse and x.nbytes <= self._free_bytes and str(views[place].path) not in batch.failures:
+                    self.cache[views[place]] = x.clone()
+                    self._free_bytes -= x.nbytes
+        return ViewFeatures([features[place] for place in range(len(views))], images, regions)
 
     def prepare(
         self, batch: Batch, views: Sequence[View], distort: bool, skip: set[int]
@@ -94,7 +96,7 @@ class Extractor:
 
 
 def mirror_as(boxes: Tensor, views: Sequence[View]) -> Tensor:
-    """Take ``boxes`` ``[B, R, 4]`` into the views, or back."""
+    """Flip ``boxes`` ``[B, R, 4]`` horizontally where their view is mirrored."""
     if not any(view.mirrored for view in views):
         return boxes
     flags = torch.tensor([[[view.mirrored]] for view in views]).to(boxes.device, non_blocking=True)

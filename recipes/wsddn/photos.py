@@ -1,4 +1,4 @@
-"""The records that the recipe's parts hand each other.
+"""Photos, their ground truth and their detections.
 
 Boxes in them are continuous, 0-based x1, y1, x2, y2 in the pixels of the full-size photo, turned upright
 as its EXIF tag says.

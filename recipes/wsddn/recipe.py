@@ -1,4 +1,4 @@
-"""Put the detection recipe together from its settings."""
+"""Build the detection recipe's task and data from its settings."""
 
 import logging
 import math
@@ -12,7 +12,8 @@ from ..config.planning import Plan
 from ..training.parts import Parts
 from .annotations.collection import read_collection
 from .builder import Model, build_model
-from .data import DetectionData, find_proposals
+from .data import DetectionData
+from .proposals.source import proposal_options, proposals_for
 from .synthetic import built_in_scenes
 from .task import DetectionTask
 
@@ -23,26 +24,28 @@ _AUTO_VALIDATIONS = 6
 
 
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
-    """Read the tags before any download, and build the model before the long search for proposals."""
+    """Build the task and its data.
+
+    Read the tags before any download, and build the model before the long search for proposals.
+    """
     config, training = plan.config, plan.command == "train"
+    proposals = None
     if config["data"]["root"] is None:
         collection, proposals = built_in_scenes()
     else:
-        collection, proposals = (
-            read_collection(config["data"], config["seed"], plan.checkpoint, command=plan.command),
-            None,
-        )
+        collection = read_collection(config["data"], config["seed"], plan.checkpoint, command=plan.command)
     if not training and not any(photo.truth for photo in collection.train):  # CorLoc is their only use
         collection = replace(collection, train=[])
     if not config["data"]["difficult_tags"]:
         collection = replace(collection, train=[photo.without_difficult_tags() for photo in collection.train])
     model = build_model(plan, len(collection.class_names), trainer.precision)
     model.detector.category_ids.copy_(torch.tensor(collection.category_ids))
-    proposals = proposals or find_proposals(config, collection)
+    photos = [*collection.train, *collection.val]
+    proposals = proposals or proposals_for(photos, near=collection.folder, **proposal_options(config))
     data = DetectionData(config, collection, proposals, model)
     data.trainer = trainer
     steps_per_epoch = math.ceil(len(data.shuffled(len(collection.train))) / trainer.accumulate_grad_batches)
-    _settle_length(plan, trainer, steps_per_epoch)
+    _resolve_auto_epochs(plan, trainer, steps_per_epoch)
 
     description = f"Validating on {len(collection.val):,} photos."
     if training:
@@ -65,7 +68,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     )
 
 
-def _settle_length(plan: Plan, trainer: Trainer, steps_per_epoch: int) -> None:
+def _resolve_auto_epochs(plan: Plan, trainer: Trainer, steps_per_epoch: int) -> None:
     """Give ``trainer.max_epochs=auto`` its number, in the plan too, so that checkpoints keep it."""
     node = plan.config["trainer"]
     if node["max_epochs"] != "auto":

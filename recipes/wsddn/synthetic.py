@@ -35,7 +35,7 @@ def built_in_scenes() -> tuple[Collection, list[np.ndarray]]:
 
 
 def draw_scene(size: tuple[int, int], rng: np.random.Generator) -> tuple[Image.Image, Truth]:
-    """Up to two objects of different classes, side by side, among grey stripes."""
+    """Draw up to two objects of different classes, side by side, among grey stripes."""
     height, width = size
     ground = rng.integers(70, 150, (4, 5, 1)) + rng.integers(-12, 12, (4, 5, 3))
     image = Image.fromarray(ground.astype(np.uint8)).resize((width, height), Image.Resampling.BICUBIC)
@@ -64,7 +64,7 @@ def draw_scene(size: tuple[int, int], rng: np.random.Generator) -> tuple[Image.I
 
 @functools.cache
 def sliding_windows(size: tuple[int, int]) -> np.ndarray:
-    """Boxes that know nothing of the objects, from far smaller than any to far larger: ``[R, 4]``."""
+    """Sliding-window proposals ``[R, 4]``, from far smaller than any object to far larger."""
 
     def spans(length: int, side: int) -> list[tuple[float, float]]:
         starts = np.linspace(0, length - side, round((length - side) / max(8, side / 3)) + 1)

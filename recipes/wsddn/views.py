@@ -1,4 +1,4 @@
-"""The sizes and mirrorings in which the detector sees a photo."""
+"""The scales and flips in which the detector sees a photo."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

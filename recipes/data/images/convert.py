@@ -20,10 +20,10 @@ AnyImage = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Ten
 _CHANNELS = (1, 3, 4)
 
 
-def pixels_of(
+def to_rgb_array(
     image: AnyImage, image_sizes: ImageSizes, points: np.ndarray | None, bgr: bool = False
 ) -> np.ndarray:
-    """RGB as uint8, ``[H, W, 3]``, aligned if there are ``points``. Raises ``UnreadableImageError``."""
+    """Convert to uint8 ``[H, W, 3]``, aligned if there are ``points``. Raises ``UnreadableImageError``."""
     if isinstance(image, np.ndarray | torch.Tensor):
         array = _as_uint8(image, bgr)
         if points is None and array.shape == (*image_sizes.decoded, 3):
@@ -35,7 +35,7 @@ def pixels_of(
 
 
 def encode_image(image: AnyImage) -> bytes:
-    """An image file's bytes: its own, or else a PPM's, which depend on nothing but the RGB pixels."""
+    """Convert to a file's bytes: the image's own, or a PPM's, which depend only on the RGB pixels."""
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, str | os.PathLike):
@@ -57,7 +57,7 @@ def _is_plain(image: Image.Image) -> bool:
 
 
 def _as_file(image: object) -> str | IO[bytes]:
-    """An uncompressed TIFF holds any of Pillow's modes, so all images take the files' way from here."""
+    """Convert to a path or stream. An uncompressed TIFF holds any of Pillow's modes."""
     if isinstance(image, str | os.PathLike):
         return os.path.expanduser(image)  # noqa: PTH111
     if isinstance(image, bytes):

@@ -1,4 +1,4 @@
-"""From an image file of any common kind to upright RGB pixels, as a viewer shows them."""
+"""Decode an image file of any common format to upright RGB pixels, as a viewer shows them."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,8 +12,8 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 from ...settings import Fit
 from ..lfs import POINTER_BYTES
 from .formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from .formats import RAW_FILE, RAW_SUFFIXES, pillow_formats, why_undecoded
-from .high_depth import decode_deep, is_deep_tiff, levels_of, needs_opencv
+from .formats import RAW_FILE, RAW_SUFFIXES, pillow_formats, unreadable_reason
+from .high_depth import decode_high_depth, is_high_depth_tiff, needs_opencv, to_uint8
 from .rgb8 import flatten
 
 MAX_PIXELS = 150_000_000
@@ -22,7 +22,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and widt
 
 
 class UnreadableImageError(Exception):
-    """The file gives no picture. The message says why, without naming it."""
+    """An image cannot be decoded. The message says why, without naming the file."""
 
 
 def decode_image(file: str | IO[bytes], size: tuple[int, int], fit: Fit = "stretch") -> np.ndarray:
@@ -36,18 +36,18 @@ def decode_image(file: str | IO[bytes], size: tuple[int, int], fit: Fit = "stret
     Raises:
         UnreadableImageError: The file is missing, damaged, or larger than ``MAX_PIXELS``.
     """
-    with _opened(file) as image:
+    with _open_image(file) as image:
         if (image.format, image.mode, image.size[::-1]) == ("JPEG", "RGB", size) and not (
             "exif" in image.info or "xmp" in image.info
         ):
             return np.asarray(image)  # an aligned crop: nothing to turn, convert or resize
         image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes at a fraction of its size
-        return np.asarray(_resize(_shown(image), (size[1], size[0]), fit))
+        return np.asarray(_resize(_to_upright_rgb(image), (size[1], size[0]), fit))
 
 
 def upright_size(file: str | Path | IO[bytes]) -> tuple[int, int]:
     """Height and width once turned as the EXIF tag says, from the header. Raises ``UnreadableImageError``."""
-    with _opened(file) as image:
+    with _open_image(file) as image:
         width, height = image.size
         if isinstance(image, TiffImagePlugin.TiffImageFile):  # some releases of Pillow turn its size
             width, height = (
@@ -56,24 +56,24 @@ def upright_size(file: str | Path | IO[bytes]) -> tuple[int, int]:
         return (width, height) if _orientation(image) in _QUARTER_TURNS else (height, width)
 
 
-def decode_upright(file: str | Path | IO[bytes], least: tuple[int, int] | None = None) -> Image.Image:
+def decode_upright(file: str | Path | IO[bytes], min_size: tuple[int, int] | None = None) -> Image.Image:
     """Read an image as RGB, turned as its EXIF tag says. Raises ``UnreadableImageError``.
 
     Args:
         file: The image.
-        least: Height and width, upright, that the caller needs. A JPEG may then come at a half, a quarter
+        min_size: Height and width, upright, that the caller needs. A JPEG may then come at a half, a quarter
             or an eighth of its size, which is much quicker, but never smaller than this.
     """
-    with _opened(file) as image:
-        if least:
-            height, width = (max(1, side) for side in least)
+    with _open_image(file) as image:
+        if min_size:
+            height, width = (max(1, side) for side in min_size)
             image.draft(None, (height, width) if _orientation(image) in _QUARTER_TURNS else (width, height))
-        return _shown(image)
+        return _to_upright_rgb(image)
 
 
 def exif_orientation(file: str | Path | IO[bytes]) -> int:
     """The EXIF tag, from 1 (stored upright) to 8. Raises ``UnreadableImageError``."""
-    with _opened(file) as image:
+    with _open_image(file) as image:
         return _orientation(image)
 
 
@@ -82,8 +82,8 @@ def _orientation(image: Image.Image) -> int:
 
 
 @contextmanager
-def _opened(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
-    """Whatever goes wrong within the block becomes an ``UnreadableImageError``."""
+def _open_image(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
+    """Open an image. Whatever goes wrong within the block becomes an ``UnreadableImageError``."""
     try:
         # Pillow warns about odd metadata and large images; neither says which file, or needs the user.
         with (
@@ -109,19 +109,19 @@ def _identify(stream: IO[bytes], suffix: str) -> Image.Image:
         start = stream.read(POINTER_BYTES)
         if start.startswith(_TIFF_STARTS) and suffix not in RAW_SUFFIXES:
             return _tiff_beyond_pillow(stream)
-        raise ValueError(why_undecoded(start, suffix)) from None
+        raise ValueError(unreadable_reason(start, suffix)) from None
     if image.format == "TIFF" and (suffix in RAW_SUFFIXES or _starts_with_a_thumbnail(image.getexif())):
         raise ValueError(RAW_FILE)
     return image
 
 
 def _starts_with_a_thumbnail(tags: Mapping[int, Any]) -> bool:
-    """Most RAW files are TIFFs that do, and Pillow would give it as the photo."""
+    """Whether a TIFF does, as most RAW files do. Pillow would give it as the photo."""
     return bool(tags.get(ExifTags.Base.NewSubfileType, 0) & 1) and ExifTags.Base.SubIFDs in tags
 
 
 def _tiff_beyond_pillow(stream: IO[bytes]) -> Image.Image:
-    """Such as one of float colours, or of doubles."""
+    """Decode a TIFF that Pillow cannot open, such as one of float colours or of doubles."""
     stream.seek(0)
     header = stream.read(16)
     tags = TiffImagePlugin.ImageFileDirectory_v2(
@@ -129,11 +129,11 @@ def _tiff_beyond_pillow(stream: IO[bytes]) -> Image.Image:
     )  # + is BigTIFF
     stream.seek(tags.next)
     tags.load(stream)
-    if not is_deep_tiff(tags):
+    if not is_high_depth_tiff(tags):
         raise ValueError("it is a damaged TIFF, or one of a kind that is not read")
     _check_size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
     stream.seek(0)
-    return decode_deep(stream.read(), tags)
+    return decode_high_depth(stream.read(), tags)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -142,7 +142,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
-    """``size`` is Pillow's: width, height."""
+    """Stretch, crop or pad to ``size``, which is Pillow's: width, height."""
     if fit == "stretch":
         return image.resize(size, Image.Resampling.BILINEAR)
     if fit == "crop":
@@ -155,15 +155,15 @@ def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
     )
 
 
-def _shown(image: Image.Image) -> Image.Image:
-    """The upright 8-bit RGB picture of a file that is open."""
+def _to_upright_rgb(image: Image.Image) -> Image.Image:
+    """Load an open file as upright 8-bit RGB."""
     tags = dict(image.getexif()) if image.format == "TIFF" else None
     if needs_opencv(image):
         image = _through_opencv(image, tags)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F" or image.mode.startswith("I"):
         samples = np.asarray(image)
-        levels = levels_of(samples, tags or {})
+        levels = to_uint8(samples, tags or {})
         if "transparency" in image.info:
             levels = np.dstack([levels, np.uint8(255) * (samples != image.info["transparency"])])
         image = Image.fromarray(levels)
@@ -175,7 +175,7 @@ def _through_opencv(image: Any, tiff_tags: Mapping[int, Any] | None) -> Image.Im
     data = image.fp.read()
     if image.format == "PNG":
         image.load()  # for damage, Pillow has words where OpenCV prints its own
-    picture = decode_deep(data, tiff_tags)
+    decoded = decode_high_depth(data, tiff_tags)
     if tiff_tags is None:
-        picture.getexif()[ExifTags.Base.Orientation] = _orientation(image)
-    return picture
+        decoded.getexif()[ExifTags.Base.Orientation] = _orientation(image)
+    return decoded

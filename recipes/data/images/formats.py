@@ -1,4 +1,4 @@
-"""The kinds of image file: those that are decoded, and why each of the others is not."""
+"""The image formats that are decoded, and why each of the others is not."""
 
 import functools
 import importlib
@@ -38,8 +38,8 @@ def pillow_formats() -> tuple[str, ...]:
     return (*formats, "DIB", "TGA")
 
 
-def why_undecoded(start: bytes, suffix: str) -> str:
-    """Of a file that no decoder knows, from its first bytes and its suffix in lower case."""
+def unreadable_reason(start: bytes, suffix: str) -> str:
+    """Say why no decoder knows a file, from its first bytes and its suffix in lower case."""
     if is_lfs_pointer(start):
         return LFS_POINTER
     is_heif = suffix in _HEIF_SUFFIXES or (start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS)

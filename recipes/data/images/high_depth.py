@@ -1,4 +1,4 @@
-"""Files of more than 8 bits a sample that OpenCV has to decode.
+"""Decode files of more than 8 bits a sample, with OpenCV.
 
 Pillow keeps only the high byte of colours, and misreads TIFFs of 32 unsigned bits or of big-endian floats.
 """
@@ -16,7 +16,7 @@ _WHITE_IS_ZERO, _RGB_PHOTOMETRIC, _PLANES_APART = 0, 2, 2
 
 
 def needs_opencv(image: Image.Image) -> bool:
-    """Whether this is such a file, opened and not yet loaded."""
+    """Whether Pillow would misread this file, which is opened and not yet loaded."""
     modes = ("RGB", "RGBA", "I", "F") if image.format == "TIFF" else ("RGB", "RGBA")
     if image.mode not in modes or not isinstance(image, ImageFile.ImageFile) or not image.tile:
         return False
@@ -27,11 +27,11 @@ def needs_opencv(image: Image.Image) -> bool:
         return _jpeg_2000_bits(image) > 8
     if image.format == "PPM":
         return isinstance(decoding, tuple) and decoding[-1] > 255
-    return image.format == "TIFF" and is_deep_tiff(image.getexif())
+    return image.format == "TIFF" and is_high_depth_tiff(image.getexif())
 
 
 def _jpeg_2000_bits(image: Any) -> int:
-    """Of the first channel, from the marker that starts the code stream. Pillow does not tell them."""
+    """Read the first channel's bit depth from the code stream, since Pillow does not tell it."""
     place = image.fp.tell()
     image.fp.seek(0)
     marker = image.fp.read(2**20).partition(b"\xff\x4f\xff\x51")[2]
@@ -39,12 +39,12 @@ def _jpeg_2000_bits(image: Any) -> int:
     return (marker[38] & 0x7F) + 1 if len(marker) > 38 else 8
 
 
-def is_deep_tiff(tags: Mapping[int, Any]) -> bool:
+def is_high_depth_tiff(tags: Mapping[int, Any]) -> bool:
     return bool(np.max(tags.get(ExifTags.Base.BitsPerSample, 1)) > 8)
 
 
-def decode_deep(data: bytes, tiff_tags: Mapping[int, Any] | None) -> Image.Image:
-    """The 8-bit picture. A TIFF comes upright, and other formats as they are stored."""
+def decode_high_depth(data: bytes, tiff_tags: Mapping[int, Any] | None) -> Image.Image:
+    """Decode to 8 bits. A TIFF comes upright, and other formats as they are stored."""
     tags = tiff_tags or {}
     channels = tags.get(ExifTags.Base.SamplesPerPixel, 1)
     is_rgb = tags.get(ExifTags.Base.PhotometricInterpretation) == _RGB_PHOTOMETRIC
@@ -56,11 +56,11 @@ def decode_deep(data: bytes, tiff_tags: Mapping[int, Any] | None) -> Image.Image
     if samples.ndim == 3:
         is_band = tags.get(ExifTags.Base.ExtraSamples) in (0, (0,))  # such as infrared, and no alpha
         samples = samples[..., [2, 1, 0, 3][: 3 if is_band else samples.shape[2]]]
-    return Image.fromarray(levels_of(samples, tags))
+    return Image.fromarray(to_uint8(samples, tags))
 
 
-def levels_of(samples: np.ndarray, tiff_tags: Mapping[int, Any]) -> np.ndarray:
-    """uint8, inverted where a TIFF says that zero is white, as scans of X-ray film do."""
+def to_uint8(samples: np.ndarray, tiff_tags: Mapping[int, Any]) -> np.ndarray:
+    """Scale to uint8, inverted where a TIFF says that zero is white, as scans of X-ray film do."""
     levels = to_8_bits(samples)
     return (
         255 - levels if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO else levels

@@ -1,4 +1,4 @@
-"""From transparent pixels, and from samples of more than 8 bits, to the 8-bit RGB that a viewer shows."""
+"""Convert transparent pixels, and samples of more than 8 bits, to the 8-bit RGB that a viewer shows."""
 
 import cv2
 import numpy as np
@@ -19,7 +19,7 @@ _NO_DATA = 1e30  # maps mark their gaps with the largest float
 
 
 def flatten(image: Image.Image) -> Image.Image:
-    """RGB, with transparent parts on white. White ink would vanish there, so it goes on black."""
+    """Blend transparent parts onto white. White ink would vanish there, so it goes on black."""
     if not image.has_transparency_data:
         return image.convert("RGB")
     rgba = image.convert("RGBA")
@@ -32,7 +32,7 @@ def flatten(image: Image.Image) -> Image.Image:
 
 
 def to_8_bits(samples: np.ndarray) -> np.ndarray:
-    """uint8 for integers or floats ``[H, W]`` or ``[H, W, C]``, by the rule in ``DECODING``.
+    """Scale integers or floats ``[H, W]`` or ``[H, W, C]`` to uint8, by the rule in ``DECODING``.
 
     No common format says how many of its 16 bits a camera used, and a thermal frame spans only a few hundred
     of their levels. The colours share one scale, and a fourth channel is alpha.
@@ -56,7 +56,7 @@ def to_8_bits(samples: np.ndarray) -> np.ndarray:
 
 
 def _are_8_bit_levels(values: np.ndarray, full: int) -> bool:
-    """Whether an editor has only widened an 8-bit picture."""
+    """Whether an editor has only widened an 8-bit image."""
     levels = values * (255 / full)
     return bool(abs(levels - levels.round().clip(0, 255)).max() < 1e-4 and levels.max() > 0.5)
 

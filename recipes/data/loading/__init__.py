@@ -1,1 +1,1 @@
-"""From listed images to batches: decoding in parallel, caching, streaming and sharding."""
+"""Load images into batches: decoding in parallel, caching, streaming and sharding."""

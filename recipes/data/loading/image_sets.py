@@ -46,13 +46,19 @@ class StreamedImages(Dataset):
         size: ``(H, W)``.
         fit: How other shapes are brought to it.
         labels: What to give with each file, int64 ``[N]``.
-        patience: Unreadable images in one batch beyond which the run is lost, and reading ends.
+        max_failures: Unreadable images in one batch beyond which the run is lost, and reading ends.
     """
 
     def __init__(
-        self, files: ImageFiles, size: tuple[int, int], fit: Fit, labels: Tensor, patience: int
+        self, files: ImageFiles, size: tuple[int, int], fit: Fit, labels: Tensor, max_failures: int
     ) -> None:
-        self.files, self.size, self.fit, self.labels, self.patience = files, size, fit, labels, patience
+        self.files, self.size, self.fit, self.labels, self.max_failures = (
+            files,
+            size,
+            fit,
+            labels,
+            max_failures,
+        )
 
     def __len__(self) -> int:
         return len(self.files)
@@ -69,7 +75,7 @@ class StreamedImages(Dataset):
         failures: dict[str, str] = {}
         self.files.prefetch(indices)
         for index in indices:
-            while len(failures) <= self.patience and len(failures) < len(self):
+            while len(failures) <= self.max_failures and len(failures) < len(self):
                 try:
                     pixels[len(read)] = self.files.read(index, self.size, self.fit)
                 except UnreadableImageError as error:

@@ -1,4 +1,4 @@
-"""Which images form each batch, and the iterable that hands those batches to Lightning."""
+"""Batch samplers, and the loader that hands their batches to Lightning."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -107,7 +107,7 @@ class ImageLoader(Resumable):
             yield pixels, labels
 
     def _pool_tallies(self) -> None:
-        """Each rank reads only its share, so the 1% rule needs what the others have found."""
+        """Gather all ranks' unreadable images, since the 1% rule counts the whole set."""
         if dist.is_available() and dist.is_initialized():
             found: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(found, self.tally.reasons)

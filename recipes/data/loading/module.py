@@ -1,4 +1,4 @@
-"""The parts of a DataModule that the recipes share."""
+"""The base DataModules: sharding and resuming, and caching or streaming labelled images."""
 
 import logging
 import math
@@ -119,7 +119,7 @@ class ImageData(ShardedData):
         return bool(self.root or self.dataset)
 
     def load(self, files: ImageFiles) -> ImageSet:
-        """Training images. If they are streamed, an unreadable one is found only when its batch comes."""
+        """Cache or stream training images. A streamed one is found unreadable only when its batch comes."""
         labels = torch.from_numpy(files.labels)
         if self._fits(files):
             pixels, kept = self._cache(files)
@@ -128,7 +128,7 @@ class ImageData(ShardedData):
         return StreamedImages(files, self.image_size, self.fit, labels, self.tally.allowed)
 
     def load_checked(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
-        """Evaluation images, all read once now so that every rank and epoch scores the same ones.
+        """Load evaluation images, all read once now so that every rank and epoch scores the same ones.
 
         Returns:
             The readable images, labelled 0, 1, 2, …, and where in ``files`` each of them is.

@@ -1,4 +1,4 @@
-"""Batches from decoding processes, with one copy and almost no work in the process that trains.
+"""Stream batches from decoding processes through a ring buffer in shared memory.
 
 A DataLoader would make, map and free a piece of shared memory for every batch. Here the workers decode
 into a ring of batches that is mapped once, and a thread copies each to where the device reads it.
@@ -32,7 +32,7 @@ class IndexBatches(Protocol):
 
 
 @dataclass(frozen=True)
-class _Slots:
+class _SlotSampler:
     """Gives each batch of indices the next slot of the ring."""
 
     stream: "BatchStream"
@@ -43,7 +43,7 @@ class _Slots:
 
 
 @dataclass(frozen=True)
-class _Filler:
+class _RingWriter:
     images: StreamedImages
     ring: Tensor
 
@@ -53,7 +53,7 @@ class _Filler:
 
 
 class BatchStream:
-    """``batches`` of at most ``rows`` images, in order. Each is the caller's to keep.
+    """Iterates over ``batches`` of at most ``rows`` images, in order. Each is the caller's to keep.
 
     Args:
         workers: Decoding processes. With 0, the caller's own process decodes.
@@ -73,30 +73,33 @@ class BatchStream:
     ) -> None:
         self.images, self.batches, self.shape = images, batches, (rows, *images.size, 3)
         self.workers, self.pin, self.persistent = min(workers, len(batches)), pin, persistent
-        self._kept: tuple[DataLoader, Tensor] | None = None
-        self._coming: Future | None = None
+        self._persistent: tuple[DataLoader, Tensor] | None = None
+        self._pending: Future | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         if not self.workers:
             for indices in self.batches:
-                pixels = self._blank()
+                pixels = self._empty_batch()
                 yield self._batch(pixels, *self.images.fill(pixels.numpy(), indices))
             return
-        loader, ring = self._kept or self._start()
-        self._kept = (loader, ring) if self.persistent else None
-        if self._coming:
-            self._coming.exception()  # waits for what a pass that was cut short still asked for
+        loader, ring = self._persistent or self._start()
+        self._persistent = (loader, ring) if self.persistent else None
+        if self._pending:
+            self._pending.exception()  # waits for what a pass that was cut short still asked for
         filled, thread = iter(loader), ThreadPoolExecutor(1)
         try:
-            self._coming = thread.submit(_collect, filled, ring, self._blank())
-            while batch := self._coming.result():
-                self._coming = thread.submit(_collect, filled, ring, self._blank())
+            self._pending = thread.submit(_collect, filled, ring, self._empty_batch())
+            while batch := self._pending.result():
+                self._pending = thread.submit(_collect, filled, ring, self._empty_batch())
                 yield self._batch(*batch)
         finally:
             thread.shutdown(wait=False)
 
     def _start(self) -> tuple[DataLoader, Tensor]:
-        """Taking a batch sends off one more task, so the ring has a slot more than there are tasks."""
+        """Allocate the ring, and make the loader that fills it.
+
+        Taking a batch sends off one more task, so the ring has a slot more than there are tasks.
+        """
         slots = min(_PREFETCH * self.workers + 1, len(self.batches))
         try:
             ring = torch.empty(slots, *self.shape, dtype=torch.uint8).share_memory_()
@@ -107,9 +110,9 @@ class BatchStream:
                 "Lower data.num_workers, or enlarge /dev/shm (in docker, with --shm-size)."
             ) from error
         loader: DataLoader = DataLoader(
-            _Filler(self.images, ring),  # type: ignore[arg-type]
+            _RingWriter(self.images, ring),  # type: ignore[arg-type]
             batch_size=None,
-            sampler=_Slots(weakref.proxy(self), slots),
+            sampler=_SlotSampler(weakref.proxy(self), slots),
             collate_fn=tuple,  # leaves the labels an array, which travels in the message itself
             num_workers=self.workers,
             worker_init_fn=shelter_worker,
@@ -123,8 +126,8 @@ class BatchStream:
             weakref.finalize(self, id, loader)
         return loader, ring
 
-    def _blank(self) -> Tensor:
-        """Made in the caller's thread, where the current CUDA device is this rank's."""
+    def _empty_batch(self) -> Tensor:
+        """Allocate a batch in the caller's thread, where the current CUDA device is this rank's."""
         return torch.empty(self.shape, dtype=torch.uint8, pin_memory=self.pin)
 
     def _batch(self, pixels: Tensor, labels: np.ndarray, failures: dict[str, str]) -> Batch:

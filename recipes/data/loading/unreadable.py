@@ -1,4 +1,4 @@
-"""The count of images that had to be skipped."""
+"""Count the unreadable images that a run skips."""
 
 import logging
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The ways users lay out labelled images: a folder a class, train and test folders, a list, or RecordIO."""
+"""Find labelled images in any layout: a folder a class, train and test folders, a list, or RecordIO."""
 
 import itertools
 import logging
@@ -39,7 +39,7 @@ _PART_OF_A_SET = re.compile(  # what lies beside train/ when that is a split
     re.IGNORECASE,
 )
 _LABELLED_SETS = ("data.root", "data.val_root", "data.query", "data.gallery")
-_MOST_COMPARED = 20
+_MAX_COMPARED = 20
 _FEW = 4  # up to this many folders of folders beside train/ may be other sets
 _SEARCH_FOLDERS = re.compile(r"(image_)?(query|gallery|train|test)|bounding_box_\w+|gt_\w+", re.IGNORECASE)
 
@@ -54,7 +54,7 @@ def existing_path(value: str, key: str) -> Path:
 
 
 def find_splits(root: Path) -> tuple[Path | None, Path | None]:
-    """The training and validation parts of ``root``: folders, ``.rec`` files or rows, or else all of it."""
+    """Find the training and validation parts of ``root``: folders, ``.rec`` files, rows, or all of it."""
     if not root.is_dir():
         return (root, None) if is_rec(root.name) else splits_of_list(root)
     entries = visible_entries(root)
@@ -94,7 +94,7 @@ def find_parts(root: Path | None, val_root: Path | None) -> tuple[Path | None, P
 
 
 def folder_inside(root: Path, folder: Path | None) -> str | None:
-    """What the names of its files start with, if ``folder`` lies below ``root``."""
+    """The relative path of ``folder``, with a final slash, if it lies below ``root``."""
     if folder is None or not folder.is_dir():
         return None
     for outer, inner in ((root, folder), (root.resolve(), folder.resolve())):
@@ -114,7 +114,7 @@ def training_images(source: Path, val_source: Path | None, known: Sequence[str] 
 
 
 def _is_split(folder: Path | None) -> bool:
-    """A class may be called Val, or train. It holds images, where a split holds folders or a .rec."""
+    """Whether a folder holds class folders or a .rec. A class may be called Val, but holds images."""
     entries = visible_entries(folder) if folder else []
     return any(image_folders(entries)) or bool(_recs_among(entries))
 
@@ -122,7 +122,7 @@ def _is_split(folder: Path | None) -> bool:
 def _is_a_class(folder: Path, beside: list[os.DirEntry[str]]) -> bool:
     """Whether a lone ``train/`` or ``test/`` with subfolders is one class among those ``beside`` it."""
     candidates = (entry for entry in beside if not _PART_OF_A_SET.fullmatch(entry.name))
-    others = list(itertools.islice(image_folders(candidates), _MOST_COMPARED))
+    others = list(itertools.islice(image_folders(candidates), _MAX_COMPARED))
     inside = visible_entries(folder)
     subfolders = {entry.name for entry in inside if entry.is_dir()}
     if not others or _recs_among(inside) or any(other.name in subfolders for other in others):
@@ -146,7 +146,7 @@ def _is_a_class(folder: Path, beside: list[os.DirEntry[str]]) -> bool:
 
 
 def _recs_among(entries: list[os.DirEntry[str]]) -> list[Path]:
-    """A train folder, or two class folders, that hold images go before a training ``.rec``."""
+    """The ``.rec`` files to read. A train folder, or two class folders, with images go before them."""
     if not (recs := _real_recs(entries)):
         return []
     folders = [entry for entry in entries if entry.is_dir() and entry.name.lower() not in VALIDATION_FOLDERS]
@@ -159,7 +159,7 @@ def _recs_among(entries: list[os.DirEntry[str]]) -> list[Path]:
 
 
 def _real_recs(entries: list[os.DirEntry[str]]) -> list[Path]:
-    """Beside folders, which may be the classes, another program's ``.rec`` is a stray file."""
+    """The ``.rec`` files that are RecordIO. Beside folders, another program's is a stray file."""
     recs = [Path(entry) for entry in entries if is_rec(entry.name) and not entry.is_dir()]
     if recs and any(entry.is_dir() for entry in entries):
         return [rec for rec in recs if rec.stem.lower() in _SPLIT_FOLDERS or _starts_with_magic(rec)]

@@ -1,4 +1,4 @@
-"""What a folder holds that can be data."""
+"""List folders, leaving out hidden files, system files and our own outputs."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini"}
 
 
 def visible_entries(folder: Path, left_out: Counter[str] | None = None) -> list[os.DirEntry[str]]:
-    """What ``folder`` holds, sorted, less what operating systems, editors and our own commands leave there.
+    """List ``folder``, sorted, less what operating systems, editors and our own commands leave there.
 
     An original such as ``a.cr2`` gives way to the ``a.jpg`` beside it, and is counted in ``left_out``.
     """

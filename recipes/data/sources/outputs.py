@@ -1,4 +1,4 @@
-"""What Fulgurite's own commands wrote, which is never data.
+"""Recognise the files that Fulgurite's own commands wrote, so that they are never taken for data.
 
 ``output_dir`` may lie inside a set, or be the set's own folder. So our files are known one by one, by the
 files that they are written with, and whatever else lies beside them stays the user's.
@@ -15,7 +15,7 @@ from ..images.decode import UnreadableImageError, upright_size
 
 _RUN_RECORDS = {HISTORY, METRICS, START, UNDONE}
 _RUN_FOLDERS = {CHECKPOINTS, "wandb", "tensorboard"}
-_RUN_PICTURE_OR_TABLE = re.compile(  # a set's name may stand in front
+_RUN_PLOT_OR_TABLE = re.compile(  # a set's name may stand in front
     r"(.*_)?((augmented|roc|scores|confusion|mistakes|detections|class_maps|cscm_weights)\.png|classes\.csv)"
 )
 _DETECTIONS = {"detections.json", "detections.csv"}
@@ -39,7 +39,7 @@ def our_names(folder: Path, names: Set[str]) -> Set[str]:
         ours |= {CONFIG, *_RUN_RECORDS, *_RUN_FOLDERS}
         ours |= {"split.json", "pairs.txt"} if "split.json" in names else set()
     if folder.name in (PICTURES, TABLES) and _is_run(_names_in(folder.parent)):
-        ours |= set(filter(_RUN_PICTURE_OR_TABLE.fullmatch, names))
+        ours |= set(filter(_RUN_PLOT_OR_TABLE.fullmatch, names))
         if all(re.fullmatch(r"[a-z_]+\.(png|csv)", name) for name in names - ours):
             return names
     if "predict.json" in names:

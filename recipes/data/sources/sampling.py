@@ -1,4 +1,4 @@
-"""A few images from all over a set, found without listing the whole of it."""
+"""Sample a few images from all over a set, without listing the whole of it."""
 
 import itertools
 import random

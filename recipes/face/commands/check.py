@@ -28,7 +28,7 @@ class _Data(DataCheck, FaceData):
         except UserError as error:
             if self.trains_on_built_in:
                 raise
-            self.report.refused(error)
+            self.report.add_error(error)
 
     def load_extra(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         """Beside a ``data.root``, these images add to its problems, but not to its images and classes."""

@@ -10,7 +10,7 @@ import torch
 from ...config.planning import Plan
 from ...inference.network import Network
 from ...inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_images_model
-from ...inference.onnx_resize import ToSecondSize
+from ...inference.onnx_resize import ExportableResize
 from ...inference.results import results, write_description
 from .thresholds import measure_thresholds
 
@@ -21,7 +21,7 @@ _INSIGHTFACE_LEVELS = [127.5] * 3  # its mean, and its deviation too
 
 
 def export(plan: Plan) -> None:
-    """The thresholds come first, so that a mistake in their data is told at once."""
+    """Write the ONNX model and the weights. Thresholds come first, so that bad data is told at once."""
     opset = checked_opset(plan)
     with results(plan, (MODEL, WEIGHTS, DESCRIPTION)) as folder:
         network = Network(plan)
@@ -31,7 +31,7 @@ def export(plan: Plan) -> None:
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
         model, preprocessing, size = backbone, network.preprocessing(), network.image_sizes.decoded
         if preprocessing["then"]:  # in the graph, since insightface and its like only resize once
-            model = torch.nn.Sequential(ToSecondSize(network), backbone)
+            model = torch.nn.Sequential(ExportableResize(network), backbone)
             preprocessing |= {"then": None, "size": list(size)}
         about = {
             "onnx": export_images_model(model, folder / MODEL, opset, size, "embedding"),
@@ -45,7 +45,7 @@ def export(plan: Plan) -> None:
 
 
 def _save_weights(file: Path, plan: Plan, network: Network) -> None:
-    """A state dict. What its shapes cannot tell goes into torch's notes on it, which loaders pass over."""
+    """Save a state dict. What its shapes cannot tell goes into its metadata, which loaders pass over."""
     values = {key: value for key, value in plan.saved()["values"].items() if key.startswith("backbone.")}
     values |= {
         "mirror": network.mirror,

@@ -93,7 +93,10 @@ def _find_parts(data: Mapping[str, Any]) -> tuple[_Part | None, _Part | None]:
 
 
 def _without_people_of(validation: _Part, training: _Part, workers: int) -> _Part:
-    """Once packed, only an image on both sides could still tell that a person is trained on."""
+    """Drop the validation identities from the training images.
+
+    Once packed, only an image on both sides could still tell that a person is trained on.
+    """
     overlap, val = Overlap(TrainedOn(), workers), HashedImages.read(validation.files, workers)
     overlap.train = HashedImages.read(training.files, workers)
     overlap.numbers_agree = are_of_one_list(training.source, validation.source)
@@ -111,7 +114,7 @@ def _stem(source: Path) -> str:
 
 
 def _with_landmarks(parts: tuple[_Part | None, ...], table: Path) -> list[_Part | None]:
-    """All are looked up at once, so that a line that fits an image of each part is noticed."""
+    """Add each image's landmarks, all at once so that a line that fits both parts is noticed."""
     sets = [part.files for part in parts if part]
     paths = (files.path(index) for files in sets for index in range(len(files)))
     points = read_landmarks(table).require(paths, spare=sum(map(len, sets)) // 2)

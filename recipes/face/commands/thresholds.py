@@ -1,4 +1,4 @@
-"""The cosine thresholds of a face model as it is deployed: one pass an image, and no mirror."""
+"""Measure the cosine thresholds of a face model as it is deployed: one pass an image, and no mirror."""
 
 import logging
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _CURE = (
 
 
 def measure_thresholds(plan: Plan, network: Network) -> dict[str, Any]:
-    """An entry for each set of pairs. That the run's own data is gone does not stop an export."""
+    """Give an entry for each set of pairs. That the run's own data is gone does not stop an export."""
     assert plan.checkpoint
     measure, data, saved = plan.config["measure"], plan.config["data"], plan.checkpoint.values
     named = [key for key in _SOURCES if data[key] not in (None, saved.get(f"data.{key}"))]

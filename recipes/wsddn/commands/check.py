@@ -10,11 +10,11 @@ from ...errors import UserError
 from ...inspection.dataset_report import DatasetReport, reporting
 from ..annotations.collection import Collection, read_collection
 from ..photos import Photo
-from ..proposals.source import discover, proposals_for
+from ..proposals.source import discover, proposal_options, proposals_for
 from ..synthetic import built_in_scenes
 from .propose import recall
 
-_MOST_SEARCHED = 50
+_MAX_SEARCHED = 50
 _LOST_SPLIT = "No image of the split"  # how the collection reports one in which no header can be read
 
 
@@ -29,11 +29,11 @@ def check(plan: Plan) -> None:
         try:
             _check_proposals(report, plan, photos, collection.folder)
         except UserError as error:
-            report.refused(error)
+            report.add_error(error)
 
 
 def _read_photos(report: DatasetReport, collection: Collection) -> list[Photo]:
-    """Give those that decode. The collection has read no more than their headers."""
+    """Decode and count the photos, and return the readable ones."""
     names, photos = collection.class_names, [*collection.train, *collection.val]
     report.problems += collection.problems
     report.classes.update(dict.fromkeys(names, 0))
@@ -49,7 +49,7 @@ def _read_photos(report: DatasetReport, collection: Collection) -> list[Photo]:
 
 
 def _require_usable(report: DatasetReport, collection: Collection) -> None:
-    """A set that only has a split to evaluate on is usable. One that has lost a whole split is not."""
+    """Fail a set that has no readable tags, or that has lost a whole split."""
     train, val = (
         [photo for photo in part if report.is_readable(str(photo.path))]
         for part in (collection.train, collection.val)
@@ -57,9 +57,9 @@ def _require_usable(report: DatasetReport, collection: Collection) -> None:
     report.fatal += [problem for problem in collection.problems if problem.startswith(_LOST_SPLIT)]
     for side, listed, readable in (("train", collection.train, train), ("validate", collection.val, val)):
         if listed and not readable:
-            report.fail(f"No photo to {side} on can be read. Replace them.")
+            report.add_fatal(f"No photo to {side} on can be read. Replace them.")
     if not any(photo.tags for photo in train or val):
-        report.fail(f"No readable photo to {'train' if train else 'validate'} on has a tag. Tag them.")
+        report.add_fatal(f"No readable photo to {'train' if train else 'validate'} on has a tag. Tag them.")
 
 
 def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo], near: Path) -> None:
@@ -71,19 +71,11 @@ def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo],
             "No file has these photos' proposals. Training makes them, as does `fulgurite propose`."
         )
         boxed = list(filter(_has_boxes, photos))
-        chosen = np.random.default_rng(plan.config["seed"]).permutation(len(boxed))[:_MOST_SEARCHED]
+        chosen = np.random.default_rng(plan.config["seed"]).permutation(len(boxed))[:_MAX_SEARCHED]
         photos = [boxed[index] for index in sorted(chosen)]
     if photos:
-        proposals = proposals_for(
-            photos,
-            file=data["proposals"] and Path(data["proposals"]),
-            near=None if searching else near,
-            order=data["proposal_order"],
-            most=data["max_proposals"],
-            search=plan.config["propose"],
-            workers=data["num_workers"],
-            problems=report.problems,
-        )
+        options = proposal_options(plan.config) | {"near": None if searching else near}
+        proposals = proposals_for(photos, problems=report.problems, **options)
         _note_proposals(
             report, photos, proposals, "Selective search on a sample" if searching else "Proposals"
         )
@@ -94,15 +86,15 @@ def _note_proposals(
 ) -> None:
     note = f"{source} of {len(photos):,} photos: {np.mean(list(map(len, proposals))):,.0f} each on average"
     if (covered := recall(photos, proposals)) is not None:
-        report.figures["proposal_recall"] = covered
+        report.metrics["proposal_recall"] = covered
         note += f", with a recall of {covered:.1%} at IoU 0.5"
     report.notes.append(f"{note}.")
     if not any(map(len, proposals)):
-        report.fail(
+        report.add_fatal(
             f"None of {len(photos):,} photos has a proposal. Set data.proposals to these photos' own."
         )
     elif covered == 0:
-        report.fail(
+        report.add_fatal(
             "The proposals cover none of the annotated boxes, so none can be found. Both must be in the "
             "pixels of these photos: check data.proposals, data.proposal_order and the annotations."
         )

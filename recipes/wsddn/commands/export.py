@@ -4,22 +4,22 @@ import torch
 from torch import Tensor, nn
 
 from ...config.planning import Plan
-from ...inference.network import normalisation
+from ...inference.network import normalization
 from ...inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_model
 from ...inference.results import results, write_description
 from ..builder import build_model
 from ..model.detector import Detector
 from ..model.regions import Regions
 from ..model.trunk import Trunk
-from ..results.writers import digits
+from ..results.writers import shortest_floats
 
 _FREE_AXES = {"data": {0: "batch", 2: "height", 3: "width"}, "proposals": {0: "batch", 1: "boxes"}}
 # Images, their height and width in steps of two cells, and boxes. The first is traced.
-_TRIALS = ((2, 3, 5, 7), (1, 6, 4, 40), (3, 2, 3, 11), (1, 1, 1, 1))
+_EXAMPLE_SHAPES = ((2, 3, 5, 7), (1, 6, 4, 40), (3, 2, 3, 11), (1, 1, 1, 1))
 
 
 class BatchDetector(nn.Module):
-    """One view of images of one size, in operations whose shapes a graph can leave free."""
+    """The backbone and detector for one batch of equal-sized images, with dynamic shapes for ONNX."""
 
     def __init__(self, trunk: Trunk, detector: Detector) -> None:
         super().__init__()
@@ -36,13 +36,13 @@ class BatchDetector(nn.Module):
         regions = _regions(images, proposals)
         index = torch.arange(proposals.shape[0], dtype=torch.float32)[:, None, None]
         rois = torch.cat([index.expand_as(proposals[..., :1]), regions.boxes * _extent(features)], 2)
-        rows = streams.output(streams.hidden(streams.bins(features, rois.flatten(0, 1))))
-        outputs = streams.interpret(rows.unflatten(0, proposals.shape[:2]), regions.valid)
-        scores, boxes = self.detector.conclude(outputs, regions)
+        rows = streams.output(streams.hidden(streams.roi_features(features, rois.flatten(0, 1))))
+        outputs = streams.split_outputs(rows.unflatten(0, proposals.shape[:2]), regions.valid)
+        scores, boxes = self.detector.postprocess(outputs, regions)
         return scores, boxes * _extent(images)
 
-    def as_in_predict(self, images: Tensor, proposals: Tensor) -> tuple[Tensor, Tensor]:
-        """The same from the detector's own code, which takes image after image."""
+    def reference(self, images: Tensor, proposals: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the same outputs with the detector's own code, which takes image after image."""
         regions = _regions(images, proposals)._replace(counts=[proposals.shape[1]] * len(images))
         scores, boxes = self.detector.score(list(self.backbone(images)), regions)
         return scores, boxes * _extent(images)
@@ -56,7 +56,10 @@ def export(plan: Plan) -> None:
         module = BatchDetector(model.extractor.trunk, model.detector).eval().requires_grad_(False)
         plan.checkpoint.load_into(module)
         testing, step = model.testing, 2 * model.extractor.trunk.stride
-        cases = [_case(batch, rows * step, columns * step, boxes) for batch, rows, columns, boxes in _TRIALS]
+        cases = [
+            _example_inputs(batch, rows * step, columns * step, boxes)
+            for batch, rows, columns, boxes in _EXAMPLE_SHAPES
+        ]
         sizes = {
             "short_sides": list(testing.scales.sides),
             "max_side": testing.scales.longest,
@@ -65,12 +68,12 @@ def export(plan: Plan) -> None:
         }
         about = {
             "onnx": export_model(
-                module, folder / MODEL, opset, _FREE_AXES, ["scores", "boxes"], cases, module.as_in_predict
+                module, folder / MODEL, opset, _FREE_AXES, ["scores", "boxes"], cases, module.reference
             ),
-            "preprocessing": sizes | normalisation(model.extractor.augment),
+            "preprocessing": sizes | normalization(model.extractor.augment),
             "class_names": names,
             "category_ids": model.detector.category_ids.tolist(),
-            "thresholds": digits(model.detector.thresholds.numpy()),
+            "thresholds": shortest_floats(model.detector.thresholds.numpy()),
             "nms": testing.nms,
             "detections": testing.detections,
         }
@@ -87,7 +90,7 @@ def _regions(images: Tensor, proposals: Tensor) -> Regions:
     return Regions(boxes, (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1]), [])
 
 
-def _case(batch: int, height: int, width: int, count: int) -> tuple[Tensor, Tensor]:
+def _example_inputs(batch: int, height: int, width: int, count: int) -> tuple[Tensor, Tensor]:
     """Noise and random boxes. Each image after the first ends in a box of padding."""
     generator = torch.Generator().manual_seed(0)
     images = torch.randn(batch, 3, height, width, generator=generator)

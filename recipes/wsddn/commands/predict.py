@@ -1,4 +1,4 @@
-"""``fulgurite predict``: a checkpoint's boxes for new photos, as files and as pictures."""
+"""``fulgurite predict``: detect objects in new photos, and write and draw their boxes."""
 
 import functools
 import itertools
@@ -18,10 +18,10 @@ from ...inference.results import Draft, incremental_results
 from ...system.output_folder import new_file
 from ..annotations.collection import read_input
 from ..photos import Detections, Photo
-from ..proposals.source import proposals_in_chunks
-from ..results.drawing import boxes_on, draw_boxes, reduced
-from ..results.thresholds import confident, without_nested
-from ..results.writers import CocoWriter, Result, TableWriter, digits, image_ids
+from ..proposals.source import proposal_options, proposals_in_chunks
+from ..results.drawing import draw_boxes, scale_boxes, thumbnail
+from ..results.thresholds import above_thresholds, without_nested
+from ..results.writers import CocoWriter, Result, TableWriter, image_ids, shortest_floats
 from .predictor import Predictor
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _CHUNK = 512  # photos whose proposals and boxes are in memory together
 
 
 def predict(plan: Plan) -> None:
-    """Refuse what can be refused before the slow steps. Then detect, write and draw a chunk at a time."""
+    """Detect, write and draw a chunk of photos at a time. Mistakes are refused before the slow steps."""
     config, data = plan.config, plan.config["data"]
     threshold, draw, workers = config["threshold"], config["draw"], count_workers(data["num_workers"])
     with incremental_results(plan, (DRAWN, COCO_SET, TABLE, DETECTIONS)) as draft, ExitStack() as stack:
@@ -44,7 +44,7 @@ def predict(plan: Plan) -> None:
         photos = read_input(
             Path(config["input"]), tags=tags, class_names=names, negative_tags=data["negative_tags"]
         )
-        files = _Files(plan, draft, stack, predictor, photos, thresholds)
+        files = _Writers(plan, draft, stack, predictor, photos, thresholds)
         drawing = functools.partial(_draw, draft.folder / DRAWN, names)
         undrawn = len(photos) if draw is None else draw
         bar = stack.enter_context(
@@ -54,7 +54,7 @@ def predict(plan: Plan) -> None:
             found = {}
             try:
                 for index, detections in predictor.detect(chunk, proposals):
-                    found[index] = confident(detections, thresholds)
+                    found[index] = above_thresholds(detections, thresholds)
                     bar.update()
             finally:  # a chunk that is cut short is written too
                 exported = [files.add(chunk[index], found[index]) for index in sorted(found)]
@@ -64,26 +64,16 @@ def predict(plan: Plan) -> None:
                 log.warning("%s", failure)
         if not draft.images:
             raise UserError(f"No image in {config['input']} can be read. Replace them.")
-        files.sum_up()
+        files.print_summary()
 
 
 def _with_proposals(plan: Plan, photos: list[Photo]) -> Iterator[tuple[list[Photo], list[np.ndarray]]]:
-    data = plan.config["data"]
-    proposals = proposals_in_chunks(
-        photos,
-        _CHUNK,
-        file=data["proposals"] and Path(data["proposals"]),
-        near=None,
-        order=data["proposal_order"],
-        most=data["max_proposals"],
-        search=plan.config["propose"],
-        workers=data["num_workers"],
-    )
+    proposals = proposals_in_chunks(photos, _CHUNK, **proposal_options(plan.config))
     waiting = iter(photos)
     return ((list(itertools.islice(waiting, len(chunk))), chunk) for chunk in proposals)
 
 
-class _Files:
+class _Writers:
     """The JSON and CSV files, which ``stack`` closes."""
 
     def __init__(
@@ -104,7 +94,7 @@ class _Files:
                 "image_folder": str(source if source.is_dir() else source.parent),
                 "coordinates": "Pixels of each photo once it is turned upright as its EXIF tag says.",
                 "checkpoint": str(plan.checkpoint and plan.checkpoint.path),
-                "thresholds": dict(zip(names, digits(thresholds), strict=True)),
+                "thresholds": dict(zip(names, shortest_floats(thresholds), strict=True)),
             }
             return stack.enter_context(
                 CocoWriter(draft.folder / name, ids, names, predictor.category_ids, info)
@@ -128,14 +118,14 @@ class _Files:
         self._draft.images += 1
         self._empty += not len(found.boxes)
         if self._labelled:
-            found = without_nested(confident(found, self._thresholds, photo.tags))
+            found = without_nested(above_thresholds(found, self._thresholds, photo.tags))
             if set(photo.tags) != set(found.labels.tolist()):
                 self._lacking.append(photo)
                 return None
             self._labelled.add(photo, found)
         return photo, found
 
-    def sum_up(self) -> None:
+    def print_summary(self) -> None:
         if self._lacking:
             log.warning(
                 "%s leaves out %d tagged photos that have no proposals, such as %s.",
@@ -154,8 +144,8 @@ def _draw(folder: Path, class_names: Sequence[str], result: Result) -> str | Non
     name = PurePosixPath(photo.name)
     stem = name.stem if name.suffix == ".jpg" else name.name  # a.jpg may lie beside a.png
     try:
-        image = reduced(photo, _DRAWN_SIDE)
-        draw_boxes(image, boxes_on(image, photo, class_names, found.boxes, found.labels, found.scores))
+        image = thumbnail(photo, _DRAWN_SIDE)
+        draw_boxes(image, scale_boxes(image, photo, class_names, found.boxes, found.labels, found.scores))
         with new_file(folder / name.parent / f"{stem}.jpg") as file:
             image.save(file, format="jpeg", quality=90)
     except (UnreadableImageError, UserError, OSError) as error:

@@ -1,4 +1,4 @@
-"""A checkpoint at work on new photos."""
+"""Run a checkpoint's detector on new photos."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Predictor:
-    """Runs on one device, which the ``trainer`` settings choose.
+    """A loaded detector, on the one device that the ``trainer`` settings choose.
 
     Attributes:
         thresholds: Each class's least score, float32 ``[C]``.

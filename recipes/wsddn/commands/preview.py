@@ -13,7 +13,7 @@ from ..annotations.collection import read_photos
 from ..builder import image_sizes_of
 from ..synthetic import built_in_scenes
 
-_MOST_OPENED = 500  # of a split
+_MAX_OPENED = 500  # of a split
 
 
 def preview(plan: Plan) -> None:
@@ -26,7 +26,7 @@ def _built_in_images(size: tuple[int, int]) -> Tensor:
 
 
 def _photos(plan: Plan, root: Path) -> list[Source]:
-    """A detection set's annotations say where its photos are, and its folder may hold masks too."""
+    """List the annotated photos in a seeded order. The set's folder may hold masks too."""
     data, seed = plan.config["data"], plan.config["seed"]
-    photos = read_photos(data | {"limit": data["limit"] or _MOST_OPENED}, seed)
+    photos = read_photos(data | {"limit": data["limit"] or _MAX_OPENED}, seed)
     return [file_source(photos[index].path) for index in np.random.default_rng(seed).permutation(len(photos))]

@@ -13,12 +13,12 @@ from ...system.console import console
 from ...system.output_folder import atomic_write, new_folder, numbered, writable
 from ..annotations.collection import read_photos
 from ..photos import Photo
-from ..proposals.npz import is_our_archive, write_archive
-from ..proposals.source import proposals_for
+from ..proposals.npz import is_our_npz, write_npz
+from ..proposals.source import proposal_options, proposals_for
 
 
 def recall(photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> float | None:
-    """The share of objects, difficult ones aside, with a proposal at IoU 0.5; None without objects."""
+    """Proposal recall at IoU 0.5, difficult objects aside; None without objects."""
     covered = total = 0
     for photo, boxes in zip(photos, proposals, strict=True):
         if photo.truth is None:
@@ -34,15 +34,7 @@ def propose(plan: Plan) -> None:
     config, data = plan.config, plan.config["data"]
     with console():
         photos = read_photos(data, config["seed"])
-        proposals = proposals_for(
-            photos,
-            file=None,
-            near=None,
-            order=data["proposal_order"],
-            most=data["max_proposals"],
-            search=config["propose"],
-            workers=data["num_workers"],
-        )
+        proposals = proposals_for(photos, **proposal_options(config) | {"file": None})
     if not any(map(len, proposals)):
         raise UserError(f"Found no readable image in {data['root']}. Set data.root to a folder of photos.")
     path = _write(Path(config["output_dir"] or new_folder("wsddn-proposals")), photos, proposals)
@@ -58,7 +50,7 @@ def _write(folder: Path, photos: Sequence[Photo], proposals: Sequence[np.ndarray
     """Replace an earlier ``proposals.npz`` of ours. Anyone else's stays, and ours gets a number."""
     with writable(folder):
         candidates = numbered(folder / "proposals.npz")
-        path = next(path for path in candidates if not path.exists() or is_our_archive(path))
+        path = next(path for path in candidates if not path.exists() or is_our_npz(path))
         with atomic_write(path) as file:
-            write_archive(file, photos, proposals)
+            write_npz(file, photos, proposals)
     return path

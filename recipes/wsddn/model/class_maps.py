@@ -1,4 +1,4 @@
-"""Where in an image each of its classes is: maps ``[B, K, size, size]`` whose maximum is 1.
+"""Class activation maps, learned or from gradients: ``[B, K, size, size]`` with a maximum of 1.
 
 Every image is stretched to the same square. CSCM compares the boxes of one image by counts and areas, which
 a stretch scales alike, and so a batch needs no padding.
@@ -42,17 +42,19 @@ class LearnedMap(nn.Module):
         return _on_grid([self.linear(x.permute(1, 2, 0)).permute(2, 0, 1) for x in features])
 
     def loss(self, logits: Tensor, tags: Tags) -> Tensor:
-        """Summed over classes and averaged over images."""
+        """Binary cross-entropy on the tags, summed over classes and averaged over images."""
         highest = logits.topk(self.top, sorted=False).values.mean(2)
         loss = F.binary_cross_entropy_with_logits(highest, tags.labels, reduction="sum")
         if self.bottom:
-            lowest = _present(logits, tags).topk(self.bottom, largest=False, sorted=False).values.mean(2)
+            lowest = (
+                _present_classes(logits, tags).topk(self.bottom, largest=False, sorted=False).values.mean(2)
+            )
             loss = loss + (F.softplus(lowest) * tags.present).sum()
         return loss / len(logits)
 
     @torch.no_grad()
     def maps(self, logits: Tensor, features: Sequence[Tensor], tags: Tags, size: int) -> Tensor:
-        logits = _present(logits, tags)
+        logits = _present_classes(logits, tags)
         if self.smoothing:
             cells = F.normalize(_on_grid(features), dim=1)
             logits = (logits @ (cells.mT @ cells / self.smoothing).softmax(2).mT).float()
@@ -78,10 +80,13 @@ def gradient_maps(probabilities: Tensor, images: Sequence[Tensor], size: int) ->
 
 
 def _on_grid(planes: Sequence[Tensor]) -> Tensor:
-    """Channels-last, since CUDA resizes the other layout with a mere thread for each output pixel."""
+    """Resize each ``[C, h, w]`` to the grid, giving ``[B, C, cells]``.
+
+    Channels-last, since CUDA resizes the other layout with a mere thread for each output pixel.
+    """
     images = [x.permute(1, 2, 0).float().contiguous()[None].permute(0, 3, 1, 2) for x in planes]
     return torch.cat([F.interpolate(x, _GRID, mode="bilinear").flatten(2) for x in images])
 
 
-def _present(logits: Tensor, tags: Tags) -> Tensor:
+def _present_classes(logits: Tensor, tags: Tags) -> Tensor:
     return tags.select(logits.mT).mT

@@ -1,4 +1,4 @@
-"""CSCM in the detector: from class maps to each box's weight, and the loss on the tags that uses them."""
+"""The CSCM head: it weights each box by the class maps, and computes the loss on the tags."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -12,10 +12,10 @@ from fulgurite.functional import cscm_weights
 from .class_maps import LearnedMap, gradient_maps
 from .regions import Regions, Tags
 
-_LARGEST_MAP = 2048
+_MAX_MAP_SIZE = 2048
 
 
-class Contrast(NamedTuple):
+class CSCMOutput(NamedTuple):
     """How well each box fits each present class's map.
 
     Attributes:
@@ -29,8 +29,8 @@ class Contrast(NamedTuple):
     values: Tensor
 
 
-class Context(nn.Module):
-    """The ``cscm`` settings. Those not listed are :class:`fulgurite.CSCMWeighting`'s and the learned map's.
+class CSCMHead(nn.Module):
+    """Built from the ``cscm`` settings. Those not listed are ``CSCMWeighting``'s and ``LearnedMap``'s.
 
     Args:
         channels: Of the features.
@@ -58,8 +58,8 @@ class Context(nn.Module):
         lr_factor: float = 1.0,
     ) -> None:
         super().__init__()
-        if not 2 <= map_size <= _LARGEST_MAP:
-            raise ValueError(f"map_size must be from 2 to {_LARGEST_MAP}, not {map_size}.")
+        if not 2 <= map_size <= _MAX_MAP_SIZE:
+            raise ValueError(f"map_size must be from 2 to {_MAX_MAP_SIZE}, not {map_size}.")
         if not (0 < top_share <= 1 and 0 <= bottom_share <= 1):
             raise ValueError("top_share must be above 0 and at most 1, and bottom_share from 0 to 1.")
         if smoothing < 0 or lr_factor <= 0:
@@ -88,7 +88,7 @@ class Context(nn.Module):
         images: Sequence[Tensor],
         regions: Regions,
         tags: Tags,
-    ) -> tuple[dict[str, Tensor], Contrast | None]:
+    ) -> tuple[dict[str, Tensor], CSCMOutput | None]:
         """Give the losses by name and, within CSCM's range of batches, the contrast.
 
         Args:
@@ -121,7 +121,7 @@ class Context(nn.Module):
             torch.zeros_like(tags.labels),
             flat[:, 0],
         )
-        return losses, None if maps is None else Contrast(maps, rois, values)
+        return losses, None if maps is None else CSCMOutput(maps, rois, values)
 
     def inspect(
         self,
@@ -130,8 +130,8 @@ class Context(nn.Module):
         images: Sequence[Tensor],
         regions: Regions,
         tags: Tags,
-    ) -> Contrast:
-        """Give the contrast whatever the schedule says, and count no batch."""
+    ) -> CSCMOutput:
+        """Compute the maps and weights for plotting, whatever the schedule says, and count no batch."""
         if self.learned:
             maps = self.learned.maps(self.learned(features), features, tags, self.map_size)
         else:
@@ -141,10 +141,10 @@ class Context(nn.Module):
             name: getattr(self.weighting, name) for name in ("fg_threshold", "context_scale", "area_sqrt")
         }
         values = cscm_weights(maps, present, present, rois.flatten(0, 1), **settings)[0]
-        return Contrast(maps, rois, values.view(*rois.shape[:2], -1))
+        return CSCMOutput(maps, rois, values.view(*rois.shape[:2], -1))
 
-    def shares(self, contrast: Contrast, regions: Regions, tags: Tags) -> dict[str, Tensor]:
-        """Signs of a map or threshold that tells nothing: each is a share from 0 to 1."""
+    def shares(self, contrast: CSCMOutput, regions: Regions, tags: Tags) -> dict[str, Tensor]:
+        """Compute diagnostics of the maps and their threshold, each a fraction from 0 to 1."""
 
         def share(flags: Tensor, among: Tensor) -> Tensor:
             return (flags * among).sum() / among.sum().clamp_min(1)
@@ -158,7 +158,7 @@ class Context(nn.Module):
         }
 
     def _rois(self, regions: Regions) -> Tensor:
-        """Padding gets no area, so that it never sets the scale of an image's weights."""
+        """Convert the boxes to RoIs in the maps' pixels. Padding gets no area, so it never sets the scale."""
         corners = regions.boxes * (regions.valid[..., None] * self.map_size)
         corners[..., 2:] -= 1
         index = torch.arange(len(corners), device=corners.device)[:, None, None]

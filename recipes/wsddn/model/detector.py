@@ -1,4 +1,4 @@
-"""Everything after the backbone, put together: the training losses, and scored boxes at test time."""
+"""The detection head: all that follows the backbone, with its losses and its test-time scores."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...config.instantiate import build
-from .cscm import Context
+from .cscm import CSCMHead
 from .refinement import DELTA_STD, Refinement
 from .regions import Regions, Tags, decode_boxes
 from .solver import Solver
@@ -16,7 +16,7 @@ from .trunk import Trunk
 
 
 class Detector(nn.Module):
-    """Built from the ``model``, ``cscm``, ``refinement`` and ``solver`` settings.
+    """WSDDN, CSCM and refinement, from the ``model``, ``cscm``, ``refinement`` and ``solver`` settings.
 
     Attributes:
         thresholds: Each class's least score for ``predict``, ``[C]``, as the last validation chose them.
@@ -39,8 +39,8 @@ class Detector(nn.Module):
             heads=self.refinement.heads,
             split_output=self.solver.refinement_lr_factor != 1,
         )
-        self.context: Context = build(
-            "cscm", config["cscm"], Context, channels=trunk.channels, num_classes=num_classes
+        self.context: CSCMHead = build(
+            "cscm", config["cscm"], CSCMHead, channels=trunk.channels, num_classes=num_classes
         )
         self.register_buffer("thresholds", torch.full((num_classes,), 0.5))
         self.register_buffer("category_ids", torch.arange(1, num_classes + 1))
@@ -73,22 +73,22 @@ class Detector(nn.Module):
             losses["tag_loss"] = losses["tag_loss"] / self.streams.num_classes
         if self.is_refined:  # the count now includes this batch
             losses |= self.refinement(outputs, contrast.values if contrast else None, regions, tags)
-        figures = {"loss": torch.stack(list(losses.values())).sum()}
-        figures |= {name: part.detach() for name, part in losses.items()}
+        metrics = {"loss": torch.stack(list(losses.values())).sum()}
+        metrics |= {name: part.detach() for name, part in losses.items()}
         if with_shares and contrast:
-            figures |= self.context.shares(contrast, regions, tags)
-        return figures
+            metrics |= self.context.shares(contrast, regions, tags)
+        return metrics
 
     def score(self, features: Sequence[Tensor], regions: Regions) -> tuple[Tensor, Tensor]:
         """Give the scores ``[B, R, C]`` and the regressed boxes ``[B, R, 4]``, averaged over the heads."""
-        return self.conclude(self.streams(features, regions), regions)
+        return self.postprocess(self.streams(features, regions), regions)
 
-    def conclude(self, outputs: Outputs, regions: Regions) -> tuple[Tensor, Tensor]:
-        """What :meth:`score` makes of the heads' outputs."""
+    def postprocess(self, outputs: Outputs, regions: Regions) -> tuple[Tensor, Tensor]:
+        """Average the refinement heads' scores, and decode their boxes."""
         if not self.is_refined:
             return outputs.scores, regions.boxes
         scores = outputs.logits.softmax(3).mean(1)[..., :-1] * regions.valid[..., None]
         if not self.refinement.regression:
             return scores, regions.boxes
-        moved = decode_boxes(regions.boxes, outputs.steps.mean(1) * DELTA_STD)
+        moved = decode_boxes(regions.boxes, outputs.deltas.mean(1) * DELTA_STD)
         return scores, moved.where((moved[..., 2:] > moved[..., :2]).all(2, keepdim=True), regions.boxes)

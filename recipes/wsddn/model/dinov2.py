@@ -17,7 +17,7 @@ from ...errors import UserError
 from .trunk import Trunk
 
 _HEAD_WIDTH = 64
-_SPREAD = 3  # about that of the features, which the heads expect near 1
+_FEATURE_STD = 3  # about that of the features, which the heads expect near 1
 # Not cuDNN's, which builds a plan for each new shape.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _TIMM_NAMES = {
@@ -32,7 +32,7 @@ _TIMM_NAMES = {
 
 
 class Dinov2(Trunk):
-    """The small, base or large model, on images of any shape.
+    """A DINOv2 backbone, small, base or large, for images of any shape.
 
     Args:
         name: A model on the Hub, or a folder with its ``config.json`` and ``model.safetensors``.
@@ -89,7 +89,7 @@ class Dinov2(Trunk):
         first = (vit.cls_token + vit.pos_embed[:, :1]).expand(len(images), -1, -1)
         with sdpa_kernel(_ATTENTION):
             tokens = vit.norm(vit.blocks(torch.cat([first, patches.flatten(2).mT], 1)))
-        return (tokens[:, 1:] / _SPREAD).mT.unflatten(2, grid)
+        return (tokens[:, 1:] / _FEATURE_STD).mT.unflatten(2, grid)
 
 
 def _bicubic(before: int, after: int, like: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _bicubic(before: int, after: int, like: Tensor) -> Tensor:
 
 
 def _published(name: str) -> dict[str, Tensor]:
-    """The weights under timm's names, which unlike those of ``transformers`` are fit for a checkpoint."""
+    """Load the Hub's weights under timm's names, which unlike those of ``transformers`` are stable."""
     from safetensors.torch import load_file
 
     try:

@@ -1,4 +1,4 @@
-"""OICR and MIST: each head learns from the boxes that the stage before it likes best."""
+"""OICR and MIST refinement: each head learns from pseudo-boxes that the stage before it scores best."""
 
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from .regions import Regions, Tags, encode_boxes
 from .streams import Outputs
 
 DELTA_STD = 0.25  # of the regression's outputs, in box sizes
-_SAME_OBJECT, _NEAR_MISS = 0.5, 0.2  # IoU with a pick
-_RIVAL_PICK = 0.2  # IoU between two picks
-_MOST_PICKS = 16  # a class and image
+_FOREGROUND_IOU, _NEAR_MISS_IOU = 0.5, 0.2  # IoU with a pick
+_NMS_IOU = 0.2  # IoU between two picks
+_MAX_PSEUDO_BOXES = 16  # a class and image
 
 
-class Picks(NamedTuple):
+class PseudoBoxes(NamedTuple):
     """Up to M boxes that stand for each of K classes: ``[B, H, K, M, 4]`` and ``[B, H, K, M]``."""
 
     boxes: Tensor
@@ -26,7 +26,7 @@ class Picks(NamedTuple):
 
 
 class Refinement(nn.Module):
-    """The ``refinement`` settings, and the loss of the refinement heads.
+    """The loss of the refinement heads, from the ``refinement`` settings.
 
     Args:
         heads: H; 0 for none.
@@ -71,12 +71,16 @@ class Refinement(nn.Module):
     ) -> dict[str, Tensor]:
         """Give the losses by name. ``contrast`` is CSCM's ``[B, R, K]``, if it is at work."""
         with torch.no_grad():
-            picks = self.pick(self._teachers(outputs, contrast, tags), regions, tags)
-            boxes, scores = picks.boxes.flatten(2, 3), picks.scores.flatten(2)
+            pseudo_boxes = self.mine_pseudo_boxes(
+                self._teacher_scores(outputs, contrast, tags), regions, tags
+            )
+            boxes, scores = pseudo_boxes.boxes.flatten(2, 3), pseudo_boxes.scores.flatten(2)
             overlaps = box_iou(boxes, regions.boxes[:, None]).masked_fill(scores[..., None] < 0, -1)
             overlap, nearest = overlaps.max(2)  # [B, H, R]
-            foreground = (overlap > _SAME_OBJECT) & regions.valid[:, None]
-            classes = tags.classes.gather(1, nearest.flatten(1) // picks.scores.shape[3]).view_as(nearest)
+            foreground = (overlap > _FOREGROUND_IOU) & regions.valid[:, None]
+            classes = tags.classes.gather(1, nearest.flatten(1) // pseudo_boxes.scores.shape[3]).view_as(
+                nearest
+            )
             labels = classes.where(foreground, tags.labels.shape[1])
             weights = self._weights(overlap, scores.gather(2, nearest), foreground, regions.valid[:, None])
             weights *= self.weight / len(weights)
@@ -85,28 +89,28 @@ class Refinement(nn.Module):
         losses = {"refinement_loss": (errors * weights.flatten()).sum()}
         if self.regression:
             targets = boxes.gather(2, nearest[..., None].expand(-1, -1, -1, 4))
-            steps = encode_boxes(regions.boxes[:, None], targets) / DELTA_STD
+            deltas = encode_boxes(regions.boxes[:, None], targets) / DELTA_STD
             weights = weights * foreground * (self.regression * DELTA_STD)
-            losses["regression_loss"] = self.distance(outputs.steps, steps, weights[..., None])
+            losses["regression_loss"] = self.distance(outputs.deltas, deltas, weights[..., None])
         return losses
 
-    def pick(self, scores: Tensor, regions: Regions, tags: Tags) -> Picks:
-        """Choose each head's picks by ``scores`` ``[B, H, K, R]``, which are 0 or more."""
+    def mine_pseudo_boxes(self, scores: Tensor, regions: Regions, tags: Tags) -> PseudoBoxes:
+        """Pick each head's pseudo-boxes by ``scores`` ``[B, H, K, R]``, which are 0 or more."""
         usable = regions.valid[:, None, None] & tags.present[:, None, :, None]
-        best, order = _highest(scores.where(usable, -1), max(1, int(self.top_share * scores.shape[3])))
+        best, order = _stable_topk(scores.where(usable, -1), max(1, int(self.top_share * scores.shape[3])))
         images = torch.arange(len(order), device=order.device)[:, None, None, None]
         boxes = regions.boxes[images, order]
         if best.shape[3] == 1:
-            return Picks(boxes, best)
+            return PseudoBoxes(boxes, best)
         quota = (self.top_share * regions.valid.sum(1)).long().clamp_min(1)[:, None, None, None]
         kept = (torch.arange(best.shape[3], device=best.device) < quota) & (
             best >= self.floor * best[..., :1]
         )
-        kept &= (box_iou(boxes, boxes).triu(1) < _RIVAL_PICK).all(-2)
-        best, places = _highest(best.where(kept, -1), _MOST_PICKS)
-        return Picks(regions.boxes[images, order.gather(3, places)], best)
+        kept &= (box_iou(boxes, boxes).triu(1) < _NMS_IOU).all(-2)
+        best, places = _stable_topk(best.where(kept, -1), _MAX_PSEUDO_BOXES)
+        return PseudoBoxes(regions.boxes[images, order.gather(3, places)], best)
 
-    def _teachers(self, outputs: Outputs, contrast: Tensor | None, tags: Tags) -> Tensor:
+    def _teacher_scores(self, outputs: Outputs, contrast: Tensor | None, tags: Tags) -> Tensor:
         """The scores from which each head's picks come, ``[B, H, K, R]``."""
         stages = torch.cat([outputs.scores[:, None], outputs.logits[:, :-1].softmax(3)[..., :-1]], 1)
         scores = tags.select(stages.flatten(1, 2)).unflatten(1, stages.shape[1:3])
@@ -118,11 +122,11 @@ class Refinement(nn.Module):
     def _weights(self, overlap: Tensor, scores: Tensor, foreground: Tensor, valid: Tensor) -> Tensor:
         if not self.balanced:  # an image without tags has no picks, whose score reads −1
             return scores.abs() * valid / valid.sum(2, keepdim=True).clamp_min(1)
-        background = (valid & ~foreground) * torch.where(overlap > _NEAR_MISS, self.near_miss_weight, 1.0)
+        background = (valid & ~foreground) * torch.where(overlap > _NEAR_MISS_IOU, self.near_miss_weight, 1.0)
         return F.normalize(foreground.float(), p=1, dim=2) + F.normalize(background, p=1, dim=2)
 
 
-def _highest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _stable_topk(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """As ``topk``, but of equal scores the first wins, so that padding cannot change the choice."""
     values, places = scores.sort(descending=True, stable=True)
     return values[..., :count], places[..., :count]

@@ -1,4 +1,4 @@
-"""The proposals of a batch, and the arithmetic that moves them."""
+"""A batch's proposals and tags, and the encoding of box regression."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_LARGEST_STEP = math.log(8)
+_MAX_LOG_SCALE = math.log(8)
 
 
 class Regions(NamedTuple):
@@ -38,13 +38,13 @@ class Tags(NamedTuple):
 
     @classmethod
     def of(cls, labels: Tensor) -> "Tags":
-        """Call it before the labels move to a GPU, where finding K would wait."""
+        """Build from multi-hot ``labels``, before they move to a GPU, where finding K would wait."""
         ordered = labels.sort(dim=1, descending=True, stable=True)
-        most = max(1, int(labels.sum(1).max()))
-        return cls(labels, ordered.indices[:, :most].contiguous(), ordered.values[:, :most] > 0)
+        max_boxes = max(1, int(labels.sum(1).max()))
+        return cls(labels, ordered.indices[:, :max_boxes].contiguous(), ordered.values[:, :max_boxes] > 0)
 
     def select(self, scores: Tensor) -> Tensor:
-        """``[B, R, C]`` gives ``[B, R, K]``."""
+        """Gather the present classes' scores: ``[B, R, C]`` gives ``[B, R, K]``."""
         return scores.gather(2, self.classes[:, None].expand(-1, scores.shape[1], -1))
 
 
@@ -54,16 +54,16 @@ def mirrored(boxes: Tensor) -> Tensor:
 
 
 def encode_boxes(boxes: Tensor, targets: Tensor) -> Tensor:
-    """The centre's shift in box sizes, and the logarithm of the growth, ``[..., 4]``."""
+    """Regression deltas ``[..., 4]``: the centre's shift in box sizes, and the log of the growth."""
     size = boxes[..., 2:] - boxes[..., :2]
     moved = targets - boxes
     shift, growth = moved[..., :2] + moved[..., 2:], targets[..., 2:] - targets[..., :2]
     return torch.cat([shift / (2 * size), (growth / size).log()], -1)
 
 
-def decode_boxes(boxes: Tensor, steps: Tensor) -> Tensor:
-    """Undo :func:`steps_between`, keeping the result within the image."""
+def decode_boxes(boxes: Tensor, deltas: Tensor) -> Tensor:
+    """Apply the deltas of :func:`encode_boxes`, keeping the result within the image."""
     size = boxes[..., 2:] - boxes[..., :2]
-    centre = boxes[..., :2] + size * (0.5 + steps[..., :2])
-    half = size * steps[..., 2:].clamp_max(_LARGEST_STEP).exp() / 2
+    centre = boxes[..., :2] + size * (0.5 + deltas[..., :2])
+    half = size * deltas[..., 2:].clamp_max(_MAX_LOG_SCALE).exp() / 2
     return torch.cat([centre - half, centre + half], -1).clamp(0, 1)

@@ -1,4 +1,4 @@
-"""How strongly each loss and each parameter of the detector counts in a step."""
+"""The detector's loss reduction, and its learning rates and weight decay by parameter."""
 
 import itertools
 from collections.abc import Sequence

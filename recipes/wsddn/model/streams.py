@@ -12,21 +12,21 @@ from torchvision.ops import roi_align, roi_pool
 from .regions import Regions
 from .trunk import Trunk
 
-_NEVER = -1e4  # a logit whose softmax is 0, yet which leaves no NaN where all have it
+_MASKED_LOGIT = -1e4  # a logit whose softmax is 0, yet which leaves no NaN where all have it
 
 
 class Outputs(NamedTuple):
-    """What the heads make of B images' R boxes, in float32.
+    """The heads' outputs for B images' R boxes, in float32.
 
     Attributes:
         scores: Each box's share of each class's probability, ``[B, R, C]``; 0 for padding.
         logits: The H refinement heads', with the background last, ``[B, H, R, C + 1]``.
-        steps: Their regression of each box, ``[B, H, R, 4]``.
+        deltas: Their regression of each box, ``[B, H, R, 4]``.
     """
 
     scores: Tensor
     logits: Tensor
-    steps: Tensor
+    deltas: Tensor
 
 
 class SplitLinear(nn.Module):
@@ -48,7 +48,7 @@ def _output_layer(inputs: int, outputs: int) -> nn.Linear:
 
 
 class TwoStreams(nn.Module):
-    """One stream says what each box shows, and the other which of an image's boxes shows it best.
+    """WSDDN's classification and detection streams: a softmax over classes times one over boxes.
 
     Args:
         trunk: Gives the features' width and the hidden layers. It is not kept.
@@ -98,22 +98,22 @@ class TwoStreams(nn.Module):
         )
 
     def forward(self, features: Sequence[Tensor], regions: Regions) -> Outputs:
-        """``features`` has a ``[channels, h, w]`` for each image, of any sizes."""
+        """Score the boxes. ``features`` has a ``[channels, h, w]`` for each image, of any sizes."""
         rows = self.output(self.hidden(self._pool(features, regions))).float()
-        return self.interpret(pad_sequence(list(rows.split(regions.counts)), True), regions.valid)
+        return self.split_outputs(pad_sequence(list(rows.split(regions.counts)), True), regions.valid)
 
-    def interpret(self, rows: Tensor, valid: Tensor) -> Outputs:
-        """From the last layer's ``[B, R, width]``. ``valid`` is ``[B, R]``."""
-        what, where, refined = rows.split(self._widths, 2)
+    def split_outputs(self, rows: Tensor, valid: Tensor) -> Outputs:
+        """Split the last layer's ``[B, R, width]`` among the heads. ``valid`` is ``[B, R]``."""
+        class_logits, box_logits, refined = rows.split(self._widths, 2)
         valid = valid[..., None]
-        shares = where.where(valid, _NEVER).softmax(1) * valid
+        detection = box_logits.where(valid, _MASKED_LOGIT).softmax(1) * valid
         refined = refined.unflatten(2, (self.heads, self.num_classes + 1 + 4)).transpose(1, 2)
         return Outputs(
-            what.softmax(2)[..., : self.num_classes] * shares, refined[..., :-4], refined[..., -4:]
+            class_logits.softmax(2)[..., : self.num_classes] * detection, refined[..., :-4], refined[..., -4:]
         )
 
     def _pool(self, features: Sequence[Tensor], regions: Regions) -> Tensor:
-        """Image by image, so that no padding is ever read. Gives a row for each box that is not padding."""
+        """RoI-pool image by image, giving a row for each box that is not padding."""
         device = regions.boxes.device
         cells = torch.tensor([(x.shape[2], x.shape[1]) * 2 for x in features]).to(device, non_blocking=True)
         rois = F.pad(regions.boxes * cells[:, None], (1, 0))
@@ -122,11 +122,11 @@ class TwoStreams(nn.Module):
         with torch.autocast(device.type, enabled=False):
             for x, boxes, count in zip(features, rois, regions.counts, strict=True):
                 inputs = x[None].to(torch.float32, memory_format=torch.contiguous_format), boxes[:count]
-                pooled.append(self.bins(*inputs).to(dtype))
+                pooled.append(self.roi_features(*inputs).to(dtype))
             return torch.cat(pooled) if len(pooled) > 1 else pooled[0]
 
-    def bins(self, features: Tensor, rois: Tensor) -> Tensor:
-        """A row for each of ``rois`` ``[R, 5]``: its image's index, and its continuous corners in cells."""
+    def roi_features(self, features: Tensor, rois: Tensor) -> Tensor:
+        """RoI-align or RoI-pool ``rois`` ``[R, 5]``: an image's index, and continuous corners in cells."""
         if self.pooling == "align":
             return roi_align(features, rois, self.pool_size, sampling_ratio=1, aligned=True).flatten(1)
         inclusive = torch.cat([rois[:, :3], rois[:, 3:] - 1], 1)

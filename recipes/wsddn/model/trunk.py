@@ -1,4 +1,4 @@
-"""What the detector needs of a backbone, and the smallest one that gives it."""
+"""The base class of detection backbones, and a tiny one."""
 
 from typing import Self
 

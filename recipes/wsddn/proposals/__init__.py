@@ -1,1 +1,1 @@
-"""Candidate boxes: read from other tools' files, or found by selective search."""
+"""Region proposals: read from other tools' files, or found by selective search."""

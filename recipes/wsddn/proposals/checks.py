@@ -1,4 +1,4 @@
-"""Notice proposals that were not made for these photos, from where their boxes lie."""
+"""Check that proposals fit their photos: swapped axes, another scale, another data set."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _REMAKE = "make new ones with: fulgurite propose data.root=PATH"
 
 
 @dataclass(frozen=True, slots=True)
-class Fit:
+class BoxExtent:
     """How one photo's boxes lie in it.
 
     Attributes:
@@ -58,12 +58,12 @@ class Fit:
         )
 
 
-def measure(photo: Photo, entry: Entry, corners: np.ndarray) -> Fit:
-    """``corners`` are finite x1, y1, x2, y2 before clipping, ``[R, 4]`` with R above 0."""
+def box_extent(photo: Photo, entry: Entry, corners: np.ndarray) -> BoxExtent:
+    """Measure ``corners``: finite x1, y1, x2, y2 before clipping, ``[R, 4]`` with R above 0."""
     x1, y1, x2, y2 = np.ascontiguousarray(corners.T)
     many, slack = _MANY_BOXES * len(corners), _DETECTOR_SLACK if entry.detected else _SLACK
     height, width = (side * (1 + slack) + _SLACK_PIXELS for side in photo.size)
-    return Fit(
+    return BoxExtent(
         photo,
         entry,
         count=len(corners),
@@ -75,26 +75,26 @@ def measure(photo: Photo, entry: Entry, corners: np.ndarray) -> Fit:
     )
 
 
-def judge(fits: Sequence[Fit], order: str) -> str | None:
+def check_extents(extents: Sequence[BoxExtent], order: str) -> str | None:
     """Refuse a file whose boxes, read in ``order``, do not fit many photos. Describe it if only a few."""
-    source = fits[0].entry.source
+    source = extents[0].entry.source
 
-    def are_many(some: list[Fit]) -> bool:
-        return len(some) == len(fits) or len(some) > max(1, _MANY_PHOTOS * len(fits))
+    def are_many(some: list[BoxExtent]) -> bool:
+        return len(some) == len(extents) or len(some) > max(1, _MANY_PHOTOS * len(extents))
 
-    def share(some: list[Fit]) -> str:
-        return f"{len(some):,} of {len(fits):,} photos"
+    def share(some: list[BoxExtent]) -> str:
+        return f"{len(some):,} of {len(extents):,} photos"
 
-    if are_many(inverted := [fit for fit in fits if fit.inverted]):
+    if are_many(inverted := [each for each in extents if each.inverted]):
+        form = "x, y, width, height" if extents[0].entry.detected else "two corners, not a corner and a size"
         raise UserError(
             f"Many boxes in {source} end before they start, in {share(inverted)}, such as "
             f"{inverted[0].photo.name}.\nThis format holds "
-            f"{'x, y, width, height' if fits[0].entry.detected else 'two corners, not a corner and a size'}. "
-            f"Convert the boxes, or {_REMAKE}"
+            f"{form}. Convert the boxes, or {_REMAKE}"
         )
-    leaving = [fit for fit in fits if fit.leaves]
-    swapped = [fit for fit in leaving if not fit.leaves_swapped]
-    unswapped = [fit for fit in fits if fit.leaves_swapped and not fit.leaves]
+    leaving = [each for each in extents if each.leaves]
+    swapped = [each for each in leaving if not each.leaves_swapped]
+    unswapped = [each for each in extents if each.leaves_swapped and not each.leaves]
     # Square photos fit either way, so they have no say.
     if len(swapped) > max(len(leaving) / 2, len(unswapped)) and (len(swapped) > 1 or are_many(swapped)):
         raise UserError(
@@ -107,27 +107,29 @@ def judge(fits: Sequence[Fit], order: str) -> str | None:
             f"The boxes in {source} leave {share(leaving)}: they were made for another data set, or for "
             f"larger copies.\n{leaving[0]}.\nSet data.proposals to this data's proposals, or {_REMAKE}"
         )
-    if are_many(resized := [fit for fit in fits if fit.resized()]):
+    if are_many(resized := [each for each in extents if each.resized()]):
         height, width = resized[0].entry.size or (0, 0)
         raise UserError(
             f"{source} gives {share(resized)} another size: it is of other photos, or of resized copies.\n"
             f"{resized[0]}; the file says {width} by {height}.\nScale the boxes and sizes, or {_REMAKE}"
         )
-    cornered = [fit for fit in fits if fit.count >= _DENSE and fit.at_origin() and fit.in_corner(0.85)]
-    if _all_in_a_corner(fits):
-        cornered = list(fits)
+    cornered = [
+        each for each in extents if each.count >= _DENSE and each.at_origin() and each.in_corner(0.85)
+    ]
+    if _all_in_a_corner(extents):
+        cornered = list(extents)
     if are_many(cornered):
         raise UserError(
             f"The boxes in {source} cover only a corner of {share(cornered)}: they were made for reduced "
             f"copies, or for another data set.\n{cornered[0]}.\nScale them to full size, or {_REMAKE}"
         )
     if odd := leaving + cornered + resized + inverted:
-        count = len({fit.photo for fit in odd})
-        return f"The boxes in {source} fit {count:,} of {len(fits):,} photos badly: {odd[0]}."
+        count = len({each.photo for each in odd})
+        return f"The boxes in {source} fit {count:,} of {len(extents):,} photos badly: {odd[0]}."
     return None
 
 
-def _all_in_a_corner(fits: Sequence[Fit]) -> bool:
-    """A few boxes may lie anywhere in their photo, but those of a whole file do not keep to one corner."""
-    enough = sum(fit.count for fit in fits) >= _DENSE and any(fit.at_origin() for fit in fits)
-    return enough and all(fit.in_corner(0.7) for fit in fits)
+def _all_in_a_corner(extents: Sequence[BoxExtent]) -> bool:
+    """Whether a whole file's boxes keep to one corner, as those made for smaller copies do."""
+    enough = sum(each.count for each in extents) >= _DENSE and any(each.at_origin() for each in extents)
+    return enough and all(each.in_corner(0.7) for each in extents)

@@ -1,4 +1,4 @@
-"""Another detector's boxes in COCO JSON, as a list of results or a whole data set. Classes are ignored."""
+"""Read another detector's boxes from COCO JSON, results or a whole data set, as proposals."""
 
 import functools
 import json
@@ -13,8 +13,8 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 2 * 2**30
 
 
-def read_detections(file: Path) -> list[Entry]:
-    """A data set's images go by their file names, as its ids need not be those of the user's annotations."""
+def read_coco(file: Path) -> list[Entry]:
+    """List the file's images. A data set's go by file name, as its ids need not be the user's."""
     with reading(file):
         if file.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES // 2**30} GiB; a folder may hold it in parts")

@@ -1,4 +1,4 @@
-"""Detectron's and Detectron2's proposal pickles."""
+"""Read Detectron's and Detectron2's proposal pickles."""
 
 import functools
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Which files hold proposals: those that ``data.proposals`` names, or those found near the data."""
+"""Find and read proposal files: those that ``data.proposals`` names, or those near the data."""
 
 import contextlib
 import re
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from ...data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS, files_below, visible_entries
 from ...errors import UserError
-from .coco import read_detections
+from .coco import read_coco
 from .detectron import read_detectron
 from .entries import Entry, reading
 from .matlab import read_mat_files
-from .npz import read_archive
+from .npz import read_npz
 
 MAX_MAT_BYTES = 16 * 2**30
-_READERS = {".npz": read_archive, ".pkl": read_detectron, ".pickle": read_detectron, ".json": read_detections}
+_READERS = {".npz": read_npz, ".pkl": read_detectron, ".pickle": read_detectron, ".json": read_coco}
 _BINARY_SUFFIXES = (".npz", ".mat", ".pkl", ".pickle")  # unlike .json, never annotations
 _FORMATS = ".npz, .mat, .pkl or COCO .json"
 _METHOD = r"proposals?|selective.?search|edge.?boxes|(?<![a-z])mcg(?![a-z])"

@@ -1,4 +1,4 @@
-"""Selective search's and EdgeBoxes' ``.mat`` a split, and MCG's and Fast R-CNN's an image."""
+"""Read ``.mat`` proposals: a file a split (selective search, EdgeBoxes) or an image (MCG, Fast R-CNN)."""
 
 import functools
 import re
@@ -79,7 +79,7 @@ def _of_image(file: Path, found: dict[str, Any] | None = None, origin: int = 1) 
 
 
 def _convert(file: Path, place: str, corners: Any, scores: Any, origin: int = 1) -> Boxes:
-    """``origin`` is the number of the first pixel, but a file of one image may show that it is 0."""
+    """Convert to 0-based corners. ``origin`` is the first pixel's number, unless the file shows it is 0."""
     with reading(file, place):
         if np.shape(corners) == (2,) and 0 in corners:  # version 7.3 stores an empty matrix as its shape
             corners = []

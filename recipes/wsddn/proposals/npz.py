@@ -1,4 +1,4 @@
-"""The ``.npz`` format: an array an image, of 0-based, inclusive x1, y1, x2, y2."""
+"""Read and write ``.npz`` proposals: an array an image, of 0-based, inclusive x1, y1, x2, y2."""
 
 import functools
 import os
@@ -17,8 +17,8 @@ _MARK, _VERSION = b"fulgurite proposals ", b"1"  # the zip comment, which NumPy 
 _MAX_MEMBER_BYTES = MAX_BOXES * 4 * 8 + 2**16
 
 
-def read_archive(file: Path) -> list[Entry]:
-    """The archive stays open for as long as its entries live."""
+def read_npz(file: Path) -> list[Entry]:
+    """List the archive's images. It stays open for as long as its entries live."""
     with reading(file):
         archive = zipfile.ZipFile(file)
         if archive.comment.startswith(_MARK) and archive.comment != _MARK + _VERSION:
@@ -39,7 +39,7 @@ def _load(file: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Boxe
     return boxes
 
 
-def write_archive(file: IO[bytes], photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> None:
+def write_npz(file: IO[bytes], photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> None:
     """Write whole-numbered boxes ``[R, 4]`` under the photos' ids, or their paths if ids repeat."""
     by_path = {photo.path: (photo, boxes) for photo, boxes in zip(photos, proposals, strict=True)}
     ids_repeat = max(Counter(str(photo.id) for photo, _ in by_path.values()).values()) > 1
@@ -53,7 +53,7 @@ def write_archive(file: IO[bytes], photos: Sequence[Photo], proposals: Sequence[
                 np.lib.format.write_array(member, inclusive)
 
 
-def is_our_archive(file: Path) -> bool:
+def is_our_npz(file: Path) -> bool:
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.comment == _MARK + _VERSION

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ...data.sources.layouts import existing_path
 from ...errors import UserError
 from ..photos import Photo
-from .checks import Fit, judge, measure
+from .checks import BoxExtent, box_extent, check_extents
 from .entries import Entry
 from .files import candidates, read_entries
 from .matching import match
@@ -28,6 +28,18 @@ _FEW_PHOTOS, _FEW_SHARE = 5, 0.1
 Matches = list[Entry | None]
 
 
+def proposal_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of :func:`proposals_in_chunks` that a job's settings give."""
+    data = config["data"]
+    return {
+        "file": data["proposals"] and Path(data["proposals"]),
+        "order": data["proposal_order"],
+        "max_boxes": data["max_proposals"],
+        "search": config["propose"],
+        "workers": data["num_workers"],
+    }
+
+
 def proposals_for(photos: Sequence[Photo], **options: Any) -> list[np.ndarray]:
     """All photos' proposals at once. The options are those of :func:`proposals_in_chunks`."""
     return next(proposals_in_chunks(photos, len(photos), **options), [])
@@ -38,26 +50,26 @@ def proposals_in_chunks(
     size: int,
     *,
     file: Path | None,
-    near: Path | None,
+    near: Path | None = None,
     order: str,
-    most: int,
+    max_boxes: int,
     search: Mapping[str, Any],
     workers: int | None,
     problems: list[str] | None = None,
 ) -> Iterator[list[np.ndarray]]:
-    """The boxes that the model scores in each photo, read or made for up to ``size`` photos at a time.
+    """Yield each photo's proposals, read or made for up to ``size`` photos at a time.
 
     Args:
         file: ``data.proposals``, a file or a folder.
         near: Without ``file``, proposals are looked for in and beside this folder.
         order: ``data.proposal_order``.
-        most: ``data.max_proposals``.
+        max_boxes: ``data.max_proposals``.
         search: The ``propose`` settings, for when there is no file.
         workers: Threads that search; None for one a core.
         problems: Each warning is added to it.
 
     Yields:
-        float32 ``[R, 4]`` a photo: inside it, none empty or repeated, and R from 0 to ``most``.
+        float32 ``[R, 4]`` a photo: inside it, none empty or repeated, and R from 0 to ``max_boxes``.
     """
     if not photos:
         return
@@ -66,7 +78,7 @@ def proposals_in_chunks(
         path = existing_path(str(file), "data.proposals")
         entries = read_entries(path)
         matches = match(photos, entries)
-        if gap := _gap(path, photos, entries, matches):
+        if gap := _describe_missing(path, photos, entries, matches):
             raise UserError(
                 f"{gap}\nIt is of another data set, or of one split. Set data.proposals to this data's "
                 "proposals (a folder may hold a file a split), or to null to have them made."
@@ -79,13 +91,13 @@ def proposals_in_chunks(
         if matches is None:
             found, unreadable = search_all(chunk, search, workers)
             proposals = [
-                select(boxes, None, photo.size, most) for photo, boxes in zip(chunk, found, strict=True)
+                select(boxes, None, photo.size, max_boxes) for photo, boxes in zip(chunk, found, strict=True)
             ]
             notes += [
                 f"{chunk[index].path} has no proposals: {why}." for index, why in sorted(unreadable.items())
             ]
         else:
-            proposals = _load(chunk, matches[start:stop], order, most, notes)
+            proposals = _load(chunk, matches[start:stop], order, max_boxes, notes)
         for note in notes:
             log.warning("%s", note)
         if problems is not None:
@@ -93,7 +105,9 @@ def proposals_in_chunks(
         yield proposals
 
 
-def _gap(path: Path, photos: Sequence[Photo], entries: Sequence[Entry], matches: Matches) -> str | None:
+def _describe_missing(
+    path: Path, photos: Sequence[Photo], entries: Sequence[Entry], matches: Matches
+) -> str | None:
     """Say so if the entries lack more than a few of the photos."""
     missing = [photo for photo, entry in zip(photos, matches, strict=True) if entry is None]
     matched = len(photos) - len(missing)
@@ -123,12 +137,12 @@ def discover(photos: Sequence[Photo], near: Path) -> Matches | None:
             continue
         if all(matches):
             return matches
-        if gap := _gap(path, photos, entries, matches):
+        if gap := _describe_missing(path, photos, entries, matches):
             passed_over.append(gap)
         if any(matches):
             merged += entries
             paths.append(path)
-    if merged and not _gap(paths[0], photos, merged, matches := match(photos, merged)):
+    if merged and not _describe_missing(paths[0], photos, merged, matches := match(photos, merged)):
         return matches
     for reason in passed_over:
         log.warning("Not using what was found near the data. %s", reason)
@@ -136,11 +150,11 @@ def discover(photos: Sequence[Photo], near: Path) -> Matches | None:
 
 
 def _load(
-    photos: Sequence[Photo], matches: Matches, order: str, most: int, notes: list[str]
+    photos: Sequence[Photo], matches: Matches, order: str, max_boxes: int, notes: list[str]
 ) -> list[np.ndarray]:
     sources = ", ".join(map(str, dict.fromkeys(entry.source for entry in matches if entry)))
     log.info("Proposals: %s.", sources)
-    fits: dict[Path, list[Fit]] = defaultdict(list)
+    extents: dict[Path, list[BoxExtent]] = defaultdict(list)
     proposals, undefined = [], []
     progress = tqdm(photos, desc="Reading proposals", unit="photo", delay=3, leave=False)
     for photo, entry in zip(progress, matches, strict=True):
@@ -155,9 +169,9 @@ def _load(
         if _order_of(entry, order) == "yxyx":
             corners = corners[:, [1, 0, 3, 2]]
         if len(corners):
-            fits[entry.source].append(measure(photo, entry, corners))
-        proposals.append(select(corners, scores, photo.size, most))
-    notes += filter(None, (judge(some, _order_of(some[0].entry, order)) for some in fits.values()))
+            extents[entry.source].append(box_extent(photo, entry, corners))
+        proposals.append(select(corners, scores, photo.size, max_boxes))
+    notes += filter(None, (check_extents(some, _order_of(some[0].entry, order)) for some in extents.values()))
     if undefined:
         notes.append(
             f"Left out boxes in {sources} with NaN or infinite corners, in {len(undefined):,} of "

@@ -1,1 +1,1 @@
-"""What becomes of detections: figures, thresholds, pictures and files."""
+"""Metrics, thresholds, plots and output files of detections."""

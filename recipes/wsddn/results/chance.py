@@ -1,4 +1,4 @@
-"""What a detector that never looks at the photos would score on them.
+"""Chance levels of mAP, CorLoc and the tag metrics: those of a detector that never looks.
 
 It gives every photo one centred box, of the size that suits the set best, and random scores. Objects are
 often large and central, so that is far above 0 on many sets. Where they are small, it does better to give
@@ -22,8 +22,8 @@ Proposals = Mapping[Photo, np.ndarray]
 
 
 def corloc_chance(photos: Sequence[Photo], classes: int, proposals: Proposals | None = None) -> Chance:
-    """``photos`` must have a box among them."""
-    hits, present = _hits(photos, classes, proposals, with_difficult=True)
+    """The chance level of CorLoc. ``photos`` must have a box among them."""
+    hits, present = _hit_rates(photos, classes, proposals, with_difficult=True)
     counts = (present > 0).sum(0)
     level = (hits.sum(1)[:, counts > 0] / counts[counts > 0]).mean(1).max()
     return Chance(float(level), _effective_samples(counts))
@@ -32,13 +32,13 @@ def corloc_chance(photos: Sequence[Photo], classes: int, proposals: Proposals | 
 def map_chance(
     photos: Sequence[Photo], classes: int, eleven_point: bool, proposals: Proposals | None = None
 ) -> Chance:
-    """``photos`` must have a box among them that is not difficult."""
-    hits, present = _hits(photos, classes, proposals, with_difficult=False)
+    """The chance level of mAP. ``photos`` must have a box among them that is not difficult."""
+    hits, present = _hit_rates(photos, classes, proposals, with_difficult=False)
     objects, rng = present.sum(0), np.random.default_rng(0)
     scored = np.flatnonzero(objects)
     best = (hits.sum(1)[:, scored] / objects[scored]).mean(1).argmax()
     ignored = (
-        (_hits(photos, classes, proposals, with_difficult=True)[0][best] - hits[best]).sum(0).astype(int)
+        (_hit_rates(photos, classes, proposals, with_difficult=True)[0][best] - hits[best]).sum(0).astype(int)
     )
     draws = np.zeros(_DRAWS)
     for label in scored:
@@ -54,7 +54,7 @@ def map_chance(
 
 
 def tag_chances(tagged: np.ndarray) -> dict[str, Chance]:
-    """For the tags, bool ``[N, C]``: a random ranking, every tag for all, and the commonest set of tags."""
+    """Chance levels for tags, bool ``[N, C]``: a random ranking, every tag, and the commonest set."""
     if not len(tagged):
         return {}
     commonest = np.unique(tagged, axis=0, return_counts=True)[1].max()
@@ -69,7 +69,7 @@ def tag_chances(tagged: np.ndarray) -> dict[str, Chance]:
     return chances
 
 
-def _hits(
+def _hit_rates(
     photos: Sequence[Photo], classes: int, proposals: Proposals | None, *, with_difficult: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of the N photos with boxes known: each guess's chance to hit ``[G, N, C]``, and the objects ``[N, C]``.
@@ -100,11 +100,11 @@ def _random_precision(photos: int, right: int, rng: np.random.Generator) -> np.n
 
 
 def _effective_samples(counts: np.ndarray) -> int:
-    """So many samples have the variance of a mean over classes that have ``counts`` each."""
+    """The effective sample size of a mean over classes that have ``counts`` each."""
     return round(np.count_nonzero(counts) ** 2 / (1 / counts[counts > 0]).sum())
 
 
 def _from_draws(draws: np.ndarray, samples: int) -> Chance:
-    """As a share of so many samples as vary like the ``draws``, or of ``samples`` if those hardly vary."""
+    """A chance level from simulated ``draws``, as of ``samples`` samples if those hardly vary."""
     level, variance = float(draws.mean()), float(draws.var())
     return Chance(level, max(1, round(level * (1 - level) / variance)) if variance > 1e-12 else samples)

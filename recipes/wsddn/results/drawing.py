@@ -1,4 +1,4 @@
-"""Boxes, class maps and box weights, drawn over reduced photos."""
+"""Draw boxes, class maps and CSCM's weights over thumbnails."""
 
 import colorsys
 import functools
@@ -12,24 +12,24 @@ from ...tracking.fonts import legible
 from ...tracking.overlays import Box, Overlay
 from ...tracking.plots import captioned_sheet
 from ..photos import Detections, Photo
-from .thresholds import confident
+from .thresholds import above_thresholds
 
 BEST, WORST = (0, 230, 230), (255, 90, 0)  # apart for the colour-blind too
 WHITE = (255, 255, 255)
 _SIDE, _COLUMNS, _EXAMPLES = 320, 4, 16
-_MOST_DRAWN, _MOST_WEIGHTS = 12, 3  # boxes on one tile
+_MAX_DRAWN, _MAX_WEIGHTS = 12, 3  # boxes on one tile
 _NAME_LENGTH = 32
 
 Colour = tuple[int, int, int]
 
 
-def reduced(photo: Photo, side: int) -> Image.Image:
-    """The photo, at most ``side`` pixels long, without decoding a large JPEG at full size."""
+def thumbnail(photo: Photo, side: int) -> Image.Image:
+    """Decode the photo at most ``side`` pixels long, without reading a large JPEG at full size."""
     height, width = (max(1, round(length * min(1, side / max(photo.size)))) for length in photo.size)
     return decode_upright(str(photo.path), (height, width)).resize((width, height), Image.Resampling.BILINEAR)
 
 
-def boxes_on(
+def scale_boxes(
     image: Image.Image,
     photo: Photo,
     class_names: Sequence[str],
@@ -37,7 +37,7 @@ def boxes_on(
     labels: np.ndarray,
     scores: np.ndarray | None = None,
 ) -> list[Box]:
-    """Carry ``boxes`` ``[N, 4]`` from the pixels of ``photo`` to those of ``image``, a resized copy."""
+    """Scale ``boxes`` ``[N, 4]`` from the pixels of ``photo`` to those of ``image``, a resized copy."""
     corners = (boxes * np.tile(np.divide(image.size, photo.size[::-1]), 2)).tolist()
     values = [None] * len(labels) if scores is None else scores.tolist()
     return [
@@ -54,12 +54,12 @@ def draw_outline(image: Image.Image, corners: Iterable[float], colour: Colour, w
 
 
 def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> None:
-    """Draw on ``image`` in each class's colour, the first box on top."""
+    """Draw labelled boxes on ``image`` in each class's colour, the first box on top."""
     canvas, size = ImageDraw.Draw(image), max(11, max(image.size) // 60)
     for box in reversed(boxes):
         draw_outline(image, box.corners, class_colour(box.label), max(2, size // 6))
     for box in reversed(boxes):  # after all outlines, so that none strikes through a name
-        name, font = _lettering(box.name, size)
+        name, font = _label_and_font(box.name, size)
         text = box._replace(name=name).caption
         width, height = font.getlength(text) + 4, size + 3
         left, top = max(0, min(box.corners[0], image.width - width)), max(0, box.corners[1] - height)
@@ -68,7 +68,7 @@ def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> None:
 
 
 def class_colour(label: int) -> Colour:
-    """Bright enough for black lettering. Steps of the golden angle keep neighbouring labels apart."""
+    """A colour that suits black text. Steps of the golden angle keep neighbouring labels apart."""
     red, green, blue = (
         round(255 * part) for part in colorsys.hsv_to_rgb((0.14 + 0.382 * label) % 1, 0.65, 1)
     )
@@ -78,17 +78,19 @@ def class_colour(label: int) -> Colour:
 def examples(
     class_names: Sequence[str], photos: Sequence[Photo], found: Sequence[Detections], thresholds: np.ndarray
 ) -> list[Overlay]:
-    """Photos from all along the list, the same each time, with their confident and their annotated boxes."""
+    """Choose evenly spaced photos, with their boxes above the thresholds and their annotated ones."""
     overlays = []
     for place in np.linspace(0, len(photos), min(len(photos), _EXAMPLES), endpoint=False, dtype=int):
-        photo, kept = photos[place], confident(found[place], thresholds)
+        photo, kept = photos[place], above_thresholds(found[place], thresholds)
         try:
-            image = _tile(reduced(photo, _SIDE))
+            image = _tile(thumbnail(photo, _SIDE))
         except UnreadableImageError:  # gone since it was scored, which is no reason to end a run
             continue
-        layers = {"found": boxes_on(image, photo, class_names, kept.boxes, kept.labels, kept.scores)}
+        layers = {"found": scale_boxes(image, photo, class_names, kept.boxes, kept.labels, kept.scores)}
         if photo.truth:
-            layers["annotated"] = boxes_on(image, photo, class_names, photo.truth.boxes, photo.truth.labels)
+            layers["annotated"] = scale_boxes(
+                image, photo, class_names, photo.truth.boxes, photo.truth.labels
+            )
         square = Image.new("RGB", (_SIDE, _SIDE), "white")  # wandb wants a gallery's images of one size
         square.paste(image)
         tags = ", ".join(class_names[tag] for tag in photo.tags) or "none"
@@ -101,8 +103,8 @@ def detection_sheet(overlays: Sequence[Overlay]) -> Image.Image:
     for tile, overlay in zip(tiles, overlays, strict=True):
         for box in overlay.layers.get("annotated", ()):
             draw_outline(tile, box.corners, WHITE, 1)
-        draw_boxes(tile, overlay.layers["found"][:_MOST_DRAWN])
-    title = f"Up to {_MOST_DRAWN} boxes above their class's threshold"
+        draw_boxes(tile, overlay.layers["found"][:_MAX_DRAWN])
+    title = f"Up to {_MAX_DRAWN} boxes above their class's threshold"
     title += "; annotated ones in white" * any("annotated" in overlay.layers for overlay in overlays)
     return _sheet(title, tiles, [overlay.caption for overlay in overlays])
 
@@ -142,7 +144,7 @@ def weight_sheet(
         tile = _tile(Image.fromarray(pixels))
         scale = np.tile(np.divide(tile.size, pixels.shape[1::-1]), 2)
         for colour, strength in ((WORST, -values), (BEST, values)):
-            strongest = np.argsort(-strength, kind="stable")[:_MOST_WEIGHTS]
+            strongest = np.argsort(-strength, kind="stable")[:_MAX_WEIGHTS]
             for place, index in enumerate(strongest[strength[strongest] > 0]):
                 draw_outline(tile, corners[index] * scale, colour, 1 if place else 3)
         tiles.append(tile)
@@ -161,8 +163,8 @@ def _tile(image: Image.Image) -> Image.Image:
 
 
 @functools.lru_cache(maxsize=4096)
-def _lettering(name: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
-    """Pillow draws a text in one font: the usual one, or the one found for the name's own script."""
+def _label_and_font(name: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
+    """Shorten a class's name, and find the one font that Pillow draws it in."""
     from matplotlib import font_manager
 
     (text,), style = legible([name], _NAME_LENGTH)

@@ -1,4 +1,4 @@
-"""A validation's report: how well the tags are predicted and, where boxes are known, the objects found."""
+"""Detection metrics: mAP and CorLoc where boxes are known, and tag mAP, F1 and accuracy."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from ...tracking.report import TRAIN_SET, Report
 from ..photos import Detections, Photo
 from .chance import Proposals, corloc_chance, map_chance, tag_chances
 from .drawing import detection_sheet, examples
-from .thresholds import choose_thresholds, cross_validated, cuts
+from .thresholds import choose_thresholds, counts_by_threshold, cross_validated
 
 _CORLOC = f"{TRAIN_SET}/corloc"
 
@@ -93,7 +93,7 @@ def evaluate(
 def _measure(
     metric: VOCAveragePrecision | CorLoc, photos: Sequence[Photo], found: Sequence[Detections]
 ) -> np.ndarray:
-    """Each class's figure, on the photos whose boxes are known."""
+    """Compute the metric for each class, on the photos whose boxes are known."""
     known = [(each, photo.truth) for photo, each in zip(photos, found, strict=True) if photo.truth]
     preds = [{"boxes": each.boxes, "scores": each.scores, "labels": each.labels} for each, _ in known]
     target = [
@@ -118,7 +118,7 @@ def _tag_average_precision(scores: np.ndarray, tagged: np.ndarray) -> float:
     """The precision at each tagged photo's score, averaged."""
     if not tagged.any():
         return math.nan
-    _, accepted, right = cuts(scores, tagged)
+    _, accepted, right = counts_by_threshold(scores, tagged)
     return float(np.diff(right, prepend=0) @ (right / accepted) / right[-1])
 
 
@@ -129,11 +129,11 @@ def _box_lines(report: Report, val: Sequence[Photo], train: Sequence[Photo], ele
     ]
     if "map" in report.metrics:
         rule = "VOC07's 11 points" if eleven_point else "VOC's area"
-        figure = report.beside_chance("map")
-        lines = [f"mAP {figure} by {rule}, on {with_val:,} validation photos with known boxes"]
+        value = report.beside_chance("map")
+        lines = [f"mAP {value} by {rule}, on {with_val:,} validation photos with known boxes"]
     if _CORLOC in report.metrics:
-        figure = report.beside_chance(_CORLOC)
-        lines.append(f"CorLoc {figure}, on {with_train:,} training photos with known boxes")
+        value = report.beside_chance(_CORLOC)
+        lines.append(f"CorLoc {value}, on {with_train:,} training photos with known boxes")
     return lines
 
 

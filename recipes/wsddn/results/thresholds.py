@@ -1,4 +1,4 @@
-"""A score for each class above which its boxes are believed, chosen from tags alone."""
+"""Choose each class's score threshold from tags alone, and filter detections by it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from ..photos import Detections
 
-_WITHOUT_EVIDENCE = 0.5
+_DEFAULT_THRESHOLD = 0.5
 _FOLDS = 10
 
 
@@ -29,7 +29,7 @@ def choose_thresholds(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
     thresholds = np.empty(scores.shape[1], np.float32)
     for label in np.flatnonzero(known):
         thresholds[label] = _best_threshold(scores[:, label], tagged[:, label])
-    usual = np.median(thresholds[known]) if known.any() else _WITHOUT_EVIDENCE
+    usual = np.median(thresholds[known]) if known.any() else _DEFAULT_THRESHOLD
     thresholds[~known] = scores[:, ~known].max(0, initial=usual)
     return thresholds
 
@@ -46,25 +46,27 @@ def cross_validated(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
     return predicted
 
 
-def cuts(scores: np.ndarray, tagged: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def counts_by_threshold(scores: np.ndarray, tagged: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One class's distinct scores, falling; the photos that reach each; and the tagged ones among those."""
     levels, level, counts = np.unique(-scores, return_inverse=True, return_counts=True)
     return -levels, counts.cumsum(), np.bincount(level, tagged).cumsum()
 
 
 def _best_threshold(scores: np.ndarray, tagged: np.ndarray) -> np.float32:
-    levels, accepted, right = cuts(scores, tagged)
+    levels, accepted, right = counts_by_threshold(scores, tagged)
     best = np.argmax(right / (accepted + tagged.sum()) * (levels > 0))
     above, below = levels[best], levels[best + 1] if best + 1 < len(levels) else np.float32(0)
     middle = np.float32((above + below) / 2)
     return middle if middle < above else below  # neighbouring floats have nothing between them
 
 
-def confident(found: Detections, thresholds: np.ndarray, tags: Sequence[int] | None = None) -> Detections:
+def above_thresholds(
+    found: Detections, thresholds: np.ndarray, tags: Sequence[int] | None = None
+) -> Detections:
     """The boxes that score strictly above their class's threshold, ``[C]``, best first.
 
     A class's top box is among them even if the cap on detections left it out, so that a photo has a box of
-    a class exactly when the tag figures say so. Given ``tags``, only their classes have boxes, and each has
+    a class exactly when the tag metrics say so. Given ``tags``, only their classes have boxes, and each has
     its top box whatever that scores.
     """
     present = found.top_scores > thresholds if tags is None else np.isin(np.arange(len(thresholds)), tags)

@@ -1,4 +1,4 @@
-"""Pictures of what training works with: the augmented photos, the class maps and CSCM's weights."""
+"""Plot what training works with: the augmented photos, the class maps and CSCM's weights."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from PIL.Image import Image, fromarray
 from torch import Tensor
 
 from ...tracking.plots import captioned_sheet, to_pixels
-from ..batches import Batch, PhotoReader, Request
+from ..batches import Batch, BatchRequest, PhotoReader
 from ..builder import Model
 from .drawing import WHITE, draw_outline, map_sheet, weight_sheet
 
@@ -16,7 +16,7 @@ _PHOTOS, _PROPOSALS, _CLASSES_A_PHOTO = 12, 4, 2
 
 
 def augmented_sheet(model: Model, batch: Batch) -> Image:
-    """The batch as the backbone sees it, each image with a few of its proposals."""
+    """Plot the batch as the backbone sees it, each image with a few of its proposals."""
     views = batch.rounds[0]
     lacking = {place for place, view in enumerate(views) if view.path not in batch.sizes}
     images, regions = model.extractor.prepare(batch, views, model.distorts, skip=lacking)
@@ -34,18 +34,18 @@ def augmented_sheet(model: Model, batch: Batch) -> Image:
 def cscm_sheets(
     model: Model, reader: PhotoReader, class_names: list[str], device: torch.device
 ) -> dict[str, Image]:
-    """The maps and the weights of tagged photos from all along the list, the same each time."""
+    """Plot the class maps and the weights of evenly spaced tagged photos."""
     tagged = [index for index, photo in enumerate(reader.photos) if photo.tags]
     chosen = [
         tagged[place] for place in np.linspace(0, len(tagged), min(len(tagged), _PHOTOS), False, dtype=int)
     ]
     side = model.scales.sides[len(model.scales.sides) // 2]
     requests = [
-        Request([index], [[model.scales.view(reader.photos[index], side, False)]]) for index in chosen
+        BatchRequest([index], [[model.scales.view(reader.photos[index], side, False)]]) for index in chosen
     ]
     images, maps, boxes, weights, captions = [], [], [], [], []
     with torch.inference_mode(False), torch.enable_grad():  # for the gradient map
-        for batch in replace(reader, known=(), workers=0).read(requests):
+        for batch in replace(reader, cached_views=(), workers=0).read(requests):
             batch = batch.to(device)
             seen = model.extractor(batch, batch.rounds[0], trace=True)
             scores = model.detector.streams(seen.features, seen.regions).scores

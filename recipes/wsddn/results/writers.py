@@ -1,4 +1,4 @@
-"""Detections as COCO JSON and as a CSV, in the pixels of the full-size, upright photos."""
+"""Write detections as COCO JSON and as CSV, in the pixels of the full-size, upright photos."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ Result = tuple[Photo, Detections]
 
 
 class TableWriter:
-    """A row for each box, and a row with the file alone for a photo that has none."""
+    """Writes a CSV row for each box, and a row with the file alone for a photo that has none."""
 
     def __init__(self, file: IO[bytes], class_names: Sequence[str]) -> None:
         self._file, self._names = file, class_names
@@ -47,7 +47,7 @@ class Written(NamedTuple):
 
 
 class CocoWriter:
-    """A COCO set, whose annotations also have a ``score``. No box stays in memory.
+    """Writes a COCO set, whose annotations also have a ``score``. No box stays in memory.
 
     However its block ends, it leaves a whole set of the photos that were added.
     """
@@ -105,11 +105,11 @@ class CocoWriter:
         self._file.write(b", " * (number > 1) + json.dumps(entry).encode())
 
 
-def digits(values: np.ndarray) -> list[float]:
+def shortest_floats(values: np.ndarray) -> list[float]:
     """float32 values in their own shortest digits, which keep their order, rather than in float64's."""
     return [float(str(value)) for value in values]
 
 
 def _rounded(found: Detections) -> Iterator[tuple[int, float, list[float]]]:
     boxes = found.boxes.astype(np.float64).round(2).tolist()
-    return zip(found.labels.tolist(), digits(found.scores), boxes, strict=True)
+    return zip(found.labels.tolist(), shortest_floats(found.scores), boxes, strict=True)

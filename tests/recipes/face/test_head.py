@@ -129,7 +129,7 @@ def test_the_margin_warms_up(faces, cwd, monkeypatch):
 
 @pytest.mark.parametrize(("most", "waits"), [(8 * 9, False), (8 * 9 - 1, True)])
 def test_a_large_head_is_drawn_only_once_its_device_is_set_up(most, waits, draws, faces, cwd, monkeypatch):
-    monkeypatch.setattr(head, "_MOST_DRAWN_ON_THE_HOST", most)
+    monkeypatch.setattr(head, "_MAX_HOST_NUMEL", most)
     train(faces, cwd / "run", "trainer.max_steps=1")
     assert draws == [(8, waits)]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 from fulgurite.recipes.face.metrics import Scorer, choose_images
-from fulgurite.recipes.face.plots import ScoreCounts
+from fulgurite.recipes.face.plots import ScoreHistogram
 from fulgurite.recipes.face.verification import Verification
 
 
@@ -72,5 +72,5 @@ def test_a_capped_choice_has_pairs_of_both_kinds(sizes, count):
 
 def test_the_roc_passes_through_each_threshold():
     scores, same = torch.tensor([1.0, 0.6, 0.3, 0.1, -1.0]), torch.tensor([True, False, True, False, False])
-    points = set(zip(*ScoreCounts.of(scores, same).rates(), strict=True))
+    points = set(zip(*ScoreHistogram.of(scores, same).rates(), strict=True))
     assert points == {(0, 0.5), (1 / 3, 0.5), (1 / 3, 1), (2 / 3, 1), (1, 1)}

@@ -14,7 +14,7 @@ from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.sources.recordio.writer import write_records
 from fulgurite.recipes.errors import Stopped
 from fulgurite.recipes.inference.inputs import Inputs
-from fulgurite.recipes.inference.npy_writer import growing_array
+from fulgurite.recipes.inference.npy_writer import npy_writer
 
 from ..running import checkpoint, contents, refusal
 from .models import FACE, noise, reference, run
@@ -125,7 +125,7 @@ def test_a_mistake_is_named_and_changes_no_file(trained, faces, cwd, capsys, mis
 def test_a_growing_array_is_its_blocks_in_order(tmp_path_factory, counts, width):
     file, whole = tmp_path_factory.mktemp("rows") / "a.npy", noise(sum(counts), width)
     count = 0
-    with growing_array(file, "<f4", width) as append:
+    with npy_writer(file, "<f4", width) as append:
         for block in np.split(np.asfortranarray(whole), np.cumsum(counts, dtype=int)):
             append(block)
             assert len(np.load(file)) == (count := count + len(block))

@@ -10,8 +10,8 @@ from torchvision.ops import nms
 
 from fulgurite import Augment
 from fulgurite.recipes.wsddn import inference
-from fulgurite.recipes.wsddn.batches import PhotoReader, Request
-from fulgurite.recipes.wsddn.features import Extractor
+from fulgurite.recipes.wsddn.batches import BatchRequest, PhotoReader
+from fulgurite.recipes.wsddn.features import FeatureExtractor
 from fulgurite.recipes.wsddn.model.trunk import TinyTrunk
 from fulgurite.recipes.wsddn.photos import Photo
 from fulgurite.recipes.wsddn.views import Scales
@@ -38,15 +38,15 @@ def test_the_shorter_side_is_the_scale_unless_the_longer_passes_its_limit(size, 
     assert SCALES.view(Photo(Path(), "", "", size), 40, False).size == wanted
 
 
-@given(seed=st.integers(0, 99), count=st.integers(1, 60), most=st.integers(1, 30))
-def test_suppression_equals_nms_class_by_class(seed, count, most):
+@given(seed=st.integers(0, 99), count=st.integers(1, 60), max_boxes=st.integers(1, 30))
+def test_suppression_equals_nms_class_by_class(seed, count, max_boxes):
     torch.manual_seed(seed)
     boxes, scores = random_boxes(count) * 99, torch.rand(count, 3) ** 9
     kept = [(scores[i, c].item(), c, i) for c in range(3) for i in nms(boxes, scores[:, c], 0.3).tolist()]
-    wanted = sorted((each for each in kept if each[0] > 1e-5), reverse=True)[:most]
+    wanted = sorted((each for each in kept if each[0] > 1e-5), reverse=True)[:max_boxes]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inference, "_FIRST_CANDIDATES", 4)
-        found = inference.Testing(SCALES, detections=most).suppress(boxes, scores)
+        found = inference.InferenceSettings(SCALES, detections=max_boxes).apply_nms(boxes, scores)
     assert list(zip(found.scores.tolist(), found.labels.tolist(), strict=True)) == [
         each[:2] for each in wanted
     ]
@@ -55,7 +55,10 @@ def test_suppression_equals_nms_class_by_class(seed, count, most):
 
 
 def test_boxes_of_all_scales_and_mirrors_come_back_in_the_photos_pixels(photo):
-    testing, extractor = inference.Testing(SCALES), Extractor(TinyTrunk(channels=CHANNELS), Augment())
+    testing, extractor = (
+        inference.InferenceSettings(SCALES),
+        FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment()),
+    )
     (batch,) = PhotoReader([photo], [BOX], CLASSES).read(testing.requests([photo], 3))
     assert len({views[0] for views in batch.rounds}) == 4
     ((_, found),) = testing.detect(batch, [photo], extractor, detector().eval())
@@ -65,8 +68,10 @@ def test_boxes_of_all_scales_and_mirrors_come_back_in_the_photos_pixels(photo):
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("distort", [False, True])
 def test_proposals_move_with_the_image(photo, mirrored, distort, device):
-    extractor = Extractor(TinyTrunk().to(device), Augment(max_shift=5, max_zoom=1.3, seed=0))
-    (batch,) = PhotoReader([photo], [BOX], CLASSES).read([Request([0], [[SCALES.view(photo, 56, mirrored)]])])
+    extractor = FeatureExtractor(TinyTrunk().to(device), Augment(max_shift=5, max_zoom=1.3, seed=0))
+    (batch,) = PhotoReader([photo], [BOX], CLASSES).read(
+        [BatchRequest([0], [[SCALES.view(photo, 56, mirrored)]])]
+    )
     seen = extractor(batch.to(device), batch.rounds[0], distort=distort)
     rows, columns = (seen.images[0][0, 0].cpu() > 0.5).nonzero().T
     white = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]).float()
@@ -77,8 +82,11 @@ def test_proposals_move_with_the_image(photo, mirrored, distort, device):
 
 def test_kept_features_spare_the_pixels_and_stay_within_their_room(photo):
     small, large = (SCALES.view(photo, side, False) for side in (40, 56))
-    extractor = Extractor(TinyTrunk(frozen=True), Augment(), cache_bytes=16 * 10 * 16 * 4)
-    reader, request = PhotoReader([photo], [BOX], CLASSES, extractor.kept), Request([0], [[small], [large]])
+    extractor = FeatureExtractor(TinyTrunk(frozen=True), Augment(), cache_bytes=16 * 10 * 16 * 4)
+    reader, request = (
+        PhotoReader([photo], [BOX], CLASSES, extractor.cache),
+        BatchRequest([0], [[small], [large]]),
+    )
     passes = []
     for sizes in ([small.size, large.size], [large.size]):
         (batch,) = reader.read([request])
@@ -88,7 +96,10 @@ def test_kept_features_spare_the_pixels_and_stay_within_their_room(photo):
 
 
 def test_nothing_is_found_in_a_photo_without_proposals(photo):
-    testing, extractor = inference.Testing(SCALES), Extractor(TinyTrunk(channels=CHANNELS), Augment())
+    testing, extractor = (
+        inference.InferenceSettings(SCALES),
+        FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment()),
+    )
     (batch,) = PhotoReader([photo], [BOX[:0]], CLASSES).read(testing.requests([photo], 1))
     ((_, found),) = testing.detect(batch, [photo], extractor, detector().eval())
     assert len(found.boxes) == 0 and not found.top_boxes.any() and not found.top_scores.any()

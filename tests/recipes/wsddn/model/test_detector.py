@@ -5,7 +5,7 @@ from torchvision.ops import roi_pool
 
 from fulgurite.functional import cscm_weights
 from fulgurite.recipes.wsddn.model.class_maps import gradient_maps
-from fulgurite.recipes.wsddn.model.cscm import Contrast
+from fulgurite.recipes.wsddn.model.cscm import CSCMOutput
 from fulgurite.recipes.wsddn.model.regions import Regions, decode_boxes, encode_boxes, mirrored
 from fulgurite.recipes.wsddn.model.trunk import TinyTrunk
 
@@ -92,7 +92,7 @@ def test_the_shares_count_present_classes_and_real_boxes_only():
     values = torch.tensor([[[1.0, 1, 1], [-1, 1, 1], [-1, 1, 1]]])
     regions = Regions(rois[..., 1:], torch.tensor([[True, True, False]]), [2])
     tags = tags_of([(0, 1, 2)])._replace(present=torch.tensor([[True, True, False]]))
-    shares = detector().context.shares(Contrast(maps, rois, values), regions, tags)
+    shares = detector().context.shares(CSCMOutput(maps, rois, values), regions, tags)
     assert shares == {"cscm_foreground": 0.75, "cscm_invalid": 0.5, "cscm_all_ones": 0.5}
 
 

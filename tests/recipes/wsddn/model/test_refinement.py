@@ -22,7 +22,7 @@ def slow_picks(scores, boxes, share, floor):
 def slow_losses(module, outputs, boxes, tags):
     """One image, box by box."""
     total, distance, previous = 0, 0, outputs.scores[0]
-    for logits, steps in zip(outputs.logits[0], outputs.steps[0], strict=True):
+    for logits, steps in zip(outputs.logits[0], outputs.deltas[0], strict=True):
         picks = [
             (i, c) for c in tags for i in slow_picks(previous[:, c], boxes, module.top_share, module.floor)
         ]

@@ -21,7 +21,7 @@ def photo(name, id=None, size=(47, 91), folder="/photos"):
 
 
 def get(photos, file=None, **changes):
-    settings = {"near": None, "order": "auto", "most": 2000, "search": {"max_side": 48}, "workers": 2}
+    settings = {"near": None, "order": "auto", "max_boxes": 2000, "search": {"max_side": 48}, "workers": 2}
     return proposals_for(photos, file=file, **settings | changes)
 
 

@@ -67,7 +67,7 @@ def test_a_folder_of_a_file_an_image(tmp_path, save, names):
         save(tmp_path / f"{stem}.mat", dict(zip(names, values, strict=True)))
     (tmp_path / "._000012.mat").write_text("a Mac's")
     (tmp_path / "999999.mat").write_text("not asked for, so not read")
-    same(get(PHOTOS[:3], tmp_path, most=2), [BOXES[1:], BOXES[:1], []])
+    same(get(PHOTOS[:3], tmp_path, max_boxes=2), [BOXES[1:], BOXES[:1], []])
 
 
 def test_scores_choose_the_boxes(tmp_path):
@@ -79,7 +79,7 @@ def test_scores_choose_the_boxes(tmp_path):
         write_mat(tmp_path / "7.mat", sets, save_mat73, boxScores=scores),
     ]
     for file in files:
-        same(get(PHOTOS[:1], file, most=1) + get(PHOTOS[:1], file, most=2), [BOXES[2:], BOXES[1:]])
+        same(get(PHOTOS[:1], file, max_boxes=1) + get(PHOTOS[:1], file, max_boxes=2), [BOXES[2:], BOXES[1:]])
 
 
 def test_a_folder_of_a_file_a_split(tmp_path):
@@ -116,7 +116,7 @@ def test_a_coco_set_goes_by_its_file_names(tmp_path):
     boxes = [{"image_id": 5, "bbox": [1, 2, 3, n], "score": n, "category_id": n} for n in (4, 6, 5)]
     file = tmp_path / "a.json"
     file.write_text(json.dumps({"images": images, "annotations": boxes}), encoding="utf-16")
-    same(get(PHOTOS[:2], file, most=1), [[[1, 2, 4, 8]], []])
+    same(get(PHOTOS[:2], file, max_boxes=1), [[[1, 2, 4, 8]], []])
     assert "the file says 91 by 47" in refusal([photo("000012.jpg", size=(60, 110))], file)
 
 

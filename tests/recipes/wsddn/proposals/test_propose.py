@@ -9,7 +9,7 @@ from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.wsddn.commands.propose import propose, recall
 from fulgurite.recipes.wsddn.photos import Truth
 from fulgurite.recipes.wsddn.proposals import selective_search
-from fulgurite.recipes.wsddn.proposals.npz import write_archive
+from fulgurite.recipes.wsddn.proposals.npz import write_npz
 
 from .samples import BOXES, get, paint, photo, same
 
@@ -82,7 +82,7 @@ def test_every_photo_of_a_folder_gets_its_own_boxes(tmp_path, names):
 def test_splits_whose_ids_repeat_are_written_by_path(tmp_path):
     photos = [photo("a.jpg", 0, folder=f"/set/{split}") for split in ("train", "val")]
     with (tmp_path / "a.npz").open("wb") as file:
-        write_archive(file, photos, [BOXES, BOXES[:1]])
+        write_npz(file, photos, [BOXES, BOXES[:1]])
     same(get(photos, tmp_path / "a.npz") + get(photos[1:], tmp_path / "a.npz"), [BOXES, BOXES[:1], BOXES[:1]])
 
 

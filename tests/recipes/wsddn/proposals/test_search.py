@@ -39,9 +39,9 @@ def test_tiny_and_thin_photos(tmp_path, size):
 
 def test_the_result_is_the_same_every_time(tmp_path, monkeypatch):
     photos = [paint(tmp_path, f"{seed}.png", seed=seed) for seed in range(4)]
-    first = get(photos, most=9, workers=3)
+    first = get(photos, max_boxes=9, workers=3)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
-    same(get(photos, most=9, workers=0), first)
+    same(get(photos, max_boxes=9, workers=0), first)
     assert [len(boxes) for boxes in first] == [9] * 4
 
 

@@ -6,7 +6,7 @@ from fulgurite.recipes.wsddn.proposals.selection import select
 
 
 @given(st.integers(0, 2**31), st.integers(0, 200), st.integers(1, 30))
-def test_against_a_dict(seed, count, most):
+def test_against_a_dict(seed, count, max_boxes):
     random = np.random.default_rng(seed)
     corners, scores = random.integers(-1, 7, (count, 4)).astype(np.float32), random.normal(size=count)
     best = {}
@@ -14,8 +14,8 @@ def test_against_a_dict(seed, count, most):
         x1, y1, x2, y2 = box = tuple(min(max(v, 0), side) for v, side in zip(box, (5, 3, 5, 3), strict=True))
         if x2 > x1 and y2 > y1:
             best[box] = max(score, best.get(box, -np.inf))
-    expected = sorted(sorted(best, key=best.get)[-most:])
-    assert list(map(tuple, select(corners, scores, (3, 5), most).tolist())) == expected
+    expected = sorted(sorted(best, key=best.get)[-max_boxes:])
+    assert list(map(tuple, select(corners, scores, (3, 5), max_boxes).tolist())) == expected
 
 
 def test_without_scores_the_choice_is_even_and_ignores_the_order():

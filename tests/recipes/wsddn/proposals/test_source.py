@@ -82,7 +82,7 @@ def test_a_detector_may_find_only_central_objects_or_jut_out(tmp_path):
     ("change", "key"),
     [
         ({"order": "xywh"}, "data.proposal_order"),
-        *(({"most": most}, "data.max_proposals") for most in (0, 2.5, True, None)),
+        *(({"max_boxes": max_boxes}, "data.max_proposals") for max_boxes in (0, 2.5, True, None)),
         ({"search": {"max_side": "big"}}, "propose.max_side"),
         ({"workers": -1}, "data.num_workers"),
     ],

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fulgurite.recipes.wsddn.photos import Detections
-from fulgurite.recipes.wsddn.results.thresholds import choose_thresholds, confident, without_nested
+from fulgurite.recipes.wsddn.results.thresholds import above_thresholds, choose_thresholds, without_nested
 
 from .records import detections
 
@@ -45,12 +45,12 @@ def test_no_threshold_has_a_better_f1(rows):
 def test_given_tags_each_keeps_its_top_box_and_other_classes_none():
     found = detections((0, 0.75, [0, 0, 5, 7]), (2, 0.5, [1, 1, 5, 7]), (2, 0.25, [2, 2, 5, 7]))
     for threshold, tags, scores in ((1, [0, 2], [0.75, 0.5]), (0, [2], [0.5, 0.25]), (0, [], [])):
-        assert confident(found, np.float32([threshold] * 3), tags).scores.tolist() == scores
+        assert above_thresholds(found, np.float32([threshold] * 3), tags).scores.tolist() == scores
 
 
 def test_confident_boxes_are_strictly_above_and_include_a_top_box_past_the_cap():
     rows = [(0, 0.75, [0, 0, 5, 7]), (0, 0.5, [1, 1, 5, 7]), (2, 0.25, [2, 2, 5, 7])]
-    kept = confident(detections(*rows, cap=2), np.float32([0.5, -1, 0.1]))
+    kept = above_thresholds(detections(*rows, cap=2), np.float32([0.5, -1, 0.1]))
     assert (
         list(zip(kept.labels.tolist(), kept.scores.tolist(), kept.boxes.tolist(), strict=True)) == rows[::2]
     )
