@@ -138,6 +138,7 @@ class RecipeSettings:
     schedule: Component = setting(within={"decay_after_warmup": Marks(formerly=False)})
     trainer: Component = setting(read_by=MEASURING, resume_only=True, within=_TRAINER)
     logger: Component = setting(read_by=MEASURING, resume_only=True)
+    callbacks: Component = setting(read_by=MEASURING, resume_only=True)
 
 
 @dataclass

@@ -34,7 +34,7 @@ from fulgurite.recipes.data.sources.layouts import find_images
 from fulgurite.recipes.data.sources.recordio.writer import write_records
 from fulgurite.recipes.system.console import console
 from fulgurite.recipes.training.callbacks.divergence import DivergenceGuard
-from fulgurite.recipes.training.callbacks.reporting import Tracker
+from fulgurite.recipes.training.callbacks.train_metrics import TrainMetrics
 from fulgurite.recipes.training.compilation import compile_for_training
 from fulgurite.recipes.training.trainer import build_trainer
 
@@ -131,7 +131,7 @@ def ours(
             parts.data.train_set = parts.data.load(find_images(options.records / "photos"))
         else:
             parts.data.train_dataloader = lambda: Repeated(host_batch(batch_size, options.classes), steps)
-        watchers = [DivergenceGuard(), Tracker(parts.unreadable, progress=False), watch]
+        watchers = [DivergenceGuard(), TrainMetrics(), watch]
         trainer.callbacks += [*parts.callbacks, *watchers]
         trainer.fit(parts.task, datamodule=parts.data)
 

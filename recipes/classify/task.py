@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ..tracking.report import TRAIN_SET, Report
-from ..training.task import Task
+from ..training.image_task import ImageTask
 from . import plots
 from .data import ClassifyData
 from .heads import Head
 from .metrics import TOP, Predictions, accuracies, chances
 
 
-class ClassifyTask(Task):
+class ClassifyTask(ImageTask):
     """The checkpoint's weights are ``backbone.*``, and ``head.linear.*`` or ``head.centers``."""
 
     def __init__(
@@ -55,14 +55,15 @@ class ClassifyTask(Task):
         reduce, data = self.trainer.strategy.reduce, self.data
         ranked, gaps = (reduce(table, reduce_op="sum").cpu() for table in (self._ranked, self._gaps))
         if not gaps.isfinite().all():  # a ranking of NaNs would pass for a poor accuracy
-            self.report = Report.not_finite("scores")
+            self.log_report(Report.not_finite("scores"))
             return
         seen = ranked.any(1).nonzero()[:, 0]  # trainer.limit_val_batches leaves rows of zeros
-        is_trained_on, self.report = torch.from_numpy(data.val_trained_on)[seen], Report()
+        is_trained_on, report = torch.from_numpy(data.val_trained_on)[seen], Report()
         for name, rows in (("", seen[~is_trained_on]), (TRAIN_SET, seen[is_trained_on])):
             if len(rows):
                 predictions = Predictions(rows, self._labels.cpu()[rows], ranked[rows], gaps[rows])
-                self.report.include(self._report_of(predictions), name)
+                report.include(self._report_of(predictions), name)
+        self.log_report(report)
 
     def _report_of(self, predictions: Predictions) -> Report:
         data, classes = self.data, len(self.data.class_names)

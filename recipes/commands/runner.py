@@ -29,14 +29,18 @@ from ..system.output_folder import (
     remove_leftovers,
     resume_command,
 )
-from ..tracking.run_logger import RunLogger, prepare_logger
+from ..tracking.run_logger import RunLogger
+from ..tracking.wandb_run import prepare_wandb
 from ..training.callbacks.checkpointing import RunCheckpoints
+from ..training.callbacks.configured import CallbackChecks, build_callbacks, find_callbacks
 from ..training.callbacks.divergence import Diverged, DivergenceGuard
-from ..training.callbacks.reporting import Tracker
+from ..training.callbacks.reporting import Reporter
 from ..training.callbacks.resuming import protect_last
+from ..training.callbacks.train_metrics import TrainMetrics
 from ..training.distributed.launch import OtherRanks
 from ..training.distributed.rendezvous import Rendezvous
 from ..training.distributed.slurm import check_tasks
+from ..training.image_task import ImageTask
 from ..training.parts import Parts
 from ..training.trainer import build_trainer
 from . import requeue
@@ -65,14 +69,20 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
         elif asked and not before_requeue and trainer.is_global_zero:
             refuse_if_taken(asked)
         if trainer.is_global_zero:
-            prepare_logger(plan)
+            prepare_wandb(plan)
+        factories = find_callbacks(plan)
 
         parts = assemble_parts(plan, trainer)
-        tracker = Tracker(parts.unreadable, progress=plan.config["trainer"].get("enable_progress_bar", True))
-        saver = RunCheckpoints(plan, parts)
-        tracker.keeps_untrained = not (plan.checkpoint and saver.validated_otherwise(plan.checkpoint))
-        watchers = [DivergenceGuard(), tracker, saver] if plan.command == "train" else [tracker]
-        trainer.callbacks += [rendezvous, *parts.callbacks, *watchers]  # type: ignore[attr-defined]
+        trainer.logger = logger = RunLogger(trainer)
+        checkpoints = RunCheckpoints(plan, parts, logger)
+        same_validation = checkpoints.has_same_validation(plan.checkpoint)
+        reporter = Reporter(parts, logger, same_validation=same_validation)
+        chosen = build_callbacks(factories, plan, trainer, parts.task)
+        checks = CallbackChecks(chosen, same_validation=same_validation)
+        callbacks = [*chosen, reporter]
+        if plan.command == "train":
+            callbacks = [DivergenceGuard(), TrainMetrics(), checks, *callbacks, checkpoints]
+        trainer.callbacks += [rendezvous, *parts.callbacks, *callbacks]  # type: ignore[attr-defined]
         execute = partial(_execute, plan, trainer, parts, others, rendezvous)
         if not trainer.is_global_zero:
             _follow(execute)
@@ -80,26 +90,40 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
 
         label = plan.config["recipe"] + ("" if plan.command == "train" else f"-{plan.command}")
         claim = None if continued else Claim(asked, label, again=bool(before_requeue))
-        saver.folder = folder = claim.path if claim else continued or Path()
+        checkpoints.folder = folder = claim.path if claim else continued or Path()
         try:
             if claim:
                 held.enter_context(locked(folder))
             job.mark(folder)
-            _lead(plan, trainer, parts, tracker, saver, execute, continues=claim is None)
+            _start(plan, trainer, parts, logger, folder, continues=claim is None)
+            execute()
+            if (
+                plan.command == "train"
+                and plan.checkpoint
+                and not reporter.has_trained
+                and checkpoints.saved_step is None
+            ):
+                limits = (
+                    "the patience of early stopping"
+                    if checks.stopping_reasons()
+                    else "trainer.max_epochs, max_steps or max_time"
+                )
+                print(f"That run had finished. To go on, raise {limits}.")
+                if claim:
+                    atomic_copy(plan.checkpoint.path, folder / CHECKPOINTS / LAST)
+            reporter.save_metrics()
         except BaseException as error:
             status = _signal_status(error)
-            if tracker.run_logger:
-                tracker.run_logger.close(_KILLED_IN_WANDB if status else 1)
+            logger.close(_KILLED_IN_WANDB if status else 1)
             if plan.command == "train" and requeue.is_asked_for(status):
-                requeue.requeue(has_saved=saver.saved_step is not None)
+                requeue.requeue(has_saved=checkpoints.saved_step is not None)
             # A scheduler's signal is followed by resume=, and anything else by a corrected command.
             is_preempted = status not in (0, 128 + signal.SIGINT) and resume_command(folder) is not None
-            if claim and tracker.steps_taken == 0 and saver.saved_step is None and not is_preempted:
+            if claim and not reporter.has_trained and checkpoints.saved_step is None and not is_preempted:
                 claim.give_up()
-            _raise_with_the_way_on(error, plan, saver)
-        if tracker.run_logger:
-            tracker.run_logger.close(0)
-    lines = [*tracker.summary(parts.task), f"Results in {folder}"]
+            _raise_with_resume_hint(error, plan, checkpoints)
+        logger.close(0)
+    lines = [*checks.stopping_reasons(), *reporter.summary(), f"Results in {folder}"]
     print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
 
 
@@ -114,18 +138,11 @@ def _follow(execute: Callable[[], None]) -> None:
             raise
 
 
-def _lead(
-    plan: Plan,
-    trainer: Trainer,
-    parts: Parts,
-    tracker: Tracker,
-    saver: RunCheckpoints,
-    execute: Callable[[], None],
-    *,
-    continues: bool,
+def _start(
+    plan: Plan, trainer: Trainer, parts: Parts, logger: RunLogger, folder: Path, *, continues: bool
 ) -> None:
-    """The first rank's work, in the folder that it holds."""
-    folder, resumed = saver.folder, plan.checkpoint if plan.command == "train" else None
+    """Write the files that a run starts with, and say what it will do."""
+    resumed = plan.checkpoint if plan.command == "train" else None
     if continues:
         remove_leftovers(folder)
     if plan.restarts:
@@ -134,19 +151,14 @@ def _lead(
         (folder / START).unlink(missing_ok=True)
     if plan.command == "train" and not resumed:
         write_start(folder, plan.config["recipe"], plan.saved())
-    parts.save(folder)
-    tracker.run_logger = RunLogger(folder, plan, continues=continues)
-    saver.position = tracker.run_logger.position
-    print(parts.description)
+    if parts.save:
+        parts.save(folder)
+    logger.open(folder, plan, continues=continues)
+    if parts.description:
+        print(parts.description)
     if resumed:
         print(f"Resuming from step {resumed.step}.")
     print(f"{trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}", flush=True)
-    execute()
-    if resumed and tracker.steps_taken == 0 and saver.saved_step is None:
-        print("That run had finished. To go on, raise trainer.max_epochs, max_steps or max_time.")
-        if not continues:
-            atomic_copy(resumed.path, folder / CHECKPOINTS / LAST)
-    tracker.save_metrics()
 
 
 def _signal_status(error: BaseException) -> int:
@@ -158,19 +170,19 @@ def _signal_status(error: BaseException) -> int:
     return 128 + signals.received() if signals.received() and is_a_consequence else 0
 
 
-def _raise_with_the_way_on(error: BaseException, plan: Plan, saver: RunCheckpoints) -> NoReturn:
+def _raise_with_resume_hint(error: BaseException, plan: Plan, checkpoints: RunCheckpoints) -> NoReturn:
     """Add what is saved, and the command that continues from it. A bug keeps its traceback."""
-    way_on = _way_on(plan, saver) if plan.command == "train" else ""
+    hint = _resume_hint(plan, checkpoints) if plan.command == "train" else ""
     if status := _signal_status(error):
-        raise Stopped(status, f"Stopped by {signal.Signals(status - 128).name}. {way_on}".strip()) from None
+        raise Stopped(status, f"Stopped by {signal.Signals(status - 128).name}. {hint}".strip()) from None
     words = str(error) if isinstance(error, UserError) else out_of_memory.explain(error, plan.memory_advice)
-    if not words or not way_on:
+    if not words or not hint:
         raise error
-    raise UserError(f"{words}\n{way_on}") from error
+    raise UserError(f"{words}\n{hint}") from error
 
 
-def _way_on(plan: Plan, saver: RunCheckpoints) -> str:
-    step, command = saver.saved_step, resume_command(saver.folder)
+def _resume_hint(plan: Plan, checkpoints: RunCheckpoints) -> str:
+    step, command = checkpoints.saved_step, resume_command(checkpoints.folder)
     if step is None and plan.checkpoint:
         if plan.checkpoint.path.name != LAST:  # the folder's is then of another step
             return ""
@@ -203,7 +215,8 @@ def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:
     parts: Parts = resolve_name(plan.spec.build)(plan, trainer)
     if plan.config["trainer"].get("max_epochs") == "auto":  # a recipe that knows it has put in a number
         raise UserError(f"recipe={plan.spec.name} has no trainer.max_epochs=auto. Give a whole number.")
-    parts.task.to(memory_format=torch.channels_last)
+    if isinstance(parts.task, ImageTask):
+        parts.task.to(memory_format=torch.channels_last)
     if checkpoint := plan.checkpoint:
         if parts.class_names != checkpoint.class_names:
             raise UserError(

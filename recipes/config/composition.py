@@ -73,7 +73,7 @@ def defaults_of(overrides: Sequence[str]) -> Defaults:
     """Compose the options that the overrides choose, and none of the values that they set."""
     for override in overrides:
         key, value = key_of(override), override.partition("=")[2]
-        if key in groups() and value.startswith("["):
+        if key in groups() and key != "callbacks" and value.startswith("["):
             raise UserError(f"{key} takes one option. To run several, write: -m {key}={value.strip('[]')}")
     if SEARCH_PATH not in map(key_of, overrides):
         return _composed_once(tuple(each for each in overrides if _group_of(each) in groups()))
@@ -97,7 +97,10 @@ def _composed(overrides: tuple[str, ...]) -> Defaults:
         return _composed(selections)
     job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     tree: Any = OmegaConf.to_container(job)
-    return Defaults(tree, {group: taken[group] for group in groups() if taken.get(group)}, selections)
+    choices = {group: taken[group] for group in groups() if taken.get(group) and group != "callbacks"}
+    if callbacks := [name for name in tree["callbacks"] if name in groups()["callbacks"]]:
+        choices["callbacks"] = f"[{','.join(callbacks)}]"  # each option holds one key, of its own name
+    return Defaults(tree, choices, selections)
 
 
 def compose(overrides: Sequence[str], defaults: Defaults) -> DictConfig:
@@ -178,15 +181,16 @@ def _refuse_ignored(overrides: Sequence[str], defaults: Defaults) -> None:
 
 def _unknown_option(selections: Sequence[str]) -> str | None:
     for override in selections:
-        group, _, name = override.partition("=")
-        if group in groups() and name not in (options := groups()[group]):
-            hint = did_you_mean("none" if name.lower() in _WORDS_FOR_NONE else name, options)
-            return f"{group}={name} is not known.{hint}\nChoose from {', '.join(options)}."
+        group, _, value = override.partition("=")
+        for name in map(str.strip, value.strip("[]").split(",")) if group in groups() else ():
+            if name not in (options := groups()[group]):
+                hint = did_you_mean("none" if name.lower() in _WORDS_FOR_NONE else name, options)
+                return f"{group}={name} is not known.{hint}\nChoose from {', '.join(options)}."
     recipes = [override for override in selections if key_of(override) == "recipe"]
     if recipes and recipes != list(selections):
         used = defaults_of(recipes).choices
         for group in map(key_of, selections):
-            if group in groups() and group not in (*used, "preset"):
+            if group in groups() and group not in (*used, "preset", "callbacks"):
                 return f"{recipes[-1]} has no {group} group. Its groups are {', '.join(used)}."
     unsure = [each for each in selections if each[0] != "+" and key_of(each) not in (*groups(), SEARCH_PATH)]
     sure = [each for each in selections if each not in unsure]
@@ -200,7 +204,13 @@ def _unknown_key(overrides: Sequence[str], defaults: Defaults) -> str | None:
             hint = did_you_mean(key, [*filter(PLAIN_KEY.fullmatch, defaults.values), *groups(), *own_keys()])
             if key in ("backbone.name", "backbone.pretrained"):
                 hint = " It comes with backbone=timm and backbone=pretrained."
-            elif section_of(key) in ("trainer", "optimizer", "logger"):
+            elif (
+                section_of(key) == "callbacks"
+                and (name := key.split(".")[1]) not in defaults.tree["callbacks"]
+            ):
+                is_option = name in groups()["callbacks"]
+                hint += f" It comes with callbacks={name}." if is_option else f" For your own, write +{key}=…"
+            elif section_of(key) in ("trainer", "optimizer", "logger", "callbacks"):
                 hint += f" For a further argument of its class, write +{key}=…"
             return f"{key} is not a setting.{hint}\n--cfg job lists the settings."
     return None

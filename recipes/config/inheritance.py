@@ -16,6 +16,8 @@ from .keys import key_of, mark, marked, section_of
 if TYPE_CHECKING:
     from ..checkpoints.checkpoint import Checkpoint
 
+_OPTIONS = re.compile(r"[\w-]+|\[[\w,-]+\]")  # one name, or a list of them
+
 
 def inherit(
     command: str, overrides: Sequence[str], checkpoint: "Checkpoint"
@@ -129,7 +131,7 @@ def _checked_settings(
         dict(checkpoint.values),
         registry.recipe(checkpoint.recipe),
     )
-    named = all(group in groups() and re.fullmatch(r"[\w-]+", str(name)) for group, name in choices.items())
+    named = all(group in groups() and _OPTIONS.fullmatch(str(name)) for group, name in choices.items())
     if not named or not all(is_saved(key, spec) and is_plain(value) for key, value in values.items()):
         raise UserError(f"{checkpoint.path} holds settings that are not plain values, so it was not loaded.")
     if checkpoint.is_bare and "backbone" not in choices and "backbone" not in typed:

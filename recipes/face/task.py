@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 from fulgurite import MarginSoftmaxLoss
 
 from ..config.instantiate import blame
-from ..training.task import Task
+from ..training.image_task import ImageTask
 from .head import HeadPlan
 from .metrics import Scorer, monitor_of
 from .validation.sets import ValidationSet
 
 
-class FaceTask(Task):
+class FaceTask(ImageTask):
     """The checkpoint's weights are ``backbone.*`` and ``head.centers``.
 
     ``head`` may be an outline on the meta device. Training then builds the real one, or this rank's slice
@@ -34,7 +34,8 @@ class FaceTask(Task):
         scorer: Scorer,
     ) -> None:
         super().__init__(config, backbone)
-        self.head, self.sets, self.scorer, self.monitor = head, sets, scorer, monitor_of(sets)
+        self.head, self.sets, self.scorer = head, sets, scorer
+        self.monitor = f"val/{monitor_of(sets)}"
         self._head_plan = head_plan
         self._sums: list[Tensor] = []  # of raw embeddings, for each set
         self._targets: list[tuple[Tensor, Tensor, Tensor]] = []  # each loader's sums, rows and weights
@@ -92,4 +93,4 @@ class FaceTask(Task):
         # Each image is embedded by one rank alone.
         embeddings = [normalize(self.trainer.strategy.reduce(sums, reduce_op="sum")) for sums in self._sums]
         self._sums, self._targets = [], []
-        self.report = self.scorer.score_sets(self.sets, embeddings)
+        self.log_report(self.scorer.score_sets(self.sets, embeddings))

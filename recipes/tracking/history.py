@@ -32,7 +32,7 @@ class History:
         standing = (place for place, row in enumerate(found, 1) if _numbers(row).get("step", 0) <= step)
         self.count = max(standing, default=0)
 
-    def figures(self) -> list[dict[str, float]]:
+    def rows(self) -> list[dict[str, float]]:
         """The rows that stand, without their empty cells."""
         return [_numbers(row) for row in _read(self._path)[1][: self.count]]
 

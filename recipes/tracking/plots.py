@@ -1,4 +1,4 @@
-"""Pictures as PIL images, drawn without a display."""
+"""Plots as PIL images, drawn without a display."""
 
 import io
 import math

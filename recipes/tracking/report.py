@@ -7,7 +7,7 @@ from typing import Self
 from PIL.Image import Image
 from scipy.special import betainc
 
-TRAIN_SET = "train_set"  # starts the names of figures on what the model was trained on
+TRAIN_SET = "train_set"  # starts the names of metrics on what the model was trained on
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Report:
         metrics: Names without the ``val/`` prefix, which all get but those in ``train_set/``. What could
             not be measured is left out.
         lines: The same in words, with the reason for anything left out.
-        pictures: Drawn on demand, since most validations need none.
+        plots: Drawn on demand, since most validations need none.
         tables: Rows that share their keys. None stands for what could not be measured.
         chance: For the headline ``metrics``, what guessing would score.
         is_finite: Whether the model's outputs were.
@@ -52,9 +52,16 @@ class Report:
 
     @classmethod
     def not_finite(cls, outputs: str) -> Self:
-        """In place of figures, for a model whose ``outputs``, such as "scores", are not all finite."""
+        """In place of metrics, for a model whose ``outputs``, such as "scores", are not all finite."""
         line = f"Nothing was scored, as some {outputs} are not finite. Lower optimizer.lr."
         return cls(lines=[line], is_finite=False)
+
+    def prefixed_metrics(self) -> dict[str, float]:
+        """The ``metrics`` under the names that they are logged by."""
+        return {
+            name if name.startswith(f"{TRAIN_SET}/") else f"val/{name}": value
+            for name, value in self.metrics.items()
+        }
 
     def beside_chance(self, name: str) -> str:
         """One of ``metrics`` as it is to stand in ``lines``."""

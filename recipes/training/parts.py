@@ -1,7 +1,7 @@
 """What a recipe gives ``train`` and ``eval``."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from lightning import Callback, LightningDataModule
@@ -12,22 +12,27 @@ from .task import Task
 
 @dataclass
 class Parts:
-    """A recipe, put together and checked.
+    """A recipe, put together and checked. Only the ``task`` and its ``data`` are needed.
 
     Attributes:
+        task: The model, and how it is trained and measured.
+        data: Its loaders.
+        callbacks: The recipe's own. They run before the user's.
+        class_names: Checkpoints hold them, and refuse data with other classes.
         description: A line on the data, printed at the start.
         save: Writes the recipe's own files into the output folder, before the first step.
         unreadable: Names the images skipped so far.
         trained_on: What the run's checkpoints remember of its data.
-        validation: Changes whenever the data behind the ``val/`` figures does.
+        validation: Changes whenever the data behind the ``val/`` metrics does.
     """
 
     task: Task
     data: LightningDataModule
-    callbacks: list[Callback]
-    class_names: list[str]
-    description: str
-    save: Callable[[Path], None]
-    unreadable: Callable[[], list[str]]
+    _: KW_ONLY
+    callbacks: list[Callback] = field(default_factory=list)
+    class_names: list[str] = field(default_factory=list)
+    description: str = ""
+    save: Callable[[Path], None] | None = None
+    unreadable: Callable[[], list[str]] | None = None
     trained_on: TrainedOn = field(default_factory=TrainedOn)
     validation: str = ""

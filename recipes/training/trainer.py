@@ -1,7 +1,6 @@
 """Build Lightning's Trainer from the ``trainer`` settings."""
 
 import os
-import signal
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +10,11 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import nn
 
+from fulgurite._compat import lightning as compat
+
 from ..checkpoints.checkpoint import AtomicCheckpointIO
 from ..config.instantiate import build
 from ..errors import UserError
-from .distributed.ddp import keep_ddp_on_the_current_stream
 from .distributed.slurm import SlurmTasks
 
 
@@ -41,18 +41,6 @@ def precision_of(node: Mapping[str, Any]) -> str | int:
 
 def has_loss_scaler(trainer: Trainer) -> bool:
     return getattr(trainer.precision_plugin, "scaler", None) is not None
-
-
-def _leave_sigterm_to_us(trainer: Any) -> None:
-    """Lightning's handler starts a collective in mid-step, and its check waits for the GPU at every step."""
-    if callable(signal.getsignal(signal.SIGTERM)):  # which Lightning calls after its own
-        trainer._signal_connector._sigterm_notifier_fn = lambda *_: None
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
-
-
-def _load_only_what_is_asked_for(trainer: Any) -> None:
-    """Under SLURM, Lightning would load any ``hpc_ckpt_N.ckpt`` in the working folder, whoever wrote it."""
-    trainer._checkpoint_connector._select_ckpt_path = lambda _stage, path, **_: path
 
 
 def build_trainer(node: Mapping[str, Any]) -> Trainer:
@@ -85,9 +73,9 @@ def build_trainer(node: Mapping[str, Any]) -> Trainer:
         enable_checkpointing=False,
         use_distributed_sampler=False,
     )
-    _leave_sigterm_to_us(trainer)
-    keep_ddp_on_the_current_stream(trainer)
-    _load_only_what_is_asked_for(trainer)
+    compat.disable_sigterm_handling(trainer)
+    compat.build_ddp_on_current_stream(trainer)
+    compat.disable_checkpoint_search(trainer)
     if TorchElasticEnvironment.detect() and trainer.world_size == 1 < int(os.environ.get("WORLD_SIZE", 1)):
         raise UserError(
             f"torchrun started {os.environ['WORLD_SIZE']} processes, but each would train alone.\n"

@@ -17,7 +17,7 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..data.sources.files import ImageFiles
 from ..data.splits.digests import are_among, read_digests
 from ..tracking.report import TRAIN_SET, Report
-from ..training.task import Task
+from ..training.image_task import ImageTask
 from .batches import Batch
 from .builder import Model
 from .data import DetectionData
@@ -28,7 +28,7 @@ from .results.metrics import evaluate
 _CHOSEN_ON = "thresholds_chosen_on"
 
 
-class DetectionTask(Task):
+class DetectionTask(ImageTask):
     """The checkpoint's weights are ``backbone.*`` and ``detector.*``.
 
     It also has the digests of the photos that the thresholds were chosen on, so that those are never
@@ -41,8 +41,9 @@ class DetectionTask(Task):
         super().__init__(config, model.extractor.trunk)
         self.detector, self.parts, self.data = model.detector, model, data
         has_boxes = any(photo.truth and not photo.truth.difficult.all() for photo in data.photos["val"])
-        self.monitor = "map" if has_boxes else "tag_map"
+        self.monitor = "val/map" if has_boxes else "val/tag_map"
         self._found: dict[int, Detections] = {}
+        self._has_corloc = False
         chosen_on = checkpoint.about.get(_CHOSEN_ON) if checkpoint else torch.empty(0, dtype=torch.int64)
         self._chosen_on = chosen_on.numpy().copy() if isinstance(chosen_on, Tensor) else None
 
@@ -59,11 +60,11 @@ class DetectionTask(Task):
         lr = self.config["optimizer"].get("lr")
         return super().build_optimizer(self.detector.solver.split_biases(groups, self, lr))
 
-    def numbered_parameters(self) -> list[torch.nn.Parameter]:
+    def trained_parameters(self) -> list[torch.nn.Parameter]:
         places = {p: place for place, part in enumerate(self.lr_factors()) for p in part.parameters()}
-        return sorted(super().numbered_parameters(), key=lambda parameter: places.get(parameter, -1))
+        return sorted(super().trained_parameters(), key=lambda parameter: places.get(parameter, -1))
 
-    def batch_plot(self, batch: Batch) -> Image:
+    def plot_batch(self, batch: Batch) -> Image:
         return visualize.augmented_sheet(self.parts, batch)
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
@@ -81,19 +82,24 @@ class DetectionTask(Task):
         self._found.update(self._detect(batch, "val"))
 
     def on_validation_epoch_end(self) -> None:
-        trainer, names = self.trainer, self.data.collection.class_names
+        # CorLoc takes a pass over the training photos, so a run measures it at its end only.
+        self._has_corloc = self.trainer.state.fn != "fit" or self.is_last_step()
+        self.log_report(self._evaluate())
+
+    def complete_report(self) -> None:
+        if not self._has_corloc:
+            self._has_corloc = True
+            self.report = self._evaluate()
+
+    def _evaluate(self) -> Report:
         val, found = self._gather(self._found, "val")
         if not all(np.isfinite(each.top_scores).all() for each in found):
-            self.report = Report.not_finite("scores")
-            return
-        fitting = trainer.state.fn == "fit"
-        # CorLoc takes a pass over the training photos, so a run measures it at its end only.
-        train, found_in_train = self._gather(
-            self._localise() if trainer.should_stop or not fitting else {}, "train"
-        )
+            return Report.not_finite("scores")
+        fitting = self.trainer.state.fn == "fit"
+        train, found_in_train = self._gather(self._localise() if self._has_corloc else {}, "train")
         score = functools.partial(
             evaluate,
-            names,
+            self.data.collection.class_names,
             eleven_point=self.parts.testing.eleven_point,
             thresholds=None if fitting else self.detector.thresholds.cpu().numpy(),
             chosen_here=self._chosen_on is None or bool(are_among(self._val_digests, self._chosen_on).any()),
@@ -108,21 +114,22 @@ class DetectionTask(Task):
             (list(compress(val, mask)), list(compress(found, mask)))
             for mask in (~is_trained_on, is_trained_on)
         )
-        self.report, thresholds = score(*counted, train, found_in_train)
+        report, thresholds = score(*counted, train, found_in_train)
         if is_trained_on.any():
-            report, on_train_set = score(*apart)
+            train_report, on_train_set = score(*apart)
             if is_trained_on.all():
-                corloc = {name: value for name, value in self.report.metrics.items() if TRAIN_SET in name}
-                lines = [line for line in self.report.lines if line.startswith("CorLoc")]
-                self.report, thresholds = Report(corloc, lines, chance=self.report.chance), on_train_set
-            self.report.include(report, TRAIN_SET)
+                corloc = {name: value for name, value in report.metrics.items() if TRAIN_SET in name}
+                lines = [line for line in report.lines if line.startswith("CorLoc")]
+                report, thresholds = Report(corloc, lines, chance=report.chance), on_train_set
+            report.include(train_report, TRAIN_SET)
         self.detector.thresholds.copy_(torch.from_numpy(thresholds))
         if fitting:
             self._chosen_on = self._val_digests
         if self.detector.context.source != "none" and any(photo.tags for photo in val):
             sheets = functools.cache(self._cscm_sheets)
             for name in ("class_maps", "cscm_weights"):
-                self.report.plots[name] = functools.partial(lambda name: sheets()[name], name)
+                report.plots[name] = functools.partial(lambda name: sheets()[name], name)
+        return report
 
     @functools.cached_property
     def _val_digests(self) -> np.ndarray:

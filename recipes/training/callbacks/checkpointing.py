@@ -1,80 +1,94 @@
-"""When a run saves: after a validation, on a timer, and before it stops for a signal."""
+"""Save ``last.ckpt`` and ``best.ckpt``: after a validation, on a timer, and before stopping for a signal."""
 
 import logging
+import math
 import signal
 import time
-from collections.abc import Callable
+import warnings
 from pathlib import Path
 from typing import Any
 
-from lightning import Callback, Trainer
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
+
+from fulgurite._compat.lightning import (
+    call_after_step_logging,
+    call_before_fit_loop,
+    run_validation,
+    validation_follows,
+)
 
 from ...checkpoints.checkpoint import FORMAT, Checkpoint, read_checkpoint
 from ...config.planning import Plan
 from ...errors import Stopped, UserError
 from ...system import signals
 from ...system.output_folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
+from ...tracking.run_logger import RunLogger
 from ..distributed.agreement import highest
 from ..parts import Parts
 from .divergence import diverged
 
 log = logging.getLogger(__name__)
 
-_MEASURING = ("trainer.limit_val_batches", "test.eleven_point")  # settings that change what a figure means
+_MEASURING = ("trainer.limit_val_batches", "test.eleven_point")  # settings that change what a metric means
 
 
-class RunCheckpoints(Callback):
-    """Writes ``last.ckpt``, and ``best.ckpt`` when the task's monitor is highest.
+class RunCheckpoints(CheckpointCallback):
+    """Writes ``last.ckpt``, and ``best.ckpt`` when the task's monitor is at its best.
 
-    ``last.ckpt`` is written between optimizer steps only: half-accumulated gradients are in no checkpoint.
-    Nor is it written in the epoch-end hooks, after which a stop in mid-epoch could not be resumed.
+    Lightning runs it after all other callbacks, so the files hold their latest state. ``last.ckpt`` is
+    written between optimizer steps only: half-accumulated gradients are in no checkpoint.
 
     Attributes:
         folder: Set on the first rank, which alone writes, once the run has claimed one.
-        position: Gives the journal's entries for the checkpoint.
         saved_step: The step of the latest ``last.ckpt`` that this process wrote.
     """
 
-    def __init__(self, plan: Plan, parts: Parts) -> None:
+    def __init__(self, plan: Plan, parts: Parts, logger: RunLogger) -> None:
         self.folder = Path()
-        settings = plan.saved()
-        self.position: Callable[[], dict[str, Any]] = dict  # the other ranks have no journal
-        self._about: dict[str, Any] = {
+        self.saved_step: int | None = None
+        self._logger, settings = logger, plan.saved()
+        metric = parts.task.monitor.removeprefix("val/")
+        self._validation = [parts.validation, metric, *map(settings["values"].get, _MEASURING)]
+        parts.task.checkpoint_info = {  # also for a user's checkpoints of weights alone
             "format": FORMAT,
             "recipe": plan.config["recipe"],
             "class_names": parts.class_names,
             "settings": settings,
+            "callbacks": list(plan.config["callbacks"]),
             "trained_on": parts.trained_on.state(),
-            "validation": [parts.validation, parts.task.monitor, *map(settings["values"].get, _MEASURING)],
+            "validation": self._validation,
         }
-        self.saved_step: int | None = None
         self._minutes, self._since = plan.config["checkpoint_minutes"], time.monotonic()
         self._best: float | None = None
         self._outdated: str | None = None  # the name to keep best.ckpt by, if other data chose it
         self._validation_due = False  # at this step, and not yet done
         self._save_due = False  # after a validation in mid-accumulation
 
-    def validated_otherwise(self, checkpoint: Checkpoint) -> bool:
-        """Whether its figures are known to be of another validation than this run's."""
-        return checkpoint.about.get("validation") not in (None, self._about["validation"])
+    def has_same_validation(self, checkpoint: Checkpoint | None) -> bool:
+        """False if its metrics are known to be of another validation than this run's."""
+        return checkpoint is None or checkpoint.about.get("validation") in (None, self._validation)
+
+    def on_fit_start(self, trainer: Trainer, task: Any) -> None:
+        call_after_step_logging(trainer, lambda: self._after_batch(trainer, task))
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         state = {"best": self._best, "validation_due": self._validation_due}
-        checkpoint["fulgurite"] = self._about | state | self.position()
+        checkpoint["fulgurite"] = state | self._logger.state_dict()
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         best = self.folder / CHECKPOINTS / BEST
         if trainer.is_global_zero and best.exists():
             try:  # it is written first, so after a kill it can be ahead of last.ckpt
-                rival = read_checkpoint(best)
+                saved = read_checkpoint(best)
             except UserError:
                 log.warning("%s is damaged, and will be replaced.", best)
             else:
-                self._best = rival.about.get("best")
-                if self._best is not None and rival.about.get("validation") != self._about["validation"]:
-                    self._best, self._outdated = None, f"best-step{rival.step}.ckpt"
+                self._best = saved.about.get("best")
+                if self._best is not None and saved.about.get("validation") != self._validation:
+                    self._best, self._outdated = None, f"best-step{saved.step}.ckpt"
         if checkpoint["fulgurite"].get("validation_due"):
-            _validate_before_fitting(trainer, task)
+            call_before_fit_loop(trainer, lambda: _validate(trainer, task))
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         def announce(number: int) -> None:
@@ -85,45 +99,54 @@ class RunCheckpoints(Callback):
         self._since = time.monotonic()
         signals.defer(announce)
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
-        loop, is_last = trainer.fit_loop, task.is_last_step()
-        if loop._should_accumulate() and not is_last:
+    def on_train_end(self, trainer: Trainer, task: Any) -> None:
+        if task.current_step and self.saved_step != trainer.global_step:  # a callback ended the run
+            self._save(trainer, best=not trainer.enable_validation and self._best is None)
+
+    def _after_batch(self, trainer: Trainer, task: Any) -> None:
+        is_last = task.is_last_step()
+        if task.is_accumulating and not is_last:
             return
         is_late = self._minutes is not None and time.monotonic() - self._since >= 60 * self._minutes
         number, is_late = highest(signals.received(), is_late)
         validates = trainer.enable_validation
-        self._validation_due = validates and (
-            is_last or loop.epoch_loop._should_check_val_fx(loop._data_fetcher)  # type: ignore[arg-type]
-        )
+        self._validation_due = validates and (is_last or validation_follows(trainer))
         if number or is_late or self._save_due or (not validates and (trainer.is_last_batch or is_last)):
             self._save(trainer, best=not validates and self._best is None)
         if number and (validates or not is_last):
             raise Stopped(128 + number)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._heed_signal(trainer, is_busy=True)
+        self._stop_if_signalled(trainer, is_busy=True)
 
     def on_validation_epoch_end(self, trainer: Trainer, task: Any) -> None:
-        while self._heed_signal(trainer, is_busy=False):  # some ranks have more batches than others
+        while self._stop_if_signalled(trainer, is_busy=False):  # some ranks have more batches than others
             pass
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.sanity_checking:
             return
         self._validation_due, step, is_last = False, trainer.global_step, task.is_last_step()
-        if not task.report.is_finite:
+        logged = trainer.callback_metrics.get(task.monitor)
+        score = None if logged is None else float(logged)
+        if not task.report.is_finite or highest(not math.isfinite(score or 0))[0]:
             words = f"After step {step}, the model's outputs are not finite, so that step was not saved."
             if is_last:
                 raise diverged(words, trainer)
             log.warning(words)  # fp16 can overflow on BatchNorm's early statistics, and recover
             return
-        score = task.report.metrics.get(task.monitor)
+        if score is None and not task.report.lines:
+            warnings.warn(
+                f"{task.monitor} is not logged, so {BEST} is the latest. Set the task's monitor.",
+                stacklevel=1,
+            )
+        sign = 1 if task.monitor_mode == "max" else -1
         is_best = trainer.is_global_zero and (
-            self._best is None or (score is not None and score >= self._best)
+            self._best is None or (score is not None and sign * score >= sign * self._best)
         )
         if is_best:
             self._best = score
-        if is_last or not trainer.fit_loop._should_accumulate():
+        if is_last or not task.is_accumulating:
             self._save(trainer, best=is_best)
             if (number := highest(signals.received())[0]) and not is_last:
                 raise Stopped(128 + number)
@@ -140,7 +163,7 @@ class RunCheckpoints(Callback):
             log.info("%s was not chosen by this validation, and is kept as %s.", BEST, kept.name)
             self._outdated = None
 
-    def _heed_signal(self, trainer: Trainer, *, is_busy: bool) -> bool:
+    def _stop_if_signalled(self, trainer: Trainer, *, is_busy: bool) -> bool:
         """Leave a validation for the resumed run to do. Gives whether any rank is still at work on it."""
         if not self._validation_due:
             return False
@@ -164,16 +187,8 @@ class RunCheckpoints(Callback):
         self.saved_step, self._save_due, self._since = trainer.global_step, False, time.monotonic()
 
 
-def _validate_before_fitting(trainer: Trainer, task: Any) -> None:
-    """Make up for the validation that a stop cut off. Lightning has no hook here if no step is left."""
-    loop = trainer.fit_loop
-    fit, validation = loop.run, loop.epoch_loop.val_loop
-
-    def validate_and_fit() -> None:
-        if trainer.enable_validation:
-            trainer.should_stop, trainer.validating, validation.restarting = task.is_last_step(), True, False
-            validation.run()
-            trainer.training, validation._has_run = True, False  # as after any restart
-        fit()
-
-    loop.run = validate_and_fit  # type: ignore[method-assign]
+def _validate(trainer: Trainer, task: Any) -> None:
+    """Make up for the validation that a stop cut off."""
+    if trainer.enable_validation:
+        trainer.should_stop = task.is_last_step()
+        run_validation(trainer)

@@ -45,7 +45,8 @@ class DivergenceGuard(Callback):
         self._streak: list[tuple[int, float]] = []  # the latest losses, while none of them is finite
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
-        self._unread.append((task.step_in_hand, outputs["loss"].detach()))
+        if outputs:  # else the batch was skipped
+            self._unread.append((task.current_step, outputs["loss"].detach()))
         if task.is_logging_step() or len(self._unread) >= _MOST_UNREAD:
             self._check_losses(trainer)
 

@@ -1,10 +1,12 @@
-"""Keep a backbone's pretrained part still while the new parts find their places."""
+"""Freeze a backbone's pretrained part during the first epochs of fine-tuning."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from lightning import Callback, Trainer
 from torch import nn
+
+from fulgurite._compat.lightning import completed_batches
 
 from ...errors import UserError
 
@@ -45,12 +47,12 @@ class Finetuning(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, task: Any, batch: Any, batch_idx: int) -> None:
         # Unlike current_epoch, the batches done stay right when a run ends in mid-epoch and resumes.
-        done = trainer.fit_loop.epoch_loop.batch_progress.total.completed
+        done, _ = completed_batches(trainer)
         learns = done >= self.frozen_epochs * trainer.num_training_batches
         if self.part is not None and self.part.training != learns:
             self.part.train(learns)
             for module in self.part.modules() if self.keep_statistics else ():
-                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                if hasattr(module, "running_mean"):
                     module.eval()
 
     def on_before_optimizer_step(self, trainer: Trainer, task: Any, optimizer: Any) -> None:

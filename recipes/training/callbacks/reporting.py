@@ -1,175 +1,151 @@
-"""The callback that reads figures off a running task, shows progress and writes the summary."""
+"""Report a run's results: ``metrics.json``, plots, tables, a line for each validation, and the summary."""
 
-import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from tqdm import tqdm
 
+from fulgurite._compat.lightning import run_validation
+
 from ...system import signals
 from ...tracking.overlays import BoxReport
 from ...tracking.report import TRAIN_SET, Report
 from ...tracking.run_logger import RunLogger
-from ..task import Task
+from ..parts import Parts
 
-_PICTURE_SECONDS = 300  # between charts, which take longer to draw than a small validation takes to run
+_PLOT_SECONDS = 300  # between plots, which take longer to draw than a small validation takes to run
 
 
-class Tracker(Callback):
-    """Waits for the device on logging steps and after validations, never otherwise.
+class Reporter(Callback):
+    """Runs after the user's callbacks, so that it knows when one of them has ended the run.
+
+    Args:
+        parts: The recipe.
+        logger: Holds the latest metrics, which this callback carries through checkpoints.
+        same_validation: Whether the checkpoint's metrics compare with this run's.
 
     Attributes:
-        journal: None on all ranks but the first.
-        figures: The latest value of everything logged: what ``metrics.json`` holds.
-        keeps_untrained: Whether a checkpoint's figure from before training compares with this run's.
+        has_trained: Whether this process has finished a training batch.
     """
 
-    def __init__(self, unreadable: Callable[[], list[str]], *, progress: bool) -> None:
-        self.run_logger: RunLogger | None = None
-        self.figures: dict[str, float] = {}
-        self.steps_taken, self.keeps_untrained = 0, True
+    state_key = "Tracker"  # as checkpoints hold it
+
+    def __init__(self, parts: Parts, logger: RunLogger, *, same_validation: bool) -> None:
+        self.has_trained = False
+        self._task, self._unreadable, self._logger = parts.task, parts.unreadable, logger
+        self._name = self._task.monitor.removeprefix("val/")
+        self._same_validation = same_validation
         self._lines: list[str] = []
-        self._unreadable, self._progress = unreadable, progress
-        self._bar = self._validation_bar = tqdm(disable=True)
-        self._images, self._seconds, self._lr = 0, 0.0, 0.0
-        self._since = self._drawn = time.perf_counter()
+        self._validated_step: int | None = None
+        self._is_complete = False
+        self._plotted = time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"figures": self.figures, "lines": self._lines}
+        return {"figures": self._logger.metrics, "lines": self._lines}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.figures, self._lines = state["figures"], state["lines"]
-        if not self.keeps_untrained:
-            self.figures = {name: x for name, x in self.figures.items() if not name.startswith("untrained/")}
+        self._logger.metrics, self._lines = state["figures"], state["lines"]
+        if not self._same_validation:
+            self._forget("untrained/")
+
+    def on_fit_start(self, trainer: Trainer, task: Any) -> None:
+        """A resumed run repeats its epoch's closing hooks, in which callbacks look for their metrics."""
+        for name, value in self._logger.metrics.items():
+            if name.startswith("train/") or (name.startswith("val/") and self._same_validation):
+                trainer.callback_metrics[name] = torch.tensor(value, dtype=torch.float64)
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        total = int(trainer.estimated_stepping_batches)
-        if not trainer.enable_validation and trainer.global_step < total:  # a resumed run's would go stale
-            self._forget_validation()
-        self._bar = self._new_bar(desc="Training", total=total, initial=trainer.global_step, unit="step")
-        self._since = time.perf_counter()
+        if not trainer.enable_validation and trainer.global_step < trainer.estimated_stepping_batches:
+            self._forget_validation()  # a resumed run's would go stale
 
     def on_train_batch_start(self, trainer: Trainer, task: Any, batch: Any, batch_idx: int) -> None:
-        self._lr = task.current_lr()
-        if self.run_logger and self.steps_taken == 0:
-            self.run_logger.show("augmented", task.batch_plot(batch), trainer.global_step)
+        if trainer.is_global_zero and not self.has_trained and (plot := task.plot_batch(batch)):
+            self._logger.log_plot("augmented", plot)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        self.steps_taken += 1
-        self._images += len(batch[0]) * trainer.world_size
-        if not signals.received():  # Ctrl-C may have closed the pipe, and the save is still to come
-            self._bar.update(trainer.global_step - self._bar.n)
-        if not task.is_logging_step():
-            return
-        scalars = torch.stack([value.detach().float() for value in outputs.values()])
-        figures = dict(zip(outputs, trainer.strategy.reduce(scalars).tolist(), strict=True))
-        figures["loss"] *= trainer.accumulate_grad_batches  # Lightning has divided it
-        figures["images_per_second"] = self._images / (self._seconds + time.perf_counter() - self._since)
-        figures["lr"] = self._lr
-        self._images, self._seconds, self._since = 0, 0.0, time.perf_counter()
-        self._record(trainer, "train", figures)
-        self._bar.set_postfix_str(
-            f"epoch {trainer.current_epoch + 1}, loss {figures['loss']:.3f}", refresh=False
-        )
-
-    def on_train_end(self, trainer: Trainer, task: Any) -> None:
-        self._bar.close()
-
-    def on_exception(self, trainer: Trainer, task: Any, exception: BaseException) -> None:
-        self._validation_bar.close()
-        self._bar.close()
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.has_trained = True
 
     def on_validation_start(self, trainer: Trainer, task: Any) -> None:
-        if task.device.type == "cuda":  # steps still queued belong to the training time
-            torch.cuda.synchronize(task.device)
-        self._seconds += (time.perf_counter() - self._since) * (self._images > 0)
-        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        total = sum(batches) if isinstance(batches, list) else batches
-        self._validation_bar = self._new_bar(desc="Validating", total=total, unit="batch", delay=2)
-
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if not signals.received():
-            self._validation_bar.update()
+        self._forget_validation()
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
-        self._validation_bar.close()
-        stage = "untrained" if trainer.sanity_checking else "val"
-        self._forget_validation()
-        self._lines = task.report.lines
-        kept = {
-            name: value
-            for name, value in task.report.metrics.items()
-            if stage == "val" or name == task.monitor
-        }
-        self._record(trainer, stage, kept)
-        if stage == "val":
-            self.figures |= {f"chance/{name}": each.level for name, each in task.report.chance.items()}
-        if self.run_logger and stage == "val":
-            self.save_metrics()
-            for name, rows in task.report.tables.items():
-                self.run_logger.save_table(name, rows)
-            training = trainer.state.fn == "fit"
-            score = task.report.metrics.get(task.monitor)
-            if training and score is not None and not signals.received():
-                epoch, step = trainer.current_epoch + 1, trainer.global_step
-                report, name = task.report, task.monitor
-                shown = report.beside_chance(name) if name in report.chance else f"{score:.4f}"
-                tqdm.write(f"Epoch {epoch}, step {step}: validation {name} {shown}")
-            if not training or trainer.should_stop or time.perf_counter() - self._drawn > _PICTURE_SECONDS:
-                _show(task.report, self.run_logger, trainer.global_step)
-                self._drawn = time.perf_counter()
-        self._since = time.perf_counter()
+        self._lines, report = task.report.lines, task.report
+        if trainer.sanity_checking:
+            score = trainer.callback_metrics.get(task.monitor)
+            self._logger.log_metrics({} if score is None else {f"untrained/{self._name}": float(score)})
+            return
+        self._validated_step, score = trainer.global_step, self._logger.metrics.get(task.monitor)
+        fitting = trainer.state.fn == "fit"
+        if fitting and trainer.is_global_zero and score is not None and not signals.received():
+            shown = report.beside_chance(self._name) if self._name in report.chance else f"{score:.4f}"
+            position = f"Epoch {trainer.current_epoch + 1}, step {trainer.global_step}"
+            tqdm.write(f"{position}: validation {self._name} {shown}")
+        self._write_report(trainer, is_last=not fitting or task.is_last_step())
+
+    def on_train_end(self, trainer: Trainer, task: Any) -> None:
+        """Finish a run that a callback stopped at the end of an epoch, after the time for validating."""
+        if self._is_complete or not (self.has_trained and trainer.enable_validation):
+            return
+        if self._validated_step == trainer.global_step:
+            task.eval()
+            with torch.no_grad():
+                self._write_report(trainer, is_last=True)
+        else:
+            run_validation(trainer)
 
     def save_metrics(self) -> None:
-        if self.run_logger:
-            self.run_logger.save_metrics(self.figures | {"unreadable_images": len(self._unreadable())})
+        """Write ``metrics.json``."""
+        self._logger.save_metrics({"unreadable_images": len(self._unreadable())} if self._unreadable else {})
 
-    def summary(self, task: Task) -> list[str]:
-        """The run's last words."""
-        lines, figures = [], self.figures
-        if "train/loss" in figures:
-            speed = f"{figures['train/images_per_second']:,.0f} images a second"
-            lines.append(f"Training loss {figures['train/loss']:.3f} at step {figures['step']}, {speed}")
-        before, after = (figures.get(f"{stage}/{task.monitor}") for stage in ("untrained", "val"))
+    def summary(self) -> list[str]:
+        """The lines that a run ends with."""
+        lines, metrics, samples = [], self._logger.metrics, self._task.sample_name
+        if speed := metrics.get(f"train/{samples}_per_second"):
+            loss, step = metrics["train/loss"], metrics["step"]
+            lines.append(f"Training loss {loss:.3f} at step {step}, {speed:,.0f} {samples} a second")
+        before, after = metrics.get(f"untrained/{self._name}"), metrics.get(self._task.monitor)
         if before is not None and after is not None:
-            lines.append(f"Validation {task.monitor} {before:.4f} before training, {after:.4f} after")
-        return [*lines, *self._lines, f"Unreadable images skipped: {len(self._unreadable())}"]
+            lines.append(f"Validation {self._name} {before:.4f} before training, {after:.4f} after")
+        lines += self._lines or [f"{name} {x:.4f}" for name, x in metrics.items() if name.startswith("val/")]
+        if self._unreadable:
+            lines.append(f"Unreadable images skipped: {len(self._unreadable())}")
+        return lines
+
+    def _write_report(self, trainer: Trainer, *, is_last: bool) -> None:
+        task, logger = self._task, self._logger
+        if is_last:
+            task.complete_report()
+            self._lines, self._is_complete, metrics = task.report.lines, True, task.report.prefixed_metrics()
+            if added := {name: value for name, value in metrics.items() if name not in logger.metrics}:
+                logger.log_metrics(added)
+        logger.metrics |= {f"chance/{name}": chance.level for name, chance in task.report.chance.items()}
+        if not trainer.is_global_zero:
+            return
+        self.save_metrics()
+        for name, rows in task.report.tables.items():
+            logger.save_table(name, rows)
+        if is_last or time.perf_counter() - self._plotted > _PLOT_SECONDS:
+            _show(task.report, logger)
+            self._plotted = time.perf_counter()
 
     def _forget_validation(self) -> None:
-        stale = ("val/", f"{TRAIN_SET}/", "chance/")
-        self.figures = {name: value for name, value in self.figures.items() if not name.startswith(stale)}
+        self._forget("val/", f"{TRAIN_SET}/", "chance/")
         self._lines = []
 
-    def _record(self, trainer: Trainer, stage: str, values: dict[str, float]) -> None:
-        figures = {
-            name if name.startswith(f"{TRAIN_SET}/") else f"{stage}/{name}": value
-            for name, value in values.items()
+    def _forget(self, *prefixes: str) -> None:
+        metrics = self._logger.metrics
+        self._logger.metrics = {
+            name: value for name, value in metrics.items() if not name.startswith(prefixes)
         }
-        if trainer.state.fn == "fit" and stage != "untrained":
-            figures["epoch"] = trainer.current_epoch + 1
-            self.figures["step"] = trainer.global_step
-        self.figures |= figures
-        if self.run_logger:
-            self.run_logger.log(figures, trainer.global_step)
-
-    def _new_bar(self, **options: Any) -> tqdm:
-        if not sys.stderr.isatty():  # in a log file every redraw stays
-            options |= {"mininterval": 10, "maxinterval": 60}
-        return tqdm(
-            disable=not (self.run_logger and self._progress), leave=False, dynamic_ncols=True, **options
-        )
 
 
-def _show(report: Report, run_logger: RunLogger, step: int) -> None:
+def _show(report: Report, logger: RunLogger) -> None:
     for name, draw in report.plots.items():
-        run_logger.show(name, draw(), step)
+        logger.log_plot(name, draw())
     for name, rows in report.tables.items():
-        run_logger.show_table(name, rows, step)
+        logger.show_table(name, rows)
     if isinstance(report, BoxReport):
         for name, overlays in report.overlays.items():
-            run_logger.show_boxes(name, overlays, step)
+            logger.log_boxes(name, overlays)

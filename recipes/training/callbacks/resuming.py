@@ -1,4 +1,4 @@
-"""What a run that is resumed in its own folder does about the ``last.ckpt`` that it finds there."""
+"""Keep a folder's ``last.ckpt`` when its run is resumed from an earlier checkpoint."""
 
 import itertools
 from pathlib import Path

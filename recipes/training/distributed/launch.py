@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ...errors import Stopped, UserError
 from ...system import signals
@@ -20,7 +20,7 @@ from ...system.out_of_memory import causes
 if TYPE_CHECKING:
     from lightning import Trainer
 
-_PARENT, _MAILBOX = "FULGURITE_FIRST_RANK", "FULGURITE_FAILURE_FILE"
+_PARENT, _ERROR_FILE = "FULGURITE_FIRST_RANK", "FULGURITE_FAILURE_FILE"
 _SIGNS_OF_A_LOST_PEER = ("by peer", "Connection reset", "gloo/transport", "remote process exited")
 _POLL_SECONDS, _GRACE_SECONDS = 0.5, 20
 
@@ -39,10 +39,10 @@ def follow_first_rank() -> None:
 
 def hand_over(message: str) -> bool:
     """Leave an error for the first rank to print, if that started this one. The earliest one stands."""
-    if _MAILBOX not in os.environ:
+    if _ERROR_FILE not in os.environ:
         return False
     try:
-        with Path(os.environ[_MAILBOX]).open("xb") as file:
+        with Path(os.environ[_ERROR_FILE]).open("xb") as file:
             file.write(message.encode(errors="backslashreplace"))
     except OSError as error:
         return isinstance(error, FileExistsError)
@@ -66,13 +66,15 @@ class OtherRanks:
     """The ranks that this process starts. Under torchrun or Slurm there are none. Call ``end`` at last."""
 
     def __init__(self, trainer: "Trainer", describe_kill: Callable[[str], str]) -> None:
+        from fulgurite._compat.lightning import adopt_ranks, launches_scripts  # --help imports this file
+
         self.processes: list[subprocess.Popen] = []
         self.finished = threading.Event()
         self._describe_kill = describe_kill
-        self._mailbox: Path | None = None
+        self._error_file: Path | None = None
         self._trainer = trainer
-        if hasattr(launcher := trainer.strategy.launcher, "procs"):
-            self._adopt_from(launcher)
+        if launches_scripts(trainer):
+            adopt_ranks(trainer, self._launching)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -95,27 +97,22 @@ class OtherRanks:
         finally:
             self.end()
 
-    def _adopt_from(self, launcher: Any) -> None:
-        """Lightning's own watch answers any rank's end by killing this one, before it has said a word."""
-        start = launcher._call_children_scripts
-
-        def start_and_adopt() -> None:
-            self._mailbox = Path(tempfile.gettempdir(), f"fulgurite-{uuid.uuid4().hex}.txt")
-            os.environ.update({_PARENT: str(os.getpid()), _MAILBOX: str(self._mailbox)})
-            try:
-                start()
-            finally:
-                del os.environ[_PARENT], os.environ[_MAILBOX]
-                self.processes, launcher.procs = launcher.procs, []
-            threading.Thread(target=self._watch, daemon=True).start()
-
-        launcher._call_children_scripts = start_and_adopt
+    @contextmanager
+    def _launching(self, processes: list[subprocess.Popen]) -> Iterator[None]:
+        self.processes = processes
+        self._error_file = Path(tempfile.gettempdir(), f"fulgurite-{uuid.uuid4().hex}.txt")
+        os.environ.update({_PARENT: str(os.getpid()), _ERROR_FILE: str(self._error_file)})
+        try:
+            yield
+        finally:
+            del os.environ[_PARENT], os.environ[_ERROR_FILE]
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def reason(self, rank: int) -> BaseException:
         """Why the connection was lost."""
         if signals.received():
             return Stopped(128 + signals.received())
-        if _MAILBOX in os.environ:
+        if _ERROR_FILE in os.environ:
             return Stopped(1)
         deadline = time.monotonic() + _GRACE_SECONDS
         while self.processes and not self._has_failure() and time.monotonic() < deadline:
@@ -136,11 +133,12 @@ class OtherRanks:
             process.kill()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_GRACE_SECONDS)
-        if self._mailbox:
-            self._mailbox.unlink(missing_ok=True)
+        if self._error_file:
+            self._error_file.unlink(missing_ok=True)
 
     def _message(self) -> str:
-        return self._mailbox.read_bytes().decode() if self._mailbox and self._mailbox.exists() else ""
+        file = self._error_file
+        return file.read_bytes().decode() if file and file.exists() else ""
 
     def _has_failure(self) -> bool:
         return bool(self._message()) or any(process.poll() for process in self.processes)

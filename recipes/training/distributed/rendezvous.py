@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch.distributed as dist
 from lightning import Callback, Trainer
 
+from fulgurite._compat.lightning import launches_scripts, set_process_group_timeout
 from fulgurite.ops.shards import host_group
 
 from ...config.instantiate import blame
@@ -28,8 +29,8 @@ class Rendezvous(Callback):
         self._minutes = minutes
         self._timeout = timedelta(seconds=min(60 * minutes, _NO_LIMIT.total_seconds()))
         self._strategy = cast(Any, trainer.strategy)
-        self._strategy._timeout = self._timeout  # whichever of the DDP strategies Lightning has chosen
-        self._is_needed = trainer.world_size > 1 and hasattr(self._strategy.launcher, "procs")
+        set_process_group_timeout(trainer, self._timeout)
+        self._is_needed = trainer.world_size > 1 and launches_scripts(trainer)
         self._group: Any = None
 
     def before_reading(self) -> None:

@@ -5,14 +5,13 @@ import os
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
+from fulgurite._compat.lightning import UncheckedSLURMEnvironment
+
 from ...errors import UserError
 
 
-class SlurmTasks(SLURMEnvironment):
-    """Lightning's, without its checks and its requeueing: ``check_tasks`` and ``requeue.py`` do those.
-
-    Its checks raise in commands that use one device too, and miss a single task with several devices.
-    """
+class SlurmTasks(UncheckedSLURMEnvironment):
+    """Lightning's, without its checks and its requeueing: ``check_tasks`` and ``requeue.py`` do those."""
 
     def __init__(self) -> None:
         super().__init__(auto_requeue=False)
@@ -30,13 +29,6 @@ class SlurmTasks(SLURMEnvironment):
 
     def node_rank(self) -> int:
         return int(os.environ.get("SLURM_NODEID", 0))
-
-    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
-        pass
-
-    @staticmethod
-    def _validate_srun_variables() -> None:
-        pass
 
 
 def check_tasks(trainer: Trainer) -> None:

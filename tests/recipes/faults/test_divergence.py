@@ -72,7 +72,7 @@ def feed(losses, *, scaler=None, logs=True):
         gradient_clip_val=None,
     )
     guard = DivergenceGuard()
-    for task.step_in_hand, loss in enumerate(losses, 1):
+    for task.current_step, loss in enumerate(losses, 1):
         guard.on_train_batch_end(trainer, task, {"loss": torch.as_tensor(loss)})
 
 

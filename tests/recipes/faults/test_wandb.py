@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fulgurite.recipes.tracking import wandb_resume
+from fulgurite._compat.wandb import read_records
+from fulgurite.recipes.tracking.wandb_run import rows_held
 
 from ..running import checkpoint, records_in
 from .jobs import job, resume, rows
@@ -118,7 +119,7 @@ def finished(unbroken, folder):
 
 def test_a_log_cut_off_in_a_record_is_mended_and_completed(finished):
     (part,) = parts(finished)
-    ends = [end for _, end in wandb_resume._records(part)]
+    ends = [end for _, end in read_records(part)]
     last = max(place for place, record in enumerate(records_in(part)) if "train/loss" in str(record.history))
     os.truncate(part, ends[last] - 3)
     assert len(losses_in_wandb(finished)) == 9
@@ -150,4 +151,4 @@ def test_the_id_outlives_wandbs_files_but_another_folder_is_another_run(finished
     ("summary", "held"), [({"history_row": 7}, 7), ({}, 0), ({"trainer/global_step": 40}, None)]
 )
 def test_online_the_servers_summary_says_what_arrived(summary, held):
-    assert wandb_resume.rows_held(SimpleNamespace(id="a", offline=False, summary=summary), []) == held
+    assert rows_held(SimpleNamespace(id="a", offline=False, summary=summary), []) == held

@@ -15,10 +15,10 @@ PICTURES = ["augmented", "roc", "scores"]
 
 
 def test_the_folder_has_everything_whatever_the_logger(trained, faces):
-    figures = metrics(trained)
-    assert all(type(value) in (int, float) and math.isfinite(value) for value in figures.values())
+    logged_metrics = metrics(trained)
+    assert all(type(value) in (int, float) and math.isfinite(value) for value in logged_metrics.values())
     for name in ("train/loss", "train/accuracy", "train/images_per_second", "val/accuracy", "val/threshold"):
-        assert history(trained, name)[10] == figures[name]
+        assert history(trained, name)[10] == logged_metrics[name]
     config = OmegaConf.load(trained / "config.yaml")
     assert (config.output_dir, config.data.root, config.backbone.width) == (str(trained), str(faces), 4)
     for name in PICTURES:
@@ -71,7 +71,7 @@ def test_training_needs_no_wandb(logger, faces, tmp_path, monkeypatch, capsys):
     assert ("wandb is not installed" in capsys.readouterr().out) == (logger == "wandb")
 
 
-def test_tensorboard_gets_figures_and_pictures(faces, tmp_path):
+def test_tensorboard_gets_logged_metrics_and_pictures(faces, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run = train(faces, tmp_path, "logger=tensorboard")
     log = events.EventAccumulator(str(run / "tensorboard" / "version_0")).Reload()
@@ -89,8 +89,8 @@ def test_tables_and_boxes_reach_the_folder_and_wandb(logger, faces, tmp_path, mo
     )
 
     def report(task):
-        task.report = BoxReport(
-            {"accuracy": 1}, tables={"classes": rows}, overlays={"seen": lambda: [overlay]}
+        task.log_report(
+            BoxReport({"accuracy": 1}, tables={"classes": rows}, overlays={"seen": lambda: [overlay]})
         )
 
     monkeypatch.setattr("fulgurite.recipes.face.task.FaceTask.on_validation_epoch_end", report)

@@ -1,0 +1,2 @@
+# fulgurite train resume=outputs/RUN callbacks=none
+{}
