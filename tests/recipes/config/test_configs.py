@@ -7,7 +7,7 @@ import pytest
 import torch
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 from omegaconf import OmegaConf
 
@@ -32,6 +32,8 @@ def strangers_config(folder, *choices):
 def test_a_strangers_app_can_instantiate_every_option(group, name, cwd):
     if name in ("wandb", "tensorboard"):
         pytest.importorskip(name)
+    if name == "rich_progress_bar":
+        pytest.importorskip("rich")
     node = strangers_config(cwd, f"{group}={name}")[group]
     if name == "pretrained":
         assert node.pretrained is True
@@ -59,6 +61,10 @@ def test_a_strangers_app_can_instantiate_every_option(group, name, cwd):
             assert instantiate(node)(optimizer.param_groups[0]["params"]).defaults["lr"] == node.lr
         case "schedule":
             assert instantiate(node)(optimizer, total_steps=50, steps_per_epoch=5).get_last_lr() == [0.1]
+        case "callbacks":
+            metric = {"monitor": "val/loss", "mode": "min"} if name == "early_stopping" else {}
+            assert list(node) == [name] * (name != "none")
+            assert all(isinstance(instantiate(each, **metric), Callback) for each in node.values())
         case "trainer":
             assert isinstance(instantiate(node, accelerator="cpu"), Trainer)
         case _:
@@ -71,7 +77,10 @@ def test_every_option_composes_with_a_recipe(group, name):
     recipe = "wsddn" if {group, name} & FOR_DETECTION else recipe
     plan = planning.plan("train", [f"recipe={recipe}", "data.root=faces", f"{group}={name}"])
     plan.require_complete()
-    assert plan.choices[group] == name
+    if group == "callbacks":
+        assert plan.choices.get(group) == (None if name == "none" else f"[{name}]")
+    else:
+        assert plan.choices[group] == name
 
 
 def test_the_wandb_sweep_composes():
