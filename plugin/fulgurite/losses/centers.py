@@ -14,7 +14,7 @@ from ..ops.checks import check_count, check_flag, check_number
 from ..ops.margin_softmax.loss import check_head_inputs, cosines
 from ..ops.margin_softmax.memory import check_memory
 from ..ops.margin_softmax.sharded import GlobalBatch
-from ..ops.shards import Shard, rank_and_ranks
+from ..ops.shards import Shard, rank_and_world_size
 from ..seeding import seeded_generator
 
 _INIT_STD = 0.01
@@ -47,7 +47,7 @@ class ClassCenters(nn.Module):
         if sharded:
             _hide_from_ddp_in_parents()
             setattr(self, _SHARDED, ["centers"])
-        if not sharded or self._is_small() or rank_and_ranks()[1] > 1:
+        if not sharded or self._is_small() or rank_and_world_size()[1] > 1:
             self._ensure_shard()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -137,7 +137,7 @@ class ClassCenters(nn.Module):
         """Hold the rows that this process should, drawing them if that is still to do."""
         if self._shard and (not self.sharded or self._shard.world_size > 1):
             return self._shard
-        shard = Shard(self.num_classes, self.sub_centers, *(rank_and_ranks() if self.sharded else ()))
+        shard = Shard(self.num_classes, self.sub_centers, *(rank_and_world_size() if self.sharded else ()))
         if shard.classes < shard.world_size:
             raise ValueError(f"{shard.classes} classes cannot be sharded over {shard.world_size} ranks.")
         if shard != self._shard:
@@ -158,7 +158,9 @@ class ClassCenters(nn.Module):
         if self._shard is None:  # so that they are drawn where they are going
             device = self.centers.device
             super()._apply(fn, recurse)
-            if self.centers.device != device or rank_and_ranks()[1] > 1:  # not for a mere dtype or layout
+            if (
+                self.centers.device != device or rank_and_world_size()[1] > 1
+            ):  # not for a mere dtype or layout
                 self._ensure_shard()
             return self
         self._ensure_shard()

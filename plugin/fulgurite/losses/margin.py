@@ -17,7 +17,7 @@ from ..ops.margin_softmax.partial_fc import sample_classes
 from ..ops.margin_softmax.sharded import GlobalBatch
 from ..ops.margin_softmax.split import softmax_parts
 from ..ops.reduction import REDUCTIONS, reduce_rows
-from ..ops.shards import Shard, rank_and_ranks
+from ..ops.shards import Shard, rank_and_world_size
 from .centers import ClassCenters
 
 
@@ -209,7 +209,7 @@ class MarginSoftmaxLoss(ClassCenters):
         pending = PendingGradients.of(self.centers) if needs_grad else None
         if shard.world_size > 1:
             self._check_ddp(forms_gradient=needs_grad and pending is None)
-        elif pending and rank_and_ranks()[1] > 1:
+        elif pending and rank_and_world_size()[1] > 1:
             warnings.warn(
                 "Every rank holds all the centres, so DDP needs their dense gradient, and gradient_clip_val "
                 "will clip it too. Set sharded=True on the head.",

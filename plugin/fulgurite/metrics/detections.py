@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 from torchvision.ops import box_iou
 
-from .gathered import GatheredMetric
+from .._compat.torchmetrics import GatheredMetric
 
 # What a row records: a detection's verdict; an object to recall; the verdict on a present class's top box.
 WRONG, RIGHT, OBJECT, MISSED, LOCATED = range(5)

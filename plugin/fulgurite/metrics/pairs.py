@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from torchmetrics.utilities import dim_zero_cat
 
-from .gathered import GatheredMetric
+from .._compat.torchmetrics import GatheredMetric
 
 
 class PairMetric(GatheredMetric):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from torchmetrics.utilities import dim_zero_cat, rank_zero_warn
 
-from .gathered import GatheredMetric
+from .._compat.torchmetrics import GatheredMetric
 
 _GALLERY, _QUERY, _BOTH = range(3)
 _CHUNK_SCORES = 1 << 22

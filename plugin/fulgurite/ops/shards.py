@@ -10,7 +10,7 @@ _MESSAGE_NUMEL = 2**24
 _HOST_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
-def rank_and_ranks() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     return (
         (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
     )
@@ -74,7 +74,7 @@ class Shard(NamedTuple):
 
     def host_group(self) -> Any:
         """A group that talks between the hosts, without waiting for their GPUs."""
-        if rank_and_ranks() != (self.rank, self.world_size):
+        if rank_and_world_size() != (self.rank, self.world_size):
             raise RuntimeError(
                 f"This head holds the slice of rank {self.rank} of {self.world_size}, whose process group is "
                 "gone. Load a checkpoint into a new head."
