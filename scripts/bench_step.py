@@ -26,7 +26,7 @@ from PIL import Image
 from timing import DEVICE, ON_GPU, Figures, peak_gib, settled_clock
 from torch import Tensor
 
-from fulgurite.recipes.backbones import IResNet
+from fulgurite.models import IResNet
 from fulgurite.recipes.commands.runner import assemble_parts
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.config.overrides import quote
@@ -85,6 +85,7 @@ def stock(
     half = torch.bfloat16 if tuned else torch.float16
     dtype = half if ON_GPU else torch.float32  # most CPUs only emulate half precision
     backbone = IResNet(options.depth).to(DEVICE, memory_format=layout)
+    backbone.fused = False
     centers = random_centers(options.classes, WIDTH)
     optimizer = torch.optim.SGD(
         [*backbone.parameters(), centers], lr=0.01, momentum=0.9, weight_decay=5e-4, fused=tuned or None

@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import functional
+    from . import data, functional, models
     from .augmentation import Augment
-    from .callbacks import GPUAugmentation, MarginWarmup
+    from .callbacks import CUDAGraphs, GPUAugmentation, MarginWarmup
     from .losses import (
         AdaFaceLoss,
         CombinedMargin,
@@ -31,6 +31,7 @@ __all__ = [
     "AugmentParams",
     "CSCMLoss",
     "CSCMWeighting",
+    "CUDAGraphs",
     "CenterAdamW",
     "CenterSGD",
     "CombinedMargin",
@@ -46,7 +47,9 @@ __all__ = [
     "TARAtFAR",
     "VOCAveragePrecision",
     "VerificationAccuracy",
+    "data",
     "functional",
+    "models",
 ]
 
 # Where a public name is looked for, the quickest to import first.
@@ -54,8 +57,8 @@ _HOMES = ("functional", "augmentation", "losses", "optim", "metrics", "callbacks
 
 
 def _load(name: str) -> object:
-    if name == "functional":
-        return import_module(".functional", __name__)
+    if name in ("data", "functional", "models"):
+        return import_module(f".{name}", __name__)
     for home in _HOMES if name in __all__ else ():
         if value := getattr(import_module(f".{home}", __name__), name, None):
             globals()[name] = value

@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from .iresnet import IResNet
+from fulgurite.models import IResNet
+
 from .mobilefacenet import MobileFaceNet
 
 

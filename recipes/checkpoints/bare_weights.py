@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from ..backbones.iresnet import BLOCKS_PER_STAGE
+from fulgurite.models.iresnet import BLOCKS_PER_STAGE
 
 BARE_NAMES = ("backbone.pt", "model.pt")  # arcface_torch has used both
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of DDP and torch.compile

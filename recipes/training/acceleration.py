@@ -7,16 +7,16 @@ from typing import Any
 from lightning import Callback, Trainer
 from torch import nn
 
+from fulgurite.callbacks.graph_replay import replay_in_training
+from fulgurite.models import IResNet
 from fulgurite.ops.backend import use_triton
 
-from ..backbones.iresnet import IResNet
 from ..errors import UserError
 from .compilation import can_compile, compile_for_training
-from .cuda_graphs import replay_in_training
 
 log = logging.getLogger(__name__)
 
-_STEPS_THAT_REPAY_COMPILING = 5000
+_MIN_STEPS_TO_COMPILE = 5000
 
 
 class Acceleration(Callback):
@@ -36,8 +36,11 @@ class Acceleration(Callback):
         frozen = self._config.get("finetune", {}).get("keep_statistics")
         wanted = self.fuse or (self.fuse is None and not self.compile)
         fits = isinstance(backbone, IResNet) and backbone.is_standard() and use_triton(backbone.conv1.weight)
-        if fused := wanted and fits and not frozen:
-            backbone.fused = True
+        fused = bool(wanted and fits and not frozen)
+        for module in backbone.modules():
+            if isinstance(module, IResNet):
+                module.fused = fused
+        if fused:
             log.info("Training through fused kernels. fuse=false leaves that out.")
         elif self.fuse:
             log.warning(
@@ -46,16 +49,16 @@ class Acceleration(Callback):
             )
 
         steps = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
-        pays = on_gpu and steps >= _STEPS_THAT_REPAY_COMPILING and not synced
-        compiles = not fused and (self.compile or (self.compile is None and pays))
+        is_worth_compiling = on_gpu and steps >= _MIN_STEPS_TO_COMPILE and not synced
+        compiles = not fused and (self.compile or (self.compile is None and is_worth_compiling))
         if compiles and can_compile(task.device, asked=bool(self.compile)):
             log.info("Compiling the backbone, so the first step is slow. compile=false leaves that out.")
             compile_for_training(backbone)
 
         # A replay gives all gradients at once, too late to overlap DDP's sums.
-        alone = trainer.world_size == 1
-        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused and alone)):
+        is_single_process = trainer.world_size == 1
+        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused and is_single_process)):
             if synced:
                 raise UserError("cuda_graphs=true cannot capture trainer.sync_batchnorm. Leave one out.")
             log.info("Replaying the backbone from CUDA graphs. cuda_graphs=false leaves that out.")
-            replay_in_training(backbone)
+            replay_in_training(backbone, task.device, "Set cuda_graphs=false.")

@@ -8,14 +8,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from fulgurite._compat.torch import configure_dynamo
+from fulgurite.models import IResNet
 from fulgurite.ops.toolchain import why_triton_cannot_build
-
-from ..backbones.iresnet import IResNet
 
 log = logging.getLogger(__name__)
 
 _OLDEST_GPU = 7  # Volta: Inductor refuses earlier ones
-_MOST_VARIANTS = 32  # IResNet's blocks have 8 shapes, which is just torch's limit
+_RECOMPILE_LIMIT = 32  # IResNet's blocks have 8 shapes, which is just torch's limit
 
 
 def can_compile(device: torch.device, *, asked: bool) -> bool:
@@ -41,10 +41,10 @@ def compile_for_training(backbone: nn.Module) -> None:
     An IResNet goes block by block: blocks of one shape share their code, so depth adds no compile time.
     """
     regions = [(backbone, "forward")]
-    if isinstance(backbone, IResNet):
+    if by_block := isinstance(backbone, IResNet):
         regions = [(backbone, "stem"), *((block, "forward") for block in backbone.blocks())]
-        torch._dynamo.config.optimize_ddp = False  # it would cut the blocks, which already overlap with DDP
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+    # DDP would cut the blocks, which overlap with its sums already.
+    configure_dynamo(min_recompile_limit=_RECOMPILE_LIMIT, split_for_ddp=not by_block)
     for module, name in regions:
         setattr(module, name, _compiled_while_training(module, getattr(module, name)))
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fulgurite import MagFaceLoss
+from fulgurite.models import IResNet
 
-from ..backbones.iresnet import IResNet
 from ..config.instantiate import blame
 from ..tracking.plots import contact_sheet
 from .acceleration import Acceleration

@@ -14,9 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fulgurite import Augment, CenterSGD, MarginSoftmaxLoss, functional
+from fulgurite.models import IResNet
 from fulgurite.ops.augment.elastic import blur
-from fulgurite.recipes.backbones.fused_iresnet import fused_trunk
-from fulgurite.recipes.backbones.iresnet import IResNet
 
 from ..ops.calls import CALLS, both_ways, make_call
 
@@ -58,7 +57,7 @@ def train_heads():
 
 def train_a_backbone():
     net = IResNet(18, embedding_size=2, image_size=(5, 3)).bfloat16()
-    fused_trunk(net, torch.randn(2, 3, 5, 3).bfloat16()).sum().backward()
+    net._fused_trunk(torch.randn(2, 3, 5, 3).bfloat16()).sum().backward()
 
 
 def main(capability):

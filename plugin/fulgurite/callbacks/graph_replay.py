@@ -1,119 +1,113 @@
-"""Replay a backbone's training passes from CUDA graphs, which spares the host a thousand launches.
-
-``torch.cuda.make_graphed_callables`` does not fit a run that is under way: its rehearsals move BatchNorm's
-statistics, and its gradients are the graph's own buffers, which the next batch overwrites as they accumulate.
-"""
+"""Stands in for a module's ``forward``, and decides for each call whether CUDA graphs replay it."""
 
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_REHEARSALS = 2  # in which cuDNN chooses its kernels and Triton builds its own
-_CROWDED = 0.4  # of the device's memory
+from .._compat.torch import has_hooks, tree_flatten
+from .graph_capture import LEAF_TYPES, Capture, NotCapturable, autocast_state
+
+_CALLS_BEFORE_RECAPTURE = 3  # in a row with one new signature, so that a last batch causes none
+_MAX_MEMORY_SHARE = 0.4  # of the device's
 
 
-def replay_in_training(backbone: nn.Module) -> None:
-    """Capture at the first training batch. Evaluation, and batches of another shape, run as before."""
-    backbone.forward = _Replayer(backbone, backbone.forward)
+def replay_in_training(module: nn.Module, device: torch.device, cure: str) -> Callable[[], None]:
+    """Capture ``module`` at its first training batch, and give the function that undoes this.
+
+    ``cure`` ends every message about what cannot be captured.
+    """
+    own_forward = vars(module).get("forward")
+    module.forward = _GraphedForward(module, device, cure)
+    return lambda: setattr(module, "forward", own_forward) if own_forward else delattr(module, "forward")
 
 
-class _Replayer:
-    def __init__(self, backbone: nn.Module, eager: Callable[[Tensor], Tensor]) -> None:
-        self._backbone, self._eager, self._modules = backbone, eager, list(backbone.modules())
-        self._capture: _Capture | None = None
-        self._modes: list[bool] = []
-        self._is_capturing = False
+class _GraphedForward:
+    """Replays the calls that are like the captured one, and runs all others eagerly."""
 
-    def __call__(self, images: Tensor) -> Tensor:
-        learns = self._backbone.training and torch.is_grad_enabled()
-        if self._is_capturing:
-            return self._eager(images)
-        if not learns or torch.is_anomaly_enabled():
-            return self._without_graphs(images)
-        modes = [module.training for module in self._modules]
-        if self._capture is None or modes != self._modes:  # fine-tuning thaws a part in mid-run
-            self._capture, self._modes, self._is_capturing = None, modes, True
-            try:
-                self._capture = _Capture(self._backbone, images, _capture_stream(images.device))
-            finally:
-                self._is_capturing = False
-        if (images.shape, images.dtype) != (self._capture.images.shape, self._capture.images.dtype):
-            return self._without_graphs(images)
-        return _Replay.apply(self._capture, images, *self._capture.parameters)
+    def __init__(self, module: nn.Module, device: torch.device, cure: str) -> None:
+        self.module, self.device, self.cure, self.__wrapped__ = module, device, cure, module.forward
+        self._modules = list(module.modules())
+        self._slots = [
+            (part, name)
+            for part in self._modules
+            for name, _ in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))
+        ]
+        self._capture: Capture | None = None
+        self._signature: Any = None
+        self._last_signature: Any = None
+        self._repeats = 0
 
-    def _without_graphs(self, images: Tensor) -> Tensor:
-        """Graphs never lend out their memory, so on a crowded device they go, to be captured again."""
-        if self._capture is not None and _share_in_use(images.device) > _CROWDED:
-            self._capture = None
-        return self._eager(images)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module, such as an average of its weights, runs eagerly."""
+        return functools.partial, (self.__wrapped__,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree_flatten((args, kwargs))
+        try:
+            capture = self._capture_for(leaves, structure)
+        except NotCapturable as reason:
+            message = f"CUDA graphs cannot replay {type(self.module).__name__}: {reason}. {self.cure}"
+            raise RuntimeError(message) from reason.__cause__
+        return self.__wrapped__(*args, **kwargs) if capture is None else capture.replay(leaves)
+
+    def _capture_for(self, leaves: Sequence[Any], structure: Any) -> Capture | None:
+        if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+            return None
+        if self._capture is not None and self._capture.awaits_backward():  # it holds that call's activations
+            return None
+        if not (self._is_replayable() and self._accepts(self._signature_of(leaves, structure))):
+            # Graphs never lend out their memory, so on a full device they go, to be captured again.
+            if self._capture is not None and _memory_share(self.device) > _MAX_MEMORY_SHARE:
+                self._capture = None
+            return None
+        if self._capture is None:
+            self._capture = Capture(self.module, self.__wrapped__, leaves, structure, self.device)
+        return self._capture
+
+    def _is_replayable(self) -> bool:
+        if not (self.module.training and torch.is_grad_enabled()) or torch.is_anomaly_enabled():
+            return False
+        if hooked := has_hooks(self._modules[1:]):
+            warnings.warn(
+                f"{type(self.module).__name__} runs without CUDA graphs while its submodules have hooks, "
+                "which a replay would not call.",
+                stacklevel=1,
+            )
+        return not hooked
+
+    def _signature_of(self, leaves: Sequence[Any], structure: Any) -> Any:
+        """All that a capture fixes. Fine-tuning, for one, changes the modes in mid-run."""
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and leaf.device != self.device:
+                raise NotCapturable(f"it is given a tensor on {leaf.device}, not on {self.device}")
+            if not isinstance(leaf, LEAF_TYPES):
+                raise NotCapturable(f"it is given a {type(leaf).__name__}, not tensors and plain values")
+        inputs = [(x.shape, x.dtype, x.requires_grad) if isinstance(x, Tensor) else x for x in leaves]
+        tensors = (getattr(part, name, None) for part, name in self._slots)
+        state = [(id(x), x.data_ptr(), x.requires_grad) for x in tensors if x is not None]
+        return (
+            structure,
+            inputs,
+            state,
+            [part.training for part in self._modules],
+            autocast_state(self.device),
+        )
+
+    def _accepts(self, signature: Any) -> bool:
+        """Whether the graphs are for this signature. They go over to a new one once that has lasted."""
+        self._repeats = self._repeats + 1 if signature == self._last_signature else 1
+        self._last_signature = signature
+        if signature == self._signature:
+            return True
+        if self._signature is not None and self._repeats < _CALLS_BEFORE_RECAPTURE:
+            return False
+        self._signature, self._capture = signature, None
+        return True
 
 
-def _share_in_use(device: torch.device) -> float:
+def _memory_share(device: torch.device) -> float:
     return torch.cuda.memory_reserved(device) / torch.cuda.get_device_properties(device).total_memory
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, as cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
-
-
-class _Capture:
-    """The two graphs, and the tensors that they read and write. Making it leaves no trace in the run."""
-
-    def __init__(self, backbone: nn.Module, images: Tensor, stream: torch.cuda.Stream) -> None:
-        learning = {name: p for name, p in backbone.named_parameters() if p.requires_grad}
-        self.parameters, self.images, self.batches = list(learning.values()), images.clone(), 0
-        # Stand-ins on the same memory keep the capture's stream away from the real ones' gradient hooks.
-        stand_ins: dict[str, Tensor] = {name: nn.Parameter(p.detach()) for name, p in learning.items()}
-        mixed = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
-
-        def forward() -> Tensor:
-            with torch.autocast("cuda", *mixed, cache_enabled=False):
-                return torch.func.functional_call(backbone, stand_ins, (self.images,))
-
-        def backward(output: Tensor, upstream: Tensor) -> tuple[Tensor, ...]:
-            with torch.autocast("cuda", enabled=False):
-                return torch.autograd.grad(output, list(stand_ins.values()), upstream, materialize_grads=True)
-
-        statistics = [(buffer, buffer.clone()) for buffer in backbone.buffers()]
-        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        # The loader's thread goes on pinning memory, which a capture's usual mode forbids.
-        options: dict[str, Any] = {"stream": stream, "capture_error_mode": "thread_local"}
-        with torch.random.fork_rng([images.device]):
-            with torch.cuda.stream(stream):
-                for _ in range(_REHEARSALS):
-                    output = forward()
-                    self.upstream = torch.zeros_like(output)
-                    backward(output, self.upstream)
-            with torch.cuda.graph(self.forward, **options):
-                output = forward()
-            with torch.cuda.graph(self.backward, self.forward.pool(), **options):
-                self.gradients = backward(output, self.upstream)
-        self.output = output.detach()
-        torch.cuda.current_stream().wait_stream(stream)
-        for buffer, before in statistics:
-            buffer.copy_(before)
-
-
-class _Replay(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, capture: _Capture, images: Tensor, *parameters: Tensor) -> Tensor:
-        capture.images.copy_(images)
-        capture.forward.replay()
-        capture.batches += 1
-        ctx.capture, ctx.batch = capture, capture.batches
-        return capture.output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        capture = ctx.capture
-        if ctx.batch != capture.batches:
-            raise RuntimeError("CUDA graphs keep only the latest batch's activations. Set cuda_graphs=false.")
-        capture.upstream.copy_(upstream)
-        capture.backward.replay()
-        return None, None, *torch._foreach_mul(capture.gradients, 1)  # copies, in a few launches

@@ -1,12 +1,16 @@
 """The residual network of the ArcFace paper, with the state-dict keys of arcface_torch's ``backbone.pt``."""
 
 import math
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import UserError
-from .fused_iresnet import can_fuse, fused_trunk
+from .._compat.torch import has_hooks
+from ..ops.backend import use_triton
+from ..ops.resnet.batch_norm import is_fusable, join_and_normalize, normalize_and_activate
+from ..ops.resnet.stem import stem
 
 BLOCKS_PER_STAGE = {
     18: (2, 2, 2, 2),
@@ -15,6 +19,12 @@ BLOCKS_PER_STAGE = {
     100: (3, 13, 30, 3),
     200: (6, 26, 60, 6),
 }
+_TRUNK = ("conv1", "bn1", "prelu", "layer1", "layer2", "layer3", "layer4", "bn2")
+# What the fused kernels take for granted of a module in the trunk. An instance has no forward of its own.
+_FIXED_ATTRIBUTES = (
+    *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
+    *("padding_mode", "num_features", "num_parameters", "forward"),
+)
 
 
 class ResidualBlock(nn.Module):
@@ -45,19 +55,24 @@ def _stage(inputs: int, width: int, blocks: int) -> nn.Sequential:
 
 
 class IResNet(nn.Module):
-    """Map images ``[B, 3, H, W]`` to embeddings ``[B, embedding_size]``.
+    """ArcFace's ResNet, from images ``[B, 3, H, W]`` to embeddings ``[B, embedding_size]``.
+
+    In training on a GPU its BatchNorms, PReLUs and additions run as fused kernels. It is plain torch in eval
+    mode, on a CPU, under export and ``torch.compile``, and if a layer of its trunk is replaced, has a hook,
+    or is a frozen or synchronised BatchNorm. The state dict is the same either way.
 
     Args:
         depth: 18, 34, 50, 100 or 200.
         embedding_size: Width of the output.
         image_size: ``(H, W)``. The last feature map is flattened, not pooled, so this sizes ``fc``.
         dropout: Probability of dropping a feature before ``fc``.
+        precision: Only None, which leaves the precision to autocast.
 
     Attributes:
-        fused: Whether training takes the fused kernels where it can. Only if :meth:`is_standard`.
+        fused: Set it to False to train in plain torch.
     """
 
-    fused = False
+    fused = True
 
     def __init__(
         self,
@@ -66,11 +81,19 @@ class IResNet(nn.Module):
         embedding_size: int = 512,
         image_size: tuple[int, int] = (112, 112),
         dropout: float = 0.0,
+        precision: str | None = None,
     ) -> None:
         super().__init__()
         if depth not in BLOCKS_PER_STAGE:
             depths = ", ".join(map(str, BLOCKS_PER_STAGE))
-            raise UserError(f"There is no IResNet of depth {depth!r}. Choose one of {depths}.")
+            raise ValueError(f"There is no IResNet of depth {depth!r}. Choose one of {depths}.")
+        if precision is not None:
+            raise ValueError(
+                f"IResNet has no precision={precision!r}. Leave it None; for 16 bits, use torch.autocast or "
+                'Trainer(precision="bf16-mixed").'
+            )
+        if isinstance(embedding_size, bool) or embedding_size < 1:  # arcface_torch's first is pretrained
+            raise ValueError(f"embedding_size must be 1 or more, but is {embedding_size!r}.")
         self.depth, blocks = depth, BLOCKS_PER_STAGE[depth]
         self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(64)
@@ -84,6 +107,7 @@ class IResNet(nn.Module):
         self.fc = nn.Linear(512 * math.prod(math.ceil(side / 16) for side in image_size), embedding_size)
         self.features = nn.BatchNorm1d(embedding_size)
         self.features.weight.requires_grad_(False)
+        self._standard_layout = _layout(self._trunk_modules())
 
     def stem(self, images: Tensor) -> Tensor:
         return self.prelu(self.bn1(self.conv1(images)))
@@ -93,21 +117,83 @@ class IResNet(nn.Module):
 
     def is_standard(self) -> bool:
         """Whether the trunk is as this class builds it. The fused kernels know no other."""
-        if type(self) is not IResNet:
-            return False
-        with torch.device("meta"):
-            built = IResNet(self.depth)
-        trunk = "conv1", "bn1", "prelu", "layer1", "layer2", "layer3", "layer4", "bn2"
-        ours, theirs = (
-            [(type(part), part.extra_repr()) for name in trunk for part in net.get_submodule(name).modules()]
-            for net in (self, built)
-        )
-        return ours == theirs
+        return self._is_standard(self._trunk_modules())
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.fused and can_fuse(self, images):
-            x = fused_trunk(self, images)
+        if self._can_fuse(images):
+            x = self._fused_trunk(images)
         else:
             x = self.bn2(self.layer4(self.layer3(self.layer2(self.layer1(self.stem(images))))))
         # flatten() gives channel, row, column order in any memory format, as published weights expect.
         return self.features(self.fc(self.dropout(x.flatten(1))))
+
+    def _trunk_modules(self) -> list[nn.Module]:
+        return [module for name in _TRUNK for module in getattr(self, name).modules()]
+
+    def _is_standard(self, trunk: list[nn.Module]) -> bool:
+        return type(self) is IResNet and "stem" not in vars(self) and _layout(trunk) == self._standard_layout
+
+    def _can_fuse(self, images: Tensor) -> bool:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or not isinstance(images, Tensor)
+        if is_traced or not (self.fused and self.training):
+            return False
+        if images.ndim != 4 or len(images) < 2 or not images.is_floating_point() or not use_triton(images):
+            return False
+        trunk = self._trunk_modules()
+        norms = (module for module in trunk if type(module) is nn.BatchNorm2d)
+        return self._is_standard(trunk) and all(map(is_fusable, norms)) and not has_hooks(trunk)
+
+    def _fused_trunk(self, images: Tensor) -> Tensor:
+        """The feature map after ``bn2``, with only the convolutions left to torch.
+
+        The end of a block and the start of the next are one op, so this loop runs across the blocks.
+        """
+        blocks: list[Any] = [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
+        normalized, skip = stem(images, self.conv1, self.bn1, self.prelu, blocks[0].bn1)
+        for block, following in zip(blocks, [*blocks[1:], None], strict=True):
+            hidden = normalize_and_activate(block.conv1(normalized), block.bn2, block.prelu)
+            skip_norm = None
+            if isinstance(block.downsample, nn.Sequential):
+                shortcut, skip_norm = block.downsample
+                skip = F.conv2d(skip, shortcut.weight)  # its stride has been taken already
+            normalized, skip = join_and_normalize(
+                block.conv2(hidden),
+                block.bn3,
+                self.bn2 if following is None else following.bn1,
+                skip=skip,
+                skip_norm=skip_norm,
+                strided=following is not None and isinstance(following.downsample, nn.Sequential),
+            )
+        return normalized
+
+
+def _layout(modules: list[nn.Module]) -> list[tuple[Any, ...]]:
+    return [
+        (type(m), isinstance(m, nn.Conv2d) and m.bias is None, *map(vars(m).get, _FIXED_ATTRIBUTES))
+        for m in modules
+    ]
+
+
+def iresnet18(embedding_size: int = 512, *, precision: str | None = None) -> IResNet:
+    """IResNet-18 for 112×112 faces, arcface_torch's ``r18``. The arguments are :class:`IResNet`'s."""
+    return IResNet(18, embedding_size=embedding_size, precision=precision)
+
+
+def iresnet34(embedding_size: int = 512, *, precision: str | None = None) -> IResNet:
+    """IResNet-34 for 112×112 faces, arcface_torch's ``r34``. The arguments are :class:`IResNet`'s."""
+    return IResNet(34, embedding_size=embedding_size, precision=precision)
+
+
+def iresnet50(embedding_size: int = 512, *, precision: str | None = None) -> IResNet:
+    """IResNet-50 for 112×112 faces, arcface_torch's ``r50``. The arguments are :class:`IResNet`'s."""
+    return IResNet(50, embedding_size=embedding_size, precision=precision)
+
+
+def iresnet100(embedding_size: int = 512, *, precision: str | None = None) -> IResNet:
+    """IResNet-100 for 112×112 faces, arcface_torch's ``r100``. The arguments are :class:`IResNet`'s."""
+    return IResNet(100, embedding_size=embedding_size, precision=precision)
+
+
+def iresnet200(embedding_size: int = 512, *, precision: str | None = None) -> IResNet:
+    """IResNet-200 for 112×112 faces, arcface_torch's ``r200``. The arguments are :class:`IResNet`'s."""
+    return IResNet(200, embedding_size=embedding_size, precision=precision)

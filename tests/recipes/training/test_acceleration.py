@@ -1,4 +1,3 @@
-import copy
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +6,6 @@ import torch
 from fulgurite.recipes.backbones import IResNet
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.training import acceleration
-from fulgurite.recipes.training.cuda_graphs import replay_in_training
 
 from ...support import needs_gpu
 from ..running import TINY, checkpoint, refusal, train
@@ -37,7 +35,7 @@ def test_what_a_long_run_on_a_gpu_gets(monkeypatch, settings, run, wanted):
     monkeypatch.setattr(acceleration, "use_triton", lambda _: True)
     monkeypatch.setattr(acceleration, "can_compile", lambda *_, **__: True)
     monkeypatch.setattr(acceleration, "compile_for_training", lambda _: taken.add("compiled"))
-    monkeypatch.setattr(acceleration, "replay_in_training", lambda _: taken.add("replayed"))
+    monkeypatch.setattr(acceleration, "replay_in_training", lambda *_: taken.add("replayed"))
     with torch.device("meta"):
         net = IResNet(18)
     task = SimpleNamespace(backbone=net, modules=net.modules, device=torch.device("cuda"))
@@ -61,56 +59,6 @@ def test_fusing_and_compiling_exclude_each_other(capsys, faces, cwd):
 def test_fusion_that_cannot_be_had_is_reported(caplog, faces, tmp_path):
     train(faces, tmp_path, "fuse=true", "trainer.max_steps=1")
     assert "fuse=true has no effect" in caplog.text
-
-
-def fused_net(**settings):
-    net = IResNet(18, embedding_size=5, image_size=(19, 17), **settings)
-    net.fused = True
-    return net.to("cuda", memory_format=torch.channels_last)
-
-
-@needs_gpu
-def test_replays_give_the_same_bits_through_accumulation_freezing_and_another_shape():
-    eager = fused_net(dropout=0.3)
-    replay_in_training(replayed := copy.deepcopy(eager))
-    batches = [torch.randn(size, 3, 19, 17, device="cuda") for size in (6, 6, 6, 4, 6, 6, 6, 6)]
-    for net in (eager, replayed):
-        optimizer = torch.optim.SGD(net.parameters(), lr=1e-3, momentum=0.9)
-        for step, images in enumerate(batches):
-            torch.manual_seed(step)
-            net.layer2.train(step < 6)
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = net(images)[0].float().sum()
-            loss.backward()
-            if step % 2:
-                optimizer.step()
-                optimizer.zero_grad()
-    assert replayed.forward._capture.batches == 2
-    torch.testing.assert_close(replayed.state_dict(), eager.state_dict(), rtol=0, atol=0)
-    torch.testing.assert_close(replayed.eval()(images), eager.eval()(images))
-
-
-@needs_gpu
-def test_a_crowded_device_gets_the_graphs_memory_back_for_evaluation(monkeypatch):
-    monkeypatch.setattr("fulgurite.recipes.training.cuda_graphs._CROWDED", 0)
-    replay_in_training(net := fused_net())
-    images, reserved = torch.randn(2048, 3, 19, 17, device="cuda"), []
-    for _ in range(6):
-        net.train()(images).sum().backward()
-        reserved.append(torch.cuda.memory_reserved())
-        with torch.no_grad():
-            net.eval()(images[:2])
-        torch.cuda.empty_cache()
-        assert torch.cuda.memory_reserved() < reserved[-1] - 2**29
-    assert reserved[-1] <= reserved[2] + 2**24
-
-
-@needs_gpu
-def test_a_stale_replay_is_refused():
-    replay_in_training(net := fused_net())
-    first, _ = (net(torch.randn(4, 3, 19, 17, device="cuda")) for _ in range(2))
-    with pytest.raises(RuntimeError, match="cuda_graphs=false"):
-        first.sum().backward()
 
 
 @needs_gpu

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from fulgurite.models.iresnet import BLOCKS_PER_STAGE
 from fulgurite.recipes.backbones import IResNet, MobileFaceNet, SmallConvNet
-from fulgurite.recipes.backbones.iresnet import BLOCKS_PER_STAGE
 from fulgurite.recipes.checkpoints.bare_weights import recognise
 from fulgurite.recipes.checkpoints.checkpoint import read_checkpoint
 from fulgurite.recipes.cli import main
