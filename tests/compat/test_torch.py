@@ -1,9 +1,12 @@
 from collections import namedtuple
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from fulgurite._compat import torch as compat
 from fulgurite._compat.torch import configure_dynamo, foreach_clone, has_hooks, tree_flatten, tree_unflatten
 
 
@@ -35,3 +38,105 @@ def test_dynamo_has_the_settings():
     with torch._dynamo.config.patch(recompile_limit=8, optimize_ddp=True):
         configure_dynamo(min_recompile_limit=32, split_for_ddp=False)
         assert (torch._dynamo.config.recompile_limit, torch._dynamo.config.optimize_ddp) == (32, False)
+
+
+def test_assert_async_raises_its_message():
+    compat.assert_async(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="the reason"):
+        compat.assert_async(torch.tensor(False), "the reason")
+
+
+def test_the_version_counts_changes_in_place_but_not_through_data():
+    tensor = torch.zeros(2)
+    before = compat.tensor_version(tensor)
+    tensor.data.add_(1)
+    assert compat.tensor_version(tensor) == before
+    tensor[:1].add_(1)
+    torch.autograd.graph.increment_version(tensor)
+    assert compat.tensor_version(tensor) == before + 2
+
+
+def test_a_backward_pass_says_which_leaves_it_reaches():
+    first, second, answers = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(())), []
+    product = first * second
+    node = product.grad_fn.next_functions[1][0]
+    product.register_hook(lambda _: answers.append(compat.will_execute_node(node)))
+    product.backward(retain_graph=True)
+    product.backward(inputs=[first], retain_graph=True)
+    assert answers == [True, False]
+    with pytest.raises(RuntimeError):
+        torch.autograd.grad(product, second)
+
+
+def test_ddp_shows_its_model_and_leaves_out_the_ignored_parameters():
+    model, seen = nn.Linear(2, 2), []
+    setattr(model, compat.DDP_IGNORED, ["bias"])
+    model.register_forward_hook(lambda *_: seen.extend(compat.running_ddp()))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        nn.parallel.DistributedDataParallel(model)(torch.ones(2))
+    finally:
+        dist.destroy_process_group()
+    assert seen[0] is model and [id(parameter) for parameter in seen[1]] == [id(model.weight)]
+    assert compat.running_ddp() == (None, ())
+
+
+def test_a_parent_reaches_the_hooks_of_its_child():
+    child = compat.ModuleWithHooks()
+    child.weight, parent = nn.Parameter(torch.ones(2)), nn.Sequential(child)
+    for name in ("_convert", "_save", "_load"):
+        setattr(child, name, mock.Mock(wraps=getattr(child, name)))
+    assert parent.double().state_dict()["0.weight"].dtype == torch.float64
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        parent.load_state_dict({"0.weight": torch.ones(3)})
+    assert child._convert.call_count == child._save.call_count == 1
+    _, prefix, *_, errors = child._load.call_args.args
+    assert prefix == "0." and "size mismatch" in errors[0]
+
+
+class Overflowing(compat.UnscaleAwareGrad):
+    def on_unscale(self, found_inf, inverse_scale):
+        self.inverse_scale = inverse_scale.item()
+        found_inf.fill_(1)
+
+
+def with_overflowing_grad():
+    parameter = nn.Parameter(torch.zeros(1))
+    parameter.grad = torch.ones(1).as_subclass(Overflowing)
+    return parameter
+
+
+def test_a_scaler_tells_the_scale_and_accepts_an_overflow():
+    parameter, scaler = with_overflowing_grad(), torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale(torch.ones(()))
+    scaler.step(torch.optim.SGD([parameter], lr=1))
+    assert parameter.grad.inverse_scale == 0.25 and parameter.item() == 0
+
+
+def test_clipping_keeps_its_foreach_kernels_for_an_allowed_subclass():
+    compat.allow_foreach(Overflowing)
+    with mock.patch("torch._foreach_norm", wraps=torch._foreach_norm) as foreach_norm:
+        nn.utils.clip_grad_norm_([with_overflowing_grad()], 1)
+    assert foreach_norm.call_count == 1
+
+
+class Drops:
+    count = 0
+
+    def note(self):
+        self.count += 1
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [nn.Module.zero_grad, lambda x: setattr(x.weight, "grad", None), lambda x: delattr(x.weight, "grad")],
+)
+def test_dropping_a_gradient_that_is_none_is_seen(drop):
+    layer, drops = nn.Linear(2, 2), Drops()
+    compat.watch_grad(layer.weight, drops.note)
+    assert layer.weight.grad is None and drops.count == 0
+    drop(layer)
+    assert drops.count == 1
+    compat.unwatch_grad(layer.weight)
+    drop(layer)
+    assert drops.count == 1 and type(layer.weight) is nn.Parameter

@@ -1,4 +1,4 @@
-"""The base of metrics that can only be computed from the rows of every batch and rank together."""
+"""The base of metrics that need the rows of every batch and rank, built on torchmetrics' private hooks."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping

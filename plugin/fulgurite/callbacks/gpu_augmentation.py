@@ -82,7 +82,7 @@ class GPUAugmentation(Callback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(key=self.key)
+        return f"{type(self).__qualname__}{ {'key': self.key} }"  # as Lightning's own callbacks spell theirs
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for name in _STEP_METHODS[stage]:

@@ -8,8 +8,9 @@ a call that repeats those goes straight to it.
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
+
+from .._compat.triton import direct_launcher
 
 # Triton drops asserts unless debugging, which would also add checks on all integer arithmetic.
 KEEP_ASSERTS: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
@@ -46,7 +47,5 @@ def launch(
     if device >= 0 and variant is not None:  # the interpreter compiles nothing
         if len(_variants) >= _MAX_CACHED:
             _variants.clear()
-        no_hooks = None, None, None  # called as torch.compile's own code calls a Triton kernel
-        fixed = variant.function, variant.packed_metadata, *no_hooks
-        _variants[key] = variant.run, triton.runtime.driver.active.get_current_stream, fixed
+        _variants[key] = direct_launcher(variant)
     return None

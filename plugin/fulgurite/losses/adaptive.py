@@ -99,9 +99,9 @@ class AdaFaceLoss(MarginSoftmaxLoss):
         for running, new in (self.norm_mean, mean), (self.norm_deviation, deviation):
             running.lerp_(new.where(new.isfinite(), running), self.momentum)  # too few rows gave 0 / 0
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> Self:
         before = dict(self.named_buffers())
-        super()._apply(fn, recurse)
+        super()._convert(fn, recurse)
         for name, buffer in list(self.named_buffers()):
             if buffer.dtype != torch.float32:
                 setattr(self, name, before[name].to(buffer.device, torch.float32))

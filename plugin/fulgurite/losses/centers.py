@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from .._compat.torch import DDP_IGNORED, ModuleWithHooks
 from ..ops.checks import check_count, check_flag, check_number
 from ..ops.margin_softmax.loss import check_head_inputs, cosines
 from ..ops.margin_softmax.memory import check_memory
@@ -20,11 +21,10 @@ from ..seeding import seeded_generator
 _INIT_STD = 0.01
 _CHUNK_NUMEL = 2**24
 _MAX_WHOLE_NUMEL = 2**28  # a larger sharded head draws only its own, once it knows its rank
-# Attributes of a module: our own list of its sharded parameters, and the list that DDP reads.
-_SHARDED, _IGNORED = "_sharded_parameters", "_ddp_params_and_buffers_to_ignore"
+_SHARDED = "_sharded_parameters"  # the attribute in which a module lists those, its children's among them
 
 
-class ClassCenters(nn.Module):
+class ClassCenters(ModuleWithHooks):
     """The base of :class:`fulgurite.MarginSoftmaxLoss`, which documents the arguments.
 
     Lightning builds a model before its process group. So a sharded head takes its slice when it is first
@@ -154,10 +154,10 @@ class ClassCenters(nn.Module):
         else:
             self.centers.data, self.centers.grad, self._shard = shard.local_rows(held).clone(), None, shard
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> Self:
         if self._shard is None:  # so that they are drawn where they are going
             device = self.centers.device
-            super()._apply(fn, recurse)
+            super()._convert(fn, recurse)
             if (
                 self.centers.device != device or rank_and_world_size()[1] > 1
             ):  # not for a mere dtype or layout
@@ -168,15 +168,15 @@ class ClassCenters(nn.Module):
         check_memory(
             len(self.centers), self.embedding_size, like.element_size(), like.device, "by themselves"
         )
-        return super()._apply(fn, recurse)
+        return super()._convert(fn, recurse)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         shard = self._ensure_shard()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        super()._save(state, prefix, keep_vars)
         if shard.world_size > 1:
-            destination[f"{prefix}centers"] = shard.gather_rows(destination[f"{prefix}centers"])
+            state[f"{prefix}centers"] = shard.gather_rows(state[f"{prefix}centers"])
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         shard = self._ensure_shard()
         if shard.world_size > 1 and isinstance(saved := state.get(f"{prefix}centers"), Tensor):
             whole = [shard.total_rows, self.embedding_size]
@@ -184,7 +184,7 @@ class ClassCenters(nn.Module):
                 *_, errors = rest
                 errors.append(f"{prefix}centers were saved as {list(saved.shape)}; all ranks' are {whole}.")
             state[f"{prefix}centers"] = shard.local_rows(saved)
-        super()._load_from_state_dict(state, prefix, *rest)
+        super()._load(state, prefix, *rest)
 
 
 @functools.cache
@@ -194,7 +194,7 @@ def _hide_from_ddp_in_parents() -> None:
     def propagate(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         names = [f"{name}.{inner}" for inner in getattr(child, "__dict__", {}).get(_SHARDED, ())]
         replaced = [each for each in vars(parent).get(_SHARDED, ()) if each.startswith(f"{name}.")]
-        for key in (_SHARDED, _IGNORED) if names or replaced else ():
+        for key in (_SHARDED, DDP_IGNORED) if names or replaced else ():
             listed = inspect.getattr_static(parent, key, ())  # torch.compile's wrapper is only half built
             vars(parent)[key] = [each for each in listed if each not in replaced] + names
 

@@ -1,12 +1,13 @@
 """Angular margins and the classification head that uses them."""
 
 import warnings
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from .._compat.torch import running_ddp
 from ..ops.backend import working_dtype
 from ..ops.checks import check_choice, check_number, checked_labels
 from ..ops.combined_margin import Margin, checked_margin, combined_margin
@@ -222,8 +223,8 @@ class MarginSoftmaxLoss(ClassCenters):
 
     def _check_ddp(self, *, forms_gradient: bool) -> None:
         """Refuse the two ways in which a sharded head would let the ranks drift apart in silence."""
-        wrapper = DistributedDataParallel._get_active_ddp_module()
-        if wrapper and any(parameter is self.centers for parameter in wrapper._module_parameters):
+        model, averaged = running_ddp()
+        if any(parameter is self.centers for parameter in averaged):
             raise RuntimeError(
                 "DDP is averaging this head's sharded centres. Attach the head to its parent before "
                 "attaching that parent to the model, or list the centres in the model's "
@@ -232,7 +233,9 @@ class MarginSoftmaxLoss(ClassCenters):
         if not forms_gradient:
             return
         cure = "Train the head with CenterSGD or CenterAdamW, and give that the backbone's optimizer."
-        trainer: Any = getattr(wrapper.module, "_trainer", None) if wrapper else None
+        trainer: Any = None
+        with suppress(RuntimeError):  # a LightningModule that has no Trainer
+            trainer = getattr(model, "trainer", None)
         if getattr(trainer, "gradient_clip_val", None) and trainer.gradient_clip_algorithm != "value":
             raise RuntimeError(
                 f"gradient_clip_val would clip each rank by a norm with its own centres in it. {cure}"

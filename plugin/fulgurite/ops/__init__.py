@@ -1,5 +1,5 @@
 """The ops: their checks, plain-torch paths, choice of path and autograd.
 
-Each public op has a file: ``augment``, ``cscm``, ``margin``, ``margin_softmax``, ``smooth_l1`` and ``svm``.
-``batch_norm`` and ``stem`` serve the fused backbone. The other files are the parts of these.
+A small op has a file: ``combined_margin``, ``cscm``, ``smooth_l1`` and ``svm``. A large one has a folder:
+``augment``, ``margin_softmax`` and ``resnet``. The other files are shared.
 """

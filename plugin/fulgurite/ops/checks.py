@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._compat.torch import assert_async
+
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -46,7 +48,7 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int], other_name: str
 def require(conditions: Tensor, message: str) -> None:
     """Raise on the CPU unless all ``conditions`` hold; on a GPU, trip a device assert with the same words."""
     if conditions.is_cuda or torch.compiler.is_compiling():
-        torch._assert_async(conditions.all(), f"fulgurite: {message}")
+        assert_async(conditions.all(), f"fulgurite: {message}")
     elif not conditions.all():
         raise ValueError(f"{message}.")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._compat.torch import tensor_version, unwatch_grad, watch_grad, will_execute_node
 from ...kernels import margin_softmax as kernels
-from .. import zero_grad
 from .chunk_loop import CenterRows, ChunkLoop, FusedChunkLoop, normalize_and_pad
 from .loss_scale import GradScalerProxy
 
@@ -46,7 +46,7 @@ class PendingGradients:
         self.scaler_proxy = GradScalerProxy(self.params, sharded)
         self._normalized: Tensor | None = None
         self._stamp: tuple[int, int] | None = None
-        self._version = centers._version  # when the first part came
+        self._version = tensor_version(centers)  # when the first part came
         _BY_CENTERS[id(centers)] = self
 
     @staticmethod
@@ -76,16 +76,17 @@ class PendingGradients:
         else:
             self._normalized = None  # first, so that the new ones take their memory
             self._normalized = normalize_and_pad(self.centers, torch.float16)
-            self._stamp = self.centers._version, self.centers.data_ptr()
+            self._stamp = tensor_version(self.centers), self.centers.data_ptr()
         return self._normalized
 
     def cached_normalized(self) -> Tensor | None:
-        return self._normalized if self._stamp == (self.centers._version, self.centers.data_ptr()) else None
+        is_fresh = self._stamp == (tensor_version(self.centers), self.centers.data_ptr())
+        return self._normalized if is_fresh else None
 
     def after_step(self, *, cache_updated: bool) -> None:
         """Tell autograd that the centres have changed, and note whether their normalised cache followed."""
         torch.autograd.graph.increment_version(self.centers)
-        self._stamp = (self.centers._version, self.centers.data_ptr()) if cache_updated else None
+        self._stamp = (tensor_version(self.centers), self.centers.data_ptr()) if cache_updated else None
 
     def before_forward(self) -> None:
         """Drop the last ``exp_logits``, so that memory does not grow under gradient accumulation."""
@@ -95,7 +96,7 @@ class PendingGradients:
     def add(self, part: LowRankGrad, accumulator: Any) -> None:
         """Note a backward pass, unless it leaves out the centres, whose node is ``accumulator``."""
         try:
-            if not torch._C._will_engine_execute_node(accumulator):
+            if not will_execute_node(accumulator):
                 return
         except RuntimeError:
             raise RuntimeError(
@@ -105,14 +106,14 @@ class PendingGradients:
         if self.scaler_proxy.inverse_scale is not None:  # a scaler has skipped the earlier parts' step
             self.clear()
         if not self.parts:
-            self._version = self.centers._version
-            zero_grad.watch(self.centers, self.clear)
+            self._version = tensor_version(self.centers)
+            watch_grad(self.centers, self.clear)
         self.parts.append(part)
         self.scaler_proxy.watch(part.grad_factor, part.target_grads)
 
     def clear(self) -> None:
         if self.parts and PendingGradients.of(self.centers) in (self, None):  # or a newer one is watching
-            zero_grad.unwatch(self.centers)
+            unwatch_grad(self.centers)
         self.parts = []
         self.scaler_proxy.clear()
 
@@ -120,7 +121,7 @@ class PendingGradients:
         """Hand over what is pending, freed of the loss scale, and forget it."""
         parts, inverse_scale = self.parts, self.scaler_proxy.inverse_scale
         self.clear()
-        if parts and self.centers._version != self._version:
+        if parts and tensor_version(self.centers) != self._version:
             raise RuntimeError(
                 "The centres were changed between backward() and step(), which forms their gradient from "
                 "them. Change them after step(), or give them to one of torch's optimizers."
