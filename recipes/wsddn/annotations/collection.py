@@ -22,9 +22,9 @@ from ..photos import Photo
 from .classes import category_ids, drop_negatives, find_class_names, number_classes, warn_of_unlearnable
 from .entries import Entry, Listing, Problems, ReadOptions, UnlabelledError
 from .formats.discovery import AnnotationSource, find_source
-from .holdout import check_groups, held_out_of, hold_out, once_merged
 from .inputs import read_input
 from .overlap import PhotoDigests, make_names_unique, separate
+from .partition import check_groups, held_out_of, hold_out, once_merged
 from .photo_builder import PhotoBuilder
 from .splits import choose_splits, split_called
 

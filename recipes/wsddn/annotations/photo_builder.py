@@ -11,7 +11,7 @@ from ...data.loading.unreadable import UnreadableTally
 from ..photos import Photo
 from .boxes import truth_of
 from .entries import Entry, Problems
-from .holdout import group_of
+from .partition import group_of
 
 
 class PhotoBuilder:

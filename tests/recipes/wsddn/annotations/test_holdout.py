@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fulgurite.recipes.wsddn.annotations.holdout import choose_photos
+from fulgurite.recipes.wsddn.annotations.partition import choose_photos
 
 PHOTO = st.tuples(st.frozensets(st.sampled_from("abcde"), max_size=3), st.sampled_from([None, *"uvwxyz"]))
 
