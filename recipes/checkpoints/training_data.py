@@ -9,9 +9,9 @@ import numpy as np
 from .. import registry
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import find_images, find_splits
-from ..data.splits.holdout import Holdout, choose_images
+from ..data.splits.draw import choose_images
+from ..data.splits.holdout import SPLIT_FILE, Holdout
 from ..data.splits.overlap import HashedImages, Overlap
-from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from .checkpoint import Checkpoint, read_checkpoint
@@ -47,8 +47,8 @@ def trained_on(
         return before.then(nothing, checkpoint.class_names if of_people else (), nothing, False)
     if of_people:
         held = ~np.isin(files.class_names, checkpoint.class_names)[files.labels]
-    elif file := checkpoint.beside(SPLIT):
-        held = files.named(Holdout.load(file).images)
+    elif file := checkpoint.beside(SPLIT_FILE):
+        held = Holdout.load(file).mask(files)
     elif has_val:
         held = np.zeros(len(files), bool)
     else:
@@ -88,7 +88,7 @@ def _is_the_same_set(checkpoint: Checkpoint, files: ImageFiles) -> bool:
     """Whether ``files`` has the model's classes, and most names of the images that its run held out."""
     if not set(checkpoint.class_names) <= set(files.class_names):
         return False
-    file = checkpoint.beside(SPLIT)
+    file = checkpoint.beside(SPLIT_FILE)
     return registry.recipe(checkpoint.recipe).has_identities or (
         file is not None and Holdout.load(file).describes(files)
     )

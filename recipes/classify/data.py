@@ -13,9 +13,9 @@ from ..data.loading.image_sets import CachedImages
 from ..data.loading.module import ImageData
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
-from ..data.splits.holdout import Holdout, draw_images, restore_holdout
+from ..data.splits.draw import draw_images
+from ..data.splits.holdout import SPLIT_FILE, Holdout, restore_holdout
 from ..data.splits.overlap import HashedImages, Overlap
-from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import name_digests
 from ..data.tables.spellings import match_classes
 from ..errors import UserError, did_you_mean
@@ -121,7 +121,7 @@ class ClassifyData(ImageData):
     def _hold_out(self, whole: HashedImages, training: bool) -> HashedImages:
         """The images to validate on. An evaluation takes all of a set that its run held nothing out of."""
         checkpoint, overlap = self.checkpoint, self.overlap
-        split_file = checkpoint.beside(SPLIT) if checkpoint else None
+        split_file = checkpoint.beside(SPLIT_FILE) if checkpoint else None
         is_same_root = self.root and checkpoint and checkpoint.values["data.root"] == self.root
         if overlap.before.held_out_of(whole.digests) or (split_file and (training or is_same_root)):
             held = restore_holdout(whole, overlap.before, split_file)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.splits.holdout import choose_images
+from ..data.splits.draw import choose_images
 
 CLASS_NAMES = [str(digit) for digit in range(10)]
 _FULL_INK = 16

@@ -25,13 +25,13 @@ from ..data.sources.layouts import (
     training_images,
 )
 from ..data.sources.listing import image_folders, visible_entries
+from ..data.splits.draw import choose_identities, draw_identities
+from ..data.splits.holdout import SPLIT_FILE, Holdout, restore_identities
 from ..data.splits.overlap import HashedImages, Overlap
-from ..data.splits.split_file import SPLIT
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from . import synthetic
 from .pairs import PAIR_SEED, Pair
-from .split import Split, choose_identities, choose_untrained, held_out_again
 from .validation.own_pairs import images_of_list, own_sets
 from .validation.pair_list import pair_list_for, read_pairs_from
 from .validation.sets import Part, ValidationSet
@@ -49,7 +49,7 @@ def checkpoint_arguments(plan: Plan) -> dict[str, Any]:
         return {"weights": plan.source}
     root = plan.config["data"]["root"]
     is_same_root = root is not None and root == checkpoint.values.get("data.root")
-    return {"weights": checkpoint, "split_file": checkpoint.beside(SPLIT), "is_trained_on": is_same_root}
+    return {"weights": checkpoint, "split_file": checkpoint.beside(SPLIT_FILE), "is_trained_on": is_same_root}
 
 
 def _own_pairs(sets: list[ValidationSet]) -> Verification | None:
@@ -103,7 +103,7 @@ class FaceData(ImageData):
         self.sources = Sources(bins, ijb, query, gallery)
         self.holdout, self.split_file, self.is_trained_on = holdout, split_file, is_trained_on
         self._can_train = self._can_verify = self._with_train_set = False
-        self._split: Split | None = None
+        self._split: Holdout | None = None
         self.weights, self.sets = weights, []
 
     @property
@@ -259,30 +259,25 @@ class FaceData(ImageData):
         """Verify on some identities of ``whole``. An evaluation takes all, unless its run held some out."""
         files, overlap = whole.files, self.overlap
         is_own = overlap.before.held_out_of(whole.digests)
-        earlier = Split.load(Path(self.split_file)) if self.split_file else None
+        earlier = Holdout.load(Path(self.split_file), by_identity=True) if self.split_file else None
         if earlier and not training:
-            is_meant = is_own or self.is_trained_on or earlier.fits(files)
-            earlier = (
-                earlier if is_meant and not set(earlier.identities).isdisjoint(files.class_names) else None
-            )
+            is_meant = is_own or self.is_trained_on or earlier.describes(files)
+            earlier = earlier if is_meant and earlier.mask(files).any() else None
         if earlier:
-            identities = earlier.identities
+            held = earlier.mask(files)
         elif training:
-            identities = choose_untrained(whole, overlap, share, self.seed)
+            held = draw_identities(whole, overlap, share, self.seed)
         else:
-            identities = files.select(held_out_again(whole, overlap)).class_names if is_own else []
+            held = restore_identities(whole, overlap) if is_own else np.zeros(len(files), bool)
+        identities = [files.class_names[label] for label in np.unique(files.labels[held])]
         if training:
-            check_num_classes(len(set(files.class_names).difference(identities)))
-        if not identities:
-            if training:  # nothing is gained by leaving out people whom the weights know
-                sample = choose_identities(files, share, self.seed)
-                whole = whole.select(np.isin(files.class_names, sample)[files.labels])
-            self._verify(whole, None, files.folder)
+            check_num_classes(len(files.class_names) - len(identities))
+        if not (earlier or identities):  # nothing is gained by leaving out people whom the weights know
+            val = whole.select(choose_identities(files, share, self.seed)) if training else whole
+            self._verify(val, None, files.folder)
             return
-        held = np.isin(files.class_names, identities)[files.labels]
         log.info("Holding out %d identities, with %d images, for validation.", len(identities), held.sum())
         val = overlap.hold_out(whole, held, training=training)
-        self._verify(val, earlier.pairs_in(val.files) if earlier else None, files.folder)
-        self._split = earlier or Split(
-            identities, self.verification.named_pairs() if self.verification else []
-        )
+        self._verify(val, [Pair(*p) for p in earlier.pairs_in(val.files)] if earlier else None, files.folder)
+        pairs = self.verification.named_pairs() if self.verification else []
+        self._split = earlier or Holdout(identities=identities, pairs=list(pairs))

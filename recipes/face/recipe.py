@@ -10,7 +10,7 @@ from fulgurite import GPUAugmentation, MarginWarmup
 from ..config.instantiate import build
 from ..config.planning import Plan
 from ..data.images.sizes import ImageSizes
-from ..data.splits.split_file import SPLIT
+from ..data.splits.holdout import SPLIT_FILE
 from ..errors import UserError
 from ..inspection.preview import draw_preview
 from ..training.components import build_augment, build_backbone, build_data
@@ -55,7 +55,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     def save(folder: Path) -> None:
         has_validation = data.val_root or data.val_dataset or data.pairs
         may_hold_out = data.has_training_data and data.verification and not has_validation
-        if may_hold_out and (folder / "pairs.txt").exists() and not (folder / SPLIT).exists():
+        if may_hold_out and (folder / "pairs.txt").exists() and not (folder / SPLIT_FILE).exists():
             raise UserError(f"The run could overwrite {folder / 'pairs.txt'}. Choose another output_dir.")
         data.save_split(folder)
 

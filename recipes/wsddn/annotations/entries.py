@@ -1,4 +1,4 @@
-"""What an annotation file says, whatever its form, before any image is opened."""
+"""What an annotation file says, whatever its format, before any image is opened."""
 
 import logging
 from collections import Counter
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...data.sources.image_names import ImageFinder
+from ...data.tables.spellings import fold
 from ...errors import UserError
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,15 @@ class Entry:
     def has_boxes(self) -> bool:
         return any(annotation.box for annotation in self.annotations)
 
+    def group(self, group_by: str | None) -> str | None:
+        """Its value of the field that ``data.group_by`` names."""
+        if group_by is None:
+            return None
+        if fold(group_by) == "folder":
+            return self.path.parent.name
+        value = next((value for key, value in self.fields.items() if fold(key) == fold(group_by)), None)
+        return None if value in (None, "") else str(value)
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -84,7 +94,7 @@ class Listing:
 
 
 class Problems:
-    """What is wrong with a set. With ``only_collects``, nothing is raised or logged."""
+    """Collects what is wrong with a set, and raises or logs it unless ``only_collects``."""
 
     def __init__(self, only_collects: bool = False) -> None:
         self.only_collects = only_collects
@@ -103,7 +113,7 @@ class Problems:
         if not self.only_collects and (not kind or self._counts[kind] <= _LOGGED_OF_A_KIND):
             log.warning("%s", message)
 
-    def sum_up(self) -> None:
+    def log_totals(self) -> None:
         for kind, count in self._counts.items():
             if kind and count > _LOGGED_OF_A_KIND and not self.only_collects:
                 log.warning("In all, %s photos have %s. `fulgurite check` lists them.", f"{count:,}", kind)
@@ -130,8 +140,14 @@ class ReadOptions:
 
 
 def stated_size(height: Any, width: Any) -> tuple[float, float] | None:
+    """The size that an annotation gives its photo, if it is two positive numbers."""
     try:
         size = float(height), float(width)
     except (TypeError, ValueError, OverflowError):
         return None
     return size if all(0 < side < float("inf") for side in size) else None
+
+
+def as_text(setting: object) -> str | None:
+    """A name from the settings, where YAML may have made a number of it."""
+    return None if setting is None else str(setting)

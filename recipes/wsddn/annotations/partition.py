@@ -1,8 +1,9 @@
-"""Holding photos out of training when each may have several classes, and groups must stay together."""
+"""Decide which photos are trained on and which validate: hold some out, and remove what is on both sides."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +12,155 @@ import numpy as np
 from ...checkpoints.checkpoint import Checkpoint
 from ...data.sources.files import ImageFiles
 from ...data.sources.image_names import ANNOTATION_FOLDERS, subfolder
-from ...data.splits.holdout import Holdout, restore_holdout
-from ...data.splits.overlap import HashedImages
-from ...data.splits.split_file import SPLIT, check_share
-from ...data.splits.trained_on import TrainedOn
+from ...data.splits.digests import digests_of
+from ...data.splits.draw import choose_groups
+from ...data.splits.holdout import SPLIT_FILE, Holdout, restore_holdout
+from ...data.splits.overlap import HashedImages, Overlap
+from ...data.splits.trained_on import TrainedOn, name_digests
 from ...data.tables.spellings import fold
 from ...errors import did_you_mean, quote_some
-from .entries import Entry, Listing, Problems
+from .entries import Entry, Listing, Problems, as_text
+from .splits import Splits
 
 log = logging.getLogger(__name__)
 
 
-def group_of(entry: Entry, group_by: str | None) -> str | None:
-    if group_by is None:
-        return None
-    if fold(group_by) == "folder":
-        return entry.path.parent.name
-    value = next((value for key, value in entry.fields.items() if fold(key) == fold(group_by)), None)
-    return None if value in (None, "") else str(value)
+class Partition:
+    """A set's entries, sorted into ``train`` and ``val``, each cut to ``data.limit``.
+
+    Without a validation split, training holds photos out. An evaluation holds out those that its run did,
+    and of another set validates on all.
+
+    Args:
+        splits: What was read.
+        settings: ``seed`` and the ``data`` settings, under dotted keys as a checkpoint's are.
+        checkpoint: The run that is resumed or evaluated. Its hold-out is restored.
+        is_eval: Whether it is evaluated.
+        workers: Processes that read files.
+
+    Attributes:
+        has_holdout: Whether photos were taken out of the training split.
+        holdout: Their record, if they are what ``val`` holds.
+        val_trained_on: What ``separate`` took from ``val`` to be scored as the training set.
+    """
+
+    def __init__(
+        self,
+        splits: Splits,
+        settings: Mapping[str, Any],
+        checkpoint: Checkpoint | None,
+        *,
+        is_eval: bool,
+        workers: int,
+        problems: Problems,
+    ) -> None:
+        self.splits, self.is_eval, self.workers, self.problems = splits, is_eval, workers, problems
+        self.holdout: Holdout | None = None
+        self.val_trained_on: list[Entry] = []
+        self._digests: dict[Entry, int] = {}
+        self._record = checkpoint.trained_on if checkpoint else None
+        self._split_file = checkpoint.beside(SPLIT_FILE) if checkpoint else None
+        self._run = {**settings, **checkpoint.values} if checkpoint else settings
+
+        train, val = (listing.entries if listing else [] for listing in (splits.train, splits.val))
+        if splits.train and not is_eval and (group_by := as_text(settings.get("data.group_by"))):
+            _check_groups(splits.train, group_by, problems)
+        self.has_holdout = bool(train) and (self._run_held_out(train, settings) if is_eval else not val)
+        if self.has_holdout:
+            held = self._hold_out(train)
+            if not val and held.any():
+                val, self.holdout = list(compress(train, held)), Holdout.of(_by_name(train), held)
+            train = list(compress(train, ~held))
+        elif not val:
+            train, val = [], train
+        self.train, self.val = train[: settings.get("data.limit")], val[: settings.get("data.limit")]
+
+    def hashed(self, entries: Sequence[Entry]) -> HashedImages:
+        """The photos by path, with their digests. Each is read once, however often it is asked for."""
+        if unread := [entry for entry in entries if entry not in self._digests]:
+            self._digests.update(
+                zip(unread, digests_of(_by_path(unread), self.workers).tolist(), strict=True)
+            )
+        return HashedImages(_by_path(entries), np.array([self._digests[e] for e in entries], np.int64))
+
+    def separate(self, overlap: Overlap) -> None:
+        """Take the photos that are on both sides out of one, as ``Overlap.separate`` decides."""
+        val = self.hashed(self.val)
+        overlap.train = self.hashed(self.train) if self.train and not self.is_eval else None
+        if self.holdout:
+            overlap.held_out = val.digests
+        masks = overlap.separate(val, self.splits.listings[-1].source)
+        if overlap.train and len(files := overlap.train.files) < len(self.train):
+            kept = set(map(files.name, range(len(files))))
+            self.train = [entry for entry in self.train if str(entry.path) in kept]
+        self.val, self.val_trained_on = (list(compress(self.val, mask)) for mask in masks)
+        # Checkpoints hold this hash, to tell whether their validation set has changed, so its text is fixed.
+        texts = (repr(entry.annotations).replace("Annotation(name=", "Mark(name=") for entry in self.val)
+        overlap.hash_validation(name_digests(texts))
+
+    def make_names_unique(self) -> None:
+        """Where two photos share a name, all get their split's folder before it."""
+        folders, val = {entry.name: entry.folder for entry in self.train}, self.val + self.val_trained_on
+        if any(folders.get(entry.name, entry.folder) != entry.folder for entry in val):
+            top = Path(os.path.commonpath([self.train[0].folder, val[0].folder]))
+            for entry in self.train + val:
+                name = Path(os.path.relpath(entry.path, top)).as_posix()
+                entry.folder, entry.name, entry.id = top, name, name if entry.id == entry.name else entry.id
+
+    def trained_without_record(self, has_val_root: bool) -> list[Entry]:
+        """What a run on this set trained on, if its checkpoint is too old to say.
+
+        Such a run also took the splits of one table, or the XML files behind two tables, for one set.
+        """
+        folder, train, val = self.splits
+        merged = train.whole_file if train else []
+        is_table = val and not has_val_root and val.source.suffix.lower() == ".csv"
+        if train and val and is_table and self._split_file and subfolder(folder, *ANNOTATION_FOLDERS):
+            merged = train.entries + val.entries
+        held = set(Holdout.load(self._split_file).images) if train and self._split_file else set()
+        own = self.train if val or self.has_holdout else self.val
+        return own + [entry for entry in merged if entry.name not in held]
+
+    def _run_held_out(self, entries: list[Entry], settings: Mapping[str, Any]) -> bool:
+        """Whether the evaluated run held some of these photos out, in this place or in another."""
+        record, file = self._record, self._split_file
+        if record and record.held_out_of(self._digests_to_restore(entries)):
+            return True
+        if self._run["data.root"] == settings["data.root"] and self._run.get("data.val_root") is None:
+            return file is not None or not (self.splits.val or record)
+        return not record and file is not None and Holdout.load(file).describes(_by_name(entries))
+
+    def _hold_out(self, entries: list[Entry]) -> np.ndarray:
+        """The mask of the held-out entries: the run's own, or else a new draw."""
+        group_by, record = as_text(self._run.get("data.group_by")), self._record or TrainedOn()
+        groups, digests = [entry.group(group_by) for entry in entries], self._digests_to_restore(entries)
+        if self._split_file or record.held_out_of(digests):
+            held = restore_holdout(HashedImages(_by_name(entries), digests), record, self._split_file)
+            apart = {fold(group) for group in compress(groups, held) if group is not None}
+            held |= np.array([group is not None and fold(group) in apart for group in groups])  # added since
+        else:
+            tags = [frozenset(map(fold, entry.tags)) for entry in entries]
+            held = choose_groups(tags, groups, self._run["data.holdout"], self._run["seed"])
+        if held.any():
+            log.info("Holding out %s of %s photos for validation.", f"{held.sum():,}", f"{len(held):,}")
+        else:
+            unit = f"value of {group_by}" if any(groups) else "photo"
+            self.problems.refuse(
+                f"Nothing in {self.splits.listings[0].source} can be held out: "
+                f"each {unit} has all the photos of some class.\n"
+                f"Add photos, or set data.val_root{' or another data.group_by' if any(groups) else ''}."
+            )
+        return held
+
+    def _digests_to_restore(self, entries: list[Entry]) -> np.ndarray:
+        """The photos are read only if the checkpoint has held-out digests to compare them with."""
+        if self._record and len(self._record.held_out):
+            return self.hashed(entries).digests
+        return np.zeros(len(entries), np.int64)
 
 
-def check_groups(listing: Listing, group_by: str, problems: Problems) -> None:
-    without = [entry for entry in listing.entries if group_of(entry, group_by) is None]
+def _check_groups(listing: Listing, group_by: str, problems: Problems) -> None:
+    without = [entry for entry in listing.entries if entry.group(group_by) is None]
     if len(without) == len(listing.entries):
         known = list(dict.fromkeys(["folder", *(key for entry in listing.entries for key in entry.fields)]))
         problems.refuse(
@@ -46,109 +174,11 @@ def check_groups(listing: Listing, group_by: str, problems: Problems) -> None:
         )
 
 
-def choose_photos(
-    tags: Sequence[frozenset[str]], groups: Sequence[str | None], share: float, seed: int
-) -> np.ndarray:
-    """A mask ``[N]`` of about ``share`` of the photos and of each class, in whole groups.
-
-    The rarest classes choose first: each gets a group, and then more up to its share. A group that holds
-    a class's last training photo stays. Empty photos count as a class.
-    """
-    check_share(share)
-    members: dict[Hashable, list[int]] = defaultdict(list)
-    for index, group in enumerate(groups):
-        members[index if group is None else fold(group)].append(index)
-    units = list(members.values())
-    units = [units[i] for i in np.random.default_rng(seed).permutation(len(units))]
-    contents = [Counter(tag for index in unit for tag in tags[index] or [""]) for unit in units]
-    totals: Counter[str] = Counter()
-    holders = defaultdict(list)
-    for unit, content in enumerate(contents):
-        totals.update(content)
-        for tag in content:
-            holders[tag].append(unit)
-    rarest_first = sorted(totals, key=lambda tag: (totals[tag], tag))
-    taken: set[int] = set()
-    held: Counter[str] = Counter()
-    count, target = 0, share * len(tags)
-
-    def take(unit: int, most: float) -> bool:
-        nonlocal count
-        if unit in taken or count + len(units[unit]) > most:
-            return False
-        if any(held[tag] + photos == totals[tag] for tag, photos in contents[unit].items()):
-            return False
-        taken.add(unit)
-        held.update(contents[unit])
-        count += len(units[unit])
-        return True
-
-    for tag in rarest_first:
-        if not held[tag] and not any(take(unit, target) for unit in holders[tag]):
-            most = (target + len(tags)) / 2 if taken else len(tags)  # past the share, but not without end
-            any(take(unit, most) for unit in sorted(holders[tag], key=lambda unit: len(units[unit])))
-    for tag in rarest_first:
-        for unit in holders[tag]:
-            if all(held[each] + n / 2 <= share * totals[each] for each, n in contents[unit].items()):
-                take(unit, target + len(units[unit]) / 2)
-    for unit in range(len(units)):
-        take(unit, target + len(units[unit]) / 2)
-    mask = np.zeros(len(tags), bool)
-    mask[[index for unit in taken for index in units[unit]]] = True
-    return mask
+def _by_name(entries: Sequence[Entry]) -> ImageFiles:
+    """As ``split.json`` names them."""
+    return ImageFiles(entries[0].folder, ((entry.name, "") for entry in entries))
 
 
-def hold_out(
-    listing: Listing,
-    digests: np.ndarray,
-    settings: Mapping[str, Any],
-    checkpoint: Checkpoint | None,
-    problems: Problems,
-) -> tuple[np.ndarray, Holdout | None]:
-    """The mask of the held-out entries, and its record. ``settings`` has dotted keys, as a checkpoint's."""
-    entries, files = listing.entries, _files(listing)
-    settings = {**settings, **checkpoint.values} if checkpoint else settings
-    group_by = settings.get("data.group_by")
-    groups = [group_of(entry, None if group_by is None else str(group_by)) for entry in entries]
-    record, file = (checkpoint.trained_on, checkpoint.beside(SPLIT)) if checkpoint else (None, None)
-    if file or (record and record.held_out_of(digests)):
-        held = restore_holdout(HashedImages(files, digests), record or TrainedOn(), file)
-        apart = {fold(group) for group, out in zip(groups, held, strict=True) if out and group is not None}
-        held |= np.array([group is not None and fold(group) in apart for group in groups])  # added since
-    else:
-        tags = [frozenset(map(fold, entry.tags)) for entry in entries]
-        held = choose_photos(tags, groups, settings["data.holdout"], settings["seed"])
-    if not held.any():
-        unit = f"value of {group_by}" if any(groups) else "photo"
-        problems.refuse(
-            f"Nothing in {listing.source} can be held out: each {unit} has all the photos of some class.\n"
-            f"Add photos, or set data.val_root{' or another data.group_by' if any(groups) else ''}."
-        )
-        return held, None
-    log.info("Holding out %s of %s photos for validation.", f"{held.sum():,}", f"{len(held):,}")
-    return held, Holdout.of(files, held)
-
-
-def held_out_of(
-    listing: Listing, digests: np.ndarray, checkpoint: Checkpoint, root: object, has_val: bool
-) -> bool:
-    """Whether the checkpoint's run held some of these photos out, in this place or in another."""
-    file, record = checkpoint.beside(SPLIT), checkpoint.trained_on
-    if record and record.held_out_of(digests):
-        return True
-    if checkpoint.values.get("data.root") == root and checkpoint.values.get("data.val_root") is None:
-        return file is not None or not (has_val or record)
-    return not record and file is not None and Holdout.load(file).describes(_files(listing))
-
-
-def once_merged(train: Listing, val: Listing | None, folder: Path, checkpoint: Checkpoint) -> list[Entry]:
-    """What a run without a record trained on, where its release saw one set in what are now splits."""
-    file, entries = checkpoint.beside(SPLIT), train.whole_file
-    if file and val and val.source.suffix.lower() == ".csv" and subfolder(folder, *ANNOTATION_FOLDERS):
-        entries = [*train.entries, *val.entries]  # it read the XML files, and not the tables of their boxes
-    held = set(Holdout.load(file).images) if file else set()
-    return [entry for entry in entries if entry.name not in held]
-
-
-def _files(listing: Listing) -> ImageFiles:
-    return ImageFiles(listing.entries[0].folder, ((entry.name, "") for entry in listing.entries))
+def _by_path(entries: Sequence[Entry]) -> ImageFiles:
+    """Classed by their first tags."""
+    return ImageFiles(Path(), ((str(e.path), min(map(fold, e.tags), default="")) for e in entries))

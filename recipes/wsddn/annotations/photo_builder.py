@@ -1,4 +1,4 @@
-"""From entries to photos, by reading each image's header."""
+"""Build a ``Photo`` from each entry, by reading its image's header."""
 
 import os
 from collections.abc import Sequence
@@ -10,8 +10,7 @@ from ...data.loading.parallel import map_images
 from ...data.loading.unreadable import UnreadableTally
 from ..photos import Photo
 from .boxes import truth_of
-from .entries import Entry, Problems
-from .partition import group_of
+from .entries import Entry, Listing, Problems
 
 
 class PhotoBuilder:
@@ -26,9 +25,9 @@ class PhotoBuilder:
         self.skipped: list[str] = []
         self._tally = UnreadableTally(total)
 
-    def photos(self, entries: Sequence[Entry], boxed: bool) -> list[Photo]:
-        """``boxed`` says whether their split has boxes, so that an empty photo is known to have none."""
-        photos = []
+    def photos(self, entries: Sequence[Entry], split: Listing) -> list[Photo]:
+        """The readable entries. If their ``split`` has boxes, an empty photo is known to have none."""
+        photos, has_boxes = [], any(entry.has_boxes for entry in split.entries)
         # Closed before an error is printed.
         with closing(map_images(_read_size, entries, 0, "Opening photos")) as sizes:
             for entry, size in zip(entries, sizes, strict=True):
@@ -37,9 +36,9 @@ class PhotoBuilder:
                     self._skip(str(path), f"{size} (see {entry.place})")
                     continue
                 tags = tuple(sorted({self.labels[tag] for tag in entry.tags}))
-                truth = truth_of(entry, size, self.labels, self.problems) if boxed else None
+                truth = truth_of(entry, size, self.labels, self.problems) if has_boxes else None
                 photos.append(
-                    Photo(path, entry.name, entry.id, size, tags, truth, group_of(entry, self.group_by))
+                    Photo(path, entry.name, entry.id, size, tags, truth, entry.group(self.group_by))
                 )
         return photos
 

@@ -1,10 +1,79 @@
-"""Which of a set's named splits to train on, and which to validate on."""
+"""Choose which of a set's named splits to train and to validate on, and read them."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from ...checkpoints.checkpoint import Checkpoint
+from ...data.sources.layouts import existing_path, folder_inside
 from ...data.tables.split_columns import ROLES, role_of
 from ...errors import UserError, did_you_mean, quote_some
+from .entries import Listing, Problems, ReadOptions, UnlabelledError, as_text
+from .formats.discovery import AnnotationSource, find_source
+
+log = logging.getLogger(__name__)
+
+
+class Splits(NamedTuple):
+    """A set's ``folder`` and what its splits list. It has at least one of the two."""
+
+    folder: Path
+    train: Listing | None
+    val: Listing | None
+
+    @property
+    def listings(self) -> list[Listing]:
+        return [listing for listing in (self.train, self.val) if listing]
+
+
+def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoint | None) -> Splits:
+    """Read the annotations of ``data.root`` and ``data.val_root``.
+
+    The settings that an ``evaluated`` checkpoint brings from another set are only hints.
+    """
+    keys = {*data, "val_root"}
+    same = {key for key in keys if evaluated and evaluated.values.get(f"data.{key}") == data.get(key)}
+    inherited = set() if {"root", "val_root"} <= same else same
+    options = _read_options(data, inherited, problems)
+
+    def wanted(key: str, source: AnnotationSource) -> str | None:
+        name = as_text(data.get(key))
+        if name and key in inherited and not split_called(name, source.splits, f"data.{key}", source.folder):
+            return None
+        return name
+
+    val = val_root = None
+    if data.get("val_root") is not None:
+        val_root = existing_path(data["val_root"], "data.val_root")
+        source = find_source(val_root, replace(options, images_first=False))
+        train_name, val_name = choose_splits(source.splits, None, wanted("val_split", source), source.folder)
+        val = _read(source, val_name or (None if source.whole else train_name))
+        if evaluated and not (data["root"] and Path(data["root"]).expanduser().exists()):
+            return Splits(source.folder, None, val)
+    if data["root"] is None:
+        raise UserError("data.val_root needs a data.root to train on. Set both, or neither.")
+
+    source = find_source(existing_path(data["root"], "data.root"), options)
+    folder, val_split = source.folder, None if val else wanted("val_split", source)
+    train_name, val_name = choose_splits(source.splits, wanted("train_split", source), val_split, folder)
+    if source.splits:
+        log.info(
+            "Splits of %s: %s.", folder, quote_some([n for n in (train_name, not val and val_name) if n])
+        )
+    train = _read(source, train_name) if train_name or not val_name else None
+    if train and train.of_folders and (inside := folder_inside(train.source, val_root)):  # it is no class
+        others = [entry for entry in train.entries if not entry.name.startswith(inside)]
+        train = replace(train, entries=others or train.entries)
+    if val_name and not val:
+        try:
+            val = _read(source, val_name)
+        except UnlabelledError:
+            if train is None or (val_split and role_of(val_name) != "test"):
+                raise
+            log.warning("The split %s of %s has no tags, so it is not used.", val_name, folder)
+    return Splits(folder, train, val)
 
 
 def split_called(wanted: str, names: Collection[str], key: str, folder: Path) -> str | None:
@@ -46,3 +115,28 @@ def choose_splits(
     if val is None:
         val = usual("data.val_split", *(["test"] if role_of(train or "") == "trainval" else ["val", "test"]))
     return train, val
+
+
+def _read_options(data: Mapping[str, Any], inherited: set[str], problems: Problems) -> ReadOptions:
+    images = as_text(data.get("images"))
+    is_gone = "images" in inherited and not Path(images or "").expanduser().exists()
+    folder = existing_path(images, "data.images") if images and not is_gone else None
+    if folder and not folder.is_dir():
+        raise UserError(f"data.images={images} is a file. Give the folder that holds the images.")
+    images_first = "images" not in inherited or "root" in inherited
+    proposals = Path(data["proposals"]).resolve() if data.get("proposals") else None
+    return ReadOptions(problems, folder, images_first, as_text(data.get("group_by")), proposals)
+
+
+def _read(source: AnnotationSource, name: str | None) -> Listing:
+    if not (read := source.splits[name] if name else source.whole):
+        raise UserError(
+            f"{source.folder} has the splits {quote_some(list(source.splits))}. Give the file of one."
+        )
+    listing = read()
+    if not any(entry.annotations for entry in listing.entries):
+        if not listing.entries:
+            raise UserError(f"{listing.source} gives no photo. Check its form.")
+        if role_of(name or "") == "test":
+            raise UnlabelledError(f"No photo in {listing.source} has a tag. Choose another split.")
+    return listing

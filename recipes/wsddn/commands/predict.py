@@ -16,7 +16,7 @@ from ...data.loading.parallel import count_workers, map_images
 from ...errors import UserError
 from ...inference.results import Draft, incremental_results
 from ...system.output_folder import new_file
-from ..annotations.collection import read_input
+from ..annotations.inputs import read_input
 from ..photos import Detections, Photo
 from ..proposals.source import proposal_options, proposals_in_chunks
 from ..results.drawing import draw_boxes, scale_boxes, thumbnail

@@ -1,37 +1,40 @@
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from fulgurite.recipes.data.splits.holdout import Holdout, choose_images
+from fulgurite.recipes.data.splits.holdout import Holdout
 from fulgurite.recipes.errors import UserError
 
-
-@given(st.lists(st.integers(0, 6), min_size=1, max_size=80), st.floats(0.01, 0.99), st.integers(0, 99))
-def test_each_class_gives_its_share_and_keeps_an_image(labels, share, seed):
-    held = choose_images(np.array(labels), share, seed)
-    for label in set(labels):
-        size = labels.count(label)
-        assert held[np.array(labels) == label].sum() == min(max(1, round(share * size)), size - 1)
+BY_IMAGE = Holdout(["a.png"], "f00d"), '{"version": 1, "images": ["a.png"], "fingerprint": "f00d"}\n'
+BY_IDENTITY = (
+    Holdout(identities=["é"], pairs=[("a", "b", True)]),
+    '{"version": 1, "identities": ["\\u00e9"], "pairs": [["a", "b", true]]}\n',
+)
 
 
-def test_the_seed_decides():
-    first, again, other = (choose_images(np.arange(90) % 3, 0.2, seed).tolist() for seed in (1, 1, 2))
-    assert first == again != other
+@pytest.mark.parametrize(("holdout", "text"), [BY_IMAGE, BY_IDENTITY])
+def test_version_1_files_are_read_and_written(holdout, text, tmp_path):
+    (file := tmp_path / "split.json").write_text(text)
+    assert Holdout.load(file, by_identity=bool(holdout.identities)) == holdout
+    holdout.save(tmp_path)
+    assert file.read_text() == text
+    assert [pairs.read_text() for pairs in tmp_path.glob("pairs.txt")] == ["a\tb\t1\n"] * len(holdout.pairs)
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("holdout", "text", "words"),
     [
-        ("", "Cannot read"),
-        ('{"version": 1, "images": "a.png", "fingerprint": ""}', "Cannot read"),
-        ('{"version": 2}', "Upgrade"),
+        (BY_IMAGE[0], "", "Cannot read"),
+        (BY_IMAGE[0], '{"version": 1, "images": "a.png", "fingerprint": ""}', "wrong type"),
+        (BY_IMAGE[0], '{"version": 2}', "Upgrade"),
+        (BY_IMAGE[0], BY_IDENTITY[1], "Cannot read"),
+        (BY_IDENTITY[0], '{"vers', "Cannot read"),
+        (BY_IDENTITY[0], '{"version": 1, "identities": 3, "pairs": []}', "wrong type"),
+        (BY_IDENTITY[0], '{"version": 1, "identities": ["a"], "pairs": [["a", "b"]]}', "wrong type"),
     ],
 )
-def test_a_foreign_split_is_neither_read_nor_overwritten(text, words, tmp_path):
-    (tmp_path / "split.json").write_text(text)
+def test_a_foreign_split_is_neither_read_nor_overwritten(holdout, text, words, tmp_path):
+    (file := tmp_path / "split.json").write_text(text)
     with pytest.raises(UserError, match=words):
-        Holdout.load(tmp_path / "split.json")
+        Holdout.load(file, by_identity=bool(holdout.identities))
     with pytest.raises(UserError, match="overwrite"):
-        Holdout(["a.png"], "").save(tmp_path)
-    assert (tmp_path / "split.json").read_text() == text
+        holdout.save(tmp_path)
+    assert file.read_text() == text

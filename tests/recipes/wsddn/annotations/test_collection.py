@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.errors import UserError
 
 from .sets import (
@@ -101,6 +102,11 @@ def test_one_photo_in_a_hundred_may_be_unreadable(tmp_path, caplog):
         read(file)
     assert len(read(file, command="check").problems) == 2
     assert read(file, limit=5).skipped == []
+
+
+def test_a_limit_of_no_photos_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"data\.limit"):
+        plan("train", ["recipe=wsddn", f"data.root={tmp_path}", "data.limit=0"])
 
 
 def test_a_class_in_every_photo_gets_a_warning(tmp_path, caplog):

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.wsddn.annotations.collection import read_input
+from fulgurite.recipes.wsddn.annotations.inputs import read_input
 
 from .sets import CLASSES, TRAIN, VAL, names, write, write_coco, write_csv, write_images, write_voc
 

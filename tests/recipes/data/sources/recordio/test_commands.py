@@ -9,11 +9,10 @@ from PIL import Image
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.loading.module import ImageData
 from fulgurite.recipes.data.sources.layouts import find_images
-from fulgurite.recipes.data.splits.holdout import Holdout, draw_images
+from fulgurite.recipes.data.splits.draw import draw_images
+from fulgurite.recipes.data.splits.holdout import Holdout
 from fulgurite.recipes.data.splits.overlap import HashedImages
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.face.pairs import Pair
-from fulgurite.recipes.face.split import Split
 
 from ....running import TINY, metrics, refusal, train
 from .reference import im2rec, insightface, write
@@ -56,7 +55,7 @@ def test_classify_holds_out_records_and_finds_them_again(faces, tmp_path):
 
 
 def test_a_large_set_holds_out_a_bounded_number(tmp_path, monkeypatch):
-    monkeypatch.setattr("fulgurite.recipes.data.splits.holdout._MOST_HELD_RECORDS", 10)
+    monkeypatch.setattr("fulgurite.recipes.data.splits.draw._MAX_RECORDS", 10)
     files = find_images(write(tmp_path / "a.rec", im2rec([0, 1] * 100)))
     held = draw_images(HashedImages.read(files, 0), 0.2, 0, np.zeros(200, bool))
     assert np.bincount(files.labels[held]).tolist() == [5, 5]
@@ -65,7 +64,7 @@ def test_a_large_set_holds_out_a_bounded_number(tmp_path, monkeypatch):
 def test_a_split_is_not_applied_to_other_records_of_the_same_names(tmp_path):
     files = find_images(write(tmp_path / "train.rec", im2rec([0, 1, 1])))
     with pytest.raises(UserError, match="contradict the labels"):
-        Split(["0", "1"], [Pair(files.name(0), files.name(1), True)]).pairs_in(files)
+        Holdout(identities=["0", "1"], pairs=[(files.name(0), files.name(1), True)]).pairs_in(files)
 
 
 @pytest.mark.parametrize("recipe", ["face", "classify"])
