@@ -35,8 +35,11 @@ class Marks(TypedDict, total=False):
         formerly: Its value in checkpoints that are older than the key.
         resume_only: ``eval``, ``predict`` and ``export`` start from the default, not from the checkpoint.
         with_weights: ``weights=`` passes it on to the new run.
+        gives_weights: It names a file of weights that a new run starts from.
         with_root: It describes ``data.root``, so a command that is given other data forgets it.
         replaces_root: It names data that stands alone, so a command that is given it forgets ``data.root``.
+        own_class_keeps: Under a user's own ``_target_``, the section keeps only these of its option's keys.
+        costs_memory: Unless it is false, it takes memory on the device. The advice after running out says so.
         within: The marks of a ``Component``'s keys, by ``fnmatch`` pattern. ``"="`` is the choice of option.
     """
 
@@ -52,8 +55,11 @@ class Marks(TypedDict, total=False):
     formerly: Any
     resume_only: bool
     with_weights: bool
+    gives_weights: bool
     with_root: bool
     replaces_root: bool
+    own_class_keeps: tuple[str, ...]
+    costs_memory: bool
     within: Mapping[str, Any]
 
 
@@ -157,6 +163,7 @@ class ImageRecipeSettings(RecipeSettings):
     backbone: Component = setting(
         read_by=RUNNING,
         with_weights=True,
+        own_class_keeps=("embedding_size",),
         within=dict.fromkeys(("embedding_size", "width"), Marks(at_least=1)),
     )
     augment: Component = setting(

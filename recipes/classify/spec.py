@@ -32,8 +32,8 @@ class ClassifySettings(ImageRecipeSettings):
     """The keys of ``configs/recipe/classify.yaml``."""
 
     data: _Data = setting()
-    dataset: Component = setting(read_by=MEASURING)
-    val_dataset: Component = setting(read_by=MEASURING)
+    dataset: Component = setting(read_by=MEASURING, with_root=True, replaces_root=True)
+    val_dataset: Component = setting(read_by=MEASURING, with_root=True, replaces_root=True)
     augment: Component = setting(within={"=": _OF_THE_MODEL})  # one that crops has images decoded larger
     loss: Component = setting(
         read_by=MEASURING, within={"=": _OF_THE_MODEL, "label_smoothing": Marks(at_least=0, at_most=1)}

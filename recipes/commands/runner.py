@@ -1,5 +1,6 @@
 """Carry out one job: check everything, claim the folder, train or evaluate, sum up."""
 
+import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -188,7 +189,7 @@ def _resume_hint(plan: Plan, checkpoints: RunCheckpoints) -> str:
             return ""
         step = plan.checkpoint.step
     saved = "There is no checkpoint yet" if step is None else f"{LAST} holds step {step}"
-    return f"{saved}. Continue with: {command}" if command else ""
+    return f"{saved}. Continue with: {command} {shlex.join(plan.to_repeat)}".rstrip() if command else ""
 
 
 @contextmanager

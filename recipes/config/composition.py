@@ -24,8 +24,9 @@ from fulgurite._compat.hydra import apply_overrides, initialized
 from .. import registry
 from ..errors import UserError, did_you_mean
 from ..settings import Component, types_of
-from .keys import key_of, own_keys, path_keys, section_of
+from .keys import is_within, key_of, marked, own_keys, path_keys, section_of
 from .overrides import CONFIG_DIR, SEARCH_PATH, expand_home, quote
+from .targets import TARGET, is_subclass, own_targets
 
 PLAIN_KEY = re.compile(r"[^\W_]\w*(\.[^\W_]\w*)*")  # Hydra's instructions start with an underscore
 _WORDS_FOR_NONE = ("off", "false", "no", "null")
@@ -49,6 +50,17 @@ class Defaults:
     def values(self) -> dict[str, Any]:
         """The settings under dotted keys."""
         return flatten(self.tree)
+
+    @property
+    def users_own(self) -> list[str]:
+        """The selections of a user's search path, and of the groups that only it has."""
+        return [each for each in self.selections if key_of(each) not in groups()]
+
+    @property
+    def options(self) -> list[str]:
+        """The selections that give the same choices, without the user's own groups."""
+        search_path = [each for each in self.selections if key_of(each) == SEARCH_PATH]
+        return [*search_path, *(f"{group}={name}" for group, name in self.choices.items())]
 
 
 @functools.cache
@@ -107,6 +119,8 @@ def compose(overrides: Sequence[str], defaults: Defaults) -> DictConfig:
     """Apply the overrides that set values to a copy of the defaults."""
     config = OmegaConf.create(defaults.tree, flags={"struct": True})
     values = [override for override in overrides if override not in defaults.selections]
+    own = _open_own_sections(config, overrides, defaults)
+    values = [f"++{each.lstrip('+')}" if is_within(key_of(each), own) else each for each in values]
     with _explained(lambda: _unknown_key(values, defaults)):
         apply_overrides(config, values)
     _refuse_ignored(overrides, defaults)
@@ -154,6 +168,26 @@ def _other_packages() -> list[str]:
 
 def _group_of(override: str) -> str:
     return key_of(override).partition("@")[0]
+
+
+def _open_own_sections(config: DictConfig, overrides: Sequence[str], defaults: Defaults) -> list[str]:
+    """Give the sections with a typed ``_target_``, after emptying those that are marked to start afresh.
+
+    An option that is typed too keeps its keys, and so does one whose class the user's derives from.
+    """
+    typed = {key_of(override): override.partition("=")[2].strip("'\"") for override in overrides}
+    own = {
+        section: target
+        for section, target in own_targets(typed, {}).items()
+        if isinstance(defaults.tree.get(section_of(section)), dict)
+    }
+    kept_keys = marked(registry.recipe(defaults.tree["recipe"]), "own_class_keeps") if own else {}
+    for section in own.keys() & kept_keys.keys() - typed.keys():
+        if not is_subclass(own[section], defaults.values.get(section + TARGET)):
+            config[section] = {
+                key: x for key, x in defaults.tree[section].items() if key in kept_keys[section]
+            }
+    return list(own)
 
 
 @contextmanager

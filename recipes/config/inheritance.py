@@ -1,8 +1,7 @@
 """The settings that a job takes over from a checkpoint."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf, open_dict
@@ -10,8 +9,9 @@ from omegaconf import OmegaConf, open_dict
 from .. import registry
 from ..errors import UserError
 from ..spec import RecipeSpec
-from .composition import PLAIN_KEY, compose, defaults_of, flatten, groups, resolved
-from .keys import key_of, mark, marked, section_of
+from .composition import PLAIN_KEY, Defaults, compose, defaults_of, flatten, groups, resolved
+from .keys import is_within, key_of, mark, marked, readers_of, section_of
+from .targets import OWN_CLASS, TARGET
 
 if TYPE_CHECKING:
     from ..checkpoints.checkpoint import Checkpoint
@@ -21,15 +21,103 @@ _OPTIONS = re.compile(r"[\w-]+|\[[\w,-]+\]")  # one name, or a list of them
 
 def inherit(
     command: str, overrides: Sequence[str], checkpoint: "Checkpoint"
-) -> tuple[dict[str, Any], dict[str, str]]:
+) -> tuple[dict[str, Any], Defaults]:
     """Lay the checkpoint's values over its groups' defaults, except where the overrides say otherwise.
 
     Returns:
-        The resolved settings, and the option taken from each group.
+        The resolved settings, and the defaults of the options that they rest on.
     """
     typed, spec = [key_of(override) for override in overrides], registry.recipe(checkpoint.recipe)
-    choices, values = _checked_settings(checkpoint, typed)
-    of_the_machine = marked(spec, "resume_only")
+    choices, values, own = _saved_settings(checkpoint, typed)
+    _refuse_unsuited(command, overrides, checkpoint)
+    forgotten = _forgotten(command, spec, typed, own)
+    choices = {group: name for group, name in choices.items() if group not in forgotten}
+    before, after = _old_and_new_defaults(overrides, choices, spec)
+    if after.tree.get("recipe") != checkpoint.recipe:
+        raise _of_another_recipe(checkpoint, after.tree.get("recipe"))
+    composed = compose(overrides, after)
+    for group, option in spec.implied_options.items():
+        other = key_of(option)
+        if (taken := f"{other}={after.choices[other]}") != option and group in map(section_of, typed):
+            raise UserError(f"{checkpoint.path} was trained with {taken}, which has no {group} to set.")
+
+    unbuilt = []  # sections of the user's own class, which this command does without
+    for section in _not_given_again(own, typed, before, after):
+        if not is_within(section, forgotten) and command in (readers_of(section + TARGET, spec) or ()):
+            raise _needs_own_class(checkpoint, section)
+        unbuilt.append(section)
+    values = {key: value for key, value in marked(spec, "formerly").items() if key in before.values} | values
+    untouched = [*forgotten, *unbuilt, *(key for key in typed if key not in groups())]
+    with open_dict(composed):
+        for key, value in values.items():
+            if _stands(key, before, after) and not is_within(key, untouched):
+                OmegaConf.update(composed, key, value, merge=False)
+        for key in forgotten:
+            if key in after.values and key not in typed:  # a preset's value is of the run's data too
+                OmegaConf.update(composed, key, None)
+    config = resolved(composed)
+    if checkpoint.is_bare and config["trainer"]["precision"] is None:
+        config["trainer"]["precision"] = "32-true"  # as its own tools measure it
+    for key, value in flatten(config).items():
+        if mark(spec, key, "fixed") and value != values.get(key, value):
+            raise UserError(f"{checkpoint.path} was trained with {key}={values[key]}, which cannot change.")
+    return config, after
+
+
+def with_pretrained_backbone(
+    overrides: Sequence[str], source: "Checkpoint"
+) -> tuple[dict[str, Any], Defaults]:
+    """Take the backbone and its kind of input from a file of starting weights, unless they are typed."""
+    typed = [key_of(override) for override in overrides]
+    choices, values, own = _saved_settings(source, typed)
+    held = [f"backbone={choices['backbone']}"] if "backbone" in choices else []
+    defaults = defaults_of(overrides if "backbone" in typed else [*overrides, *held])
+    is_same_class = "backbone" in own and f"backbone{TARGET}" in typed
+    if "backbone" in own and not is_same_class and "backbone" not in typed:
+        raise _needs_own_class(source, "backbone")
+    composed, spec = compose(overrides, defaults), registry.recipe(defaults.tree["recipe"])
+    known = flatten(resolved(composed))
+    with open_dict(composed):
+        for key, value in values.items():
+            is_taken = key in known or (is_same_class and section_of(key) == "backbone")
+            if is_taken and mark(spec, key, "with_weights") and key not in typed:
+                OmegaConf.update(composed, key, value, merge=False)
+    return resolved(composed), defaults
+
+
+def is_saved(key: str, spec: RecipeSpec) -> bool:
+    """Whether a checkpoint carries the key."""
+    is_a_key = PLAIN_KEY.fullmatch(str(key)) is not None and section_of(key) != "hydra"
+    return is_a_key and mark(spec, key, "saved", True)
+
+
+def is_plain(value: object) -> bool:
+    """Whether Hydra takes the value as it is, with nothing to call or interpolate."""
+    if isinstance(value, list):
+        return all(map(is_plain, value))
+    if isinstance(value, str):
+        return "${" not in value
+    return value is None or isinstance(value, int | float)
+
+
+def _saved_settings(
+    checkpoint: "Checkpoint", typed: Sequence[str]
+) -> tuple[dict[str, str], dict[str, Any], list[str]]:
+    """The checkpoint's choices, its values, and the sections that had a class of the user's own."""
+    choices, values, spec = checkpoint.choices, checkpoint.values, registry.recipe(checkpoint.recipe)
+    named = all(group in groups() and _OPTIONS.fullmatch(str(name)) for group, name in choices.items())
+    if not named or not all(is_saved(key, spec) and is_plain(value) for key, value in values.items()):
+        raise UserError(f"{checkpoint.path} holds settings that are not plain values, so it was not loaded.")
+    if checkpoint.is_bare and not {"backbone", f"backbone{TARGET}"} & {*choices, *typed}:
+        raise UserError(
+            f"{checkpoint.path} was not written by `fulgurite train`, and holds neither an IResNet nor a "
+            "MobileFaceNet.\nName any other backbone, as in backbone=timm backbone.name=resnet50."
+        )
+    own = [key.removesuffix(OWN_CLASS) for key in values if key.endswith(OWN_CLASS)]
+    return choices, {key: value for key, value in values.items() if not key.endswith(OWN_CLASS)}, own
+
+
+def _refuse_unsuited(command: str, overrides: Sequence[str], checkpoint: "Checkpoint") -> None:
     if command == "train" and checkpoint.is_bare:
         raise UserError(
             f"{checkpoint.path} holds only a backbone's weights, and no run to resume. Start from them:\n"
@@ -40,62 +128,73 @@ def inherit(
             f"{checkpoint.path} lacks the optimizer's state or the run's position, so it cannot be resumed.\n"
             "Give a checkpoint as `fulgurite train` wrote it."
         )
-    naming = [override for override in overrides if key_of(override) in ("recipe", "preset")]
-    if naming and (asked := _recipe_named_by(naming)) not in (None, checkpoint.recipe):
-        raise _of_another_recipe(checkpoint, asked)
-    if "weights" in typed:
-        raise UserError(f"weights= starts a new run. This command takes those of {checkpoint.path}.")
-    if command != "train":
-        choices = {group: name for group, name in choices.items() if group not in of_the_machine}
-        values = {key: value for key, value in values.items() if section_of(key) not in of_the_machine}
+    if naming := [override for override in overrides if key_of(override) in ("recipe", "preset")]:
+        try:
+            asked = defaults_of(naming).tree.get("recipe")
+        except UserError:  # a preset that composes only on top of a recipe, or with a user's search path
+            asked = None
+        if asked not in (None, checkpoint.recipe):
+            raise _of_another_recipe(checkpoint, asked)
+    for key in marked(registry.recipe(checkpoint.recipe), "gives_weights").keys() & map(key_of, overrides):
+        raise UserError(f"{key}= starts a new run. This command takes those of {checkpoint.path}.")
 
-    trained_with = [f"{group}={name}" for group, name in choices.items()]
+
+def _forgotten(command: str, spec: RecipeSpec, typed: Sequence[str], own: Collection[str]) -> list[str]:
+    """The run's keys and sections that do not describe this machine, or the data that is typed."""
+    if command == "train":
+        return []
+    forgotten = [
+        *marked(spec, "resume_only"),
+        *(spec.commands[command].forgets if command in spec.commands else ()),
+    ]
+    replacing = [
+        name for key in marked(spec, "replaces_root") if key not in own for name in (key, key + TARGET)
+    ]
+    if any(key in typed for key in ("data.root", *replacing)):  # so the run's data need not be at hand
+        forgotten += ["data.root", *marked(spec, "with_root")]
+    return forgotten
+
+
+def _old_and_new_defaults(
+    overrides: Sequence[str], choices: dict[str, str], spec: RecipeSpec
+) -> tuple[Defaults, Defaults]:
+    """Those of the checkpoint's options, and those of the options that the overrides put in their place."""
+    typed, kept = set(map(key_of, overrides)), set(choices)
     if "preset" in typed and f"preset={choices.get('preset')}" not in overrides:  # it brings its own choices
-        choices = {group: name for group, name in choices.items() if group in ("recipe", *of_the_machine)}
-    inherited = [f"{group}={name}" for group, name in choices.items() if group not in typed]
-    after = defaults_of([*inherited, *overrides])
-    before = defaults_of(
-        [*trained_with, *(each for each in after.selections if key_of(each) not in groups())]
+        kept &= {"recipe", *marked(spec, "resume_only")}
+    old = [f"{group}={name}" for group, name in choices.items()]
+    after = defaults_of([*(each for each in old if key_of(each) in kept - typed), *overrides])
+    return defaults_of([*old, *after.users_own]), after
+
+
+def _stands(key: str, before: Defaults, after: Defaults) -> bool:
+    """Whether a saved value outlasts the change of options."""
+    if key in before.values:  # a new option wins only where it differs: trainer=cpu keeps max_epochs
+        return key in after.values and after.values[key] == before.values[key]
+    # It was added with a plus, for the old option alone. wandb's can name a host or a program to start.
+    group = section_of(key)
+    return group != "logger" and after.choices.get(group) == before.choices.get(group)
+
+
+def _not_given_again(
+    own: Sequence[str], typed: Sequence[str], before: Defaults, after: Defaults
+) -> list[str]:
+    """The sections for which the command has neither a class nor another option."""
+    options = defaults_of(after.options).values if after.users_own and own else after.values
+    return [
+        section
+        for section in own
+        if section + TARGET not in typed
+        and after.values.get(section + TARGET) == options.get(section + TARGET)  # nor in a user's own file
+        and after.choices.get(section_of(section)) == before.choices.get(section_of(section))
+    ]
+
+
+def _needs_own_class(checkpoint: "Checkpoint", section: str) -> UserError:
+    return UserError(
+        f"{checkpoint.path} was trained with your own {section} class, and a checkpoint names no code.\n"
+        f"Give it again: {section}{TARGET}=MODULE.CLASS"
     )
-    composed = compose(overrides, after)
-    if composed.get("recipe") != checkpoint.recipe:
-        raise _of_another_recipe(checkpoint, composed.get("recipe"))
-    for group, option in spec.implied_options.items():
-        other = key_of(option)
-        if (taken := f"{other}={after.choices[other]}") != option and group in map(section_of, typed):
-            raise UserError(f"{checkpoint.path} was trained with {taken}, which has no {group} to set.")
-
-    old, new = before.values, after.values
-    values = {key: value for key, value in marked(spec, "formerly").items() if key in old} | values
-    with open_dict(composed):
-        for key, value in values.items():
-            group = section_of(key)
-            if key in old:  # a new option wins only where it differs: trainer=cpu keeps max_epochs
-                stands = key in new and new[key] == old[key]
-            elif group == "logger":  # wandb's further arguments can name a host or a program to start
-                stands = False
-            else:  # added with +, for the old option alone
-                stands = after.choices.get(group) == before.choices.get(group)
-            if stands and not any(f"{key}.".startswith(f"{other}.") for other in set(typed) - set(groups())):
-                OmegaConf.update(composed, key, value, merge=False)
-    config = resolved(composed)
-    if checkpoint.is_bare and config["trainer"]["precision"] is None:
-        config["trainer"]["precision"] = "32-true"  # as its own tools measure it
-    for key in _forgotten(command, spec, typed):
-        section, name = key.split(".")
-        config[section][name] = config[section][name] if key in typed else None
-    for key, value in flatten(config).items():
-        if mark(spec, key, "fixed") and value != values.get(key, value):
-            raise UserError(f"{checkpoint.path} was trained with {key}={values[key]}, which cannot change.")
-    return config, dict(after.choices)
-
-
-def _recipe_named_by(overrides: Sequence[str]) -> str | None:
-    """None for a preset that composes only on top of a recipe, or with a user's search path."""
-    try:
-        return defaults_of(overrides).tree.get("recipe")
-    except UserError:
-        return None
 
 
 def _of_another_recipe(checkpoint: "Checkpoint", asked: str | None) -> UserError:
@@ -103,66 +202,3 @@ def _of_another_recipe(checkpoint: "Checkpoint", asked: str | None) -> UserError
         f"{checkpoint.path} was trained with recipe={checkpoint.recipe}, not {asked}.\n"
         f"Leave recipe= out, and any preset of {asked}, or give a checkpoint of that recipe."
     )
-
-
-def with_pretrained_backbone(
-    overrides: Sequence[str], weights: Path
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Take the backbone and its kind of input from the file that ``weights`` names, unless they are typed."""
-    from ..checkpoints.checkpoint import read_checkpoint
-
-    typed = [key_of(override) for override in overrides]
-    choices, values = _checked_settings(read_checkpoint(weights), typed)
-    defaults = defaults_of(
-        overrides if "backbone" in typed else [*overrides, f"backbone={choices['backbone']}"]
-    )
-    composed, spec = compose(overrides, defaults), registry.recipe(defaults.tree["recipe"])
-    for key, value in values.items():
-        if mark(spec, key, "with_weights") and key in defaults.values and key not in typed:
-            OmegaConf.update(composed, key, value, merge=False)
-    return resolved(composed), dict(defaults.choices)
-
-
-def _checked_settings(
-    checkpoint: "Checkpoint", typed: Sequence[str]
-) -> tuple[dict[str, str], dict[str, Any]]:
-    choices, values, spec = (
-        dict(checkpoint.choices),
-        dict(checkpoint.values),
-        registry.recipe(checkpoint.recipe),
-    )
-    named = all(group in groups() and _OPTIONS.fullmatch(str(name)) for group, name in choices.items())
-    if not named or not all(is_saved(key, spec) and is_plain(value) for key, value in values.items()):
-        raise UserError(f"{checkpoint.path} holds settings that are not plain values, so it was not loaded.")
-    if checkpoint.is_bare and "backbone" not in choices and "backbone" not in typed:
-        raise UserError(
-            f"{checkpoint.path} was not written by `fulgurite train`, and holds neither an IResNet nor a "
-            "MobileFaceNet.\nName any other backbone, as in backbone=timm backbone.name=resnet50."
-        )
-    return choices, values
-
-
-def _forgotten(command: str, spec: RecipeSpec, typed: Sequence[str]) -> list[str]:
-    """The run's keys that do not describe what this command was given."""
-    if command == "train":
-        return []
-    forgotten = list(spec.commands[command].forgets) if command in spec.commands else []
-    if marked(spec, "replaces_root").keys() & set(typed):  # so the run's data need not be at hand
-        return [*forgotten, "data.root", *marked(spec, "with_root")]
-    return [*forgotten, *(marked(spec, "with_root") if "data.root" in typed else ())]
-
-
-def is_saved(key: str, spec: RecipeSpec) -> bool:
-    """Whether a checkpoint carries the key."""
-    return (
-        bool(PLAIN_KEY.fullmatch(str(key))) and section_of(key) != "hydra" and mark(spec, key, "saved", True)
-    )
-
-
-def is_plain(value: object) -> bool:
-    """Whether Hydra takes the value as it is, with nothing to call or interpolate."""
-    if isinstance(value, list):
-        return all(map(is_plain, value))
-    if isinstance(value, str):
-        return "${" not in value
-    return value is None or isinstance(value, int | float)

@@ -9,6 +9,7 @@ from .. import registry
 from ..errors import UserError
 from ..settings import EVERY_COMMAND, RUNNING, TRAINING, marks_of
 from ..spec import RecipeSpec
+from .targets import TARGET
 
 # What a command does anyway where it has no trainer and no logger, so that a script may say it to all.
 _ALWAYS_TRUE = (
@@ -25,6 +26,11 @@ def key_of(override: str) -> str:
 def section_of(key: str) -> str:
     """``trainer.min_epochs`` gives ``trainer``."""
     return key.partition(".")[0]
+
+
+def is_within(key: str, sections: Iterable[str]) -> bool:
+    """Whether the key is one of these, or stands below one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def mark(spec: RecipeSpec, key: str, name: str, default: Any = None) -> Any:
@@ -65,15 +71,12 @@ def readers_of(key: str, spec: RecipeSpec) -> list[str] | None:
     """The commands that read the key. None if the recipe does not know it, as with a user's own groups."""
     if section_of(key) not in marks_of(spec.settings):
         return None
-    shared = mark(spec, key, "read_by", TRAINING)
-    reads = {name: own.reads for name, own in spec.commands.items()}
+    keys = [key]
+    if key.endswith(TARGET):  # whoever reads any of a section may build its class
+        section = key.removesuffix(TARGET)
+        keys = [section, *(each for each in marks_of(spec.settings) if each.startswith(f"{section}."))]
     return [
-        command
-        for command in _commands(spec.commands)
-        if shared == EVERY_COMMAND
-        or command in shared
-        or key == source_key(command)
-        or any(_covers(pattern, key) for pattern in reads.get(command, ()))
+        command for command in _commands(spec.commands) if any(_reads(command, each, spec) for each in keys)
     ]
 
 
@@ -95,6 +98,8 @@ def refuse_unread(command: str, spec: RecipeSpec, overrides: Sequence[str]) -> N
         is_interpolated = any(f"${{{key}}}" in other for other in overrides)
         if is_interpolated or value == "null" or override.lstrip("+").lower() in _ALWAYS_TRUE:
             continue
+        if command == "eval" and key.endswith(TARGET):  # a script may repeat all of a run's classes
+            continue
         if (readers := readers_of(key, spec)) is not None and command not in readers and key != "checkpoint":
             raise _ignored(command, key, readers)
         if override.startswith(key) and key in own_keys(command).keys() - own_keys(command, spec):
@@ -102,6 +107,13 @@ def refuse_unread(command: str, spec: RecipeSpec, overrides: Sequence[str]) -> N
             raise UserError(
                 f"{key}= is for {_listed(owners)} checkpoints, and this one is {spec.name}. Leave it out."
             )
+
+
+def _reads(command: str, key: str, spec: RecipeSpec) -> bool:
+    shared = mark(spec, key, "read_by", TRAINING)
+    patterns = spec.commands[command].reads if command in spec.commands else ()
+    is_shared = shared == EVERY_COMMAND or command in shared
+    return is_shared or key == source_key(command) or any(_covers(pattern, key) for pattern in patterns)
 
 
 def _covers(pattern: str, key: str) -> bool:

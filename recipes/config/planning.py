@@ -1,7 +1,7 @@
 """Compose a job's settings from the config groups, a checkpoint and the overrides, in rising priority."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,20 @@ from .. import registry
 from ..errors import UserError
 from ..settings import TRAINING, marks_of
 from ..spec import RecipeSpec
-from .composition import compose, defaults_of, flatten, groups, resolved, values_of
+from .composition import Defaults, compose, defaults_of, flatten, groups, resolved, values_of
 from .inheritance import inherit, is_plain, is_saved, with_pretrained_backbone
-from .keys import key_of, mark, own_keys, readers_of, refuse_foreign, refuse_unread, section_of, source_key
+from .keys import (
+    key_of,
+    mark,
+    marked,
+    own_keys,
+    readers_of,
+    refuse_foreign,
+    refuse_unread,
+    section_of,
+    source_key,
+)
+from .targets import OWN_CLASS, TARGET, allow_local_imports, import_target, own_targets
 from .validation import validate
 
 if TYPE_CHECKING:
@@ -30,6 +41,9 @@ class Plan:
         choices: The option taken from each group.
         checkpoint: What is resumed, evaluated or predicted with.
         restarts: The folder of a resumed run that had no checkpoint yet.
+        overrides: What the plan came of.
+        own_classes: Each section whose ``_target_`` is the user's own, with that target.
+        to_repeat: The overrides that name the user's code or config files, which no checkpoint carries.
     """
 
     command: str
@@ -37,6 +51,9 @@ class Plan:
     choices: dict[str, str]
     checkpoint: "Checkpoint | None"
     restarts: Path | None = None
+    overrides: Sequence[str] = ()
+    own_classes: dict[str, str] = field(default_factory=dict)
+    to_repeat: Sequence[str] = ()
 
     @property
     def spec(self) -> RecipeSpec:
@@ -46,18 +63,19 @@ class Plan:
     @cached_property
     def source(self) -> "Checkpoint | None":
         """Where the weights come from: the checkpoint, or the file that ``weights`` names."""
-        from ..checkpoints.checkpoint import read_checkpoint
-
-        weights = self.config.get("weights")
-        return self.checkpoint or (read_checkpoint(Path(weights)) if weights else None)
+        return self.checkpoint or _starting_weights(self.config)
 
     def saved(self) -> dict[str, Any]:
         """The settings as a checkpoint carries them: option names, and plain values under dotted keys."""
         values = {key: value for key, value in flatten(self.config).items() if is_saved(key, self.spec)}
+        # A run can go on without a callback, with a warning.
+        values |= {each + OWN_CLASS: True for each in self.own_classes if section_of(each) != "callbacks"}
         return {"choices": self.choices, "values": values}
 
     def require_complete(self) -> None:
         """Refuse settings that can be shown but not run."""
+        for section, target in self.own_classes.items():
+            import_target(section, target)
         for key, value in flatten(self.config).items():
             if value == "???":
                 raise UserError(f"This command needs {key}. Add {key}=… to it.")
@@ -79,27 +97,42 @@ class Plan:
         advice = f"Lower {', '.join(named[:-1])}{' or ' * (len(named) > 1)}{''.join(named[-1:])}."
         if trains:
             advice += "\nRaising trainer.accumulate_grad_batches makes up for a smaller batch."
-        if trains and not on_host and self.config.get("cuda_graphs", False) is not False:
-            advice += " cuda_graphs=false can save some too."
+        for key in marked(self.spec, "costs_memory") if trains and not on_host else ():
+            advice += "" if values[key] is False else f" {key}=false can save some too."
         return advice
 
 
 def plan(command: str, overrides: Sequence[str]) -> Plan:
     """Work out one job's settings. Nothing is instantiated and nothing is written."""
     refuse_foreign(command, overrides)
-    own = [override for override in overrides if override.partition("=")[0] in own_keys(command)]
-    job = _shared_settings(command, [override for override in overrides if override not in own])
-    if command not in ("train", "eval", *job.spec.commands):
-        raise UserError(f"recipe={job.spec.name} has no {command} command.\nSee: fulgurite {command} --help")
-    refuse_unread(command, job.spec, overrides)
-    if command in job.spec.commands and (settings := job.spec.commands[command].settings):
-        job.config.update(_own_settings(settings, own))
-    validate(job.config, job.spec.settings)
-    _refuse_others_options(job)
-    return job
+    of_command = [override for override in overrides if override.partition("=")[0] in own_keys(command)]
+    of_recipe = [override for override in overrides if override not in of_command]
+    checkpoint, restarts = _checkpoint(command, of_recipe)
+    config, defaults = inherit(command, of_recipe, checkpoint) if checkpoint else _new_run(command, of_recipe)
+    spec = registry.recipe(config["recipe"])
+    if command not in ("train", "eval", *spec.commands):
+        raise UserError(f"recipe={spec.name} has no {command} command.\nSee: fulgurite {command} --help")
+    refuse_unread(command, spec, overrides)
+    if command in spec.commands and (settings := spec.commands[command].settings):
+        config |= _command_settings(settings, of_command)
+    validate(config, spec.settings)
+    _refuse_others_options(spec, defaults.choices)
+    options = defaults_of(defaults.options) if defaults.users_own else defaults
+    if own_classes := own_targets(flatten(config), options.values):
+        allow_local_imports()
+    return Plan(
+        command,
+        config,
+        dict(defaults.choices),
+        None if restarts else checkpoint,
+        restarts,
+        tuple(overrides),
+        own_classes,
+        [*defaults.users_own, *(override for override in overrides if "._" in key_of(override))],
+    )
 
 
-def _own_settings(settings: type, overrides: Sequence[str]) -> dict[str, Any]:
+def _command_settings(settings: type, overrides: Sequence[str]) -> dict[str, Any]:
     """The command's own keys: their defaults, and what is typed."""
     marks, typed = marks_of(settings), list(map(key_of, overrides))
     paths = [key for key in marks if marks[key].get("path")]
@@ -111,51 +144,62 @@ def _own_settings(settings: type, overrides: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def _shared_settings(command: str, overrides: Sequence[str]) -> Plan:
-    typed, source = {key_of(override): override for override in overrides}, source_key(command)
-    if path := source in typed and values_of([typed[source]], [source])[source]:
+def _checkpoint(command: str, overrides: Sequence[str]) -> tuple["Checkpoint | None", Path | None]:
+    """The checkpoint that the command is given. Of a run that has none yet, its settings and its folder."""
+    key = source_key(command)
+    if key and (path := values_of([each for each in overrides if key_of(each) == key], [key]).get(key)):
         from ..checkpoints.checkpoint import read_checkpoint, read_start
 
         if command == "train" and (start := read_start(Path(path))):
-            return Plan(command, *inherit(command, overrides, start), None, restarts=start.path.parent)
-        checkpoint = read_checkpoint(Path(path))
-        return Plan(command, *inherit(command, overrides, checkpoint), checkpoint)
-    if source == "checkpoint":
+            return start, start.path.parent
+        return read_checkpoint(Path(path)), None
+    if key == "checkpoint":
         raise UserError(f"{command} needs checkpoint=PATH: a run's folder or a .ckpt file.")
+    return None, None
+
+
+def _starting_weights(config: dict[str, Any]) -> "Checkpoint | None":
+    for key in marked(registry.recipe(config["recipe"]), "gives_weights"):
+        if path := flatten(config)[key]:
+            from ..checkpoints.checkpoint import read_checkpoint
+
+            return read_checkpoint(Path(path))
+    return None
+
+
+def _new_run(command: str, overrides: Sequence[str]) -> tuple[dict[str, Any], Defaults]:
+    """The settings of a job without a checkpoint, with its implied recipe, demo preset and options."""
+    typed = {key_of(override): override.partition("=")[2] for override in overrides}
     providers = registry.providers(command)
     needs = {key: words for own in providers.values() for key, words in own.needs.items()}
-    has_data = any(typed.get(key, "=null").partition("=")[2] != "null" for key in needs)
-    if needs and not has_data:
+    if needs and all(typed.get(key, "null") == "null" for key in needs):
         raise UserError(f"{command} needs {' or '.join(needs.values())}.")
     if "recipe" not in typed and "preset" not in typed:
         if len(providers) != 1 or command in TRAINING:
-            other_way = ", or resume=PATH to continue a run" if source else ""
+            other_way = ", or resume=PATH to continue a run" if source_key(command) else ""
             raise UserError(f"{command} needs recipe={'|'.join(providers or registry.recipes())}{other_way}.")
         overrides = [f"recipe={next(iter(providers))}", *overrides]
     outline = defaults_of(overrides)
     spec = registry.recipe(outline.tree.get("recipe"))
-    has_root = (
-        typed["data.root"].partition("=")[2] != "null"
-        if "data.root" in typed
-        else outline.values.get("data.root")
-    )
-    if spec.demo_preset and not ("preset" in outline.choices or has_data or has_root):
+    data_keys = ["data.root", *needs, *(key + TARGET for key in marked(spec, "replaces_root"))]
+    has_data = any(typed.get(key, outline.values.get(key)) not in (None, "null") for key in data_keys)
+    if spec.demo_preset and "preset" not in outline.choices and not has_data:
         overrides = [*overrides, f"preset={spec.demo_preset}"]
     for group, option in spec.implied_options.items():
         if key_of(option) not in typed and group in map(section_of, typed):
             overrides = [*overrides, option]
     defaults = defaults_of(overrides)
     config = resolved(compose(overrides, defaults))
-    if command == "train" and config.get("weights"):
-        return Plan(command, *with_pretrained_backbone(overrides, Path(config["weights"])), None)
-    return Plan(command, config, dict(defaults.choices), None)
+    if command == "train" and (source := _starting_weights(config)):
+        return with_pretrained_backbone(overrides, source)
+    return config, defaults
 
 
-def _refuse_others_options(job: Plan) -> None:
+def _refuse_others_options(spec: RecipeSpec, choices: dict[str, str]) -> None:
     for other in registry.recipes().values():
         for group, options in other.own_options.items():
-            if job.choices.get(group) in set(options) - set(job.spec.own_options.get(group, ())):
+            if choices.get(group) in set(options) - set(spec.own_options.get(group, ())):
                 others = ", ".join(option for option in groups()[group] if option not in options)
                 raise UserError(
-                    f"{group}={job.choices[group]} is for recipe={other.name}.\nChoose from {others}."
+                    f"{group}={choices[group]} is for recipe={other.name}.\nChoose from {others}."
                 )

@@ -10,6 +10,7 @@ from ..settings import (
     Component,
     ExportSettings,
     ImageRecipeSettings,
+    Marks,
     PredictSettings,
     SizedDataSettings,
     setting,
@@ -54,20 +55,20 @@ class FaceSettings(ImageRecipeSettings):
     """The keys of ``configs/recipe/face.yaml``."""
 
     data: _Data = setting()
-    dataset: Component = setting(read_by=MEASURING)
-    val_dataset: Component = setting(read_by=MEASURING)
-    margin: Component = setting(within=MARGIN)
+    dataset: Component = setting(read_by=MEASURING, with_root=True, replaces_root=True)
+    val_dataset: Component = setting(read_by=MEASURING, with_root=True, replaces_root=True)
+    margin: Component = setting(within=MARGIN | {"_target_": Marks(read_by=MEASURING)})  # eval loads the head
     head: _Head = setting()
     verification: _Verification = setting(read_by=MEASURING)
     mirror: bool = setting(read_by=RUNNING, with_weights=True)
-    weights: str | None = setting(path=True)
+    weights: str | None = setting(path=True, gives_weights=True)
     finetune: _Finetune = setting()
     init: Literal["torch", "arcface_torch"] = setting(formerly="torch", fixed=True)
     reference_batch: int | None = setting(at_least=1)
     sum_gradients: bool = setting(formerly=False)
     fuse: bool | None = setting()
     compile: bool | None = setting()
-    cuda_graphs: bool | None = setting()
+    cuda_graphs: bool | None = setting(costs_memory=True)
 
 
 @dataclass

@@ -1,14 +1,16 @@
 """The data, the augmentation and the backbone of a recipe on images, from its settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from lightning import Trainer
 
 from ..backbones.initialization import initialize
-from ..config.instantiate import build
+from ..config.instantiate import build, parameter_names
+from ..config.keys import key_of
 from ..config.planning import Plan
+from ..config.targets import import_target
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from .datasets import build_datasets
@@ -53,17 +55,73 @@ def build_augment(
     return augment
 
 
-def build_backbone(plan: Plan, **extra: Any) -> torch.nn.Module:
+def build_backbone(
+    plan: Plan,
+    adapt: Callable[[Any], torch.nn.Module] | None = None,
+    optional: Collection[str] = ("image_size", "embedding_size"),
+    **extra: Any,
+) -> torch.nn.Module:
     """The ``backbone`` group. With a file to take the weights from, none are downloaded.
 
     Weights from elsewhere are loaded here, so that a misfit is refused before any data is read.
+
+    Args:
+        plan: The job.
+        adapt: Checks a user's own network, and gives what the recipe uses. By default it has to give
+            embeddings of images of ``image_size``.
+        optional: The arguments that a user's own class need not take.
+        extra: Arguments that the recipe works out.
     """
-    node, source = plan.config["backbone"], plan.source
+    node, source, is_own = plan.config["backbone"], plan.source, "backbone" in plan.own_classes
     if source and "pretrained" in node:
         node = node | {"pretrained": False}
-    backbone = build("backbone", node, **extra)
+    backbone = build("backbone", node, optional=optional if is_own else (), **extra)
+    if is_own and not isinstance(backbone, torch.nn.Module):
+        raise UserError(f"{_named(plan)} gives a {type(backbone).__name__}, and no torch.nn.Module.")
+    if is_own and adapt:
+        backbone = adapt(backbone)
+    elif is_own:
+        _check_embeddings(plan, backbone, extra["image_size"])
     if source is None:
         initialize(backbone, plan.config.get("init", "torch"))
     if source and (source.is_bare or source is not plan.checkpoint):
         source.load_backbone(backbone)
     return backbone
+
+
+def output_shape(plan: Plan, backbone: torch.nn.Module, size: tuple[int, int], wanted: str) -> list[int]:
+    """Run a user's own backbone on two blank images. ``wanted`` spells its shape, as ``[N, D]``."""
+    modes = [(module, module.training) for module in backbone.modules()]
+    try:
+        with torch.no_grad():
+            output = backbone.eval()(torch.zeros(2, 3, *size))
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{_named(plan)} cannot take images of shape {[2, 3, *size]}: {reason}") from error
+    for module, was_training in modes:
+        module.training = was_training
+    shape = list(output.shape) if isinstance(output, torch.Tensor) else []
+    if len(shape) != len(wanted.split(",")) or shape[0] != 2:
+        given = shape or f"a {type(output).__name__}"
+        raise UserError(
+            f"{_named(plan)} gives {given} for images of shape {[2, 3, *size]}.\n"
+            f"recipe={plan.spec.name} needs one tensor of shape {wanted}."
+        )
+    return shape
+
+
+def _check_embeddings(plan: Plan, backbone: torch.nn.Module, size: tuple[int, int]) -> None:
+    """A class that does not take ``embedding_size`` decides it, in the plan too, unless it is typed."""
+    node, (_, width) = plan.config["backbone"], output_shape(plan, backbone, size, "[N, embedding_size]")
+    is_typed = "backbone.embedding_size" in map(key_of, plan.overrides)
+    is_passed = "embedding_size" in parameter_names(import_target("backbone", node["_target_"]))
+    if width != node.get("embedding_size") and (is_typed or is_passed):
+        raise UserError(
+            f"{_named(plan)} gives embeddings of size {width}, and backbone.embedding_size is "
+            f"{node.get('embedding_size')}.\nMake the two agree."
+        )
+    node["embedding_size"] = width
+
+
+def _named(plan: Plan) -> str:
+    return f"backbone._target_={plan.own_classes['backbone']}"

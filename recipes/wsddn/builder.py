@@ -2,20 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from hydra.utils import get_object
+from torch import nn
 
-from ..config.instantiate import blame
 from ..config.planning import Plan
+from ..config.targets import import_target
+from ..config.validation import checked
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
-from ..training.components import build_augment, build_backbone
+from ..training.components import build_augment, build_backbone, output_shape
 from .features import FeatureExtractor
 from .inference import InferenceSettings
 from .model.detector import Detector
 from .model.dinov2 import Dinov2
-from .model.trunk import Trunk
+from .model.trunk import Trunk, WrappedTrunk
 from .views import Scales
 
 _DISTORTIONS = (
@@ -82,19 +84,36 @@ def _sides(config: Mapping[str, Any], section: str) -> list[int]:
 
 def _build_trunk(plan: Plan) -> Trunk:
     node, extra = plan.config["backbone"], {}
-    with blame("backbone"):
-        kind = get_object(node["_target_"])
-    if not (isinstance(kind, type) and issubclass(kind, Trunk)):
+    kind = import_target("backbone", node["_target_"])
+    is_trunk = isinstance(kind, type) and issubclass(kind, Trunk)
+    if not is_trunk and "backbone" not in plan.own_classes:
         raise UserError(
             f"backbone={plan.choices['backbone']} gives embeddings, and recipe=wsddn needs feature maps.\n"
             "Choose from dinov2, resnet, vgg16 and tiny."
         )
-    if issubclass(kind, Dinov2) and plan.checkpoint:
+    if is_trunk and issubclass(kind, Dinov2) and plan.checkpoint:
         weights = plan.checkpoint.weights.items()
         prefix = "backbone.vit."
         extra["weights"] = {name.removeprefix(prefix): x for name, x in weights if name.startswith(prefix)}
-    trunk = build_backbone(plan, **extra)
+    trunk = build_backbone(plan, partial(_as_trunk, plan), ("frozen", "lr_factor"), **extra)
     assert isinstance(trunk, Trunk)
     if trunk.architecture:  # so that the checkpoint opens without the folder that the weights came from
         node["name"] = trunk.architecture
     return trunk.eval()
+
+
+def _as_trunk(plan: Plan, net: nn.Module) -> Trunk:
+    """A user's own network, with the channels and stride that it shows on an image."""
+    if isinstance(net, Trunk):
+        return net
+    node, size = plan.config["backbone"], (224, 448)  # multiples of every usual stride and patch size
+    _, channels, height, width = output_shape(plan, net, size, "[N, channels, H / stride, W / stride]")
+    stride = size[0] // max(height, 1)
+    if (height * stride, width * stride) != size:
+        raise UserError(
+            f"backbone._target_={node['_target_']} gives maps of {height}×{width} for images of "
+            f"{size[0]}×{size[1]}.\nPad its convolutions, so that one whole stride divides both sides."
+        )
+    frozen = checked("backbone.frozen", node.get("frozen", False), bool)
+    lr_factor = checked("backbone.lr_factor", node.get("lr_factor", 1.0), float, {"above": 0})
+    return WrappedTrunk(net, channels, stride, frozen=frozen, lr_factor=lr_factor)

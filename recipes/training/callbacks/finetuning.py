@@ -15,7 +15,7 @@ def pretrained_part(config: Mapping[str, Any], backbone: nn.Module) -> nn.Module
     """All of a backbone that started from ``weights``. Of a timm one, the embedding layer is new."""
     if config.get("weights"):
         return backbone
-    return backbone.get_submodule("trunk") if config["backbone"].get("pretrained") else None
+    return getattr(backbone, "trunk", backbone) if config["backbone"].get("pretrained") else None
 
 
 class Finetuning(Callback):

@@ -39,6 +39,20 @@ class Trunk(nn.Module):
         return nn.Linear(inputs, width), nn.Linear(width, width)
 
 
+class WrappedTrunk(Trunk):
+    """Any module that gives feature maps. Its own ``mean`` and ``std`` count, if it has them."""
+
+    def __init__(self, net: nn.Module, channels: int, stride: int, *, frozen: bool, lr_factor: float) -> None:
+        super().__init__(frozen=frozen, lr_factor=lr_factor)
+        self.net, self.channels, self.stride = net, channels, stride
+        self.mean, self.std = getattr(net, "mean", self.mean), getattr(net, "std", self.std)
+        if frozen:
+            self.requires_grad_(False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images)
+
+
 class TinyTrunk(Trunk):
     """Three convolutions, for small and simple images on a CPU."""
 
