@@ -14,7 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"plugin/fulgurite": "fulgurite", "recipes": "fulgurite/recipes", "configs": "fulgurite/configs"}
-FOLDERS = (*PACKAGES, "docs", "scripts", "tests", ".ci")
+FOLDERS = (*PACKAGES, "docs", "examples", "scripts", "tests", ".ci")
 FILES = ("pyproject.toml", "MANIFEST.in", "Makefile", "mkdocs.yml", "README.md", "CONTRIBUTING.md", "LICENSE")
 
 TWO_STEPS = ("trainer=cpu", "trainer.max_steps=2", "trainer.limit_val_batches=0", "logger=csv")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from .image_sets import CachedImages, ImageSet
 from .stream import BatchStream
@@ -60,6 +61,21 @@ class Resumable:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """There is nothing to restore."""
+
+
+@dataclass(eq=False)
+class DatasetLoader(Resumable):
+    """Batches of any map-style dataset. As in ``ImageLoader``, nothing is drawn before it is asked for."""
+
+    dataset: Dataset[Any]
+    batches: ShuffledBatches | list[list[int]]
+    options: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from DataLoader(self.dataset, batch_sampler=self.batches, **self.options)
 
 
 class ImageLoader(Resumable):

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from ...settings import Fit
 from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 from .image_sets import CachedImages, ImageSet, StreamedImages
-from .loaders import ImageLoader, ShuffledBatches, ordered_batches
+from .loaders import DatasetLoader, ImageLoader, ShuffledBatches, ordered_batches
 from .parallel import available_cores, find_unreadable, map_images
 from .unreadable import UnreadableTally
 
@@ -46,6 +47,18 @@ class ShardedData(LightningDataModule):
 
     def shuffled(self, images: int) -> ShuffledBatches:
         return ShuffledBatches(images, self.batch_size, self.seed, *self.shard(), self._position)
+
+    def shuffled_loader(self, dataset: Any, **options: Any) -> DatasetLoader:
+        """Load a map-style dataset for training. ``options`` are ``DataLoader``'s, such as ``collate_fn``."""
+        return DatasetLoader(dataset, self.shuffled(len(dataset)), self._loader_options() | options)
+
+    def ordered_loader(self, dataset: Any, **options: Any) -> DatasetLoader:
+        """Load a map-style dataset for validation: over all ranks, each item comes exactly once."""
+        batches = ordered_batches(len(dataset), self.batch_size, *self.shard())
+        return DatasetLoader(dataset, batches, self._loader_options() | options)
+
+    def _loader_options(self) -> dict[str, Any]:
+        return {"num_workers": self.workers(), "pin_memory": self.pins()}
 
     def workers(self, most: int = _MAX_DEFAULT_WORKERS) -> int:
         if self.num_workers is not None:

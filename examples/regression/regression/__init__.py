@@ -1,0 +1,1 @@
+"""Predict the last column of a table of numbers from the others."""

@@ -1,0 +1,1 @@
+"""The Hydra groups that this package adds."""
