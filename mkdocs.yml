@@ -39,6 +39,7 @@ nav:
       - Using a model:
           - Predicting: predict.md
           - Exporting to ONNX: export.md
+      - A recipe of your own: own-recipe.md
   - Library:
       - Ops and backends: ops.md
       - Augmentation:

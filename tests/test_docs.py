@@ -1,6 +1,5 @@
 """Every page of the manual: its Python runs and its commands compose. ``make docs`` checks its links."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -23,7 +22,7 @@ from .test_package import PACKAGES
 
 # The pages whose Python needs more than an empty folder, and the test that runs it.
 RUN_APART = {
-    "CONTRIBUTING.md": "tests/test_docs.py::test_the_contributors_op_and_recipe_work",
+    "CONTRIBUTING.md": "tests/test_docs.py::test_the_contributors_op_works",
     "docs/config.md": "tests/test_docs.py::test_the_hydra_app_gets_its_parts",
     "docs/export.md": "tests/recipes/inference/test_export.py::test_the_docs_example_runs",
     "docs/predict.md": "tests/recipes/inference/test_embedder.py::test_the_docs_examples_run",
@@ -35,13 +34,11 @@ COMMANDS = {" ".join(arguments): arguments for page in PAGES for arguments in ma
 CONTRIBUTORS_CHECK = """
 import os, torch, fulgurite.kernels.squared_relu
 from fulgurite.ops.squared_relu import squared_relu
-from fulgurite.recipes.cli import main
 
 x = torch.randn(3, 700, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
 for os.environ["FULGURITE_BACKEND"] in ("triton", "torch"):
     torch.testing.assert_close(y := squared_relu(x), x.relu() ** 2)
     torch.testing.assert_close(torch.autograd.grad(3 * y.sum(), x)[0], 6 * x.relu())
-main("train recipe=parity backbone.width=8 trainer=cpu logger=csv output_dir=run".split())
 """
 
 
@@ -95,11 +92,11 @@ def test_the_verifier_measures_pairs():
     assert figures["accuracy"] == 1
 
 
-def test_the_contributors_op_and_recipe_work(tmp_path):
+def test_the_contributors_op_works(tmp_path):
     """Each block goes to the path in its opening comments, in a copy of the package."""
     for folder, package in PACKAGES.items():
         shutil.copytree(ROOT / folder, tmp_path / package)
-    for code in manual.blocks("CONTRIBUTING.md", "python", "yaml"):
+    for code in manual.blocks("CONTRIBUTING.md", "python"):
         folder, name = re.search(rf"^# ({'|'.join(PACKAGES)})/(\S+)$", code, re.MULTILINE).groups()
         file = tmp_path / PACKAGES[folder] / name
         file.parent.mkdir(exist_ok=True)
@@ -108,7 +105,6 @@ def test_the_contributors_op_and_recipe_work(tmp_path):
         [sys.executable, "-c", CONTRIBUTORS_CHECK], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0 and "error:" not in done.stderr, done.stderr
-    assert json.loads((tmp_path / "run/metrics.json").read_text())["val/accuracy"] > 0.7
 
 
 @pytest.fixture(scope="module")
