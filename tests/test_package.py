@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"plugin/fulgurite": "fulgurite", "recipes": "fulgurite/recipes", "configs": "fulgurite/configs"}
 FOLDERS = (*PACKAGES, "docs", "examples", "scripts", "tests", ".ci")
@@ -24,13 +26,15 @@ TINY = {
     "wsddn": ("data.scales=[24]", "cscm.start_batch=1"),
 }
 
-WITNESS = """\
-import atexit, json, pathlib, sys
+TRAIN_EACH = """\
+import json, pathlib, sys
+from importlib.metadata import entry_points
 
-@atexit.register
-def list_what_ran():
-    files = {name: module.__file__ for name, module in sys.modules.items() if name.startswith("fulgurite")}
-    pathlib.Path("loaded.json").write_text(json.dumps(files))
+(command,) = entry_points(group="console_scripts", name="fulgurite")
+for line in json.loads(sys.argv[1]):
+    assert command.load()(line) == 0
+files = {name: module.__file__ for name, module in sys.modules.items() if name.startswith("fulgurite")}
+pathlib.Path("loaded.json").write_text(json.dumps(files))
 """
 
 USERS_MODULE = """\
@@ -124,11 +128,6 @@ def from_git(source, tmp_path_factory):
     return install(f"git+{repository.as_uri()}", tmp_path_factory.mktemp("from_git"))
 
 
-@pytest.fixture(params=["from_wheel", "from_git"])
-def installed(request):
-    return request.getfixturevalue(request.param)
-
-
 def test_the_sdist_holds_the_source_the_manual_and_the_tests(source, unpacked_sdist):
     assert files_in(source) - files_in(unpacked_sdist) == set()
 
@@ -141,21 +140,34 @@ def test_the_wheel_holds_every_source_file(source, wheel):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in ROOT.glob("configs/recipe/*.yaml")))
-def test_an_installed_copy_trains_every_recipe(installed, recipe, tmp_path):
-    (packages,) = installed.parent.glob("lib/*/site-packages")
-    (packages / "witness.py").write_text(WITNESS)
-    (packages / "witness.pth").write_text("import witness")
+def test_an_install_from_git_equals_the_wheels(from_wheel, from_git):
+    def contents(installed):
+        (packages,) = installed.parent.glob("lib/*/site-packages")
+        files = [*packages.glob("fulgurite/**/*.*"), *packages.glob("fulgurite-*/entry_points.txt")]
+        return {file.relative_to(packages): file.read_bytes() for file in files if file.suffix != ".pyc"}
 
-    settings = f"recipe={recipe}", *TWO_STEPS, *TINY.get(recipe, ()), "output_dir=run"
-    run(installed / "fulgurite", "train", *settings, cwd=tmp_path)
+    assert contents(from_git) == contents(from_wheel) != {}
+    for installed in (from_wheel, from_git):
+        assert "recipe: face" in run(
+            installed / "fulgurite", "train", "recipe=face", "--cfg", "job", cwd=installed
+        )
 
-    figures = json.loads((tmp_path / "run/metrics.json").read_text())
-    assert figures["step"] == 2 and figures["train/loss"] > 0
-    assert (tmp_path / "run/checkpoints/last.ckpt").is_file()
+
+def test_an_installed_copy_trains_every_recipe(from_wheel, tmp_path):
+    recipes = [path.stem for path in ROOT.glob("configs/recipe/*.yaml")]
+    lines = [
+        ["train", f"recipe={recipe}", *TWO_STEPS, *TINY.get(recipe, ()), f"output_dir={recipe}"]
+        for recipe in recipes
+    ]
+    run(from_wheel / "python", "-c", TRAIN_EACH, json.dumps(lines), cwd=tmp_path)
+
     loaded = json.loads((tmp_path / "loaded.json").read_text())
-    assert {"fulgurite.configs", f"fulgurite.recipes.{recipe}.recipe"} <= set(loaded)
-    assert [file for file in loaded.values() if not Path(file).is_relative_to(packages)] == []
+    for recipe in recipes:
+        metrics = json.loads((tmp_path / recipe / "metrics.json").read_text())
+        assert metrics["step"] == 2 and metrics["train/loss"] > 0
+        assert (tmp_path / recipe / "checkpoints/last.ckpt").is_file()
+        assert {"fulgurite.configs", f"fulgurite.recipes.{recipe}.recipe"} <= set(loaded)
+    assert [file for file in loaded.values() if not Path(file).is_relative_to(from_wheel.parent)] == []
 
 
 def test_a_users_mypy_sees_the_installed_types(from_wheel, tmp_path):
