@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..config.planning import Plan
+from ..errors import UserError
 from ..system import signals
 from ..system.console import console
-from ..system.output_folder import create_numbered, new_folder, refuse_overwriting, writable
+from ..system.output_folder import create_numbered, new_folder, writable
 
 INCOMPLETE = "incomplete"
 
@@ -56,12 +57,12 @@ def staged_results(plan: Plan, names: Sequence[str], draft_name: str | None = No
     is_new = not asked or not os.path.lexists(asked)
     folder = Path(asked or new_folder(f"{plan.config['recipe']}-{plan.command}"))
     with writable(folder):
-        refuse_overwriting(folder, names)
+        _refuse_overwriting(folder, names)
         draft = Draft(create_numbered(folder / (draft_name or f".partial-{os.getpid()}"), Path.mkdir))
         moved: list[Path] = []
         try:
             yield draft
-            refuse_overwriting(folder, names)  # another command may have been given the same folder
+            _refuse_overwriting(folder, names)  # another command may have been given the same folder
             for name in (name for name in names if (draft.folder / name).exists()):
                 moved.append(folder / name)
                 (folder / name).parent.mkdir(exist_ok=True)
@@ -80,6 +81,13 @@ def staged_results(plan: Plan, names: Sequence[str], draft_name: str | None = No
                     folder.parent.rmdir()  # outputs/, if nothing else is in it
             raise
         shutil.rmtree(draft.folder)
+
+
+def _refuse_overwriting(folder: Path, names: Sequence[str]) -> None:
+    """Refuse if a file exists. Of several, name the last: it is the one that makes a result whole."""
+    for name in reversed(names):
+        if os.path.lexists(folder / name):
+            raise UserError(f"output_dir {folder} already holds {name}.\nChoose another output_dir.")
 
 
 def write_description(file: Path, plan: Plan, entries: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -97,13 +97,6 @@ def new_file(path: Path) -> IO[bytes]:
     """Open ``path`` for writing, numbered if it exists."""
     with writable(path.parent):
         return create_numbered(path, lambda free: free.touch(exist_ok=False)).open("wb")
-
-
-def refuse_overwriting(folder: Path, names: Sequence[str]) -> None:
-    """Refuse if a file exists. Of several, name the last: it is the one that makes a result whole."""
-    for name in reversed(names):
-        if os.path.lexists(folder / name):
-            raise UserError(f"output_dir {folder} already holds {name}.\nChoose another output_dir.")
 
 
 def refuse_if_taken(path: Path) -> None:

@@ -9,34 +9,23 @@ from typing import IO
 from fulgurite.data.recordio.frames import MAX_LABEL, MAX_RECORD_BYTES, pack
 
 from ....errors import UserError
-from ....system.output_folder import atomic_write, refuse_overwriting, writable
 
 FILES = ("train.rec", "train.idx", "property")
 
 
 def write_records(folder: Path, images: Iterable[tuple[int, bytes]], size: tuple[int, int]) -> int:
-    """Write ``FILES``, all or none, and give the number of images. Files that exist are refused.
+    """Write ``FILES``, none of which may exist, and give the number of images.
 
     Args:
         folder: Where to.
         images: Each one's label and encoded bytes. Labels rise from 0 without gaps.
         size: ``(H, W)``, for ``property``.
     """
-    paths = [folder / name for name in FILES]
-    refuse_overwriting(folder, FILES[::-1])
-    with writable(folder), ExitStack() as stack:
-        records, index, description = (stack.enter_context(atomic_write(path)) for path in paths)
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        records, index, description = (stack.enter_context((folder / name).open("xb")) for name in FILES)
         bounds = _write_images(records, index, images)
         description.write(f"{len(bounds) - 1},{size[0]},{size[1]}".encode())
-        for stream in (records, index, description):
-            stream.flush()  # a full disk shows before any file takes its name
-        refuse_overwriting(folder, FILES[::-1])
-        try:
-            stack.close()  # train.rec comes last: without it, the others are no data set
-        except BaseException:
-            for path in paths:
-                path.unlink(missing_ok=True)
-            raise
     return bounds[-1] - 1
 
 

@@ -24,17 +24,15 @@ SIZE = (16, 20)
 RAMP = np.linspace(0, 1, 320).reshape(SIZE)
 COLOURS = np.dstack([RAMP, RAMP[::-1] / 2, RAMP[:, ::-1]])
 INK = np.tri(*SIZE, dtype=bool)
-FRAMING = ImageSizes(SIZE, SIZE, "stretch")
+SIZES = ImageSizes(SIZE, SIZE, "stretch")
 
 
 def shown(path):
     """What training sees, once the detector, predict and pack are found to see the same."""
     pixels = decode_image(str(path), SIZE)
-    (packed,) = Encoder(SIZE, "stretch", None, 0).stream(
-        ImageFiles(path.parent, [(path.name, "a")]), None, np.arange(1), "Packing"
-    )
+    packed = Encoder(SIZE, "stretch", None, 0).encode(ImageFiles(path.parent, [(path.name, "a")]), None, 0)
     assert upright_size(path) == SIZE
-    for other in (decode_upright(path), to_rgb_array(path.read_bytes(), FRAMING, None)):
+    for other in (decode_upright(path), to_rgb_array(path.read_bytes(), SIZES, None)):
         assert np.array_equal(other, pixels)
     by_another_program = cv2.imdecode(np.frombuffer(packed, np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
     assert np.array_equal(by_another_program, pixels)
@@ -63,7 +61,7 @@ def test_black_ink_lies_on_white(form, tmp_path):
         image.save(path, transparency=9 if mode == "P" else (9, 9, 9))
     assert is_near(shown(path), ~INK)
     with Image.open(path) as image:
-        assert is_near(to_rgb_array(image, FRAMING, None), ~INK)
+        assert is_near(to_rgb_array(image, SIZES, None), ~INK)
 
 
 def test_half_transparent_colours_blend_and_white_ink_lies_on_black(tmp_path):
@@ -75,8 +73,8 @@ def test_half_transparent_colours_blend_and_white_ink_lies_on_black(tmp_path):
             array = (samples * np.iinfo(dtype).max).round().astype(dtype)
             pixels = shown(write(tmp_path / "a.png", array))
             assert is_near(pixels, wanted)
-            assert np.array_equal(to_rgb_array(array, FRAMING, None), pixels)
-            assert np.array_equal(to_rgb_array(array[..., [2, 1, 0, 3]], FRAMING, None, bgr=True), pixels)
+            assert np.array_equal(to_rgb_array(array, SIZES, None), pixels)
+            assert np.array_equal(to_rgb_array(array[..., [2, 1, 0, 3]], SIZES, None, bgr=True), pixels)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".pnm"])
@@ -87,8 +85,8 @@ def test_16_bits_keep_their_contrast(black, white, picture, suffix, tmp_path):
     pixels = shown(path := write(tmp_path / f"a{suffix}", samples))
     assert is_near(pixels, picture)
     with Image.open(path) as image:
-        assert np.array_equal(to_rgb_array(image, FRAMING, None), pixels)
-    assert np.array_equal(to_rgb_array(samples, FRAMING, None), pixels)
+        assert np.array_equal(to_rgb_array(image, SIZES, None), pixels)
+    assert np.array_equal(to_rgb_array(samples, SIZES, None), pixels)
 
 
 @pytest.mark.parametrize("white", [4095, 65535])

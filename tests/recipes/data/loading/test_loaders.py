@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from fulgurite.recipes.config import planning
 from fulgurite.recipes.data.loading.loaders import ShuffledBatches, ordered_batches
 from fulgurite.recipes.data.loading.module import ImageData
 from fulgurite.recipes.data.sources.layouts import find_images
@@ -183,15 +184,13 @@ def test_a_run_stopped_by_max_steps_goes_on_where_it_was(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("image_size", 112.5),
-        ("image_size", (0, 5)),
-        ("batch_size", 1),
-        ("batch_size", 2.5),
-        ("num_workers", -1),
-    ],
+    "setting", ["image_size=112.5", "image_size=[0,5]", "batch_size=2.5", "num_workers=-1"]
 )
-def test_senseless_settings_are_named(tmp_path, key, value):
-    with pytest.raises(UserError, match=f"data.{key}"):
-        prepared(write_people(tmp_path, crowd(2, 1)), **{key: value}).train_dataloader()
+def test_senseless_settings_are_named(setting):
+    with pytest.raises(UserError, match=f"data.{setting.partition('=')[0]}"):
+        planning.plan("train", ["recipe=face", f"data.{setting}"])
+
+
+def test_a_batch_of_one_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"data\.batch_size"):
+        prepared(write_people(tmp_path, crowd(2, 1)), batch_size=1).train_dataloader()

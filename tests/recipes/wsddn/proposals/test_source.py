@@ -3,6 +3,8 @@ import logging
 import numpy as np
 import pytest
 
+from fulgurite.recipes.config import planning
+from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.wsddn.proposals import source
 
 from .samples import BOXES, get, photo, refusal, same, write_json, write_npz
@@ -79,16 +81,17 @@ def test_a_detector_may_find_only_central_objects_or_jut_out(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "key"),
+    ("key", "value"),
     [
-        ({"order": "xywh"}, "data.proposal_order"),
-        *(({"max_boxes": max_boxes}, "data.max_proposals") for max_boxes in (0, 2.5, True, None)),
-        ({"search": {"max_side": "big"}}, "propose.max_side"),
-        ({"workers": -1}, "data.num_workers"),
+        ("data.proposal_order", "xywh"),
+        *(("data.max_proposals", count) for count in (0, 2.5, True, "null")),
+        ("propose.max_side", "big"),
+        ("data.num_workers", -1),
     ],
 )
-def test_settings(change, key):
-    assert key in refusal(PHOTOS, **change)
+def test_settings(key, value):
+    with pytest.raises(UserError, match=key):
+        planning.plan("train", ["recipe=wsddn", f"{key}={value}"])
 
 
 @pytest.fixture
