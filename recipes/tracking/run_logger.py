@@ -15,6 +15,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from omegaconf import OmegaConf
 from PIL.Image import Image
 
+from fulgurite._compat.lightning import started_epochs
 from fulgurite._compat.wandb import log_files
 
 from ..config.instantiate import blame, build
@@ -109,7 +110,7 @@ class RunLogger(Logger):
         if not row:
             return
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            row["epoch"], self.metrics["step"] = trainer.current_epoch + 1, step
+            row["epoch"], self.metrics["step"] = started_epochs(trainer), step
         self.metrics |= row
         if self._history:
             self._history.add({"step": step, **row})

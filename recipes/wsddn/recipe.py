@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from lightning import Trainer
 
+from fulgurite._compat.lightning import set_max_epochs
+
 from ..config.planning import Plan
 from ..training.parts import Parts
 from .annotations.collection import read_collection
@@ -74,7 +76,8 @@ def _resolve_auto_epochs(plan: Plan, trainer: Trainer, steps_per_epoch: int) -> 
     if node["max_epochs"] != "auto":
         return
     epochs = int(np.clip(math.ceil(_AUTO_STEPS / steps_per_epoch), *_AUTO_EPOCHS))
-    node["max_epochs"] = trainer.fit_loop.max_epochs = epochs if trainer.max_steps == -1 else -1
+    node["max_epochs"] = epochs if trainer.max_steps == -1 else -1
+    set_max_epochs(trainer, node["max_epochs"])
     if node["check_val_every_n_epoch"] == 1:
         node["check_val_every_n_epoch"] = trainer.check_val_every_n_epoch = epochs // _AUTO_VALIDATIONS
 

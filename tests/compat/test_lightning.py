@@ -63,15 +63,17 @@ def test_batches_are_counted_and_a_validation_is_foreseen():
     assert seen == [(0, 0, False), (1, 1, False), (2, 2, True), (3, 0, False)]
 
 
-def test_a_stop_waits_for_the_least_number_of_steps():
+def test_a_stop_waits_for_the_least_number_of_epochs():
     seen = []
 
     def stop(trainer, *_):
         trainer.should_stop = True
         seen.append(compat.is_stopping(trainer))
 
-    fit(make_trainer({"on_train_batch_end": stop}, min_steps=2))
-    assert seen == [False, True]
+    trainer = make_trainer({"on_train_epoch_end": stop}, min_epochs=2)
+    compat.set_max_epochs(trainer, 5)
+    fit(trainer)
+    assert seen == [False, True] and compat.started_epochs(trainer) == 2
 
 
 def test_a_validation_can_precede_the_first_batch():

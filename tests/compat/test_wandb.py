@@ -11,17 +11,18 @@ wandb = pytest.importorskip("wandb")
 @pytest.mark.slow
 def test_an_offline_run_of_a_sweep_reads_back(tmp_path, monkeypatch):
     (swept := tmp_path / "swept.yaml").write_text(json.dumps({"margin": {"value": "arcface"}}))
-    sweep = {"SWEEP_ID": "sweep", "SWEEP_PARAM_PATH": str(swept)}
+    sweep = {"SWEEP_ID": "sweep", "RUN_ID": "trial", "MODE": "offline", "SWEEP_PARAM_PATH": str(swept)}
     for name, value in (sweep | {"SILENT": "true", "CONSOLE": "off", "ERROR_REPORTING": "false"}).items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     wandb.teardown()  # it reads those variables once
-    logger = WandbLogger(save_dir=tmp_path, offline=True, id="trial")
+    logger = WandbLogger(save_dir=tmp_path, offline=True)
     rows = [{"a/b": 0.5}, {"long": "x" * 70_000}, {"a/b": 2}]  # the second spans three blocks
     try:
         assert compat.swept_keys(logger.experiment) == {"margin"}
         for row in rows:
             logger.experiment.log(row)
     finally:
+        wandb.finish()
         wandb.teardown()
     (file,) = compat.log_files(tmp_path)
     assert compat.is_offline(file) and compat.run_id_of(file) == "trial"

@@ -24,6 +24,16 @@ def completed_batches(trainer: Trainer) -> tuple[int, int]:
     return progress.total.completed, progress.current.completed
 
 
+def started_epochs(trainer: Trainer) -> int:
+    """The latest epoch, from 1. ``current_epoch`` has moved on by the time of ``on_train_end``."""
+    return trainer.fit_loop.epoch_progress.current.started
+
+
+def set_max_epochs(trainer: Trainer, epochs: int) -> None:
+    """``trainer.max_epochs`` has no setter."""
+    trainer.fit_loop.max_epochs = epochs
+
+
 def count_training_batches(trainer: Trainer) -> int:
     """``trainer.num_training_batches``, which is not yet set while the optimizers are configured."""
     trainer.fit_loop.setup_data()

@@ -11,6 +11,8 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from fulgurite._compat.lightning import completed_batches
+
 from ...errors import UserError
 from ...settings import Fit
 from ..images.decode import UnreadableImageError
@@ -83,9 +85,8 @@ class ShardedData(LightningDataModule):
         """
         if self.trainer is None or self.trainer.num_training_batches == 0:
             return 0, 0
-        progress = self.trainer.fit_loop.epoch_loop.batch_progress
-        done = progress.current.completed
-        return math.ceil((progress.total.completed - done) / self.trainer.num_training_batches), done
+        total, done = completed_batches(self.trainer)
+        return math.ceil((total - done) / self.trainer.num_training_batches), done
 
 
 class ImageData(ShardedData):

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -19,7 +18,7 @@ from .progress import StepProgressBar
 
 log = logging.getLogger(__name__)
 
-Factories = Mapping[str, partial[Any]]
+Factories = Mapping[str, Callable[..., Any]]
 
 
 def find_callbacks(plan: Plan) -> Factories:
@@ -34,7 +33,7 @@ def find_callbacks(plan: Plan) -> Factories:
         key, node = f"callbacks.{name}", nodes.get(name, {})
         cure = f"+{key}._target_=MODULE.CLASS"
         if isinstance(node, dict) and "_target_" in node:
-            factories[key] = build(key, node | {"_partial_": True})
+            factories[name] = build(key, node | {"_partial_": True})
             continue
         nodes.pop(name, None)
         if node is None:
@@ -52,7 +51,10 @@ def find_callbacks(plan: Plan) -> Factories:
 
 def build_callbacks(factories: Factories, plan: Plan, trainer: Trainer, task: Task) -> list[Callback]:
     """Instantiate them, with the default progress bar unless one of them is a bar."""
-    callbacks = {key: _instantiate(key, factory, task) for key, factory in factories.items()}
+    callbacks = {
+        f"callbacks.{name}": _instantiate(f"callbacks.{name}", factory, plan.config["callbacks"][name], task)
+        for name, factory in factories.items()
+    }
     bars = [key for key, callback in callbacks.items() if isinstance(callback, ProgressBar)]
     if len(bars) > 1:
         raise UserError(f"{' and '.join(bars)} are both progress bars. Leave one out.")
@@ -69,8 +71,8 @@ def build_callbacks(factories: Factories, plan: Plan, trainer: Trainer, task: Ta
     return [*([] if bars else [StepProgressBar()]), *callbacks.values()]
 
 
-def _instantiate(key: str, factory: partial[Any], task: Task) -> Callback:
-    given, defaults = factory.keywords, dict[str, Any]()
+def _instantiate(key: str, factory: Callable[..., Any], given: Mapping[str, Any], task: Task) -> Callback:
+    defaults: dict[str, Any] = {}
     if given.get("monitor") == "auto":
         defaults["monitor"] = task.monitor
     if given.get("mode") == "auto":
@@ -79,7 +81,7 @@ def _instantiate(key: str, factory: partial[Any], task: Task) -> Callback:
                 f"Is {monitor} better when higher or lower? Add {key}.mode=max or {key}.mode=min."
             )
         defaults["mode"] = task.monitor_mode
-    if factory.func is EarlyStopping and given.get("check_on_train_epoch_end") is None:
+    if given["_target_"].endswith(".EarlyStopping") and given.get("check_on_train_epoch_end") is None:
         defaults["check_on_train_epoch_end"] = False  # so that last.ckpt holds its verdict
     with blame(key):
         callback = factory(**defaults)

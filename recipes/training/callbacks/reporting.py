@@ -7,7 +7,7 @@ import torch
 from lightning import Callback, Trainer
 from tqdm import tqdm
 
-from fulgurite._compat.lightning import run_validation
+from fulgurite._compat.lightning import run_validation, started_epochs
 
 from ...system import signals
 from ...tracking.overlays import BoxReport
@@ -80,7 +80,7 @@ class Reporter(Callback):
         fitting = trainer.state.fn == "fit"
         if fitting and trainer.is_global_zero and score is not None and not signals.received():
             shown = report.beside_chance(self._name) if self._name in report.chance else f"{score:.4f}"
-            position = f"Epoch {trainer.current_epoch + 1}, step {trainer.global_step}"
+            position = f"Epoch {started_epochs(trainer)}, step {trainer.global_step}"
             tqdm.write(f"{position}: validation {self._name} {shown}")
         self._write_report(trainer, is_last=not fitting or task.is_last_step())
 
