@@ -1,6 +1,6 @@
 """Face alignment: warps five landmarks onto the ArcFace template, as insightface's ``norm_crop`` does.
 
-The points are the eyes, the nose's tip and the mouth's corners, each pair left first as the picture shows it.
+The points are the eyes, the nose's tip and the mouth's corners, each pair left first as the image shows it.
 As complex numbers, a similarity transform without reflection is ``a·z + b``, and its fit a linear regression.
 """
 
@@ -50,7 +50,7 @@ def align_faces(
         images: A batch, a list of images of any sizes, or one image. Tensors are ``[C, H, W]`` and arrays
             ``[H, W, C]`` or ``[H, W]``, uint8 or floating point. PIL images are read as RGB.
         landmarks: x, y in pixels, ``[N, 5, 2]``: the eyes, the nose's tip and the mouth's corners, each pair
-            left first as the picture shows it. One image takes any number of faces, or one as ``[5, 2]``.
+            left first as the image shows it. One image takes any number of faces, or one as ``[5, 2]``.
         size: The crops' side, or ``(H, W)``.
 
     Returns:

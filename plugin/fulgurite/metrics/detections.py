@@ -62,9 +62,9 @@ class DetectionMetric(GatheredMetric):
                 f" but is {positions.dtype.name} of shape {list(positions.shape)}."
             )
         images = [
-            _judge(
-                _read(found, f"preds[{place}]", ("scores",), self.num_classes),
-                _read(truth, f"target[{place}]", _FLAGS, self.num_classes),
+            _match_boxes(
+                _read_entry(found, f"preds[{place}]", ("scores",), self.num_classes),
+                _read_entry(truth, f"target[{place}]", _FLAGS, self.num_classes),
             )
             for place, (found, truth) in enumerate(zip(preds, target, strict=True))
         ]
@@ -106,7 +106,9 @@ class DetectionMetric(GatheredMetric):
         """Give float64 ``[num_classes]`` for the rows of all images, which are on the CPU."""
 
 
-def _read(entry: Entry, place: str, extras: tuple[str, ...], num_classes: int) -> tuple[np.ndarray, ...]:
+def _read_entry(
+    entry: Entry, place: str, extras: tuple[str, ...], num_classes: int
+) -> tuple[np.ndarray, ...]:
     """Check one image's dict, and give its boxes, labels and ``extras``. NumPy is quicker on so few."""
     if not isinstance(entry, Mapping):
         raise TypeError(f"{place} must be a dict, but is a {type(entry).__name__}.")
@@ -142,7 +144,7 @@ def _read(entry: Entry, place: str, extras: tuple[str, ...], num_classes: int) -
     return boxes, labels, *columns
 
 
-def _judge(found: tuple[np.ndarray, ...], truth: tuple[np.ndarray, ...]) -> np.ndarray:
+def _match_boxes(found: tuple[np.ndarray, ...], truth: tuple[np.ndarray, ...]) -> np.ndarray:
     """One image's rows, as float64 ``[3, rows]``: label, score and kind."""
     order = np.argsort(-found[2], kind="stable")
     (boxes, labels, scores), (objects, classes, difficult, iscrowd) = (part[order] for part in found), truth
