@@ -32,10 +32,10 @@ from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from . import synthetic
 from .pairs import PAIR_SEED, Pair
+from .validation.extra_sets import Found, Sources
 from .validation.own_pairs import images_of_list, own_sets
 from .validation.pair_list import pair_list_for, read_pairs_from
 from .validation.sets import Part, ValidationSet
-from .validation.sources import Found, Sources
 from .verification import Verification
 
 log = logging.getLogger(__name__)

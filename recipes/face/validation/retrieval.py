@@ -15,7 +15,7 @@ from fulgurite import RetrievalMetrics
 from ...data.tables.spellings import match_classes
 from ...errors import UserError
 from ...tracking.report import Chance, Report
-from .search_files import SearchFiles
+from .retrieval_files import SearchFiles
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from ..verification import Verification, linked_people
 from .bins import Bin
 from .ijb import Ijb
 from .retrieval import Retrieval
-from .search_files import SearchFiles
+from .retrieval_files import SearchFiles
 from .templates import TemplatePairs, pooling_weights
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from fulgurite.recipes.data.splits.overlap import Overlap
 from fulgurite.recipes.data.splits.trained_on import TrainedOn
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.data import FaceData
-from fulgurite.recipes.face.validation.search_files import find_search_files
+from fulgurite.recipes.face.validation.retrieval_files import find_search_files
 from fulgurite.recipes.face.validation.sets import search_set
 
 from ..data.folders import crowd, write_people

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fulgurite.recipes.face.validation.retrieval import Retrieval
-from fulgurite.recipes.face.validation.search_files import find_search_files
+from fulgurite.recipes.face.validation.retrieval_files import find_search_files
 
 from ....metrics.test_retrieval import by_sorting
 from ...data.folders import write_image

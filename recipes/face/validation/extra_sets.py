@@ -11,7 +11,7 @@ from ...data.splits.overlap import Overlap
 from ...errors import UserError
 from .bin_search import Origin, bins_beside, named_bins, read_found
 from .ijb import read_ijb
-from .search_files import find_search_files
+from .retrieval_files import find_search_files
 from .sets import Load, ValidationSet, bin_set, ijb_set, search_set
 
 Attempt = Callable[[], AbstractContextManager[None]]
