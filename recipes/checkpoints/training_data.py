@@ -37,15 +37,15 @@ def trained_on(
     before = trained_on(_started_from(checkpoint), None, workers, (*later, checkpoint.path))
     if checkpoint.values.get("data.root") is None:
         return before
-    overlap, of_people = Overlap(before, workers), registry.recipe(checkpoint.recipe).has_identities
+    overlap, by_identity = Overlap(before, workers), registry.recipe(checkpoint.recipe).has_identities
     files, has_val = _listed(checkpoint)
     if files is None and at_hand is not None and _is_the_same_set(checkpoint, at_hand):
         files = at_hand
     if files is None:
         warn_of_no_record(checkpoint)
         nothing = np.empty(0, np.int64)
-        return before.then(nothing, checkpoint.class_names if of_people else (), nothing, False)
-    if of_people:
+        return before.extended(nothing, checkpoint.class_names if by_identity else (), nothing, False)
+    if by_identity:
         held = ~np.isin(files.class_names, checkpoint.class_names)[files.labels]
     elif file := checkpoint.beside(SPLIT_FILE):
         held = Holdout.load(file).mask(files)
@@ -54,7 +54,7 @@ def trained_on(
     else:
         held = choose_images(files.labels, checkpoint.values["data.holdout"], checkpoint.values["seed"])
     overlap.hold_out(HashedImages.read(files, workers), held, training=True)
-    return overlap.after_training(of_people=of_people)
+    return overlap.after_training(by_identity=by_identity)
 
 
 def warn_of_no_record(checkpoint: Checkpoint) -> None:

@@ -123,10 +123,10 @@ class ClassifyData(ImageData):
         checkpoint, overlap = self.checkpoint, self.overlap
         split_file = checkpoint.beside(SPLIT_FILE) if checkpoint else None
         is_same_root = self.root and checkpoint and checkpoint.values["data.root"] == self.root
-        if overlap.before.held_out_of(whole.digests) or (split_file and (training or is_same_root)):
+        if overlap.before.holdout_is_from(whole.digests) or (split_file and (training or is_same_root)):
             held = restore_holdout(whole, overlap.before, split_file)
         elif training:
-            trained = overlap.trained_before(whole, by_people=False)
+            trained = overlap.already_trained(whole, by_identity=False)
             held = draw_images(whole, self.holdout, self.seed, trained)
         else:
             return whole

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from . import synthetic
 from .pairs import PAIR_SEED, Pair
-from .validation.extra_sets import Found, Sources
+from .validation.extra_sets import ExtraSets, ExtraSources
 from .validation.own_pairs import images_of_list, own_sets
 from .validation.pair_list import pair_list_for, read_pairs_from
 from .validation.sets import Part, ValidationSet
@@ -52,13 +52,13 @@ def checkpoint_arguments(plan: Plan) -> dict[str, Any]:
     return {"weights": checkpoint, "split_file": checkpoint.beside(SPLIT_FILE), "is_trained_on": is_same_root}
 
 
-def _own_pairs(sets: list[ValidationSet]) -> Verification | None:
-    protocols = (each.protocol for each in sets if not (each.name or each.is_trained_on))
-    return next((protocol for protocol in protocols if isinstance(protocol, Verification)), None)
+class _Paths(NamedTuple):
+    """``data.root``, its training part, and the validation images and pair list that there are."""
 
-
-def _has_no_folders(source: Path) -> bool:
-    return source.is_dir() and not any(image_folders(visible_entries(source)))
+    root: Path | None
+    train: Path | None
+    val: Path | None
+    pair_list: Path | None
 
 
 class FaceData(ImageData):
@@ -66,17 +66,17 @@ class FaceData(ImageData):
 
     Args:
         pairs: A pair list. By default, the one beside the validation folder, or else drawn pairs.
-        bins, ijb, query, gallery: Further sets, as in ``Sources``.
+        bins, ijb, query, gallery: Extra validation sets, as in ``ExtraSources``.
         holdout: Share of the identities to validate on, without ``val_root`` and ``pairs``. None is a
-            tenth, or nothing where there are further sets.
+            tenth, or nothing where there are extra sets.
         weights: What the model starts from, or is.
         split_file: The ``split.json`` of an earlier run, to hold out the same identities and pairs.
-        is_trained_on: The model that is measured has learnt from ``root``.
+        is_trained_on: The model that is evaluated has learnt from ``root``.
 
     The other arguments are those of ``ImageData``. Without any data, it takes the built-in set.
 
     Attributes:
-        sets: All that is measured, the run's own pairs first.
+        sets: The validation sets, the run's own pairs first.
         overlap: Keeps them apart from the training images.
     """
 
@@ -100,7 +100,7 @@ class FaceData(ImageData):
     ) -> None:
         super().__init__(**options)
         self.pairs = pairs
-        self.sources = Sources(bins, ijb, query, gallery)
+        self.sources = ExtraSources(bins, ijb, query, gallery)
         self.holdout, self.split_file, self.is_trained_on = holdout, split_file, is_trained_on
         self._can_train = self._can_verify = self._with_train_set = False
         self._split: Holdout | None = None
@@ -114,8 +114,9 @@ class FaceData(ImageData):
 
     @property
     def verification(self) -> Verification | None:
-        """The run's own pairs: held out, listed or drawn. None if it has only further sets."""
-        return _own_pairs(self.sets)
+        """The run's own pairs: held out, listed or drawn. None if it has only extra sets."""
+        protocols = (each.protocol for each in self.sets if not (each.name or each.is_trained_on))
+        return next((protocol for protocol in protocols if isinstance(protocol, Verification)), None)
 
     def setup(self, stage: str) -> None:
         self.prepare(training=stage == "fit")
@@ -130,66 +131,49 @@ class FaceData(ImageData):
 
         Args:
             training: False prepares only ``sets``. The run's own is then all of ``root``, unless something
-                sets a part of it aside, or it is training data and there are further sets.
-            admit: Is told the number of training identities before any file is decoded, and may refuse it.
+                sets a part of it aside, or it is training data and there are extra sets.
+            check_num_classes: May refuse the number of training identities, before any file is decoded.
             only_pairs: Leave out the sets that are no pairs of images, and those of trained people.
         """
         if self._can_train or (self._can_verify and not training):
             return
         self.class_names, self.sets, self._split, self.cached_bytes = [], [], None, 0
         root = None if self.root is None else existing_path(self.root, "data.root")
-        further = self.sources.find(root, self.image_size, self.attempt, only_pairs=only_pairs)
-        val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
-        train_source, val_source = find_parts(root, val_root)
-        listed = None if self.pairs is None else existing_path(self.pairs, "data.pairs")
-        pair_list = None if self.val_dataset else listed or pair_list_for(val_source, root)
-        has_val = bool(val_source or pair_list or self.val_dataset)
-        if training and root and not train_source:
-            raise UserError(
-                f"{root} has no train folder. Add one, or set data.root to the identities' folder."
-            )
-        if train_source and not training and self._is_only_for_training(train_source, further):
-            train_source = None
+        extra = self.sources.find(root, self.image_size, self.error_handler, only_pairs=only_pairs)
+        paths = self._find_paths(root, extra, training)
+        has_val = bool(paths.val or paths.pair_list or self.val_dataset)
         is_seen = self.is_trained_on and not (training or has_val or self._has_held_out)
-        if train_source and is_seen and (only_pairs or self.holdout == 0):
+        if paths.train and is_seen and (only_pairs or self.holdout == 0):
             raise UserError(
-                f"No identities of {train_source} are known to be held out from this model's training.\n"
+                f"No identities of {paths.train} are known to be held out from this model's training.\n"
                 "Give data.bins=FILE.bin, or data.root=FOLDER of other identities."
-                + f"\nFor figures on the training set, give data.val_root={train_source}."
+                + f"\nFor figures on the training set, give data.val_root={paths.train}."
                 * (not only_pairs)
             )
 
         train_files, known = None, self.weights.class_names if self.weights else []
         if training or not has_val:
-            train_files = training_images(train_source, val_source, known) if train_source else self.dataset
-        self.tally = UnreadableTally(further.images + (len(train_files) if train_files else 0))
-        share = self.holdout if self.holdout is not None else 0 if further.suffice else _USUAL_HOLDOUT
+            train_files = training_images(paths.train, paths.val, known) if paths.train else self.dataset
+        self.tally = UnreadableTally(extra.images + (len(train_files) if train_files else 0))
+        share = self.holdout if self.holdout is not None else 0 if extra.replace_holdout else _USUAL_HOLDOUT
         holds_out = not has_val and bool(share or self.split_file)
         if training and train_files and not holds_out:
             check_num_classes(len(train_files.class_names))
-        self._compare_with(train_files, training, has_files=has_val or bool(self.sources.query))
-        self.overlap.numbers_agree = are_of_one_list(train_source, val_source)
+        self._start_overlap(train_files, training, has_files=has_val or bool(self.sources.query))
+        self.overlap.numbers_agree = are_of_one_list(paths.train, paths.val)
         self._with_train_set = not only_pairs
-        with self.attempt():
-            if pair_list:
-                pairs = read_pairs_from(pair_list, val_source or train_source, root)
-                log.info("Verifying on the %s pairs of %s.", f"{len(pairs):,}", pair_list)
-                files, labelled = images_of_list(pairs, val_source or (None if training else train_source))
-                self._verify(self._counted(files), pairs, pair_list, labelled=labelled)
-            elif self.val_dataset:
-                self._verify(self._counted(self.val_dataset), None, self.val_dataset.folder)
-            elif val_source:
-                files = require_classes(find_images(val_source), val_source)
-                self._verify(self._counted(files), None, val_source)
+        with self.error_handler():
+            if has_val:
+                self._verify_on_given(paths, training)
             elif train_files and (holds_out or not training):
                 whole = self.overlap.train or HashedImages.read(train_files, self.workers())
                 self._hold_out(whole, share, training, check_num_classes)
-            elif not (self.has_training_data or further.suffice):
+            elif not (self.has_training_data or extra.replace_holdout):
                 names, identities, self.val_set = synthetic.unseen_faces(self.image_size)
                 verification = Verification.drawn(names, identities, PAIR_SEED)
                 self.sets = [ValidationSet("", verification, [Part.plain(self.val_set)])]
-        further_sets = further.load(self.load_extra, self.overlap, self.attempt)
-        self.sets += [each for each in further_sets if self._with_train_set or not each.is_trained_on]
+        extra_sets = extra.load(self.load_extra, self.overlap, self.error_handler)
+        self.sets += [each for each in extra_sets if self._with_train_set or not each.is_trained_on]
 
         if train := self.overlap.train:
             self.class_names, self.train_set = train.files.class_names, self.load(train.files)
@@ -198,8 +182,8 @@ class FaceData(ImageData):
             check_num_classes(len(self.class_names))
         self._can_train, self._can_verify = training, True
 
-    def attempt(self) -> AbstractContextManager[None]:
-        """Around the work on one set. ``check`` notes a refusal here, and goes on to the next."""
+    def error_handler(self) -> AbstractContextManager[None]:
+        """Wraps the work on one set. ``check`` catches errors here, and goes on to the next."""
         return nullcontext()
 
     def load_extra(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
@@ -208,7 +192,7 @@ class FaceData(ImageData):
     def val_dataloader(self) -> Any:
         """A loader for each part of each set, in a list if there are several."""
         loaders = []
-        for part in (part for measured in self.sets for part in measured.parts):
+        for part in (part for each in self.sets for part in each.parts):
             self.val_set = part.images
             loaders.append(super().val_dataloader())
         return loaders[0] if len(loaders) == 1 else loaders
@@ -223,7 +207,20 @@ class FaceData(ImageData):
         record = self.weights.trained_on if self.weights else None
         return bool(self.split_file or (record and len(record.held_out)))
 
-    def _compare_with(self, train_files: ImageFiles | None, training: bool, *, has_files: bool) -> None:
+    def _find_paths(self, root: Path | None, extra: ExtraSets, training: bool) -> _Paths:
+        val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
+        train, val = find_parts(root, val_root)
+        listed = None if self.pairs is None else existing_path(self.pairs, "data.pairs")
+        pair_list = None if self.val_dataset else listed or pair_list_for(val, root)
+        if training and root and not train:
+            raise UserError(
+                f"{root} has no train folder. Add one, or set data.root to the identities' folder."
+            )
+        if train and not training and self._is_only_for_training(train, extra):
+            train = None
+        return _Paths(root, train, val, pair_list)
+
+    def _start_overlap(self, train_files: ImageFiles | None, training: bool, *, has_files: bool) -> None:
         """Published sets alone are no reason to read the data of a checkpoint that has no record of it."""
         before = self.weights.trained_on if self.weights else None
         if train_files or has_files or training:
@@ -232,20 +229,33 @@ class FaceData(ImageData):
         if training and train_files:
             self.overlap.train = HashedImages.read(train_files, self.workers())
 
-    def _is_only_for_training(self, source: Path, further: Found) -> bool:
+    def _is_only_for_training(self, source: Path, extra: ExtraSets) -> bool:
         """Whether an evaluation has other sets, and no reason to so much as list ``source``."""
         is_packed = find_rec(source) is not None
         if self.pairs is not None:
             return is_packed
-        if not (further.suffice or further.images) or (self._has_held_out and self.is_trained_on):
+        if not (extra.replace_holdout or extra.images) or (self._has_held_out and self.is_trained_on):
             return False
         if is_packed and not self.is_trained_on:
             log.info("Not reading %s. To verify on its identities too, give it as data.val_root.", source)
-        return is_packed or self.is_trained_on or _has_no_folders(source)
+        if is_packed or self.is_trained_on:
+            return True
+        return source.is_dir() and not any(image_folders(visible_entries(source)))
 
-    def _counted(self, files: ImageFiles) -> HashedImages:
+    def _verify_on_given(self, paths: _Paths, training: bool) -> None:
+        """Verify on the pair list, or else on pairs drawn from the validation images."""
+        pairs, labelled = None, True
+        if source := paths.pair_list:
+            pairs = read_pairs_from(source, paths.val or paths.train, paths.root)
+            log.info("Verifying on the %s pairs of %s.", f"{len(pairs):,}", source)
+            files, labelled = images_of_list(pairs, paths.val or (None if training else paths.train))
+        elif self.val_dataset:
+            files, source = self.val_dataset, self.val_dataset.folder
+        else:
+            assert paths.val
+            files, source = require_classes(find_images(paths.val), paths.val), paths.val
         self.tally.total += len(files)
-        return HashedImages.read(files, self.workers())
+        self._verify(HashedImages.read(files, self.workers()), pairs, source, labelled=labelled)
 
     def _verify(
         self, val: HashedImages, pairs: list[Pair] | None, source: Path, *, labelled: bool = True
@@ -258,7 +268,7 @@ class FaceData(ImageData):
     ) -> None:
         """Verify on some identities of ``whole``. An evaluation takes all, unless its run held some out."""
         files, overlap = whole.files, self.overlap
-        is_own = overlap.before.held_out_of(whole.digests)
+        is_own = overlap.before.holdout_is_from(whole.digests)
         earlier = Holdout.load(Path(self.split_file), by_identity=True) if self.split_file else None
         if earlier and not training:
             is_meant = is_own or self.is_trained_on or earlier.describes(files)

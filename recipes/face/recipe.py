@@ -67,7 +67,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         description=f"{description}.",
         save=save,
         unreadable=lambda: data.unreadable,
-        trained_on=data.overlap.after_training(of_people=True),
+        trained_on=data.overlap.after_training(by_identity=True),
         validation=data.overlap.validation,
     )
 

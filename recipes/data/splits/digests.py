@@ -1,4 +1,4 @@
-"""Knowing an image by its content: 8 bytes of the SHA-256 of its file or record."""
+"""Hash images to find copies. A digest is 8 bytes of the SHA-256 of a file or record."""
 
 import functools
 import hashlib
@@ -17,6 +17,7 @@ def digest(content: bytes) -> int:
 
 
 def is_sampled(files: ImageFiles) -> bool:
+    """Whether the set is so large that only a sample of it is hashed."""
     return len(files) > MAX_DIGESTS
 
 
@@ -28,7 +29,7 @@ def digests_of(files: ImageFiles, workers: int, needed: np.ndarray | None = None
     """
     wanted = np.ones(len(files), bool)
     if is_sampled(files):
-        wanted = places_in_class(files.labels) < max(1, MAX_DIGESTS // (files.labels.max() + 1))
+        wanted = rank_in_class(files.labels) < max(1, MAX_DIGESTS // (files.labels.max() + 1))
     return read_digests(files, wanted if needed is None else wanted | needed, workers)
 
 
@@ -41,7 +42,7 @@ def read_digests(files: ImageFiles, wanted: np.ndarray, workers: int) -> np.ndar
     return digests
 
 
-def places_in_class(labels: np.ndarray) -> np.ndarray:
+def rank_in_class(labels: np.ndarray) -> np.ndarray:
     """How many images of its class come before each."""
     sizes, places = np.bincount(labels), np.empty(len(labels), np.int64)
     places[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(
@@ -51,6 +52,7 @@ def places_in_class(labels: np.ndarray) -> np.ndarray:
 
 
 def are_among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """``np.isin`` for digests: ``UNKNOWN`` equals nothing."""
     found = digests != UNKNOWN
     found[found] = np.isin(digests[found], others[others != UNKNOWN])
     return found
@@ -64,7 +66,7 @@ def first_copies(digests: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return first
 
 
-def classes_having(digests: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def count_classes(digests: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """In how many classes each image occurs."""
     counts, known = np.ones(len(digests), np.int64), np.flatnonzero(digests != UNKNOWN)
     _, image = np.unique(digests[known], return_inverse=True)

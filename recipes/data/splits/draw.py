@@ -12,7 +12,7 @@ import numpy as np
 from ...errors import UserError
 from ..sources.files import ImageFiles
 from ..tables.spellings import fold
-from .digests import classes_having, first_copies
+from .digests import count_classes, first_copies
 from .holdout import restore_identities
 from .overlap import HashedImages, Overlap
 
@@ -43,7 +43,7 @@ def draw_images(whole: HashedImages, share: float, seed: int, trained: np.ndarra
     files, labels = whole.files, whole.files.labels
     if files.names_are_indices:
         share = min(share, _MAX_RECORDS / len(files))
-    distinct = first_copies(whole.digests, labels) & (classes_having(whole.digests, labels) == 1)
+    distinct = first_copies(whole.digests, labels) & (count_classes(whole.digests, labels) == 1)
     held = np.zeros(len(files), bool)
     for free in (~trained[distinct], None):
         held[distinct] = choose_images(labels[distinct], share, seed, free)
@@ -79,7 +79,7 @@ def draw_identities(whole: HashedImages, overlap: Overlap, share: float, seed: i
 
     Those that their run held out come first, so that the people who were added since can be trained on.
     """
-    trained = overlap.trained_before(whole, by_people=True)
+    trained = overlap.already_trained(whole, by_identity=True)
     if not trained.any():
         return choose_identities(whole.files, share, seed)
     _check_share(share)

@@ -130,7 +130,7 @@ def restore_holdout(whole: HashedImages, record: TrainedOn, split_file: Path | N
 def restore_identities(whole: HashedImages, overlap: Overlap) -> np.ndarray:
     """The mask of the identities that the weights' own run held out, whatever they are called now."""
     held = whole.classes_of(whole.are_among(overlap.before.held_out))
-    return held & ~overlap.trained_before(whole, by_people=True)
+    return held & ~overlap.already_trained(whole, by_identity=True)
 
 
 def _fingerprint(files: ImageFiles) -> str:

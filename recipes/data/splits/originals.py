@@ -1,4 +1,4 @@
-"""What the images of a packed file were before ``pack`` encoded them anew, and so gave them other digests."""
+"""Map the digests of a packed file's images to those they had before ``pack`` encoded them anew."""
 
 from array import array
 from pathlib import Path
@@ -43,13 +43,13 @@ class Originals:
         self._stored, self._sources = array("q"), array("q")
 
     def note(self, index: int, stored: bytes) -> bytes:
-        """Gives ``stored`` back."""
+        """Record that image ``index`` is packed as ``stored``, and give that back."""
         self._stored.append(digest(stored))
         self._sources.append(digest(self.files.encoded(index)))
         return stored
 
     def save(self, packed: Path) -> None:
-        """Nothing is written if all images kept their bytes."""
+        """Write the table beside ``packed``, unless all images kept their bytes."""
         stored = np.array(self._stored, np.int64)
         sources = originals_of(np.array(self._sources, np.int64), read_originals(self.files.packed_in))
         table = np.stack([stored, sources])[:, stored != sources]

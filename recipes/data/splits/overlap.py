@@ -1,4 +1,4 @@
-"""Keeping what is trained on out of every validation figure."""
+"""Find images and identities that are in both training and validation, and keep them out of the metrics."""
 
 import hashlib
 import logging
@@ -11,15 +11,15 @@ import numpy as np
 
 from ..sources.files import ImageFiles
 from ..sources.recordio.images import RecordImages
-from .digests import UNKNOWN, are_among, classes_having, digest, digests_of, is_sampled, read_digests
+from .digests import UNKNOWN, are_among, count_classes, digest, digests_of, is_sampled, read_digests
 from .originals import originals_of, read_originals
 from .trained_on import TrainedOn, name_digests
 
 log = logging.getLogger(__name__)
 
-_MOST_OWNERS = 2  # an image under more identities is a placeholder, such as "no photo", and shows nobody
-_MOST_LOST_PEOPLE = 0.5  # of the training images; beyond it, the user means to measure on trained people
-_MOST_LOST_IMAGES = 0.8  # beyond it, the set is the training set, give or take some images
+_MAX_OWNERS = 2  # an image under more identities is a placeholder, such as "no photo", and shows nobody
+_MAX_LOST_BY_IDENTITY = 0.5  # of the training images; beyond it, the user means to measure on trained people
+_MAX_LOST_BY_IMAGE = 0.8  # beyond it, the set is the training set, give or take some images
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class HashedImages:
         return originals_of(self.digests, self.table)
 
     @property
-    def known_as(self) -> np.ndarray:
+    def all_digests(self) -> np.ndarray:
         """The digests of the images and of their originals."""
         return self.digests if self.table is None else np.append(self.digests, self.originals)
 
@@ -56,13 +56,11 @@ class HashedImages:
         """The mask of all images in the classes that ``mask`` touches."""
         return np.isin(self.files.labels, self.files.labels[mask])
 
-    def people_of(self, mask: np.ndarray) -> np.ndarray:
+    def identities_of(self, mask: np.ndarray) -> np.ndarray:
         """``mask``, and all other images of the people that it shows."""
         if not mask.any():
             return mask
-        return mask | self.classes_of(
-            mask & (classes_having(self.digests, self.files.labels) <= _MOST_OWNERS)
-        )
+        return mask | self.classes_of(mask & (count_classes(self.digests, self.files.labels) <= _MAX_OWNERS))
 
     def are_named(self, names: np.ndarray) -> np.ndarray:
         """The mask of the images whose class has one of these digests of ``names``."""
@@ -73,7 +71,7 @@ class HashedImages:
         return name_digests(self.files.class_names)
 
     @cached_property
-    def homes(self) -> np.ndarray:
+    def folder_digests(self) -> np.ndarray:
         """The digest of each class's folder, if all have their own: two lists may label one person apart."""
         if self.files.packed_in:
             return np.full(len(self.files.class_names), UNKNOWN, np.int64)
@@ -83,15 +81,15 @@ class HashedImages:
         return np.array([digest(folder) if are_own else UNKNOWN for folder in folders], np.int64)
 
 
-class Measured(NamedTuple):
-    """Masks of the images for the ``val/`` figures and for the ``train_set/`` ones. One has some."""
+class ValidationMasks(NamedTuple):
+    """Masks of the images for the ``val/`` metrics and for the ``train_set/`` ones. One has some."""
 
     val: np.ndarray
     train_set: np.ndarray
 
 
 class Overlap:
-    """One job's training images, which ``separate`` compares with each set that is to be measured.
+    """One job's training images, which ``separate`` compares with each validation set.
 
     Args:
         before: What the weights that the job starts from were trained on.
@@ -108,17 +106,17 @@ class Overlap:
         self.train: HashedImages | None = None
         self.held_out = self._lookalikes = np.empty(0, np.int64)
         self.numbers_agree = False
-        self._measured = hashlib.sha256()
+        self._validation_hash = hashlib.sha256()
 
     @property
     def validation(self) -> str:
-        """Differs between jobs whose ``val/`` figures are of different data."""
-        return self._measured.hexdigest()
+        """A hash that differs between jobs whose ``val/`` metrics are of different data."""
+        return self._validation_hash.hexdigest()
 
     def hash_validation(self, *arrays: np.ndarray) -> None:
-        """Add what decides a ``val/`` figure besides the images, such as their labels or pairs."""
+        """Add what decides a ``val/`` metric besides the images, such as their labels or pairs."""
         for array in arrays:
-            self._measured.update(array.tobytes())
+            self._validation_hash.update(array.tobytes())
 
     def hold_out(self, whole: HashedImages, held: np.ndarray, *, training: bool) -> HashedImages:
         """Give the ``held`` images of ``whole``. Training takes the others."""
@@ -128,60 +126,60 @@ class Overlap:
         self.train, self.held_out = whole.select(~held) if training else None, val.digests
         return val
 
-    def trained_before(self, val: HashedImages, *, by_people: bool) -> np.ndarray:
+    def already_trained(self, val: HashedImages, *, by_identity: bool) -> np.ndarray:
         """The mask of what the weights have already learnt from."""
         seen = val.are_among(self.before.images)
-        if by_people:
-            return val.people_of(seen) | val.are_named(self.before.people)
+        if by_identity:
+            return val.identities_of(seen) | val.are_named(self.before.people)
         if self.before.is_sampled or is_sampled(val.files):
             return seen | (val.classes_of(seen) & ~val.are_among(self.before.held_out))
         return seen
 
     def separate(
-        self, val: HashedImages, source: object, *, by_people: bool = False, is_published: bool = False
-    ) -> Measured:
+        self, val: HashedImages, source: object, *, by_identity: bool = False, is_published: bool = False
+    ) -> ValidationMasks:
         """Take what is on both sides out of the one that loses the smaller share, and say so.
 
-        What the weights have already learnt from can only leave the figure. Where that is most of the set,
-        it gets figures of its own.
+        What the weights have already learnt from can only leave the metrics. Where that is most of the set,
+        it gets metrics of its own.
 
         Args:
             val: The set.
             source: Its name, for messages.
-            by_people: Its classes are identities. One that has a training identity's image or name is that
+            by_identity: Its classes are identities. One that has a training identity's image or name is that
                 person, with all their images.
-            is_published: Its figures compare with others' only if it stays whole.
+            is_published: Its metrics compare with others' only if it stays whole.
         """
-        seen = self.trained_before(val, by_people=by_people)
+        seen = self.already_trained(val, by_identity=by_identity)
         if self.train is not None and not seen.all():
-            seen[~seen] = self._leave_training(val.select(~seen), source, by_people, is_published)
-        if by_people:  # so that `eval` agrees, although it has only the checkpoint to compare with
+            seen[~seen] = self._remove_from_training(val.select(~seen), source, by_identity, is_published)
+        if by_identity:  # so that `eval` agrees, although it has only the checkpoint to compare with
             self._lookalikes = np.append(self._lookalikes, val.digests[seen])
         most = 2 * seen.sum() > len(seen)
         if seen.any():
-            _tell(val, seen, source, by_people, most, is_published)
+            _warn_of_overlap(val, seen, source, by_identity, most, is_published)
         if is_published:
             seen = np.full_like(seen, most)
         self.hash_validation(val.digests[~seen])
-        return Measured(~seen, seen & most)
+        return ValidationMasks(~seen, seen & most)
 
-    def leave_out_people(self, val: HashedImages, source: object) -> None:
+    def leave_out_identities(self, val: HashedImages, source: object) -> None:
         """Train without the people of ``val`` that the weights have not learnt, unless they are most."""
-        new = ~self.trained_before(val, by_people=True)
+        new = ~self.already_trained(val, by_identity=True)
         if self.train is not None and new.any():
-            self._leave_training(val.select(new), source, by_people=True, is_published=True)
+            self._remove_from_training(val.select(new), source, by_identity=True, is_published=True)
 
-    def after_training(self, *, of_people: bool = False) -> TrainedOn:
-        """What the job's checkpoints remember."""
+    def after_training(self, *, by_identity: bool = False) -> TrainedOn:
+        """The record that the job's checkpoints hold."""
         if self.train is None:
             return self.before
-        files, images = self.train.files, np.append(self.train.known_as, self._lookalikes)
-        return self.before.then(
-            images, files.class_names if of_people else (), self.held_out, is_sampled(files)
+        files, images = self.train.files, np.append(self.train.all_digests, self._lookalikes)
+        return self.before.extended(
+            images, files.class_names if by_identity else (), self.held_out, is_sampled(files)
         )
 
-    def _leave_training(
-        self, val: HashedImages, source: object, by_people: bool, is_published: bool
+    def _remove_from_training(
+        self, val: HashedImages, source: object, by_identity: bool, is_published: bool
     ) -> np.ndarray:
         """Train without ``val`` if that loses less. Gives the mask of its images that stay in training."""
         assert self.train is not None
@@ -191,26 +189,29 @@ class Overlap:
         )
 
         def found(one: HashedImages, other: HashedImages) -> np.ndarray:
-            shared = one.are_among(other.known_as)
-            if not by_people:
+            shared = one.are_among(other.all_digests)
+            if not by_identity:
                 return shared
-            shared = one.people_of(shared) | are_among(one.homes, other.homes)[one.files.labels]
+            shared = (
+                one.identities_of(shared)
+                | are_among(one.folder_digests, other.folder_digests)[one.files.labels]
+            )
             return shared | one.are_named(other.names) if by_name else shared
 
         shared = found(train, val)
         if not shared.any():
             return np.zeros(len(val.digests), bool)
         most = 1.0 if is_published else found(val, train).mean()
-        if by_people:
-            is_better = shared.mean() <= min(most, _MOST_LOST_PEOPLE)
+        if by_identity:
+            is_better = shared.mean() <= min(most, _MAX_LOST_BY_IDENTITY)
             is_better &= len(np.unique(train.files.labels[~shared])) >= 2
         else:
-            is_better = shared.mean() <= min(most, _MOST_LOST_IMAGES)
+            is_better = shared.mean() <= min(most, _MAX_LOST_BY_IMAGE)
             shared &= train.classes_of(~shared)  # no class loses its last image
         if is_better and shared.any():
             log.warning(
                 "Leaving %s out of training, such as %s: %s has them too.",
-                *(_count(train, shared, by_people), train.files.path(int(shared.argmax())), source),
+                *(_count(train, shared, by_identity), train.files.path(int(shared.argmax())), source),
             )
             self.train = train.select(~shared)
         return found(val, self.train)
@@ -240,20 +241,20 @@ def _are_numbered_afresh(val: list[str], train: list[str]) -> bool:
     return numbers[0] <= 1 and numbers[-1] - numbers[0] < len(val) and set(val) != set(train)
 
 
-def _count(contents: HashedImages, mask: np.ndarray, by_people: bool) -> str:
+def _count(contents: HashedImages, mask: np.ndarray, by_identity: bool) -> str:
     images = f"{mask.sum():,} of {len(mask):,} images"
-    return f"{images} ({len(np.unique(contents.files.labels[mask])):,} identities)" if by_people else images
+    return f"{images} ({len(np.unique(contents.files.labels[mask])):,} identities)" if by_identity else images
 
 
-def _tell(
-    val: HashedImages, seen: np.ndarray, source: object, by_people: bool, most: bool, is_whole: bool
+def _warn_of_overlap(
+    val: HashedImages, seen: np.ndarray, source: object, by_identity: bool, most: bool, is_whole: bool
 ) -> None:
-    what = "show people that the model is trained on" if by_people else "are trained on"
+    what = "show people that the model is trained on" if by_identity else "are trained on"
     if most:
         outcome = f"{'Its' if is_whole else 'Their'} figures are named train_set/…, not val/…."
     else:
         outcome = "They count, as the published protocol has it." if is_whole else "They are in no figure."
     log.warning(
         "In %s, %s %s, such as %s. %s",
-        *(source, _count(val, seen, by_people), what, val.files.name(int(seen.argmax())), outcome),
+        *(source, _count(val, seen, by_identity), what, val.files.name(int(seen.argmax())), outcome),
     )

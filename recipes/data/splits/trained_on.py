@@ -1,4 +1,4 @@
-"""What a model has been trained on, as its checkpoint remembers it."""
+"""The record of its training data that a checkpoint holds."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -21,14 +21,14 @@ def _empty() -> np.ndarray:
 
 
 def name_digests(names: Iterable[str]) -> np.ndarray:
-    """Spellings of one name get one digest: ``Ann_Lee`` and ``ann lee``."""
+    """Hash names, so that spellings of one get one digest: ``Ann_Lee`` and ``ann lee``."""
     plain = (fold(name.replace("_", " ")).encode(errors="surrogateescape") for name in names)
     return np.array([digest(name) for name in plain], np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class TrainedOn:
-    """Digests, each int64 ``[N]``.
+    """What a model has been trained on, as digests, each int64 ``[N]``.
 
     Attributes:
         images: Of the images that this run, or any run that its weights come from, trained on.
@@ -42,8 +42,10 @@ class TrainedOn:
     held_out: np.ndarray = field(default_factory=_empty)
     is_sampled: bool = False
 
-    def then(self, images: np.ndarray, people: Iterable[str], held_out: np.ndarray, is_sampled: bool) -> Self:
-        """After a further run."""
+    def extended(
+        self, images: np.ndarray, people: Iterable[str], held_out: np.ndarray, is_sampled: bool
+    ) -> Self:
+        """The record after a further run."""
         names = name_digests(name for name in people if not any(map(str.isdigit, name)))
         return type(self)(
             np.union1d(self.images, images[images != UNKNOWN]),
@@ -52,7 +54,7 @@ class TrainedOn:
             self.is_sampled or is_sampled,
         )
 
-    def held_out_of(self, digests: np.ndarray) -> bool:
+    def holdout_is_from(self, digests: np.ndarray) -> bool:
         """Whether the run's hold-out was drawn from this set, however it was moved, renamed or changed.
 
         A set that only shares a few images with the run's is another set.

@@ -22,7 +22,7 @@ class _Data(DataCheck, FaceData):
         return not (self.has_training_data or self.sources.are_named)
 
     @contextmanager
-    def attempt(self) -> Iterator[None]:
+    def error_handler(self) -> Iterator[None]:
         try:
             yield
         except UserError as error:

@@ -100,8 +100,10 @@ def _without_people_of(validation: _Part, training: _Part, workers: int) -> _Par
     overlap, val = Overlap(TrainedOn(), workers), HashedImages.read(validation.files, workers)
     overlap.train = HashedImages.read(training.files, workers)
     overlap.numbers_agree = are_of_one_list(training.source, validation.source)
-    trained = overlap.separate(val, validation.source, by_people=True, is_published=True).train_set
-    if trained.any() and 2 * val.people_of(val.are_among(overlap.train.known_as)).sum() <= len(trained):
+    trained = overlap.separate(val, validation.source, by_identity=True, is_published=True).train_set
+    if trained.any() and 2 * val.identities_of(val.are_among(overlap.train.all_digests)).sum() <= len(
+        trained
+    ):
         raise UserError(
             f"Most identities of {validation.source} are named like training ones, as no .bin could tell.\n"
             f"Rename them if they are other people, or pack data.root={training.source} alone."

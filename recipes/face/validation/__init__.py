@@ -1,1 +1,1 @@
-"""The sets that a face model is measured on, and their protocols."""
+"""The sets that a face model is validated on, and their protocols."""

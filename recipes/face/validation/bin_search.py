@@ -1,4 +1,4 @@
-"""Which ``.bin`` files a run is verified on: those that ``data.bins`` names, or those beside the data."""
+"""Find the verification ``.bin`` files: those that ``data.bins`` names, or those beside the data."""
 
 import io
 import logging
@@ -73,7 +73,7 @@ def bins_beside(root: Path) -> list[tuple[Path, Origin]]:
 
 
 def read_found(file: Path, origin: Origin) -> Bin | None:
-    """None for a file that was only found, and may be anything. A damaged set among the data is refused."""
+    """Read a ``.bin``, or give None for a stray file. A damaged set among the data is refused."""
     try:
         content = read_bin(file)
         if origin is Origin.ABOVE:

@@ -1,4 +1,7 @@
-"""Verification ``.bin`` files: a pickle of 2N encoded images and N flags. Pair i is images 2i, 2i + 1."""
+"""Read and write verification ``.bin`` files: a pickle of 2N encoded images and N flags.
+
+Pair i is images 2i and 2i + 1.
+"""
 
 import copy
 import io

@@ -1,4 +1,4 @@
-"""The cosines of a run's validation pairs under any embedding function, without a Trainer."""
+"""Score a run's validation pairs by cosine under any embedding function, without a Trainer."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -45,10 +45,10 @@ def score_pair_sets(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[S
     if data.is_built_in and plan.checkpoint and plan.checkpoint.is_bare:
         return
     data.prepare(training=False, only_pairs=True)
-    for measured in data.sets:
-        pairs, images = measured.protocol, measured.parts[0].images
+    for val_set in data.sets:
+        pairs, images = val_set.protocol, val_set.parts[0].images
         assert isinstance(pairs, Verification)
-        name = measured.name or ("built-in" if data.is_built_in else "validation")
+        name = val_set.name or ("built-in" if data.is_built_in else "validation")
         batches = ordered_batches(len(images), data.batch_size, 0, 1)
         loader = ImageLoader(images, batches, data.tally, workers=data.workers(), pin=False)
         with torch.no_grad():

@@ -1,4 +1,4 @@
-"""The further sets that the settings name, or that lie beside the data: found first, decoded later."""
+"""Find the extra validation sets: ``.bin`` files, IJB, and query and gallery. They are decoded later."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,24 +11,24 @@ from ...data.splits.overlap import Overlap
 from ...errors import UserError
 from .bin_search import Origin, bins_beside, named_bins, read_found
 from .ijb import read_ijb
-from .retrieval_files import find_search_files
-from .sets import Load, ValidationSet, bin_set, ijb_set, search_set
+from .retrieval_files import find_retrieval_files
+from .sets import Load, ValidationSet, bin_set, ijb_set, retrieval_set
 
-Attempt = Callable[[], AbstractContextManager[None]]
+ErrorHandler = Callable[[], AbstractContextManager[None]]
 _Maker = Callable[[Load, Overlap], list[ValidationSet]]
 
 
 @dataclass
-class Found:
-    """Sets whose lists have been read.
+class ExtraSets:
+    """Validation sets whose lists have been read, and whose images have not.
 
     Attributes:
-        suffice: A run needs no hold-out. A ``.bin`` that was only found replaces it for RecordIO alone,
-            which comes with its own.
+        replace_holdout: A run needs no hold-out. A ``.bin`` that was only found replaces it for RecordIO
+            alone, which comes with its own.
         images: How many they have in all.
     """
 
-    suffice: bool
+    replace_holdout: bool
     images: int = 0
     _makers: list[_Maker] = field(default_factory=list)
     _names: dict[str, Path] = field(default_factory=dict)
@@ -39,16 +39,16 @@ class Found:
         self._makers.append(make)
         self.images += images
 
-    def load(self, load: Load, overlap: Overlap, attempt: Attempt) -> list[ValidationSet]:
+    def load(self, load: Load, overlap: Overlap, error_handler: ErrorHandler) -> list[ValidationSet]:
         sets = []
         while self._makers:  # popped, so that the encoded images are freed once they are cached
-            with attempt():
+            with error_handler():
                 sets += self._makers.pop(0)(load, overlap)
         return sets
 
 
 @dataclass(frozen=True)
-class Sources:
+class ExtraSources:
     """The ``data`` keys of the same names."""
 
     bins: str | list[str] | None
@@ -67,31 +67,33 @@ class Sources:
     def are_named(self) -> bool:
         return bool(self.bins or self.ijb or self.query)
 
-    def find(self, root: Path | None, size: tuple[int, int], attempt: Attempt, *, only_pairs: bool) -> Found:
-        found = Found(suffice=bool(self.ijb or self.query))
+    def find(
+        self, root: Path | None, size: tuple[int, int], error_handler: ErrorHandler, *, only_pairs: bool
+    ) -> ExtraSets:
+        found = ExtraSets(replace_holdout=bool(self.ijb or self.query))
         files = []
-        with attempt():
+        with error_handler():
             files = (
                 named_bins(self.bins, root) if self.bins is not None else bins_beside(root) if root else []
             )
         for file, origin in files:
-            with attempt():
+            with error_handler():
                 if content := read_found(file, origin):
                     found.add(partial(bin_set, content), len(content.images), file.stem, file)
-                    found.suffice = (
-                        found.suffice or self.bins is not None or _comes_with_records(origin, root)
+                    found.replace_holdout = (
+                        found.replace_holdout or self.bins is not None or _comes_with_records(origin, root)
                     )
         if self.ijb and not only_pairs:
-            with attempt():
+            with error_handler():
                 ijb = read_ijb(existing_path(self.ijb, "data.ijb"), size)
                 found.add(partial(ijb_set, ijb), len(ijb.images), ijb.name, ijb.pair_list)
         if self.query and self.gallery and not only_pairs:
-            with attempt():
-                query = gallery = find_search_files(existing_path(self.query, "data.query"), "data.query")
+            with error_handler():
+                query = gallery = find_retrieval_files(existing_path(self.query, "data.query"), "data.query")
                 if (other := existing_path(self.gallery, "data.gallery")).resolve() != query.source.resolve():
-                    gallery = find_search_files(other, "data.gallery")
+                    gallery = find_retrieval_files(other, "data.gallery")
                 images = len(query.files) + len(gallery.files) * (gallery is not query)
-                found.add(partial(search_set, query, gallery), images, "", other)
+                found.add(partial(retrieval_set, query, gallery), images, "", other)
         return found
 
 

@@ -1,4 +1,4 @@
-"""An IJB-B or IJB-C folder as insightface hands it out: ``meta/`` with three lists, and the crops."""
+"""Read an IJB-B or IJB-C folder as insightface hands it out: ``meta/`` with three lists, and the crops."""
 
 import copy
 import logging

@@ -1,4 +1,4 @@
-"""A run's own pairs, listed or drawn, among people that the model is not trained on."""
+"""Build a run's own verification pairs, listed or drawn, among identities that it is not trained on."""
 
 import logging
 import os
@@ -59,9 +59,9 @@ def own_sets(
         labelled: Whether the classes of ``val`` are the user's own identities.
         with_train_set: False gives no set of trained people, and so perhaps none at all.
     """
-    measured = overlap.separate(val, source, by_people=True, is_published=_is_lfw(pairs))
+    masks = overlap.separate(val, source, by_identity=True, is_published=_is_lfw(pairs))
     distinct = first_copies(val.digests, val.files.labels) if pairs is None else True
-    parts = [(measured.val, False), (measured.train_set & with_train_set, True)]
+    parts = [(masks.val, False), (masks.train_set & with_train_set, True)]
     sets, verification = [], None
     for mask, is_trained_on in (part for part in parts if part[0].any()):
         files, own = val.select(mask & distinct).files, pairs

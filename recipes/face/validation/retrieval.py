@@ -15,7 +15,7 @@ from fulgurite import RetrievalMetrics
 from ...data.tables.spellings import match_classes
 from ...errors import UserError
 from ...tracking.report import Chance, Report
-from .retrieval_files import SearchFiles
+from .retrieval_files import RetrievalFiles
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,12 @@ class Retrieval:
 
     @classmethod
     def of(
-        cls, query: SearchFiles, in_query: list[int], gallery: SearchFiles, in_gallery: list[int], start: int
+        cls,
+        query: RetrievalFiles,
+        in_query: list[int],
+        gallery: RetrievalFiles,
+        in_gallery: list[int],
+        start: int,
     ) -> "Retrieval":
         """Of the readable images. The gallery's embeddings begin at row ``start``, the queries' at 0."""
         classes: dict[str, int] = {}
@@ -52,7 +57,7 @@ class Retrieval:
             own if i is None else gallery_names[i] for own, i in zip(own_names, places, strict=True)
         ]
 
-        def side(source: SearchFiles, names: list[str], readable: list[int], first_row: int) -> Side:
+        def side(source: RetrievalFiles, names: list[str], readable: list[int], first_row: int) -> Side:
             numbers = [classes.setdefault(name, len(classes)) for name in names]
             labels = [numbers[label] for label in source.files.labels[readable].tolist()]
             seen = zip(labels, map(source.view, readable), strict=True)

@@ -1,4 +1,4 @@
-"""The images of ``data.query`` or ``data.gallery``, and what they show."""
+"""List the images of ``data.query`` or ``data.gallery``, with their identities and cameras."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from ...errors import UserError
 
 
 @dataclass(frozen=True)
-class SearchFiles:
+class RetrievalFiles:
     """Labelled images from ``source``. ``has_cameras`` says that their names tell who took them.
 
     ``digests``, ``[N]``, tell the copies of an image.
@@ -30,11 +30,11 @@ class SearchFiles:
             return f"camera {camera}"
         return self.files.path(index) if self.digests is None else f"photo {self.digests[index]}"
 
-    def select(self, mask: np.ndarray) -> "SearchFiles":
+    def select(self, mask: np.ndarray) -> "RetrievalFiles":
         if mask.all():
             return self
         digests = None if self.digests is None else self.digests[mask]
-        return SearchFiles(self.source, self.files.select(mask), self.has_cameras, digests)
+        return RetrievalFiles(self.source, self.files.select(mask), self.has_cameras, digests)
 
     @property
     def identities(self) -> list[str]:
@@ -43,7 +43,7 @@ class SearchFiles:
         return [str(int(name)) if self.has_cameras and name.isdecimal() else name for name in names]
 
 
-def find_search_files(source: Path, key: str) -> SearchFiles:
+def find_retrieval_files(source: Path, key: str) -> RetrievalFiles:
     """Anything that ``data.root`` may be, or one folder of images that are named by identity and camera."""
     entries = visible_entries(source) if source.is_dir() else []
     named = named_by_identity(source, (entry.name for entry in entries))
@@ -57,4 +57,4 @@ def find_search_files(source: Path, key: str) -> SearchFiles:
     has_cameras = 2 * sum(camera_of(name) is not None for name in names) > len(names)  # one may fit by chance
     if has_cameras and (junk := np.array([is_junk(name) for name in names])).any():
         files = files.select(~junk)
-    return SearchFiles(source, files, has_cameras)
+    return RetrievalFiles(source, files, has_cameras)

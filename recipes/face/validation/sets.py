@@ -1,4 +1,4 @@
-"""A set that a model is measured on: its images, and what is asked of their embeddings."""
+"""Validation sets: their images, and the protocol that scores their embeddings."""
 
 import logging
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from ..verification import Verification, linked_people
 from .bins import Bin
 from .ijb import Ijb
 from .retrieval import Retrieval
-from .retrieval_files import SearchFiles
+from .retrieval_files import RetrievalFiles
 from .templates import TemplatePairs, pooling_weights
 
 log = logging.getLogger(__name__)
@@ -40,9 +40,9 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class ValidationSet:
-    """``name`` starts those of its metrics. The run's own pairs, and query and gallery, have none.
+    """Images and their protocol. ``name`` prefixes its metrics; the run's own pairs and retrieval have none.
 
-    The figures of a set that ``is_trained_on`` are reported apart, and choose no checkpoint.
+    The metrics of a set that ``is_trained_on`` are reported apart, and choose no checkpoint.
     """
 
     name: str
@@ -67,49 +67,55 @@ class ValidationSet:
 
 
 def bin_set(content: Bin, load: Load, overlap: Overlap) -> list[ValidationSet]:
+    """The pairs of a verification ``.bin``."""
     files = content.images
     people = replace(
         HashedImages.read(files, overlap.workers), files=linked_people(files, content.pairs[content.same])
     )
-    measured = overlap.separate(people, files.file, by_people=True, is_published=True)
+    masks = overlap.separate(people, files.file, by_identity=True, is_published=True)
     overlap.hash_validation(content.pairs, content.same)
     images, readable = load(files)
-    pairs, same = _among(readable, len(files), content.pairs, content.same, files.file)
+    pairs, same = _readable_pairs(readable, len(files), content.pairs, content.same, files.file)
     verification = Verification([files.name(index) for index in readable], None, pairs.long(), same)
     verification.require_both_outcomes(files.file)
-    return [ValidationSet(files.file.stem, verification, [Part.plain(images)], bool(measured.train_set[0]))]
+    return [ValidationSet(files.file.stem, verification, [Part.plain(images)], bool(masks.train_set[0]))]
 
 
 def ijb_set(ijb: Ijb, load: Load, overlap: Overlap) -> list[ValidationSet]:
+    """The template pairs of IJB-B or IJB-C."""
     overlap.hash_validation(ijb.templates, ijb.pairs, ijb.same)
     images, readable = load(ijb.images)
     present, rows = np.unique(ijb.templates[readable], return_inverse=True)
     weights = pooling_weights(rows, ijb.media[readable], ijb.scores[readable])
-    pairs, same = _among(present, int(ijb.templates.max()) + 1, ijb.pairs, ijb.same, ijb.pair_list)
+    pairs, same = _readable_pairs(present, int(ijb.templates.max()) + 1, ijb.pairs, ijb.same, ijb.pair_list)
     protocol = TemplatePairs(pairs, same)
     protocol.require_both_outcomes(ijb.pair_list)
     part = Part(images, torch.from_numpy(rows), torch.from_numpy(weights))
     return [ValidationSet(ijb.name, protocol, [part])]
 
 
-def search_set(query: SearchFiles, gallery: SearchFiles, load: Load, overlap: Overlap) -> list[ValidationSet]:
+def retrieval_set(
+    query: RetrievalFiles, gallery: RetrievalFiles, load: Load, overlap: Overlap
+) -> list[ValidationSet]:
     """Queries that are trained on are scored apart. A gallery may be the training set, as a catalogue is."""
-    asked = HashedImages.read(query.files, overlap.workers)
-    overlap.leave_out_people(asked, query.source)
-    measured = overlap.separate(asked, query.source)
-    held = asked if gallery is query else HashedImages.read(gallery.files, overlap.workers)
-    overlap.hash_validation(query.files.labels, held.digests)
+    queries = HashedImages.read(query.files, overlap.workers)
+    overlap.leave_out_identities(queries, query.source)
+    masks = overlap.separate(queries, query.source)
+    candidates = queries if gallery is query else HashedImages.read(gallery.files, overlap.workers)
+    overlap.hash_validation(query.files.labels, candidates.digests)
     if not (is_sampled(query.files) or is_sampled(gallery.files)):
-        query = replace(query, digests=asked.originals)
-        gallery = query if held is asked else replace(gallery, digests=held.originals)
+        query = replace(query, digests=queries.originals)
+        gallery = query if candidates is queries else replace(gallery, digests=candidates.originals)
     return [
-        _search_set(query.select(mask), gallery, load, apart)
-        for mask, apart in ((measured.val, False), (measured.train_set, True))
+        _retrieval_set(query.select(mask), gallery, load, apart)
+        for mask, apart in ((masks.val, False), (masks.train_set, True))
         if mask.any()
     ]
 
 
-def _search_set(query: SearchFiles, gallery: SearchFiles, load: Load, is_trained_on: bool) -> ValidationSet:
+def _retrieval_set(
+    query: RetrievalFiles, gallery: RetrievalFiles, load: Load, is_trained_on: bool
+) -> ValidationSet:
     """Where both are one folder, its images are embedded once."""
     images, in_query = load(query.files)
     parts, in_gallery, first_row = [Part.plain(images)], in_query, 0
@@ -121,10 +127,10 @@ def _search_set(query: SearchFiles, gallery: SearchFiles, load: Load, is_trained
     )
 
 
-def _among(
+def _readable_pairs(
     kept: np.ndarray | list[int], count: int, pairs: np.ndarray, same: np.ndarray, source: Path
 ) -> tuple[Tensor, Tensor]:
-    """The pairs of ``kept`` ones out of ``count``, as places in ``kept``."""
+    """The pairs whose images are both ``kept``, out of ``count``, as indices into ``kept``."""
     if len(kept) < count:
         place = np.full(count, -1, pairs.dtype)
         place[kept] = np.arange(len(kept))

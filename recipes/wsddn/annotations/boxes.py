@@ -1,4 +1,4 @@
-"""From annotated boxes to a photo's ``Truth``, when the annotation and the file may disagree on its size."""
+"""Turn annotated boxes into a photo's ``Truth``, where annotation and file may disagree on its size."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ _OVERHANG = 0.1  # the share of a side by which a box may leave the photo, and i
 
 
 def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], problems: Problems) -> Truth | None:
-    """None unless every object has a sound box: with one missing, a right detection would count as wrong."""
+    """The photo's ground truth, or None if any box is unusable: a right detection would count as wrong."""
     if any(annotation.box is None for annotation in entry.annotations):
         return None
     boxes = np.array([annotation.box for annotation in entry.annotations], np.float64).reshape(-1, 4)

@@ -1,4 +1,4 @@
-"""The photos that ``predict``, ``propose`` and ``preview`` are given."""
+"""Read the photos that ``predict``, ``propose`` and ``preview`` are given, with their tags if any."""
 
 import logging
 from collections.abc import Sequence

@@ -124,7 +124,7 @@ class Partition:
     def _run_held_out(self, entries: list[Entry], settings: Mapping[str, Any]) -> bool:
         """Whether the evaluated run held some of these photos out, in this place or in another."""
         record, file = self._record, self._split_file
-        if record and record.held_out_of(self._digests_to_restore(entries)):
+        if record and record.holdout_is_from(self._digests_to_restore(entries)):
             return True
         if self._run["data.root"] == settings["data.root"] and self._run.get("data.val_root") is None:
             return file is not None or not (self.splits.val or record)
@@ -134,7 +134,7 @@ class Partition:
         """The mask of the held-out entries: the run's own, or else a new draw."""
         group_by, record = as_text(self._run.get("data.group_by")), self._record or TrainedOn()
         groups, digests = [entry.group(group_by) for entry in entries], self._digests_to_restore(entries)
-        if self._split_file or record.held_out_of(digests):
+        if self._split_file or record.holdout_is_from(digests):
             held = restore_holdout(HashedImages(_by_name(entries), digests), record, self._split_file)
             apart = {fold(group) for group in compress(groups, held) if group is not None}
             held |= np.array([group is not None and fold(group) in apart for group in groups])  # added since

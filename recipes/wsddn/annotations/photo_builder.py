@@ -14,7 +14,7 @@ from .entries import Entry, Listing, Problems
 
 
 class PhotoBuilder:
-    """Skips missing and unreadable images, up to 1% of ``total``.
+    """Builds photos, and skips missing and unreadable images, up to 1% of ``total``.
 
     Attributes:
         skipped: Their paths.

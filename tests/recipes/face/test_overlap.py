@@ -10,8 +10,8 @@ from fulgurite.recipes.data.splits.overlap import Overlap
 from fulgurite.recipes.data.splits.trained_on import TrainedOn
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.data import FaceData
-from fulgurite.recipes.face.validation.retrieval_files import find_search_files
-from fulgurite.recipes.face.validation.sets import search_set
+from fulgurite.recipes.face.validation.retrieval_files import find_retrieval_files
+from fulgurite.recipes.face.validation.sets import retrieval_set
 
 from ..data.folders import crowd, write_people
 
@@ -26,7 +26,7 @@ def prepared(root, training=True, weights=None, **settings):
 
 
 def checkpoint_of(data, path):
-    record = data.overlap.after_training(of_people=True)
+    record = data.overlap.after_training(by_identity=True)
     return Checkpoint(path, "face", data.class_names, {}, {"data.root": data.root}, {}, trained_on=record)
 
 
@@ -92,7 +92,7 @@ def test_a_query_does_not_find_its_copy_in_the_gallery(tmp_path):
     for file in gallery.glob("*/*_0001.png"):
         (folder := tmp_path / "query" / file.parent.name).mkdir(parents=True)
         shutil.copy(file, folder / "asked.png")
-    sides = [find_search_files(tmp_path / name, name) for name in ("query", "gallery")]
-    (found,) = search_set(*sides, lambda files: (files, list(range(len(files)))), Overlap(TrainedOn(), 0))
+    sides = [find_retrieval_files(tmp_path / name, name) for name in ("query", "gallery")]
+    (found,) = retrieval_set(*sides, lambda files: (files, list(range(len(files)))), Overlap(TrainedOn(), 0))
     query, held = found.protocol.query, found.protocol.gallery
     assert (query.views[:, None] == held.views).nonzero().tolist() == [[0, 0], [1, 3]]

@@ -1,4 +1,4 @@
-"""The columns of a table with a row an object: its box, and whether it is there at all."""
+"""Find and read the box columns of a CSV that has a row for each object."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class BoxColumns:
     Attributes:
         columns: Those of x1, y1, and of x2, y2 or else the width and height.
         has_size: Whether the last two are the width and height.
-        in_shares: Whether they run from 0 to 1, as Open Images' do.
+        is_normalized: Whether they run from 0 to 1, as Open Images' do.
         origin: The number of the first pixel.
         difficult, crowd: The columns of these flags.
         photo_size: The columns of the photo's height and width.
@@ -51,7 +51,7 @@ class BoxColumns:
 
 
 def find_box_columns(table: Table) -> BoxColumns | None:
-    """A bare x and y are not read, as they may be the corner or the centre."""
+    """The four columns of a box, if any. A bare x and y may be corner or centre, and are not read."""
     forms = [([f"{_BOX}?{title}" for title in titles], origin, False) for titles, origin in _CORNERS]
     for patterns, origin, has_size in (*forms, (_CORNER_AND_SIZE, 0, True)):
         columns = [i for pattern in patterns if (i := table.find_column(pattern)) is not None]

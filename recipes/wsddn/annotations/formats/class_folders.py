@@ -1,4 +1,4 @@
-"""A folder a class, with the photos at any depth in it."""
+"""Read a folder a class, with the photos at any depth in it."""
 
 import logging
 from itertools import zip_longest

@@ -1,4 +1,4 @@
-"""COCO JSON, and COCO Camera Traps, whose ids are text and whose annotations need no box."""
+"""Read COCO JSON, and COCO Camera Traps, whose ids are text and whose annotations need no box."""
 
 import json
 import mmap
@@ -28,7 +28,7 @@ _FORM = 'COCO annotations are an object with the lists "images", "annotations" a
 
 
 def is_coco_file(file: Path) -> bool:
-    """Judged without parsing, so that a file that is cut short is still reported as broken."""
+    """Whether it looks like COCO JSON. It is not parsed, so one that is cut short is reported as broken."""
     try:
         with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
             is_object = re.match(rb"(\xef\xbb\xbf)?\s*\{", text[:1024])
@@ -90,7 +90,7 @@ def splits_of_images(listing: Listing) -> dict[str, Listing]:
 def _parse(file: Path) -> dict[str, Any]:
     try:
         with open_bytes(file, MAX_BYTES) as stream:
-            content = json.load(stream, object_hook=_without_outlines)
+            content = json.load(stream, object_hook=_without_masks)
     except json.JSONDecodeError as error:
         raise UserError(
             f"{file}, line {error.lineno}, column {error.colno}: {error.msg}.\n"
@@ -106,8 +106,8 @@ def _parse(file: Path) -> dict[str, Any]:
     return content
 
 
-def _without_outlines(record: dict[str, Any]) -> dict[str, Any]:
-    """They would take most of the memory."""
+def _without_masks(record: dict[str, Any]) -> dict[str, Any]:
+    """Drop segmentation masks, which would take most of the memory."""
     record.pop("segmentation", None)
     return record
 

@@ -1,4 +1,4 @@
-"""Which form of annotations a path holds, and which splits."""
+"""Detect the annotation format of a path, and the splits that it holds."""
 
 import logging
 import re
@@ -38,7 +38,7 @@ class AnnotationSource:
 
 
 def find_source(path: Path, options: ReadOptions) -> AnnotationSource:
-    """Annotations come before folders' names, and those nearest to ``path`` before deeper ones."""
+    """Find the annotations at ``path``. Files go before folders' names, and nearer ones before deeper."""
     if not path.is_dir():
         return _file(path, options)
     if source := _annotated(path, options) or _split_folders(path, options) or _nested(path, options):

@@ -1,4 +1,4 @@
-"""Which columns of a table hold the tags, and how."""
+"""Find the columns of a CSV that hold the tags: as text, or as a flag for each class."""
 
 import logging
 import re

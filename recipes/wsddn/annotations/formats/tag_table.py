@@ -1,4 +1,4 @@
-"""A CSV of files and tags, with boxes or without."""
+"""Read a CSV of files and tags, with boxes or without."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ from .voc import complete_from_xml
 
 
 class TagTable:
-    """Rows that name the same photo add up, and the first of them gives its split.
+    """A CSV of tags. Rows that name the same photo add up, and the first of them gives its split.
 
     Args:
         split: What the file's own name calls its photos.

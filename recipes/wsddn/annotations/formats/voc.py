@@ -1,4 +1,4 @@
-"""PASCAL VOC: an XML file a photo, and lists that name each split's photos."""
+"""Read PASCAL VOC: an XML file a photo, and lists that name each split's photos."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ MAX_BYTES = 16 * 2**20
 
 
 def is_voc_file(file: Path) -> bool:
-    """Or a Git LFS pointer, which may stand for one."""
+    """Whether it starts like a VOC annotation, or is a Git LFS pointer, which may stand for one."""
     try:
         with file.open("rb") as stream:
             start = stream.read(4096)

@@ -27,15 +27,15 @@ def contents(images):
 
 
 @given(IMAGES, IMAGES, st.sets(st.integers(1, 25), max_size=4), st.booleans())
-def test_no_counted_image_is_or_was_trained_on(train, val, before, by_people):
+def test_no_counted_image_is_or_was_trained_on(train, val, before, by_identity):
     overlap = Overlap(TrainedOn(np.array(sorted(before), np.int64)), 0)
     overlap.train, val = contents(train), contents(val)
-    counted, apart = overlap.separate(val, "val", by_people=by_people)
+    counted, apart = overlap.separate(val, "val", by_identity=by_identity)
     left = overlap.train
     assert set(val.digests[counted]).isdisjoint({*left.digests, *before})
     assert (counted | apart).any() and not (counted & apart).any()
     assert set(overlap.after_training().images) >= {*left.digests, *before}
-    if by_people:
+    if by_identity:
         assert set(val.select(counted).files.class_names).isdisjoint(left.files.class_names)
     else:
         assert left.files.class_names == sorted({name for _, name in train})
@@ -55,7 +55,7 @@ def test_a_placeholder_under_many_identities_links_none_of_them():
     overlap.train = contents(
         [(value, name) for i, name in enumerate("abcdef") for value in (99, 1 + i, 11 + i)]
     )
-    counted, _ = overlap.separate(contents([(99, "x"), (50, "x"), (51, "y")]), "val", by_people=True)
+    counted, _ = overlap.separate(contents([(99, "x"), (50, "x"), (51, "y")]), "val", by_identity=True)
     assert counted.all() and overlap.train.files.class_names == list("abcdef")
     assert len(overlap.train.files) == 12
 
@@ -67,12 +67,12 @@ def test_a_placeholder_under_many_identities_links_none_of_them():
 def test_a_name_means_one_person_unless_the_labels_are_counted_afresh(train, val, is_same):
     overlap = Overlap(TrainedOn(), 0)
     overlap.train = contents(list(enumerate(train, 1)))
-    counted, _ = overlap.separate(contents(list(enumerate(val, 50))), "val", by_people=True)
+    counted, _ = overlap.separate(contents(list(enumerate(val, 50))), "val", by_identity=True)
     assert (len(overlap.train.files) < len(train) or not counted.any()) == is_same
 
 
 def test_the_record_takes_eight_bytes_an_image_and_names_a_later_version(tmp_path):
-    record = TrainedOn().then(np.arange(1, 10_001), ["Ann_Lee", "17"], np.array([-5]), False)
+    record = TrainedOn().extended(np.arange(1, 10_001), ["Ann_Lee", "17"], np.array([-5]), False)
     torch.save(record.state(), file := tmp_path / "record.pt")
     assert file.stat().st_size < 8 * 10_000 + 4_000
     again = TrainedOn.from_state(torch.load(file, weights_only=True), file)

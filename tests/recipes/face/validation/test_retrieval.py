@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fulgurite.recipes.face.validation.retrieval import Retrieval
-from fulgurite.recipes.face.validation.retrieval_files import find_search_files
+from fulgurite.recipes.face.validation.retrieval_files import find_retrieval_files
 
 from ....metrics.test_retrieval import by_sorting
 from ...data.folders import write_image
@@ -95,7 +95,7 @@ def test_cameras_count_inside_identity_folders(query, form, cwd):
     write_image(cwd / "query" / query)
     for person, camera in [("-1", 2), ("0007", 1), ("0007", 2), ("0008", 1)]:
         write_image(cwd / "gallery" / person / form.format(person, camera))
-    asked, held = (find_search_files(cwd / name, name) for name in ("query", "gallery"))
+    asked, held = (find_retrieval_files(cwd / name, name) for name in ("query", "gallery"))
     search = Retrieval.of(asked, [0], held, list(range(len(held.files))), start=1)
     # The query, its twin, its match and another person.
     embeddings = torch.nn.functional.normalize(torch.tensor([[1, rise] for rise in (0.0, 0.1, 0.9, 0.5)]))
