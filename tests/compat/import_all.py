@@ -13,7 +13,7 @@ import torch
 from lightning_utilities.core import rank_zero
 
 # What these do when they are imported is their own affair.
-LIBRARIES = "torch._dynamo", "triton", "torchmetrics", "torchvision", "lightning"
+LIBRARIES = "torch._dynamo", "triton", "torchmetrics", "torchvision", "lightning", "cv2"
 
 
 def is_ours(value):
