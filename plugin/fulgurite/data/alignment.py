@@ -103,7 +103,7 @@ def _as_hwc(image: AnyImage) -> Tensor:
         image = np.array(image.convert("RGB"))
     if not isinstance(image, Tensor | np.ndarray):
         raise TypeError(f"An image must be a tensor, an array or a PIL image, not a {type(image).__name__}.")
-    pixels = image if isinstance(image, Tensor) else torch.from_numpy(np.require(image, requirements="CW"))
+    pixels = image if isinstance(image, Tensor) else torch.from_numpy(np.require(image, None, ["C", "W"]))
     could_be_chw = pixels.ndim == 3 and len(pixels) in _CHANNELS
     if pixels.ndim == 2:
         pixels = pixels[..., None]

@@ -153,7 +153,7 @@ class IResNet(nn.Module):
         for block, following in zip(blocks, [*blocks[1:], None], strict=True):
             hidden = normalize_and_activate(block.conv1(normalized), block.bn2, block.prelu)
             skip_norm = None
-            if isinstance(block.downsample, nn.Sequential):
+            if _has_shortcut(block):
                 shortcut, skip_norm = block.downsample
                 skip = F.conv2d(skip, shortcut.weight)  # its stride has been taken already
             normalized, skip = join_and_normalize(
@@ -162,9 +162,13 @@ class IResNet(nn.Module):
                 self.bn2 if following is None else following.bn1,
                 skip=skip,
                 skip_norm=skip_norm,
-                strided=following is not None and isinstance(following.downsample, nn.Sequential),
+                strided=following is not None and _has_shortcut(following),
             )
         return normalized
+
+
+def _has_shortcut(block: ResidualBlock) -> bool:
+    return isinstance(block.downsample, nn.Sequential)
 
 
 def _layout(modules: list[nn.Module]) -> list[tuple[Any, ...]]:
