@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from contest import open_contest, parse_options, shared_options
+from harness import open_benchmark, parse_options, shared_options
 from timing import DEVICE, Step
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
@@ -103,7 +103,7 @@ def ours(images: Tensor, elastic: bool) -> Step:
 
 def main() -> None:
     options = parse_options(shared_options(__doc__))
-    with open_contest(options, ["torchvision", "kornia"]) as contest:
+    with open_benchmark(options, ["torchvision", "kornia"]) as benchmark:
         for count, side in [(4, 32)] if options.toy else [(512, 112), (256, 224)]:
             images = torch.randint(256, (count, 3, side, side), dtype=torch.uint8, device=DEVICE)
             for elastic in (False, True):
@@ -116,7 +116,7 @@ def main() -> None:
                     "torch.compile": partial(stock, images, elastic, compiled=True),
                     "Fulgurite": partial(ours, images, elastic),
                 }
-                contest.compare(f"{'Elastic' if elastic else 'Affine'}, {count}×3×{side}²", contenders)
+                benchmark.compare(f"{'Elastic' if elastic else 'Affine'}, {count}×3×{side}²", contenders)
 
 
 if __name__ == "__main__":

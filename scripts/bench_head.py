@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from contest import open_contest, parse_options, shared_options
+from harness import open_benchmark, parse_options, shared_options
 from timing import DEVICE, Step
 from torch import Tensor, nn
 
@@ -14,8 +14,8 @@ from fulgurite import CenterSGD, MarginSoftmaxLoss
 from fulgurite.functional import margin_softmax_loss
 
 BATCH = WIDTH = 512
-MOST_DENSE = 3_000_000  # classes; the peers would soon outgrow 80 GB
-TOY_MOST_DENSE = 500
+MAX_DENSE = 3_000_000  # classes; the peers would soon outgrow 80 GB
+TOY_MAX_DENSE = 500
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -88,11 +88,11 @@ def contenders(classes: int, *, dense: bool) -> dict[str, Callable[[], Step]]:
 def main() -> None:
     parser = shared_options(__doc__)
     parser.add_argument("classes", type=int, nargs="*", default=[93_431, 360_232, 1_000_064, 10_000_000])
-    options = parse_options(parser, classes=[100, 2 * TOY_MOST_DENSE])
-    with open_contest(options, ["pytorch-metric-learning"]) as contest:
+    options = parse_options(parser, classes=[100, 2 * TOY_MAX_DENSE])
+    with open_benchmark(options, ["pytorch-metric-learning"]) as benchmark:
         for classes in options.classes:
-            dense = classes <= (TOY_MOST_DENSE if options.toy else MOST_DENSE)
-            contest.compare(f"{classes:,} classes", contenders(classes, dense=dense))
+            dense = classes <= (TOY_MAX_DENSE if options.toy else MAX_DENSE)
+            benchmark.compare(f"{classes:,} classes", contenders(classes, dense=dense))
 
 
 if __name__ == "__main__":

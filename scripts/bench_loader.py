@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from contest import open_contest, parse_options, shared_options
+from harness import open_benchmark, parse_options, shared_options
 from PIL import Image
-from timing import Figures
+from timing import Measurement
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
@@ -97,7 +97,7 @@ def workers_cpu_seconds() -> float:
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
-def measure(build: Callable[[], Iterable], batches: int, warm_up: int) -> Figures:
+def measure(build: Callable[[], Iterable], batches: int, warm_up: int) -> Measurement:
     """The mean over ``batches``. The first call is the wait for the first batch, as the workers start."""
     endless = itertools.chain.from_iterable(itertools.repeat(build()))
     started = time.perf_counter()
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=150, help="how many to time")
     options = parse_options(parser, images=100, workers=1, batch_size=8, batches=4)
     with (
-        open_contest(options, ["torchvision", "pillow"], needs_gpu=False) as contest,
+        open_benchmark(options, ["torchvision", "pillow"], needs_gpu=False) as benchmark,
         tempfile.TemporaryDirectory() as scratch,
     ):
         if options.root is None:
@@ -138,7 +138,7 @@ def main() -> None:
         work = f"{options.batch_size} images of {size / 1e3:.1f} kB, {options.workers} workers"
         for name, loader in (("One by one, float32", plain_loader), ("Fulgurite, uint8", our_loader)):
             build = partial(loader, files, options.batch_size, options.workers)
-            contest.enter(work, name, partial(measure, build, options.batches, 3 * options.workers))
+            benchmark.add_row(work, name, partial(measure, build, options.batches, 3 * options.workers))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from contest import Contest, open_contest, parse_options, shared_options
+from harness import Benchmark, open_benchmark, parse_options, shared_options
 from timing import DEVICE, Step
 from torch import Tensor
 
@@ -28,7 +28,7 @@ def both_ways(loss: Loss, first: Tensor, second: Tensor) -> Step:
     return lambda: torch.autograd.grad(loss(first, second), first)
 
 
-def compare_losses(contest: Contest, rows: int, columns: int) -> None:
+def compare_losses(benchmark: Benchmark, rows: int, columns: int) -> None:
     scores = torch.randn(rows, columns, device=DEVICE, requires_grad=True)
     labels, target = torch.randint(columns, (rows,), device=DEVICE), torch.randn_like(scores)
     cases: list[tuple[str, Loss, Loss, Tensor]] = [
@@ -41,10 +41,10 @@ def compare_losses(contest: Contest, rows: int, columns: int) -> None:
             "torch.compile": partial(both_ways, torch.compile(stock, dynamic=False), scores, second),
             "Fulgurite": partial(both_ways, ours, scores, second),
         }
-        contest.compare(f"{work}, {rows}×{columns}", contenders)
+        benchmark.compare(f"{work}, {rows}×{columns}", contenders)
 
 
-def compare_cscm(contest: Contest, height: int, width: int, boxes: int) -> None:
+def compare_cscm(benchmark: Benchmark, height: int, width: int, boxes: int) -> None:
     """No library has this op, so the peers are our own plain path."""
     maps = F.interpolate(0.1 * torch.randn(1, 20, 22, 29, device=DEVICE), (height, width), mode="bilinear")
     labels = (torch.arange(20, device=DEVICE) % 7 == 0).float()[None]  # three classes are present
@@ -60,15 +60,15 @@ def compare_cscm(contest: Contest, height: int, width: int, boxes: int) -> None:
         "torch.compile": partial(on_path, "torch", torch.compile(step, dynamic=False)),
         "Fulgurite": partial(on_path, "", step),
     }
-    contest.compare(f"CSCM, 20×{height}×{width}, {boxes:,} boxes", contenders)
+    benchmark.compare(f"CSCM, 20×{height}×{width}, {boxes:,} boxes", contenders)
 
 
 def main() -> None:
     options = parse_options(shared_options(__doc__))
-    with open_contest(options) as contest:
+    with open_benchmark(options) as benchmark:
         for rows, columns in [(8, 10)] if options.toy else [(256, 1000), (4096, 32768)]:
-            compare_losses(contest, rows, columns)
-        compare_cscm(contest, *((24, 32, 10) if options.toy else (688, 917, 2000)))
+            compare_losses(benchmark, rows, columns)
+        compare_cscm(benchmark, *((24, 32, 10) if options.toy else (688, 917, 2000)))
 
 
 if __name__ == "__main__":

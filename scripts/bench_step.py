@@ -20,10 +20,10 @@ import torch
 from bench_augment import stock_augment
 from bench_head import WIDTH, random_centers, stock_loss
 from bench_loader import SIZE, write_generated_records
-from contest import open_contest, parse_options, shared_options
+from harness import open_benchmark, parse_options, shared_options
 from lightning import Callback
 from PIL import Image
-from timing import DEVICE, ON_GPU, Figures, peak_gib, settled_clock
+from timing import DEVICE, ON_GPU, Measurement, peak_gib, synchronized_clock
 from torch import Tensor
 
 from fulgurite.models import IResNet
@@ -49,12 +49,12 @@ class Stopwatch(Callback):
     marks: dict[int, float] = field(default_factory=dict)
 
     def start(self) -> None:
-        self.marks[0] = settled_clock()
+        self.marks[0] = synchronized_clock()
 
     def tick(self) -> None:
         self.steps += 1
         if self.steps in (1, self.warmup, self.warmup + self.timed):
-            self.marks[self.steps] = settled_clock()
+            self.marks[self.steps] = synchronized_clock()
 
     def on_train_start(self, trainer: Any, _: object) -> None:
         """A logging step does more, whose first time belongs in the warm-up."""
@@ -66,7 +66,7 @@ class Stopwatch(Callback):
         if self.steps >= self.warmup:
             trainer.log_every_n_steps = self._usual_interval
 
-    def figures(self) -> Figures:
+    def measurement(self) -> Measurement:
         seconds = self.marks[self.warmup + self.timed] - self.marks[self.warmup]
         return {"ms": 1000 * seconds / self.timed, "first_call_s": self.marks[1] - self.marks[0]}
 
@@ -181,10 +181,10 @@ def write_training_sets(options: argparse.Namespace) -> None:
     write_generated_records(options.records / "photos", images, min(options.classes, max(2, images // 50)))
 
 
-def measure(train: Train, options: argparse.Namespace, batch_size: int) -> Figures:
+def measure(train: Train, options: argparse.Namespace, batch_size: int) -> Measurement:
     watch = Stopwatch(options.warmup, options.steps)
     train(options, batch_size, watch)
-    return {**watch.figures(), "peak_gib": peak_gib(), "images": batch_size}
+    return {**watch.measurement(), "peak_gib": peak_gib(), "images": batch_size}
 
 
 def main() -> None:
@@ -201,7 +201,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
 
     with (
-        open_contest(options, ["lightning"], needs_gpu=False) as contest,
+        open_benchmark(options, ["lightning"], needs_gpu=False) as benchmark,
         tempfile.TemporaryDirectory() as folder,
     ):
         options.records = Path(folder)
@@ -211,7 +211,7 @@ def main() -> None:
             work = f"IResNet-{options.depth}, {options.classes:,} classes, batch {batch_size}"
             for name, train in contenders.items():
                 if options.all or name not in ONLY_WITH_ALL:
-                    contest.enter(work, name, partial(measure, train, options, batch_size))
+                    benchmark.add_row(work, name, partial(measure, train, options, batch_size))
 
 
 if __name__ == "__main__":

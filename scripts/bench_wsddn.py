@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from contest import open_contest, parse_options, shared_options
+from harness import open_benchmark, parse_options, shared_options
 from timing import DEVICE, ON_GPU, Step
 from torch import Tensor, nn
 from torchvision.models import vgg16
@@ -90,8 +90,8 @@ def main() -> None:
         "Plain WSDDN, bfloat16, channels-last, fused SGD": partial(stock_step, size, count, tuned=True),
         "Fulgurite, with CSCM": partial(our_step, size, count),
     }
-    with open_contest(options, ["torchvision"]) as contest:
-        contest.compare(f"VGG16, {size[0]}×{size[1]}, {count:,} boxes", contenders)
+    with open_benchmark(options, ["torchvision"]) as benchmark:
+        benchmark.compare(f"VGG16, {size[0]}×{size[1]}, {count:,} boxes", contenders)
 
 
 if __name__ == "__main__":

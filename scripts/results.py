@@ -10,7 +10,7 @@ BENCHMARKS = ("augment", "head", "small_ops", "wsddn", "loader", "step")  # each
 
 @dataclass(frozen=True)
 class Row:
-    """One contender's figures on one piece of work. What does not apply is None.
+    """One contender's measurements on one piece of work. What does not apply is None.
 
     Attributes:
         ms: Of one call, step or batch.
@@ -19,7 +19,7 @@ class Row:
         images: In one call, where images a second are of interest.
         main_cpu_ms: A loader's CPU time for one image, in the process that trains.
         worker_cpu_ms: The same in its workers.
-        error: Why there are no figures.
+        error: Why there are no measurements.
     """
 
     work: str

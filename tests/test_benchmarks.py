@@ -125,7 +125,7 @@ def test_redrawing_without_data_says_so(tmp_path, capsys):
 @pytest.mark.parametrize(("seconds", "fewest", "most"), [(1e-4, 3000, 4000), (0.2, 6, 6)])
 def test_the_calls_follow_from_the_budget(monkeypatch, seconds, fewest, most):
     calls = []
-    monkeypatch.setattr(timing, "settled_clock", lambda: len(calls) * seconds + 5 * bool(calls))
+    monkeypatch.setattr(timing, "synchronized_clock", lambda: len(calls) * seconds + 5 * bool(calls))
     figures = timing.measure(lambda: calls.append(None), budget=0.3)
     assert figures["ms"] == pytest.approx(1000 * seconds)
     assert figures["first_call_s"] == pytest.approx(5 + seconds)

@@ -25,7 +25,7 @@ _MAX_RADIUS = 10_000
 
 
 class Augment(nn.Module):
-    """Random colour, affine, elastic and flip distortion with a draw for each image, then normalisation.
+    """Random image augmentation on the GPU: colour, affine, elastic, flip, crop and erase, drawn per image.
 
     Every distortion is off until asked for. In eval mode the images are only centred on the canvas,
     or resized to it, and normalised. The module has no parameters or buffers, so it adds nothing to
@@ -36,14 +36,14 @@ class Augment(nn.Module):
         degrees: The angle is uniform within plus and minus this.
         max_shift: The shift in pixels is uniform within plus and minus this; one number or (x, y).
         max_zoom: Each axis' zoom is uniform from 1 / max_zoom to max_zoom; one number or (x, y).
-        flip: Probability of mirroring the columns.
-        color_offset: Deviation of the offset added to each channel.
-        color_gain: Deviation of each channel's gain about 1.
-        color_ramp: Deviation of each channel's slope, per pixel; one number or (x, y).
+        flip: Probability of a horizontal flip.
+        color_offset: Standard deviation of the offset added to each channel.
+        color_gain: Standard deviation of each channel's gain about 1.
+        color_ramp: Standard deviation of each channel's slope, per pixel; one number or (x, y).
         elastic_amplitude: Strength of the elastic field, which moves pixels by about 0.282 times this.
-        elastic_radius: Smoothness of that field: the deviation of its Gaussian blur, in pixels.
-        mean: Subtracted at the end: one number, or one a channel.
-        std: Divides the result: one number, or one a channel.
+        elastic_radius: Smoothness of that field: the sigma of its Gaussian blur, in pixels.
+        mean: Subtracted at the end: one number, or one per channel.
+        std: Divides the result: one number, or one per channel.
         dtype: Of the result; float32 for uint8 images and otherwise theirs by default.
         seed: Gives the module a stream of its own, different on each rank. None uses torch's.
         resize: Stretch the whole image over ``size``, instead of padding or cropping it.
@@ -54,6 +54,12 @@ class Augment(nn.Module):
         erase_area: Least and most share of the output in that box.
         erase_aspect: Least and most width over height of that box.
         probability: That an image is distorted at all; the others are treated as in eval mode.
+
+    Example:
+        ```python
+        augment = Augment(degrees=10, flip=0.5, mean=0.5, std=0.5)
+        images = augment(torch.randint(256, (8, 3, 112, 112), dtype=torch.uint8))
+        ```
     """
 
     def __init__(

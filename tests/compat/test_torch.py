@@ -1,3 +1,4 @@
+import io
 from collections import namedtuple
 from unittest import mock
 
@@ -79,6 +80,14 @@ def test_ddp_shows_its_model_and_leaves_out_the_ignored_parameters():
         dist.destroy_process_group()
     assert seen[0] is model and [id(parameter) for parameter in seen[1]] == [id(model.weight)]
     assert compat.running_ddp() == (None, ())
+
+
+def test_metadata_is_saved_with_a_state_dict_and_does_not_hinder_loading():
+    layer, file = nn.Linear(2, 2), io.BytesIO()
+    compat.state_dict_metadata(state := layer.state_dict())["ours"] = {"format": 1}
+    torch.save(state, file)
+    layer.load_state_dict(loaded := torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert compat.state_dict_metadata(loaded)["ours"] == {"format": 1}
 
 
 def test_a_parent_reaches_the_hooks_of_its_child():

@@ -52,6 +52,11 @@ def configure_dynamo(*, min_recompile_limit: int, split_for_ddp: bool) -> None:
         config.optimize_ddp = False
 
 
+def state_dict_metadata(state: object) -> Any:
+    """Give the dict that a ``state_dict()`` carries beside its tensors, if any. Loading ignores our keys."""
+    return getattr(state, "_metadata", None)
+
+
 def running_ddp() -> tuple[nn.Module | None, Sequence[Tensor]]:
     """Give the model whose forward pass DDP is running, if any, and the parameters that it averages."""
     wrapper = DistributedDataParallel._get_active_ddp_module()

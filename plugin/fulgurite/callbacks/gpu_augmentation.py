@@ -45,6 +45,11 @@ class GPUAugmentation(Callback):
         masks: Where the masks are, ``[N, H, W]`` or ``[N, M, H, W]``.
         stages: Which of ``"train"``, ``"validate"``, ``"test"`` and ``"predict"`` are distorted.
             The others are only centred and normalised.
+
+    Example:
+        ```python
+        trainer = Trainer(callbacks=[GPUAugmentation(Augment(flip=0.5, mean=0.5, std=0.5))])
+        ```
     """
 
     def __init__(

@@ -11,11 +11,11 @@ from .base import Callback
 
 
 class MarginWarmup(Callback):
-    """Raise the ``strength`` of every :class:`MarginSoftmaxLoss` in the module linearly from 0 to 1.
+    """Warm up the margin of every :class:`MarginSoftmaxLoss` in the module, linearly from none to all.
 
-    It moves once an optimizer step, and follows from the Trainer's own counts, so a resumed run carries on
-    where it stopped. Validation has the whole margin, which keeps its losses comparable, and so has the
-    head once ``fit`` ends.
+    The head's ``strength`` moves once an optimizer step, and follows from the Trainer's own counts, so a
+    resumed run carries on where it stopped. Validation has the whole margin, which keeps its losses
+    comparable, and so has the head once ``fit`` ends.
 
     Args:
         steps: The ``global_step`` from which the margin is whole.

@@ -178,7 +178,7 @@ class ElasticFaceLoss(MarginSoftmaxLoss):
     Args:
         m2: The mean added to the angle: 0.5 by default, or 0 if ``m3`` is set.
         m3: The mean subtracted from the cosine. A margin of 0 is not drawn.
-        deviation: Of the draws.
+        deviation: The standard deviation of the draws.
         num_classes, embedding_size, scale, slope, reduction, sub_centers, sharded, sample_rate:
             As for :class:`MarginSoftmaxLoss`.
     """

@@ -17,10 +17,11 @@ _MIN_SUM, _MAX_SUM = 1e-30, 1 - 1e-7
 
 
 class CSCMWeighting(nn.Module):
-    """:func:`fulgurite.functional.cscm_weights` during a range of training calls, and all ones outside it.
+    """CSCM weights for region proposals, on a schedule.
 
-    Calls in eval mode are not counted. The count is in the state dict. Keep the call out of
-    compiled and activation-checkpointed regions, which would repeat or freeze the count.
+    It gives :func:`fulgurite.functional.cscm_weights` during a range of training calls, and ones outside it.
+    Calls in eval mode are not counted. The count is in the state dict. Keep the call out of compiled and
+    activation-checkpointed regions, which would repeat or freeze the count.
 
     Args:
         start_batch: The first training call that is weighted, counting from 0.
@@ -69,7 +70,15 @@ class CSCMWeighting(nn.Module):
         rois: Tensor,
         image_sizes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Give the weights, the positive and the negative labels. ``maps`` may be None unless ``active``."""
+        """Give the weights, ``[R, C]``, and the positive and the negative labels, each ``[B, C]``.
+
+        Args:
+            maps: Class maps, ``[B, C, H, W]``. They may be None unless ``active``.
+            labels: 1 for each class that is present, ``[B, C]``.
+            predictions: The model's probability of each class, ``[B, C]``.
+            rois: Image index and corners x1, y1, x2, y2, ``[R, 5]``.
+            image_sizes: In a padded batch, each image's own height and width, ``[B, 2]``.
+        """
         if not self.active:
             check_regions(labels, rois)
             positives = labels.detach().to(torch.float32, copy=True)

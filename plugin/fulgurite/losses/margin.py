@@ -23,7 +23,16 @@ from .centers import ClassCenters
 
 
 class CombinedMargin(nn.Module):
-    """:func:`fulgurite.functional.combined_margin` as a module, for a head of your own."""
+    """The SphereFace, ArcFace and CosFace margins on cosines, for a head of your own.
+
+    This is :func:`fulgurite.functional.combined_margin` as a module: cos θ becomes cos(m1·θ + m2) − m3.
+
+    Args:
+        m1: Multiplies the target's angle (SphereFace).
+        m2: Adds to it, in radians (ArcFace).
+        m3: Subtracts from its cosine (CosFace).
+        slope: The target's derivative: ``"clamped"`` or ``"unit"``.
+    """
 
     def __init__(self, *, m1: float = 1.0, m2: float = 0.0, m3: float = 0.0, slope: str = "clamped") -> None:
         super().__init__()
@@ -31,6 +40,7 @@ class CombinedMargin(nn.Module):
         self.slope = slope
 
     def forward(self, cosine: Tensor, labels: Tensor) -> Tensor:
+        """Apply the margin to ``[B, C]`` cosines, at the ``[B]`` labels."""
         return combined_margin(cosine, labels, m1=self.m1, m2=self.m2, m3=self.m3, slope=self.slope)
 
     def extra_repr(self) -> str:
@@ -46,21 +56,33 @@ class SampleMargins(NamedTuple):
 
 
 class MarginSoftmaxLoss(ClassCenters):
-    """Class centres and :func:`fulgurite.functional.margin_softmax_loss` over them.
+    """An ArcFace, CosFace or SphereFace head: the class centres, and the margin softmax loss over them.
 
     It works with any optimizer, and fastest with :class:`fulgurite.CenterSGD`. The defaults are no margin;
     :meth:`arcface`, :meth:`cosface` and :meth:`sphereface` set the published ones.
 
     Args:
         num_classes: Over all ranks.
-        embedding_size: D.
-        scale, m1, m2, m3, slope, reduction, sub_centers: As for the function.
+        embedding_size: The size of the backbone's output.
+        scale: Multiplies the cosines.
+        m1: Multiplies the target's angle (SphereFace).
+        m2: Adds to it, in radians (ArcFace).
+        m3: Subtracts from its cosine (CosFace).
+        slope: The target's derivative; see :func:`fulgurite.functional.combined_margin`.
+        reduction: ``"mean"`` over the rows kept, ``"sum"`` or ``"none"``.
+        sub_centers: Centres per class, of which the nearest counts.
         sharded: Under ``torch.distributed``, hold only this rank's slice of the centres. All ranks must
             then call ``forward``, ``logits``, ``predict`` and ``state_dict`` together.
-        sample_rate: In training, use only this share of the classes, the batch's own among them.
+        sample_rate: Partial FC: in training, use only this share of the classes, the batch's own among them.
 
     Attributes:
         centers: ``sub_centers`` rows for each of ``local_classes``, drawn from N(0, 0.01²).
+
+    Example:
+        ```python
+        head = MarginSoftmaxLoss.arcface(num_classes=1000, embedding_size=512)
+        head(torch.randn(8, 512), torch.randint(1000, (8,))).backward()
+        ```
     """
 
     sample_rate = 1.0

@@ -6,7 +6,15 @@ from ..ops.svm import check_svm_settings, svm_loss
 
 
 class SVMLoss(nn.Module):
-    """:func:`fulgurite.functional.svm_loss` of ``[B, C]`` scores and ``[B]`` labels."""
+    """The one-vs-all hinge loss of a linear SVM: :func:`fulgurite.functional.svm_loss` as a module.
+
+    Args:
+        margin: How far each score must be from 0.
+        coefficient: Multiplies the loss.
+        squared: Whether to square the hinge.
+        negative_label: ``"ignore"`` leaves such a row out; ``"background"`` keeps it, as of no class.
+        reduction: ``"mean"`` over the rows kept, ``"sum"`` or ``"none"``.
+    """
 
     def __init__(
         self,
@@ -23,6 +31,7 @@ class SVMLoss(nn.Module):
         self.negative_label, self.reduction = negative_label, reduction
 
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Compute the loss of ``[B, C]`` scores and ``[B]`` labels."""
         return svm_loss(
             scores,
             labels,

@@ -16,13 +16,15 @@ COLOR_START = 6  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 ter
 
 @dataclass(frozen=True)
 class AugmentParams:
-    """One draw for each of N images. Pairs are in x, y order; H and W are the output's.
+    """The random parameters of an augmentation, for each of N images.
+
+    Pairs are in x, y order; H and W are the output's.
 
     Attributes:
         angle: Rotation in radians, clockwise on screen, ``[N]``.
         translate: Shift in pixels, ``[N, 2]``.
         scale: Zoom; above 1 enlarges, ``[N, 2]``.
-        flip: Whether to mirror the columns, ``[N]``.
+        flip: Whether to flip horizontally, ``[N]``.
         color: Offset, gain, ramp along the rows and ramp along the columns, ``[N, C, 4]``.
         displacement: Pixels added to each read position, ``[N, 2, H, W]``, or None.
         window: The box x1, y1, x2, y2 of the image that is stretched over the canvas, ``[N, 4]``.

@@ -36,7 +36,9 @@ def combined_margin(
     m3: float | Tensor = 0.0,
     slope: str = "clamped",
 ) -> Tensor:
-    """Replace each row's target cosine, cos θ, by cos(m1·θ + m2) − m3.
+    """Apply the SphereFace, ArcFace and CosFace margins to a matrix of cosines.
+
+    Each row's target cosine, cos θ, becomes cos(m1·θ + m2) − m3.
 
     Args:
         cosine: ``[B, C]``.

@@ -23,7 +23,9 @@ def cscm_weights(
     area_sqrt: bool = True,
     continuous: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Weigh each box by how much denser the foreground is just inside it than just outside.
+    """Compute CSCM weights for region proposals from class maps.
+
+    A box weighs more the denser the foreground is just inside it than just outside.
 
     No gradient flows. Absent classes, and those where no box of the image scores above 0, get weight 1.
 

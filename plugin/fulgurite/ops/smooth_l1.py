@@ -17,7 +17,9 @@ from .reduction import REDUCTIONS
 def smooth_l1_loss(
     input: Tensor, target: Tensor, *, beta: float = 1.0, weight: Tensor | None = None, reduction: str = "mean"
 ) -> Tensor:
-    """Cost an error d as d² / (2·beta) below ``beta``, and as |d| − beta / 2 from there on.
+    """Compute the smooth L1 loss, with an optional weight per element.
+
+    An error d costs d² / (2·beta) below ``beta``, and |d| − beta / 2 from there on.
 
     Args:
         input: Any shape.

@@ -22,9 +22,10 @@ def svm_loss(
     negative_label: str = "ignore",
     reduction: str = "mean",
 ) -> Tensor:
-    """Push the label's score above ``margin``, and every other score below ``-margin``.
+    """Compute the one-vs-all hinge loss of a linear SVM.
 
-    With y = 1 at the label and −1 elsewhere, a row costs coefficient · Σ max(0, margin − y·x)^p.
+    It pushes the label's score above ``margin``, and every other score below ``-margin``. With y = 1 at the
+    label and −1 elsewhere, a row costs coefficient · Σ max(0, margin − y·x)^p.
     Unlike torch's ``multi_margin_loss``, each class is judged alone, not against the label's score.
 
     Args:

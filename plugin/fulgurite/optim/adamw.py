@@ -15,10 +15,17 @@ from .base import CenterOptimizer
 
 
 class CenterAdamW(CenterOptimizer):
-    """``torch.optim.AdamW`` on a head's centres, a chunk at a time. It is used as :class:`CenterSGD` is.
+    """AdamW for a margin head's class centres, a chunk at a time. It is used as :class:`CenterSGD` is.
 
-    With a ``sample_rate``, only the sampled rows and their moments change, unless ``sparse`` is false.
-    The bias correction counts every step, as in Partial FC.
+    Args:
+        head: The head itself, not its parameters.
+        lr: The learning rate.
+        betas: As for ``torch.optim.AdamW``.
+        eps: As for torch's.
+        weight_decay: As for torch's.
+        backbone: The optimizer of all other parameters, which this one then steps, zeroes and saves too.
+        sparse: With a ``sample_rate``, only the sampled rows and their moments change. The bias correction
+            counts every step, as in Partial FC.
     """
 
     _torch_optimizer = AdamW

@@ -13,18 +13,26 @@ from .base import CenterOptimizer
 
 
 class CenterSGD(CenterOptimizer):
-    """Gives ``torch.optim.SGD``'s result on a head's centres, without their dense gradient ever existing.
+    """SGD for a margin head's class centres, which never forms their dense gradient.
 
-    The backward pass keeps only that gradient's two low-rank factors. ``step`` multiplies them out a chunk
-    at a time, and applies normalisation, decay and momentum in the same pass.
+    The result is ``torch.optim.SGD``'s. The backward pass keeps only the gradient's two low-rank factors.
+    ``step`` multiplies them out a chunk at a time, and applies weight decay and momentum in the same pass.
 
     Args:
         head: The head itself, not its parameters.
-        lr, momentum, weight_decay: As for torch's.
-        nesterov: Likewise, though without the single pass.
+        lr: The learning rate.
+        momentum: As for torch's.
+        weight_decay: As for torch's.
+        nesterov: As for torch's, though without the single pass.
         backbone: The optimizer of all other parameters, which this one then steps, zeroes and saves too.
         sparse: With a ``sample_rate``, only the sampled rows decay and move, as in the Partial FC paper.
             Otherwise all do, as under torch's optimizer and in arcface_torch's ``PartialFC_V2``.
+
+    Example:
+        ```python
+        model, head = torch.nn.Linear(64, 512), MarginSoftmaxLoss.arcface(1000, 512)
+        optimizer = CenterSGD(head, lr=0.1, backbone=torch.optim.SGD(model.parameters(), lr=0.1))
+        ```
     """
 
     _torch_optimizer = SGD

@@ -24,17 +24,17 @@ def augment(
     dtype: torch.dtype | None = None,
     padding: str = "zeros",
 ) -> Tensor:
-    """Apply one draw to each image, in one pass over the pixels. No gradient flows.
+    """Augment a batch of images with the given parameters, in one pass over the pixels.
 
     The image is centred on a canvas, coloured, read bilinearly through the rotation, shift, zoom and
-    displacement, mirrored, normalised and erased.
+    displacement, flipped, normalised and erased. No gradient flows.
 
     Args:
         images: ``[N, C, H, W]`` with any strides. uint8 is read as value / 255.
-        params: The draws.
+        params: For each image, as :meth:`fulgurite.Augment.sample` draws them.
         size: Height and width of the canvas; the images' own by default.
-        mean: Subtracted at the end: one number, or one a channel.
-        std: Divides the result: one number, or one a channel.
+        mean: Subtracted at the end: one number, or one per channel.
+        std: Divides the result: one number, or one per channel.
         dtype: Of the result; float32 for uint8 images and otherwise theirs by default.
         padding: What lies beyond the image: ``"zeros"``, its ``"edge"`` pixels, or its mirror image
             (``"reflect"``).

@@ -37,7 +37,9 @@ def margin_softmax_loss(
     reduction: str = "mean",
     sub_centers: int = 1,
 ) -> Tensor:
-    """Give the cross-entropy of ``scale * combined_margin(cosines)``; on a GPU, without the logits.
+    """Compute the ArcFace, CosFace or SphereFace loss from embeddings and class centres.
+
+    It is the cross-entropy of ``scale * combined_margin(cosines)``. On a GPU the logits are never stored.
 
     Args:
         embeddings: ``[B, D]``, normalised or not.

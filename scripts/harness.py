@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from results import Results, Row, three_digits
 from tables import table
-from timing import ON_GPU, Figures, Step, measure, reset_peak
+from timing import ON_GPU, Measurement, Step, measure, reset_peak
 
 from fulgurite.recipes.data.loading.parallel import available_cores
 
@@ -37,7 +37,7 @@ def parse_options(parser: argparse.ArgumentParser, **toy_defaults: object) -> ar
 
 
 @dataclass
-class Contest:
+class Benchmark:
     options: argparse.Namespace
     results: Results
 
@@ -45,22 +45,22 @@ class Contest:
         """Build, time and free each contender in turn."""
         budget = _TOY_BUDGET if self.options.toy else _BUDGET
         for name, build in contenders.items():
-            self.enter(work, name, lambda: measure(build(), budget))  # noqa: B023, as it is called at once
+            self.add_row(work, name, lambda: measure(build(), budget))  # noqa: B023, as it is called at once
 
-    def enter(self, work: str, contender: str, run: Callable[[], Figures]) -> None:
+    def add_row(self, work: str, contender: str, run: Callable[[], Measurement]) -> None:
         """Add the row that ``run`` measures, or else its error."""
         if any(word in contender for word in self.options.skip):
             return
         try:
-            _start_afresh()
-            figures = run()
-            outcome = f"{three_digits(figures['ms'])} ms, first call {figures['first_call_s']:.1f} s"
+            _reset()
+            measurement = run()
+            outcome = f"{three_digits(measurement['ms'])} ms, first call {measurement['first_call_s']:.1f} s"
         except Exception as error:
             traceback.print_exc()
-            figures = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}
-            outcome = f"FAILED with {figures['error']}"
+            measurement = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}
+            outcome = f"FAILED with {measurement['error']}"
         print(f"{work}: {contender}: {outcome}", flush=True)
-        self.results.rows.append(Row(work, contender, **figures))
+        self.results.rows.append(Row(work, contender, **measurement))
         self.save()
 
     def save(self) -> None:
@@ -68,7 +68,7 @@ class Contest:
             self.results.save(self.options.json)
 
 
-def _start_afresh() -> None:
+def _reset() -> None:
     torch.compiler.reset()
     gc.collect()
     if ON_GPU:
@@ -85,9 +85,9 @@ def _versions(packages: Sequence[str]) -> dict[str, str]:
 
 
 @contextmanager
-def open_contest(
+def open_benchmark(
     options: argparse.Namespace, peers: Sequence[str] = (), *, needs_gpu: bool = True
-) -> Iterator[Contest]:
+) -> Iterator[Benchmark]:
     """Ends by printing the table, and exits with an error if a contender failed.
 
     Args:
@@ -105,10 +105,10 @@ def open_contest(
         torch.compiler.set_stance("default", force_backend="aot_eager")  # traces, but generates no code
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"
     results = Results(device, available_cores(), _versions(["torch", "triton", *peers]), options.toy)
-    contest = Contest(options, results)
-    yield contest
+    benchmark = Benchmark(options, results)
+    yield benchmark
     results.finished = True
-    contest.save()
+    benchmark.save()
     if not options.wait:
         print(f"\n{table(results)}")
     if any(row.error for row in results.rows):
