@@ -231,6 +231,10 @@ def _unknown_option(selections: Sequence[str]) -> str | None:
     return _unknown_key(unsure, defaults_of(sure)) if unsure else None
 
 
+def _recipes_with(section: str) -> list[str]:
+    return sorted(name for name, spec in registry.recipes().items() if section in types_of(spec.settings))
+
+
 def _unknown_key(overrides: Sequence[str], defaults: Defaults) -> str | None:
     """Find the misspelt key, of which Hydra only says to add a plus."""
     for key in (key_of(override) for override in overrides if not override.startswith("+")):
@@ -238,6 +242,8 @@ def _unknown_key(overrides: Sequence[str], defaults: Defaults) -> str | None:
             hint = did_you_mean(key, [*filter(PLAIN_KEY.fullmatch, defaults.values), *groups(), *own_keys()])
             if key in ("backbone.name", "backbone.pretrained"):
                 hint = " It comes with backbone=timm and backbone=pretrained."
+            elif section_of(key) not in defaults.tree and (owners := _recipes_with(section_of(key))):
+                hint = f" It comes with recipe={' and '.join(owners)}."
             elif (
                 section_of(key) == "callbacks"
                 and (name := key.split(".")[1]) not in defaults.tree["callbacks"]

@@ -9,12 +9,15 @@ from ..data.loading.parallel import count_workers
 from ..data.loading.torch_dataset import index_dataset
 from ..data.sources.files import ImageFiles
 from ..errors import UserError
+from ..settings import MEASURING
 
 _REPLACES = {"dataset": ("root",), "val_dataset": ("val_root", "pairs")}  # keys of data
 
 
 def build_datasets(plan: Plan) -> dict[str, ImageFiles]:
     """Those that are given, by section. A ``val_dataset`` without a class is ``dataset`` with changes."""
+    if plan.command not in MEASURING:  # export builds the data too, for its thresholds
+        return {}
     train, val = (
         {
             name: value

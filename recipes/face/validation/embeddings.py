@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 from tqdm import tqdm
 
 from ...config.planning import Plan
+from ...config.targets import OWN_CLASS
 from ...data.images.sizes import ImageSizes
 from ...data.loading.loaders import ImageLoader, ordered_batches
 from ...training.components import build_data
@@ -32,7 +33,8 @@ class ScoredPairs(NamedTuple):
 def score_pair_sets(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[ScoredPairs]:
     """Score each set of image pairs that ``eval`` would, the run's own first. Nothing is mirrored here.
 
-    Bare weights without data give none, and nor do ``data.ijb``, ``data.query`` and ``data.gallery``.
+    Without data, bare weights and a run on a user's ``dataset`` give none. Nor do ``data.ijb``,
+    ``data.query`` and ``data.gallery``.
 
     Args:
         plan: Of any command that has a checkpoint.
@@ -42,7 +44,8 @@ def score_pair_sets(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[S
         UserError: The data that the settings name is gone or unusable.
     """
     data = build_data(plan, None, ImageSizes.of(plan.config), FaceData, **checkpoint_arguments(plan))
-    if data.is_built_in and plan.checkpoint and plan.checkpoint.is_bare:
+    checkpoint = plan.checkpoint
+    if data.is_built_in and checkpoint and (checkpoint.is_bare or f"dataset{OWN_CLASS}" in checkpoint.values):
         return
     data.prepare(training=False, only_pairs=True)
     for val_set in data.sets:

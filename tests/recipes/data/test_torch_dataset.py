@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("cwd")
 PATTERNS = f"dataset._target_={datasets.__name__}.Patterns"
 FACE = (*running.TINY, PATTERNS, "+dataset.classes=12")
 CLASSIFY = ("recipe=classify", *running.TINY[1:], "data.oversample=1", PATTERNS, "+dataset.classes=6")
+CONSTANT = ("schedule=constant", "schedule.warmup_epochs=0")
 ITEMS = [Patterns()[index] for index in range(20)]
 
 
@@ -138,12 +139,12 @@ def test_preview_shows_the_items(cwd, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("line", [FACE, CLASSIFY], ids=["face", "classify"])
 def test_a_run_resumes_exactly_and_is_evaluated_on_what_it_held_out(line, cwd, capsys):
-    whole = run("train", cwd / "whole", *line)
+    whole = run("train", cwd / "whole", *line, *CONSTANT)
     streamed = ("data.cache_gib=0", "data.num_workers=1")
-    cut = run("train", cwd / "cut", *line, *streamed, "+trainer.max_time=00:00:00:00")
+    cut = run("train", cwd / "cut", *line, *streamed, *CONSTANT, "trainer.max_steps=3")
     assert checkpoint(cut)["global_step"] < checkpoint(whole)["global_step"]
-    assert PATTERNS in refusal(capsys, "train", f"resume={cut}")
-    assert main(["train", f"resume={cut}", PATTERNS, "++trainer.max_time=null"]) == 0
+    assert "dataset._target_=" in refusal(capsys, "train", f"resume={cut}")
+    assert main(["train", f"resume={cut}", PATTERNS, "trainer.max_steps=-1"]) == 0
     torch.testing.assert_close(checkpoint(cut)["state_dict"], checkpoint(whole)["state_dict"], rtol=0, atol=0)
 
     on_cpu = (f"checkpoint={whole}", "trainer=cpu", "logger=csv")
@@ -166,3 +167,13 @@ def test_faces_are_verified_on_a_validation_dataset(cwd, capsys):
     run("train", cwd / "run", *FACE, "+val_dataset.first=12", "+val_dataset.classes=3", "trainer.max_steps=1")
     assert "Training on 60 images of 12 identities" in capsys.readouterr().out
     assert "val/accuracy" in metrics(cwd / "run")
+
+
+@pytest.mark.slow
+def test_export_needs_no_dataset_and_takes_no_thresholds_from_the_built_in_faces(cwd, monkeypatch, capsys):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setattr("fulgurite.recipes.face.commands.export.export_images_model", lambda *_: {})
+    run("train", cwd / "run", *FACE, "+val_dataset.first=12", "trainer.max_steps=1")
+    run("export", cwd / "out", f"checkpoint={cwd / 'run'}", "trainer=cpu")
+    assert json.loads((cwd / "out/model.json").read_text())["thresholds"] == {}
+    assert "no validation pairs" in capsys.readouterr().out

@@ -1,3 +1,4 @@
+import hashlib
 import sys
 import types
 
@@ -93,3 +94,14 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch, caplog):
 def test_opencv_without_contrib(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", types.ModuleType("cv2"))
     assert "--force-reinstall" in refusal([paint(tmp_path, "a.png")])
+
+
+def test_boxes_that_release_0_1_cached_are_found(tmp_path, cache, searched):
+    one = paint(tmp_path, "a.png")
+    status = one.path.stat()
+    key = hashlib.sha256(
+        f"{one.path.resolve()}\0{status.st_size} {status.st_mtime_ns} 48".encode()
+    ).hexdigest()
+    (folder := cache / "fulgurite/proposals/v1" / key[:2]).mkdir(parents=True)
+    np.save(folder / f"{key[2:32]}.npy", np.int32([[1, 2, 5, 7]]))
+    assert get([one])[0].tolist() == [[1, 2, 5, 7]] and not searched
