@@ -56,10 +56,11 @@ nav:
           - CSCM box weights: cscm.md
       - IResNet and CUDA graphs: backbone.md
       - Metrics: metrics.md
-      - RecordIO: recordio.md
+      - RecordIO and face alignment: recordio.md
   - API reference:
       - fulgurite: reference/fulgurite.md
       - fulgurite.functional: reference/functional.md
+      - fulgurite.models: reference/models.md
       - fulgurite.data: reference/data.md
       - fulgurite.recipes: reference/recipes.md
   - Benchmarks: benchmarks.md

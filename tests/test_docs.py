@@ -27,7 +27,7 @@ RUN_APART = {
     "docs/export.md": "tests/recipes/inference/test_export.py::test_the_docs_example_runs",
     "docs/predict.md": "tests/recipes/inference/test_embedder.py::test_the_docs_examples_run",
 }
-PUBLIC_MODULES = ["fulgurite", "fulgurite.data", "fulgurite.functional", "fulgurite.recipes"]
+PUBLIC_MODULES = ["fulgurite", *(f"fulgurite.{name}" for name in ("data", "functional", "models", "recipes"))]
 SELF_CONTAINED = [page for page in PAGES if manual.blocks(page, "python") and page not in RUN_APART]
 COMMANDS = {" ".join(arguments): arguments for page in PAGES for arguments in manual.commands(page)}
 
