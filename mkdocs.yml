@@ -93,7 +93,7 @@ plugins:
             docstring_options: { warn_unknown_params: false, warn_missing_types: false } # "m1, m2: …" is one entry
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
-            inherited_members: [logits, predict, release, update] # those of private base classes
+            inherited_members: [compute, logits, predict, release, update] # those of private base classes
             merge_init_into_class: true
             separate_signature: true
             show_root_toc_entry: false
