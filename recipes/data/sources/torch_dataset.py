@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchvision.datasets import DatasetFolder
 
 from ...settings import Fit
 from ..images.convert import encode_image
@@ -44,13 +45,19 @@ class DatasetImages(ImageFiles):
         return self.name(index)
 
     def encoded(self, index: int) -> bytes:
+        """An ``ImageFolder``'s item is known by its file, so that its copies in any folder are found."""
+        if isinstance(self.dataset, DatasetFolder) and len(self.dataset.samples) == len(self.dataset):
+            return encode_image(self.dataset.samples[self._indices[index]][0])
+        return self._encode_item(index)
+
+    def read(self, index: int, size: tuple[int, int], fit: Fit) -> np.ndarray:
+        return decode_image(io.BytesIO(self._encode_item(index)), size, fit)
+
+    def _encode_item(self, index: int) -> bytes:
         image, label = read_item(self.dataset, self._indices.item(index))
         if label != (expected := self._targets.item(index)):
             raise UnreadableImageError(f"its label is {label!r}, but was listed as {expected!r}")
         return encode_image(image)
-
-    def read(self, index: int, size: tuple[int, int], fit: Fit) -> np.ndarray:
-        return decode_image(io.BytesIO(self.encoded(index)), size, fit)
 
     def select(self, mask: np.ndarray) -> "DatasetImages":
         key = str(self.folder)

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.data.loading.torch_dataset import index_dataset
+from fulgurite.recipes.data.sources.layouts import find_images
+from fulgurite.recipes.data.splits.digests import digests_of
 from fulgurite.recipes.errors import UserError
 
 from .. import running
@@ -66,6 +69,11 @@ def test_the_items_labels_win_over_the_listed_ones():
             return image, "odd" if label % 2 else "even"
 
     assert index_dataset(Relabelled(), "dataset", 0).class_names == ["even", "odd"]
+
+
+def test_an_image_folders_items_are_known_as_their_files(faces):
+    items = index_dataset(ImageFolder(faces, as_tensor), "dataset", 0)
+    assert digests_of(items, 0).tolist() == digests_of(find_images(faces), 0).tolist()
 
 
 class Shaken(Patterns):
