@@ -12,10 +12,9 @@ def export(plan: Plan) -> None:
     with results(plan, (MODEL, DESCRIPTION)) as folder:
         network = Network(plan)
         classifier = Classifier(plan, network)
+        size = network.image_sizes.model_input
         about = {
-            "onnx": export_images_model(
-                classifier, folder / MODEL, opset, network.image_sizes.seen, "logits"
-            ),
+            "onnx": export_images_model(classifier, folder / MODEL, opset, size, "logits"),
             "preprocessing": network.preprocessing(),
             "softmax": classifier.has_probabilities,
             "class_names": classifier.class_names,

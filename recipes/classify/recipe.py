@@ -23,7 +23,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     training, image_sizes = plan.command == "train", ImageSizes.of(plan.config)
     data = build_data(plan, trainer, image_sizes, ClassifyData, checkpoint=plan.checkpoint)
     data.find(training)
-    backbone = build_backbone(plan, image_size=image_sizes.seen)
+    backbone = build_backbone(plan, image_size=image_sizes.model_input)
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
     head = build_head(plan, len(data.class_names))
     data.read(training)

@@ -28,7 +28,7 @@ _MAX_HOST_NUMEL = 2**28
 _ITEMSIZES = {"64-true": 8, "16-true": 2, "bf16-true": 2}
 
 
-class HeadPlan:
+class HeadBuilder:
     """Checks the head's settings before its classes are known, and builds it once they are.
 
     Args:

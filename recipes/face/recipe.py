@@ -16,7 +16,7 @@ from ..inspection.preview import draw_preview
 from ..training.components import build_augment, build_backbone, build_data
 from ..training.parts import Parts
 from .data import FaceData, checkpoint_arguments
-from .head import HeadPlan
+from .head import HeadBuilder
 from .metrics import Scorer
 from .synthetic import unseen_faces
 from .task import FaceTask
@@ -30,18 +30,18 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     image_sizes = ImageSizes.of(config)
     data = build_data(plan, trainer, image_sizes, FaceData, **checkpoint_arguments(plan))
     scorer = build("verification", config["verification"], Scorer)
-    backbone = build_backbone(plan, image_size=image_sizes.seen)
+    backbone = build_backbone(plan, image_size=image_sizes.model_input)
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
-    head_plan = HeadPlan(plan, trainer, **config["head"])
+    head_builder = HeadBuilder(plan, trainer, **config["head"])
 
-    data.prepare(training, check_num_classes=head_plan.check_memory)
+    data.prepare(training, check_num_classes=head_builder.check_memory)
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
-    is_built_now = not checkpoint and not head_plan.is_large(len(class_names))
+    is_built_now = not checkpoint and not head_builder.is_large(len(class_names))
     classes = len(class_names) or 1  # bare weights have none
-    head = head_plan.build(classes) if is_built_now else head_plan.build_on_meta(classes)
+    head = head_builder.build(classes) if is_built_now else head_builder.build_on_meta(classes)
     callbacks: list[Callback] = [GPUAugmentation(augment)]
-    if head_plan.warmup_epochs:
-        callbacks.append(MarginWarmup(epochs=head_plan.warmup_epochs))
+    if head_builder.warmup_epochs:
+        callbacks.append(MarginWarmup(epochs=head_builder.warmup_epochs))
 
     description = f"Verifying on {'; '.join(measured.describe() for measured in data.sets)}"
     if not data.sets:
@@ -60,7 +60,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         data.save_split(folder)
 
     return Parts(
-        task=FaceTask(config, backbone, head, head_plan, data.sets, scorer),
+        task=FaceTask(config, backbone, head, head_builder, data.sets, scorer),
         data=data,
         callbacks=callbacks,
         class_names=class_names,

@@ -12,7 +12,7 @@ from fulgurite import MarginSoftmaxLoss
 
 from ..config.instantiate import blame
 from ..training.image_task import ImageTask
-from .head import HeadPlan
+from .head import HeadBuilder
 from .metrics import Scorer, monitor_of
 from .validation.sets import ValidationSet
 
@@ -29,14 +29,14 @@ class FaceTask(ImageTask):
         config: Mapping[str, Any],
         backbone: nn.Module,
         head: MarginSoftmaxLoss,
-        head_plan: HeadPlan,
+        head_builder: HeadBuilder,
         sets: Sequence[ValidationSet],
         scorer: Scorer,
     ) -> None:
         super().__init__(config, backbone)
         self.head, self.sets, self.scorer = head, sets, scorer
         self.monitor = f"val/{monitor_of(sets)}"
-        self._head_plan = head_plan
+        self._head_builder = head_builder
         self._sums: list[Tensor] = []  # of raw embeddings, for each set
         self._targets: list[tuple[Tensor, Tensor, Tensor]] = []  # each loader's sums, rows and weights
 
@@ -46,17 +46,17 @@ class FaceTask(ImageTask):
             del self.head
         elif self.head.centers.is_meta:
             with self.trainer.strategy.root_device:
-                self.head = self._head_plan.build(self.head.num_classes)
+                self.head = self._head_builder.build(self.head.num_classes)
 
     def build_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
-        if self._head_plan.optimizer is None:
+        if self._head_builder.optimizer is None:
             return super().build_optimizer(groups)
         for group in groups:
             group["params"] = [
                 parameter for parameter in group["params"] if parameter is not self.head.centers
             ]
         with blame("optimizer"):
-            return self._head_plan.optimizer(self.head, backbone=super().build_optimizer(groups))
+            return self._head_builder.optimizer(self.head, backbone=super().build_optimizer(groups))
 
     def forward(self, images: Tensor) -> Tensor:
         """Unit embeddings of normalised images, ``[B, D]``."""

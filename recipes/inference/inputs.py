@@ -27,9 +27,9 @@ _MAX_WARNINGS = 10
 
 
 class Inputs:
-    """The images that ``input`` names, with their ``landmarks`` if there are any."""
+    """The images that ``input`` names, aligned by the table ``landmarks`` if there is one."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, landmarks: str | None = None) -> None:
         config, data = plan.config, plan.config["data"]
         self._batch_size = data["batch_size"]
         self._workers = count_workers(data["num_workers"])
@@ -38,8 +38,8 @@ class Inputs:
         if not len(files):
             raise UserError(f"{self._source} holds no images. Give an image, or a folder of them.")
         points = None
-        if config.get("landmarks"):  # a key of the face recipe alone
-            table = read_landmarks(existing_path(config["landmarks"], "landmarks"))
+        if landmarks:
+            table = read_landmarks(existing_path(landmarks, "landmarks"))
             points = table.require(map(files.path, range(len(files))), spare=len(files) - 1)
         self._decode = partial(_decode, files, ImageSizes.of(config), points)
         self._failures: list[tuple[str, str]] = []

@@ -30,7 +30,7 @@ class Network(nn.Module):
         assert plan.checkpoint
         self.image_sizes = ImageSizes.of(plan.config)
         with torch.random.fork_rng(devices=[]):  # the first weights are drawn only to be replaced
-            self.backbone = build_backbone(plan, image_size=self.image_sizes.seen)
+            self.backbone = build_backbone(plan, image_size=self.image_sizes.model_input)
         plan.checkpoint.load_backbone(self.backbone)
         self.augment: Augment = build_augment(plan, self.image_sizes, backbone=self.backbone)
         self.embedding_size: int = plan.config["backbone"]["embedding_size"]
@@ -65,13 +65,13 @@ class Network(nn.Module):
 
     def preprocessing(self) -> dict[str, Any]:
         """Describe the preprocessing, for another program to follow."""
-        decoded, seen = self.image_sizes.decoded, self.image_sizes.seen
-        second_step = None if decoded == seen else "resize" if self.augment.resize else "center"
+        decoded, size = self.image_sizes.decoded, self.image_sizes.model_input
+        second_step = None if decoded == size else "resize" if self.augment.resize else "center"
         sizes = {
             "fit": self.image_sizes.fit,
             "fit_size": list(decoded),
             "then": second_step,
-            "size": list(seen),
+            "size": list(size),
         }
         return sizes | normalization(self.augment)
 

@@ -22,7 +22,7 @@ class ExportableResize(nn.Module):
         image_sizes, augment = network.image_sizes, network.augment
         rows, columns = (
             _matrix(*lengths, augment.resize)
-            for lengths in zip(image_sizes.decoded, image_sizes.seen, strict=True)
+            for lengths in zip(image_sizes.decoded, image_sizes.model_input, strict=True)
         )
         black = augment(torch.zeros(1, 3, *image_sizes.decoded, dtype=torch.uint8))
         self.register_buffer("rows", rows.T.contiguous())

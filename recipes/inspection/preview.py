@@ -83,7 +83,7 @@ def draw_preview(
             pixels = to_pixels(torch.cat(views), mean=augment.mean, std=augment.std)
             tiles += [original, *pixels.permute(0, 2, 3, 1).numpy()]
             captions += [[name], ["evaluation"], *[["training"]] * _DRAWS]
-        height, width = image_sizes.seen
+        height, width = image_sizes.model_input
         title = f"Each original, and what the model sees at {height}×{width}"
         sheet = captioned_sheet(title, tiles, captions, columns=_DRAWS + 2)
     folder = Path(config["output_dir"] or new_folder(f"{config['recipe']}-preview"))

@@ -41,11 +41,11 @@ def build_augment(
     node |= {name: getattr(backbone, name, 0.5) for name in ("mean", "std") if node.get(name) == "auto"}
     if not plan.config.get("mirror", True):
         node = node | {"flip": 0.0}
-    if image_sizes.seen != image_sizes.decoded:
-        node = node | {"size": list(image_sizes.seen)}
+    if image_sizes.model_input != image_sizes.decoded:
+        node = node | {"size": list(image_sizes.model_input)}
     augment = build("augment", {"seed": plan.config["seed"], **node}, dtype=dtype)
     if node.get("crop_area"):  # so that an aspect of 1 distorts nothing, whatever the output's shape
-        height, width = image_sizes.seen
+        height, width = image_sizes.model_input
         augment.crop_aspect = tuple(aspect * width / height for aspect in augment.crop_aspect)
     for name in ("mean", "std"):
         if isinstance(node.get(name), list) and len(node[name]) not in (1, 3):

@@ -37,7 +37,7 @@ class Model(NamedTuple):
     extractor: FeatureExtractor
     detector: Detector
     scales: Scales
-    testing: InferenceSettings
+    inference: InferenceSettings
     distorts: bool
 
 
@@ -54,7 +54,7 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
     test_scales = (
         scales if config["test"]["scales"] is None else replace(scales, sides=_sides(config, "test"))
     )
-    testing = InferenceSettings(**config["test"] | {"scales": test_scales})
+    inference = InferenceSettings(**config["test"] | {"scales": test_scales})
 
     augment = build_augment(plan, image_sizes_of(plan), precision, trunk)
     augment.flip = 0  # views are mirrored before they reach it, so that the cache can tell them apart
@@ -65,7 +65,7 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
         FeatureExtractor(trunk, augment, cache_bytes),
         Detector(config, trunk, num_classes),
         scales,
-        testing,
+        inference,
         bool(distorts),
     )
 

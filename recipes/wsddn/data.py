@@ -94,7 +94,7 @@ class DetectionData(ShardedData):
         The first ones come again until all ranks have as many.
         """
         rank, world_size = self.shard()
-        requests = self.model.testing.requests(self.photos[split], self.batch_size)
+        requests = self.model.inference.requests(self.photos[split], self.batch_size)
         places = range(rank, len(requests) + -len(requests) % world_size, world_size)
         own = [requests[place % len(requests)] for place in places]
         return _Loader(self.reader(split), lambda: own, len(own), self.tally.add)

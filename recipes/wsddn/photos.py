@@ -12,7 +12,7 @@ import numpy as np
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Truth:
+class GroundTruth:
     """A photo's annotated objects, for evaluation alone.
 
     Attributes:
@@ -47,7 +47,7 @@ class Photo:
     id: int | str
     size: tuple[int, int]
     tags: tuple[int, ...] = ()
-    truth: Truth | None = None
+    truth: GroundTruth | None = None
     group: str | None = None
 
     def without_difficult_tags(self) -> Self:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from .annotations.collection import Collection
-from .photos import Photo, Truth
+from .photos import GroundTruth, Photo
 
 _COLOURS = {"ball": (215, 60, 50), "crate": (225, 190, 60), "tent": (60, 110, 225)}
 _TRAIN, _VAL = 320, 64
@@ -34,7 +34,7 @@ def built_in_scenes() -> tuple[Collection, list[np.ndarray]]:
     return collection, [sliding_windows(photo.size) for photo in photos]
 
 
-def draw_scene(size: tuple[int, int], rng: np.random.Generator) -> tuple[Image.Image, Truth]:
+def draw_scene(size: tuple[int, int], rng: np.random.Generator) -> tuple[Image.Image, GroundTruth]:
     """Draw up to two objects of different classes, side by side, among grey stripes."""
     height, width = size
     ground = rng.integers(70, 150, (4, 5, 1)) + rng.integers(-12, 12, (4, 5, 3))
@@ -59,7 +59,7 @@ def draw_scene(size: tuple[int, int], rng: np.random.Generator) -> tuple[Image.I
             canvas.polygon([(left, bottom), ((left + right) / 2, top), (right, bottom)], colour)
         else:
             (canvas.ellipse if name == "ball" else canvas.rectangle)((left, top, right, bottom), colour)
-    return image, Truth(boxes, labels.astype(np.int64), np.zeros(len(labels), bool))
+    return image, GroundTruth(boxes, labels.astype(np.int64), np.zeros(len(labels), bool))
 
 
 @functools.cache

@@ -72,7 +72,7 @@ class DetectionTask(ImageTask):
         seen = self.parts.extractor(batch, batch.rounds[0], distort=self.parts.distorts, trace=trace)
         images = list(seen.images.values())
         return self.detector(
-            seen.features, seen.regions, batch.tags, images, with_shares=self.is_logging_step()
+            seen.features, seen.regions, batch.tags, images, with_diagnostics=self.is_logging_step()
         )
 
     def on_validation_epoch_start(self) -> None:
@@ -100,7 +100,7 @@ class DetectionTask(ImageTask):
         score = functools.partial(
             evaluate,
             self.data.collection.class_names,
-            eleven_point=self.parts.testing.eleven_point,
+            eleven_point=self.parts.inference.eleven_point,
             thresholds=None if fitting else self.detector.thresholds.cpu().numpy(),
             chosen_here=self._chosen_on is None or bool(are_among(self._val_digests, self._chosen_on).any()),
             proposals={
@@ -138,7 +138,7 @@ class DetectionTask(ImageTask):
 
     def _detect(self, batch: Batch, split: str) -> dict[int, Detections]:
         parts = self.parts
-        return dict(parts.testing.detect(batch, self.data.photos[split], parts.extractor, parts.detector))
+        return dict(parts.inference.detect(batch, self.data.photos[split], parts.extractor, parts.detector))
 
     def _localise(self) -> dict[int, Detections]:
         found: dict[int, Detections] = {}

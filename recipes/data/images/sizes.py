@@ -14,10 +14,10 @@ def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class ImageSizes:
-    """Files are brought to ``decoded`` = (H, W) as ``fit`` says, and the augmentation makes that ``seen``."""
+    """Files are brought to ``decoded`` = (H, W) as ``fit`` says, and then augmented to ``model_input``."""
 
     decoded: tuple[int, int]
-    seen: tuple[int, int]
+    model_input: tuple[int, int]
     fit: Fit
 
     @classmethod

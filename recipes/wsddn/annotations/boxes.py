@@ -1,15 +1,17 @@
-"""Turn annotated boxes into a photo's ``Truth``, where annotation and file may disagree on its size."""
+"""Turn annotated boxes into a photo's ``GroundTruth``, where annotation and file may disagree on its size."""
 
 import numpy as np
 
 from ...data.images.decode import exif_orientation
-from ..photos import Truth
+from ..photos import GroundTruth
 from .entries import Entry, Problems
 
 _OVERHANG = 0.1  # the share of a side by which a box may leave the photo, and is clipped
 
 
-def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], problems: Problems) -> Truth | None:
+def truth_of(
+    entry: Entry, size: tuple[int, int], labels: dict[str, int], problems: Problems
+) -> GroundTruth | None:
     """The photo's ground truth, or None if any box is unusable: a right detection would count as wrong."""
     if any(annotation.box is None for annotation in entry.annotations):
         return None
@@ -32,7 +34,7 @@ def truth_of(entry: Entry, size: tuple[int, int], labels: dict[str, int], proble
             )
             return None
     crowd = np.array([annotation.crowd for annotation in entry.annotations], bool)
-    return Truth(
+    return GroundTruth(
         boxes.clip(0, _extent(size)).astype(np.float32),
         np.array([labels[tag] for tag in entry.tags], np.int64),
         np.array([annotation.difficult for annotation in entry.annotations], bool) | crowd,

@@ -55,16 +55,16 @@ def export(plan: Plan) -> None:
         model = build_model(plan, len(names), "32-true")
         module = BatchDetector(model.extractor.trunk, model.detector).eval().requires_grad_(False)
         plan.checkpoint.load_into(module)
-        testing, step = model.testing, 2 * model.extractor.trunk.stride
+        inference, step = model.inference, 2 * model.extractor.trunk.stride
         cases = [
             _example_inputs(batch, rows * step, columns * step, boxes)
             for batch, rows, columns, boxes in _EXAMPLE_SHAPES
         ]
         sizes = {
-            "short_sides": list(testing.scales.sides),
-            "max_side": testing.scales.longest,
+            "short_sides": list(inference.scales.sides),
+            "max_side": inference.scales.longest,
             "multiple_of": step,
-            "mirror": testing.flip,
+            "mirror": inference.flip,
         }
         about = {
             "onnx": export_model(
@@ -74,8 +74,8 @@ def export(plan: Plan) -> None:
             "class_names": names,
             "category_ids": model.detector.category_ids.tolist(),
             "thresholds": shortest_floats(model.detector.thresholds.numpy()),
-            "nms": testing.nms,
-            "detections": testing.detections,
+            "nms": inference.nms,
+            "detections": inference.detections,
         }
         write_description(folder / DESCRIPTION, plan, about)
 

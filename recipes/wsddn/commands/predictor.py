@@ -46,11 +46,11 @@ class Predictor:
         reader = PhotoReader(
             photos, proposals, len(self.class_names), (), self._workers, self._device.type == "cuda"
         )
-        for batch in reader.read(model.testing.requests(photos, self._batch_size)):
+        for batch in reader.read(model.inference.requests(photos, self._batch_size)):
             for path, reason in batch.failures.items():
                 log.warning("Skipping %s: %s.", path, reason)
             with self._autocast():
                 found = list(
-                    model.testing.detect(batch.to(self._device), photos, model.extractor, model.detector)
+                    model.inference.detect(batch.to(self._device), photos, model.extractor, model.detector)
                 )
             yield from found

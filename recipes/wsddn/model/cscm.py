@@ -143,7 +143,7 @@ class CSCMHead(nn.Module):
         values = cscm_weights(maps, present, present, rois.flatten(0, 1), **settings)[0]
         return CSCMOutput(maps, rois, values.view(*rois.shape[:2], -1))
 
-    def shares(self, contrast: CSCMOutput, regions: Regions, tags: Tags) -> dict[str, Tensor]:
+    def diagnostics(self, contrast: CSCMOutput, regions: Regions, tags: Tags) -> dict[str, Tensor]:
         """Compute diagnostics of the maps and their threshold, each a fraction from 0 to 1."""
 
         def share(flags: Tensor, among: Tensor) -> Tensor:

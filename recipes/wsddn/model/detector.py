@@ -64,9 +64,9 @@ class Detector(nn.Module):
         tags: Tags,
         images: Sequence[Tensor] = (),
         *,
-        with_shares: bool = False,
+        with_diagnostics: bool = False,
     ) -> dict[str, Tensor]:
-        """Give ``loss``, its parts and, if asked, CSCM's shares. ``images`` serve the gradient map."""
+        """Give ``loss``, its parts and, if asked, CSCM's diagnostics. ``images`` serve the gradient map."""
         outputs = self.streams(features, regions)
         losses, contrast = self.context(outputs.scores, features, images, regions, tags)
         if self.solver.tag_loss == "mean":
@@ -75,8 +75,8 @@ class Detector(nn.Module):
             losses |= self.refinement(outputs, contrast.values if contrast else None, regions, tags)
         metrics = {"loss": torch.stack(list(losses.values())).sum()}
         metrics |= {name: part.detach() for name, part in losses.items()}
-        if with_shares and contrast:
-            metrics |= self.context.shares(contrast, regions, tags)
+        if with_diagnostics and contrast:
+            metrics |= self.context.diagnostics(contrast, regions, tags)
         return metrics
 
     def score(self, features: Sequence[Tensor], regions: Regions) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from fulgurite.recipes.cli import main
 from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.wsddn.model.detector import Detector
 from fulgurite.recipes.wsddn.model.trunk import TinyTrunk
-from fulgurite.recipes.wsddn.photos import Photo, Truth
+from fulgurite.recipes.wsddn.photos import GroundTruth, Photo
 
 from ..running import checkpoint, history
 from .model.samples import CHANNELS, CLASSES, random_boxes, regions_of, tags_of
@@ -114,6 +114,8 @@ def test_the_other_presets_take_none_of_it(preset):
 
 
 def test_only_a_class_that_is_all_difficult_loses_its_tag():
-    truth = Truth(np.zeros((4, 4), np.float32), np.array([0, 1, 1, 2]), np.array([True, True, False, False]))
+    truth = GroundTruth(
+        np.zeros((4, 4), np.float32), np.array([0, 1, 1, 2]), np.array([True, True, False, False])
+    )
     photo = Photo(Path("a.jpg"), "a.jpg", "a", (9, 9), (0, 1, 2, 3), truth)  # 3 has no box
     assert photo.without_difficult_tags().tags == (1, 2, 3)

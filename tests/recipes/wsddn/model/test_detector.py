@@ -69,7 +69,7 @@ def test_no_tags_one_box_or_none_in_view_leave_finite_gradients(source, dtype, d
     regions.valid[0] = False
     with torch.autocast(device.type, dtype, enabled=dtype is not None):
         figures = model(
-            [trunk(x)[0] for x in images], regions, tags_of(TAGS, device), images, with_shares=True
+            [trunk(x)[0] for x in images], regions, tags_of(TAGS, device), images, with_diagnostics=True
         )
     figures["loss"].backward()
     assert all(value.isfinite() for value in figures.values())
@@ -92,8 +92,8 @@ def test_the_shares_count_present_classes_and_real_boxes_only():
     values = torch.tensor([[[1.0, 1, 1], [-1, 1, 1], [-1, 1, 1]]])
     regions = Regions(rois[..., 1:], torch.tensor([[True, True, False]]), [2])
     tags = tags_of([(0, 1, 2)])._replace(present=torch.tensor([[True, True, False]]))
-    shares = detector().context.shares(CSCMOutput(maps, rois, values), regions, tags)
-    assert shares == {"cscm_foreground": 0.75, "cscm_invalid": 0.5, "cscm_all_ones": 0.5}
+    diagnostics = detector().context.diagnostics(CSCMOutput(maps, rois, values), regions, tags)
+    assert diagnostics == {"cscm_foreground": 0.75, "cscm_invalid": 0.5, "cscm_all_ones": 0.5}
 
 
 def test_the_two_streams_answer_until_the_refinement_heads_have_learned():

@@ -7,7 +7,7 @@ import pytest
 from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.wsddn.commands.propose import propose, recall
-from fulgurite.recipes.wsddn.photos import Truth
+from fulgurite.recipes.wsddn.photos import GroundTruth
 from fulgurite.recipes.wsddn.proposals import selective_search
 from fulgurite.recipes.wsddn.proposals.npz import write_npz
 
@@ -21,7 +21,7 @@ def run(root, *overrides):
 
 def test_recall():
     objects = np.array([[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]], np.float32)
-    truth = Truth(objects, np.zeros(3, np.int64), np.array([False, False, True]))
+    truth = GroundTruth(objects, np.zeros(3, np.int64), np.array([False, False, True]))
     annotated = dataclasses.replace(photo("a.jpg"), truth=truth)
     boxes = np.array([[0, 0, 10, 5], [20, 0, 30, 4.9], [40, 0, 50, 10]], np.float32)
     assert recall([annotated, annotated, photo("b.jpg")], [boxes, boxes[:0], boxes]) == 1 / 4

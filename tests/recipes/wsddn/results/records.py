@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fulgurite.recipes.wsddn.photos import Detections, Photo, Truth
+from fulgurite.recipes.wsddn.photos import Detections, GroundTruth, Photo
 
 
 def photo(tags=(), boxes=None, path=Path("/nowhere/a.png"), size=(60, 90)):
     """With ``boxes``, one for each tag."""
     truth = None
     if boxes is not None:
-        truth = Truth(np.float32(boxes).reshape(-1, 4), np.int64(tags), np.zeros(len(tags), bool))
+        truth = GroundTruth(np.float32(boxes).reshape(-1, 4), np.int64(tags), np.zeros(len(tags), bool))
     return Photo(path, path.name, path.name, size, tuple(tags), truth)
 
 
