@@ -106,6 +106,7 @@ class ImageFinder:
         self, names: Sequence[str], source: Path, split: str, images: Path | None, images_first: bool
     ) -> None:
         self._index_of = cache(_index_folder)
+        self._tree: dict[str, list[str]] | None = None
         names = [_with_slashes(name.strip()) for name in names]
         # Absolute paths come from another machine, and lose the folders that they all start with.
         self._foreign = posixpath.commonprefix(list(filter(_ABSOLUTE.match, names))).rpartition("/")[0] + "/"

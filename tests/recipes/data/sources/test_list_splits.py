@@ -28,6 +28,8 @@ def read(tmp_path):
         ("Usage", ["test", "Training"], [[1], [0]]),
         ("split", ["test", "test"], [None, [0, 1]]),
         ("split", ["train", "train"], [[0, 1], None]),
+        ("train_test_split", ["PublicTest", "Training"], [[1], [0]]),
+        ("val", "FT", [[0], [1]]),
         ("train", "101", [[0, 2], [1]]),
         ("is_valid", "111", [[0, 1, 2], None]),
         ("test", ["PCR", "smear"], [[0, 1], None]),

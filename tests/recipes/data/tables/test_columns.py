@@ -24,6 +24,7 @@ def write(tmp_path):
         "My photos\nFile name;Class;Remarks\na.jpg;7;ok\n\nb, c.jpg;cat, wild\n",
         ',image,width,label\n0,a.jpg,640,7.0\n1,"b, c.jpg",480,"cat, wild"\n',
         "LABEL\tnote\tImage_Path\n7\t\ta.jpg\ncat, wild\tsee x.jpg\tb, c.jpg\n",
+        'label,path\n7,a.jpg\nlabel,path\n"cat, wild","b, c.jpg"\n',
         'path,label\na.jpg,7\nb, c.jpg,"cat, wild"\n',
     ],
 )

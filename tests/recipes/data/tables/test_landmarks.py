@@ -82,6 +82,10 @@ def test_the_longest_ending_of_a_path_wins(read):
     assert points.tolist() == [(POINTS + 1).tolist(), POINTS.tolist()]
 
 
+def test_a_spreadsheet_may_drop_leading_zeros(read):
+    assert read(f"7 {cells(' ')}").require(["/x/007.jpg"]).tolist() == [POINTS.tolist()]
+
+
 def test_a_line_is_never_guessed(read):
     with pytest.raises(UserError, match=r"fits both bo/1\.jpg and another"):
         read(f"1.jpg {cells(' ')}").require(["al/1.jpg", "bo/1.jpg"])

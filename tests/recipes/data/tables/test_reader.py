@@ -10,6 +10,7 @@ import pytest
 from fulgurite.data.alignment import ARCFACE_TEMPLATE
 from fulgurite.recipes.data.sources.label_list import read_label_list
 from fulgurite.recipes.data.sources.landmarks import read_landmarks
+from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.validation.pair_list import read_pairs
 
 from ...wsddn.annotations.sets import read, tags
@@ -97,3 +98,12 @@ def test_a_header_allows_any_order_and_more_columns(kind, separator, file):
     header, rows = ["Notes", *header[::-1]], [["seen twice", *row[::-1]] for row in rows]
     file.write_bytes(saved(header, rows, separator, WAYS))
     assert reader(file) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_encoding_is_refused(kind, encoding, file):
+    header, rows, reader, _ = KINDS[kind]
+    file.write_bytes(saved(header, rows, ",", ["header"]).decode().encode(encoding))
+    with pytest.raises(UserError, match="is not UTF-8 text"):
+        reader(file)

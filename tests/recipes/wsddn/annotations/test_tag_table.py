@@ -19,6 +19,7 @@ SAVED = {
     "flags": ",file, cat, dog, traffic light,camera,who\n0,a.jpg, 1, 0, 1,1,x y\n1,b.jpg, 0, 1.0, 0,1,z\n"
     "2,c.jpg,0,FALSE,,1,z\n3,d.jpg,x,0.0e+00,0,1,z",
     "no suffix": "image_id,label,class_name\na,1,cat;traffic light\nb,2,dog\nc,,\nd,1,cat",
+    "joined": "id,tags\na,cat;traffic light\nb,dog\nid,tags\nc,\nd,cat",
     "bare": "a,cat,traffic light\nb,dog\nc\nd,cat",
     "backslashes": "path,labels\n.\\images\\a.jpg,cat;traffic light\nimages\\b.jpg,dog\nimages/c.jpg,\n"
     "images/d.jpg,cat",
