@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from fulgurite._compat.torch import state_dict_metadata
+
 from .. import registry
 from ..data.lfs import refuse_lfs_pointer
 from ..data.splits.trained_on import TrainedOn
@@ -145,7 +147,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         choices, values, record = {"recipe": recipe}, {}, None
         if known := recognise(weights):
             choices["backbone"], values["backbone.embedding_size"] = known
-        match getattr(content, "_metadata", None):
+        match state_dict_metadata(content):
             case {"fulgurite": {"format": 1, "backbone": str(option), "values": dict(noted)} as notes}:
                 choices["backbone"], values, record = option, noted, _trained_on(notes, path)  # by export
         weights = {f"backbone.{name}": weight for name, weight in weights.items()}

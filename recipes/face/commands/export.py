@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fulgurite._compat.torch import state_dict_metadata
+
 from ...config.planning import Plan
 from ...inference.network import Network
 from ...inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_images_model
@@ -54,9 +56,10 @@ def _save_weights(file: Path, plan: Plan, network: Network) -> None:
         **{f"augment.{key}": plan.config["augment"][key] for key in ("size", "mean", "std")},
     }
     state: Any = network.backbone.state_dict()
-    state._metadata["fulgurite"] = {"format": 1, "backbone": plan.choices["backbone"], "values": values}
+    notes: dict[str, Any] = {"format": 1, "backbone": plan.choices["backbone"], "values": values}
     if plan.checkpoint and (record := plan.checkpoint.trained_on):  # the file is handed on: no names
-        state._metadata["fulgurite"]["trained_on"] = replace(record, people=record.people[:0]).state()
+        notes["trained_on"] = replace(record, people=record.people[:0]).state()
+    state_dict_metadata(state)["fulgurite"] = notes
     with file.open("xb") as stream:  # given a path, torch reports a full disk as a RuntimeError
         torch.save(state, stream)
 
