@@ -24,6 +24,15 @@ def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(line, folder, c
     assert_same_run(folder, cwd / "unbroken")
 
 
+def test_callbacks_stop_all_ranks_early_and_save_their_shards(line, folder):
+    callbacks = ["callbacks=[early_stopping,lr_monitor]", "callbacks.early_stopping.patience=1"]
+    callbacks += ["+callbacks.ckpt._target_=lightning.pytorch.callbacks.ModelCheckpoint"]
+    never_better = ["callbacks.early_stopping.min_delta=9", "trainer.max_epochs=9"]
+    status, output = ranks(line("face", folder, *callbacks, *never_better))
+    assert (status, output.count("Stopped early"), checkpoint(folder)["epoch"]) == (0, 1, 1), output
+    assert len(list(folder.glob("callbacks/checkpoints/epoch=1-*.ckpt"))) == 1
+
+
 def test_one_ranks_error_is_the_only_one_and_comes_last(line, folder):
     status, output = ranks(line("classify", folder), at="batch", n=2, do="refuse", rank=1)
     assert (status, output.count("error: ")) == (1, 1)
