@@ -18,7 +18,7 @@ from ..errors import UserError
 from .distributed.slurm import SlurmTasks
 
 
-class SyncKeepingActivations(TorchSyncBatchNorm):
+class TimmSyncBatchNorm(TorchSyncBatchNorm):
     """torch's conversion drops the activation that many timm models keep inside their BatchNorm."""
 
     def apply(self, model: nn.Module) -> nn.Module:
@@ -66,7 +66,7 @@ def build_trainer(node: Mapping[str, Any]) -> Trainer:
         callbacks=None,
         plugins=[
             AtomicCheckpointIO(),
-            *([SyncKeepingActivations()] if node.get("sync_batchnorm") else []),
+            *([TimmSyncBatchNorm()] if node.get("sync_batchnorm") else []),
             *([SlurmTasks()] if SlurmTasks.detect() else []),
         ],
         logger=False,

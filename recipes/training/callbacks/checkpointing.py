@@ -24,7 +24,7 @@ from ...errors import Stopped, UserError
 from ...system import signals
 from ...system.output_folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
 from ...tracking.run_logger import RunLogger
-from ..distributed.agreement import highest
+from ..distributed.collectives import all_reduce_max
 from ..parts import Parts
 from .divergence import diverged
 
@@ -108,7 +108,7 @@ class RunCheckpoints(CheckpointCallback):
         if task.is_accumulating and not is_last:
             return
         is_late = self._minutes is not None and time.monotonic() - self._since >= 60 * self._minutes
-        number, is_late = highest(signals.received(), is_late)
+        number, is_late = all_reduce_max(signals.received(), is_late)
         validates = trainer.enable_validation
         self._validation_due = validates and (is_last or validation_follows(trainer))
         if number or is_late or self._save_due or (not validates and (trainer.is_last_batch or is_last)):
@@ -129,7 +129,7 @@ class RunCheckpoints(CheckpointCallback):
         self._validation_due, step, is_last = False, trainer.global_step, task.is_last_step()
         logged = trainer.callback_metrics.get(task.monitor)
         score = None if logged is None else float(logged)
-        if not task.report.is_finite or highest(not math.isfinite(score or 0))[0]:
+        if not task.report.is_finite or all_reduce_max(not math.isfinite(score or 0))[0]:
             words = f"After step {step}, the model's outputs are not finite, so that step was not saved."
             if is_last:
                 raise diverged(words, trainer)
@@ -148,11 +148,11 @@ class RunCheckpoints(CheckpointCallback):
             self._best = score
         if is_last or not task.is_accumulating:
             self._save(trainer, best=is_best)
-            if (number := highest(signals.received())[0]) and not is_last:
+            if (number := all_reduce_max(signals.received())[0]) and not is_last:
                 raise Stopped(128 + number)
         else:
             self._save_due = True
-            if highest(is_best)[0]:
+            if all_reduce_max(is_best)[0]:
                 self._keep_outdated_best()
                 trainer.save_checkpoint(self.folder / CHECKPOINTS / BEST, weights_only=False)
 
@@ -167,7 +167,7 @@ class RunCheckpoints(CheckpointCallback):
         """Leave a validation for the resumed run to do. Gives whether any rank is still at work on it."""
         if not self._validation_due:
             return False
-        number, anyone_is_busy = highest(signals.received(), is_busy)
+        number, anyone_is_busy = all_reduce_max(signals.received(), is_busy)
         if number:
             self._save(trainer, best=False)
             raise Stopped(128 + number)
@@ -183,7 +183,7 @@ class RunCheckpoints(CheckpointCallback):
             if best:
                 atomic_copy(last.with_name(BEST), last)
             (self.folder / START).unlink(missing_ok=True)
-        highest(0)  # no rank leaves before the files are whole
+        all_reduce_max(0)  # no rank leaves before the files are whole
         self.saved_step, self._save_due, self._since = trainer.global_step, False, time.monotonic()
 
 

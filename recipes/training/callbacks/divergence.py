@@ -9,7 +9,7 @@ from lightning import Callback, Trainer
 from torch import Tensor
 
 from ...errors import UserError
-from ..distributed.agreement import from_all
+from ..distributed.collectives import all_gather
 from ..trainer import has_loss_scaler
 
 _MOST_UNREAD = 200  # losses, however seldom the run logs
@@ -55,7 +55,7 @@ class DivergenceGuard(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         self._check_losses(trainer)
-        if name := next(filter(None, from_all(_first_not_finite(dict(_tensors_of(checkpoint))))), None):
+        if name := next(filter(None, all_gather(_first_not_finite(dict(_tensors_of(checkpoint))))), None):
             step = trainer.global_step
             raise diverged(f"After step {step}, {name} is not finite, so that step was not saved.", trainer)
 
@@ -71,7 +71,7 @@ class DivergenceGuard(Callback):
             if len(self._streak) >= (_OVERFLOWS_IN_A_ROW if is_scaled else 1):
                 fault = self._streak[0]
                 break
-        if faults := list(filter(None, from_all(fault))):
+        if faults := list(filter(None, all_gather(fault))):
             step, loss = min(faults)
             raise diverged(f"The loss is {loss} at step {step}.", trainer)
 

@@ -1,4 +1,4 @@
-"""Let all ranks take the same decision at the same step, without waiting for their GPUs."""
+"""Collectives between the hosts, by which all ranks decide alike without waiting for their GPUs."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from fulgurite.ops.shards import host_group, rank_and_world_size
 
 
-def highest(*numbers: int) -> list[int]:
+def all_reduce_max(*numbers: int) -> list[int]:
     """The largest of each number over the ranks, all of which must call this in the same order."""
     if rank_and_world_size()[1] == 1:
         return list(numbers)
@@ -17,7 +17,7 @@ def highest(*numbers: int) -> list[int]:
     return values.tolist()
 
 
-def from_all(value: Any) -> list[Any]:
+def all_gather(value: Any) -> list[Any]:
     """Each rank's value, in their order."""
     if rank_and_world_size()[1] == 1:
         return [value]
