@@ -46,6 +46,7 @@ from ..training.parts import Parts
 from ..training.trainer import build_trainer
 from . import requeue
 
+_LIMITS = "trainer.max_epochs, max_steps or max_time"
 _KILLED_IN_WANDB = 255  # the exit code that it shows as stopped by the user, not as failed
 
 
@@ -89,6 +90,9 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
             _follow(execute)
             return
 
+        def is_untouched() -> bool:
+            return not reporter.has_trained and checkpoints.saved_step is None
+
         label = plan.config["recipe"] + ("" if plan.command == "train" else f"-{plan.command}")
         claim = None if continued else Claim(asked, label, again=bool(before_requeue))
         checkpoints.folder = folder = claim.path if claim else continued or Path()
@@ -98,18 +102,9 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
             job.mark(folder)
             _start(plan, trainer, parts, logger, folder, continues=claim is None)
             execute()
-            if (
-                plan.command == "train"
-                and plan.checkpoint
-                and not reporter.has_trained
-                and checkpoints.saved_step is None
-            ):
-                limits = (
-                    "the patience of early stopping"
-                    if checks.stopping_reasons()
-                    else "trainer.max_epochs, max_steps or max_time"
-                )
-                print(f"That run had finished. To go on, raise {limits}.")
+            if plan.command == "train" and plan.checkpoint and is_untouched():
+                limit = "the patience" if checks.stopping_reasons() else _LIMITS
+                print(f"That run had finished. To go on, raise {limit}.")
                 if claim:
                     atomic_copy(plan.checkpoint.path, folder / CHECKPOINTS / LAST)
             reporter.save_metrics()
@@ -120,7 +115,7 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
                 requeue.requeue(has_saved=checkpoints.saved_step is not None)
             # A scheduler's signal is followed by resume=, and anything else by a corrected command.
             is_preempted = status not in (0, 128 + signal.SIGINT) and resume_command(folder) is not None
-            if claim and not reporter.has_trained and checkpoints.saved_step is None and not is_preempted:
+            if claim and is_untouched() and not is_preempted:
                 claim.give_up()
             _raise_with_resume_hint(error, plan, checkpoints)
         logger.close(0)

@@ -32,7 +32,7 @@ class Overlay(NamedTuple):
 
 @dataclass
 class BoxReport(Report):
-    """A report that also has ``overlays``, made on demand like its pictures."""
+    """A report that also has ``overlays``, made on demand like its plots."""
 
     overlays: dict[str, Callable[[], Sequence[Overlay]]] = field(default_factory=dict)
 

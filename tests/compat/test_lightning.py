@@ -104,8 +104,8 @@ def test_a_step_is_logged_once_on_time_and_before_the_hook():
 @pytest.mark.parametrize(
     ("hook", "step", "old_length", "position", "events"),
     [
-        ("on_train_batch_end", 1, 3, (0, 1), [1, 2, "val", 0, 1, 2, "val"]),
-        ("on_train_batch_end", 2, 6, (0, 1), [1, 2, "val", 0, 1, 2, "val"]),
+        ("on_train_batch_end", 1, 3, (0, 1), [1, 2, 0, 1, 2, "val"]),
+        ("on_train_batch_end", 2, 6, (0, 1), [1, 2, 0, 1, 2, "val"]),
         ("on_train_epoch_end", 3, 3, (0, 3), [0, 1, 2, "val"]),
     ],
 )
@@ -117,7 +117,8 @@ def test_a_repositioned_checkpoint_resumes_at_the_next_batch(
     checkpoint = torch.load(path)
     assert compat.reposition(checkpoint, old_length, 3) == position
     torch.save(checkpoint, path)
-    assert fit(make_trainer(max_epochs=2), ckpt_path=path).events == events
+    hooks = {"on_train_start": lambda trainer, _: compat.skip_finished_epoch(trainer)}
+    assert fit(make_trainer(hooks, max_epochs=2, check_val_every_n_epoch=2), ckpt_path=path).events == events
 
 
 def test_sigterm_reaches_only_the_handler_that_was_there():

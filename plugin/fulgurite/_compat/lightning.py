@@ -113,6 +113,13 @@ def reposition(checkpoint: dict[str, Any], old_length: int, new_length: int) -> 
     return epochs, batches
 
 
+def skip_finished_epoch(trainer: Trainer) -> None:
+    """Resumed at an epoch's end with no validation due, Lightning would go past ``limit_train_batches``."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    if completed_batches(trainer)[1] >= trainer.num_training_batches:
+        fetcher.done = True
+
+
 def disable_sigterm_handling(trainer: Trainer) -> None:
     """Lightning's handler starts a collective in mid-step, and its check waits for the GPU at every step."""
     if callable(signal.getsignal(signal.SIGTERM)):  # which Lightning calls after its own

@@ -15,6 +15,7 @@ from fulgurite._compat.lightning import (
     call_after_step_logging,
     call_before_fit_loop,
     run_validation,
+    skip_finished_epoch,
     validation_follows,
 )
 
@@ -96,6 +97,7 @@ class RunCheckpoints(CheckpointCallback):
                 haste = " Press Ctrl-C again to stop without saving." * (number == signal.SIGINT)
                 signals.say(f"Stopping once this step is saved.{haste}")
 
+        skip_finished_epoch(trainer)
         self._since = time.monotonic()
         signals.defer(announce)
 

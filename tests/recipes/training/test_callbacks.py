@@ -119,9 +119,9 @@ def test_a_detector_that_is_stopped_early_measures_corloc(stop, tmp_path, monkey
 
 @pytest.mark.slow
 def test_a_stop_between_validations_is_validated_saved_and_resumed(faces, tmp_path):
-    line = ["trainer.check_val_every_n_epoch=2", "trainer.num_sanity_val_steps=0"]
+    line = [*SHORT, "trainer.check_val_every_n_epoch=2"]
     run = train(faces, tmp_path / "run", *line, own("StopAtEpochEnd"))
-    assert list(history(run, "val/accuracy")) == [5] and checkpoint(run)["global_step"] == 5
+    assert list(history(run, "val/accuracy")) == [2] and checkpoint(run)["global_step"] == 2
     resume(run)
     unbroken = checkpoint(train(faces, tmp_path / "unbroken", *line))
     torch.testing.assert_close(checkpoint(run)["state_dict"], unbroken["state_dict"], rtol=0, atol=0)
