@@ -32,9 +32,9 @@ from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from . import synthetic
 from .pairs import PAIR_SEED, Pair
-from .validation.extra_sets import ExtraSets, ExtraSources
+from .validation.extra_sets import ExtraSets
 from .validation.own_pairs import images_of_list, own_sets
-from .validation.pair_list import pair_list_for, read_pairs_from
+from .validation.pair_list import pair_list_for, read_pairs
 from .validation.sets import Part, ValidationSet
 from .verification import Verification
 
@@ -66,7 +66,7 @@ class FaceData(ImageData):
 
     Args:
         pairs: A pair list. By default, the one beside the validation folder, or else drawn pairs.
-        bins, ijb, query, gallery: Extra validation sets, as in ``ExtraSources``.
+        bins, ijb, query, gallery: Extra validation sets, as in ``ExtraSets``.
         holdout: Share of the identities to validate on, without ``val_root`` and ``pairs``. None is a
             tenth, or nothing where there are extra sets.
         weights: What the model starts from, or is.
@@ -100,7 +100,7 @@ class FaceData(ImageData):
     ) -> None:
         super().__init__(**options)
         self.pairs = pairs
-        self.sources = ExtraSources(bins, ijb, query, gallery)
+        self.extra = ExtraSets(bins, ijb, query, gallery, self.error_handler)
         self.holdout, self.split_file, self.is_trained_on = holdout, split_file, is_trained_on
         self._can_train = self._can_verify = self._with_train_set = False
         self._split: Holdout | None = None
@@ -109,7 +109,7 @@ class FaceData(ImageData):
     @property
     def is_built_in(self) -> bool:
         """Whether the settings name no data at all."""
-        has_validation = self.val_root or self.val_dataset or self.pairs or self.sources.are_named
+        has_validation = self.val_root or self.val_dataset or self.pairs or self.extra.are_named
         return not (self.has_training_data or has_validation)
 
     @property
@@ -139,8 +139,8 @@ class FaceData(ImageData):
             return
         self.class_names, self.sets, self._split, self.cached_bytes = [], [], None, 0
         root = None if self.root is None else existing_path(self.root, "data.root")
-        extra = self.sources.find(root, self.image_size, self.error_handler, only_pairs=only_pairs)
-        paths = self._find_paths(root, extra, training)
+        self.extra.find(root, self.image_size, only_pairs=only_pairs)
+        paths = self._find_paths(root, training)
         has_val = bool(paths.val or paths.pair_list or self.val_dataset)
         is_seen = self.is_trained_on and not (training or has_val or self._has_held_out)
         if paths.train and is_seen and (only_pairs or self.holdout == 0):
@@ -154,12 +154,14 @@ class FaceData(ImageData):
         train_files, known = None, self.weights.class_names if self.weights else []
         if training or not has_val:
             train_files = training_images(paths.train, paths.val, known) if paths.train else self.dataset
-        self.tally = UnreadableTally(extra.images + (len(train_files) if train_files else 0))
-        share = self.holdout if self.holdout is not None else 0 if extra.replace_holdout else _USUAL_HOLDOUT
+        self.tally = UnreadableTally(self.extra.images + (len(train_files) if train_files else 0))
+        share = (
+            self.holdout if self.holdout is not None else 0 if self.extra.replace_holdout else _USUAL_HOLDOUT
+        )
         holds_out = not has_val and bool(share or self.split_file)
         if training and train_files and not holds_out:
             check_num_classes(len(train_files.class_names))
-        self._start_overlap(train_files, training, has_files=has_val or bool(self.sources.query))
+        self._start_overlap(train_files, training, has_files=has_val or bool(self.extra.query))
         self.overlap.numbers_agree = are_of_one_list(paths.train, paths.val)
         self._with_train_set = not only_pairs
         with self.error_handler():
@@ -168,12 +170,12 @@ class FaceData(ImageData):
             elif train_files and (holds_out or not training):
                 whole = self.overlap.train or HashedImages.read(train_files, self.workers())
                 self._hold_out(whole, share, training, check_num_classes)
-            elif not (self.has_training_data or extra.replace_holdout):
+            elif not (self.has_training_data or self.extra.replace_holdout):
                 names, identities, self.val_set = synthetic.unseen_faces(self.image_size)
                 verification = Verification.drawn(names, identities, PAIR_SEED)
                 self.sets = [ValidationSet("", verification, [Part.plain(self.val_set)])]
-        extra_sets = extra.load(self.load_extra, self.overlap, self.error_handler)
-        self.sets += [each for each in extra_sets if self._with_train_set or not each.is_trained_on]
+        loaded = self.extra.load(self.load_extra, self.overlap)
+        self.sets += [each for each in loaded if self._with_train_set or not each.is_trained_on]
 
         if train := self.overlap.train:
             self.class_names, self.train_set = train.files.class_names, self.load(train.files)
@@ -207,7 +209,7 @@ class FaceData(ImageData):
         record = self.weights.trained_on if self.weights else None
         return bool(self.split_file or (record and len(record.held_out)))
 
-    def _find_paths(self, root: Path | None, extra: ExtraSets, training: bool) -> _Paths:
+    def _find_paths(self, root: Path | None, training: bool) -> _Paths:
         val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
         train, val = find_parts(root, val_root)
         listed = None if self.pairs is None else existing_path(self.pairs, "data.pairs")
@@ -216,7 +218,7 @@ class FaceData(ImageData):
             raise UserError(
                 f"{root} has no train folder. Add one, or set data.root to the identities' folder."
             )
-        if train and not training and self._is_only_for_training(train, extra):
+        if train and not training and self._is_only_for_training(train):
             train = None
         return _Paths(root, train, val, pair_list)
 
@@ -229,12 +231,14 @@ class FaceData(ImageData):
         if training and train_files:
             self.overlap.train = HashedImages.read(train_files, self.workers())
 
-    def _is_only_for_training(self, source: Path, extra: ExtraSets) -> bool:
+    def _is_only_for_training(self, source: Path) -> bool:
         """Whether an evaluation has other sets, and no reason to so much as list ``source``."""
         is_packed = find_rec(source) is not None
         if self.pairs is not None:
             return is_packed
-        if not (extra.replace_holdout or extra.images) or (self._has_held_out and self.is_trained_on):
+        if not (self.extra.replace_holdout or self.extra.images) or (
+            self._has_held_out and self.is_trained_on
+        ):
             return False
         if is_packed and not self.is_trained_on:
             log.info("Not reading %s. To verify on its identities too, give it as data.val_root.", source)
@@ -246,7 +250,7 @@ class FaceData(ImageData):
         """Verify on the pair list, or else on pairs drawn from the validation images."""
         pairs, labelled = None, True
         if source := paths.pair_list:
-            pairs = read_pairs_from(source, paths.val or paths.train, paths.root)
+            pairs = read_pairs(source, [paths.val or paths.train, source, paths.root])
             log.info("Verifying on the %s pairs of %s.", f"{len(pairs):,}", source)
             files, labelled = images_of_list(pairs, paths.val or (None if training else paths.train))
         elif self.val_dataset:

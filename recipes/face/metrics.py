@@ -13,9 +13,9 @@ from fulgurite import TARAtFAR, VerificationAccuracy
 
 from ..tracking.report import TRAIN_SET, Chance, Report
 from .plots import ScoreHistogram, format_cosine, histogram, roc_curve
+from .validation.ijb import FARS, TemplatePairs
 from .validation.retrieval import Retrieval
 from .validation.sets import ValidationSet
-from .validation.templates import FARS, TemplatePairs
 from .verification import Verification
 
 FOLDS = 10

@@ -19,7 +19,7 @@ from ..data import FaceData
 class _Data(DataCheck, FaceData):
     @property
     def trains_on_built_in(self) -> bool:
-        return not (self.has_training_data or self.sources.are_named)
+        return not (self.has_training_data or self.extra.are_named)
 
     @contextmanager
     def error_handler(self) -> Iterator[None]:

@@ -29,7 +29,7 @@ from ..metrics import FOLDS
 from ..pairs import PAIR_SEED, Pair
 from ..validation.bins import write_bin
 from ..validation.own_pairs import images_of_list
-from ..validation.pair_list import pair_list_for, read_pairs_from
+from ..validation.pair_list import pair_list_for, read_pairs
 from ..verification import Verification
 from .encoding import Encoder
 
@@ -85,7 +85,7 @@ def _find_parts(data: Mapping[str, Any]) -> tuple[_Part | None, _Part | None]:
     pair_list = pair_list or pair_list_for(val, root)
     validation = None
     if pair_list:
-        pairs = read_pairs_from(pair_list, val or train, root)
+        pairs = read_pairs(pair_list, [val or train, pair_list, root])
         validation = _Part(pair_list, images_of_list(pairs, None)[0], pairs)
     elif val:
         validation = _Part(val, require_classes(find_images(val), val))

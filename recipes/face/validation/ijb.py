@@ -1,4 +1,4 @@
-"""Read an IJB-B or IJB-C folder as insightface hands it out: ``meta/`` with three lists, and the crops."""
+"""Read IJB-B and IJB-C from insightface's folder, and pool their faces into templates to verify."""
 
 import copy
 import logging
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from torch import Tensor
 
 from fulgurite.data.alignment import LANDMARK_ORDER, landmark_problem, warp_to_template
 
@@ -21,6 +22,7 @@ from .ijb_tables import read_faces, read_points, read_template_pairs
 
 log = logging.getLogger(__name__)
 
+FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 _FACES, _PAIRS, _POINTS = "face_tid_mid", "template_pair_label", "name_5pts_score"
 _SAMPLES = 25
 _STANDARD_SIZE = (112, 112)
@@ -73,8 +75,31 @@ class Ijb:
     same: np.ndarray
 
 
+@dataclass(frozen=True)
+class TemplatePairs:
+    """``pairs`` of template rows, int32 ``[P, 2]``, and which are the ``same`` person, bool ``[P]``."""
+
+    pairs: Tensor
+    same: Tensor
+
+    def require_both_outcomes(self, source: Path) -> None:
+        if self.same.all() or not self.same.any():
+            raise UserError(f"{source} needs pairs of both kinds: with label 1, and with label 0.")
+
+
+def pooling_weights(templates: np.ndarray, media: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each face's share of its template, float32 ``[N]``, from its ids and its detector score, all ``[N]``.
+
+    A template is the sum over its media of the mean of score × embedding, so that a video counts as one
+    photo. As that is linear, faces are added as they come, and no face's embedding is kept.
+    """
+    media = np.unique(media, return_inverse=True)[1]
+    _, medium, sizes = np.unique(templates * len(media) + media, return_inverse=True, return_counts=True)
+    return (scores / sizes[medium]).astype(np.float32)
+
+
 def read_ijb(folder: Path, size: tuple[int, int]) -> Ijb:
-    """Read the lists and find the images, for a model that takes ``size`` = (H, W)."""
+    """Read the lists in ``meta/`` and find the crops, for a model that takes ``size`` = (H, W)."""
     if folder.name.lower() == "meta":
         folder = folder.parent
     face_list, pair_list, point_list = (_find_list(folder, kind) for kind in (_FACES, _PAIRS, _POINTS))

@@ -5,8 +5,8 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 from ...data.sources.image_names import locate
 from ...data.sources.layouts import visible_entries
@@ -35,6 +35,8 @@ _OUTCOMES = {
     **dict.fromkeys(("impostor", "imposter", "negative"), False),
 }
 
+_Numbered = tuple[str, int]  # LFW's way to name name/name_0007.jpg
+
 
 def find_pair_list(folders: Sequence[Path], split: str) -> Path | None:
     """The file in ``folders`` with "pair" in its name. One named after another split is not a candidate."""
@@ -61,22 +63,12 @@ def pair_list_for(validation: Path | None, root: Path | None) -> Path | None:
     return find_pair_list([validation, root] if root == validation.parent else [validation], validation.name)
 
 
-def read_pairs_from(file: Path, images: Path | None, root: Path | None) -> list[Pair]:
-    """Read a list whose paths start at ``images``, at the list or at ``root``, each a folder or a file."""
-    starts = filter(None, (images, file, root))
-    return read_pairs(file, [path if path.is_dir() else path.parent for path in starts])
+def read_pairs(file: Path, starts: Sequence[Path | None]) -> list[Pair]:
+    """Read a pair list, in its order, with the absolute paths of files that exist.
 
-
-def read_pairs(file: Path, folders: Sequence[Path]) -> list[Pair]:
-    """Read a pair list in either of LFW's forms, or of lines with two paths and an outcome or names.
-
-    Args:
-        file: The list.
-        folders: Where its paths and names may start. The first that has the image is taken.
-
-    Returns:
-        The pairs in the list's order, with the absolute paths of files that exist.
+    Its paths and names start at the first of ``starts`` that has the image: a folder, or a file's folder.
     """
+    folders = [path if path.is_dir() else path.parent for path in starts if path]
     parser, promised = _PairParser(folders), 0
 
     def is_entry(row: Row) -> bool:
@@ -101,20 +93,6 @@ def parse_outcome(text: str) -> bool | None:
     return _OUTCOMES.get(text.lower(), _OUTCOMES.get(str(whole_number(text))))
 
 
-class _Named(NamedTuple):
-    """An image that a row gives as ``name a.jpg``."""
-
-    person: str
-    path: str
-
-
-class _Numbered(NamedTuple):
-    """LFW's way to name ``name/name_0007.jpg``."""
-
-    name: str
-    number: int
-
-
 def _lfw_readings(row: Row) -> list[tuple[_Numbered, _Numbered]]:
     """Each way to take the row as ``name i name j`` or ``name i j``: names may hold spaces and numbers."""
     words = row.words()
@@ -129,7 +107,7 @@ def _lfw_readings(row: Row) -> list[tuple[_Numbered, _Numbered]]:
     for middle in range(1, len(words) - 1):
         if (number := whole_number(words[middle][0])) is not None:
             other = name(middle + 1, len(words) - 1) if middle < len(words) - 2 else name(0, middle)
-            readings.append((_Numbered(name(0, middle), number), _Numbered(other, last)))
+            readings.append(((name(0, middle), number), (other, last)))
     return readings
 
 
@@ -142,82 +120,74 @@ class _PairParser:
 
     def parse(self, row: Row) -> Pair:
         paths, rest = row.split_paths()
-        if len(paths) == 2 and (not rest or parse_outcome(rest) is not None):
-            return self._by_paths(row, paths[0], paths[1], parse_outcome(rest))
-        if not paths and (readings := _lfw_readings(row)):
-            return self._by_numbers(row, readings)
-        raise row.error(_FORMS)
+        if len(paths) == 2 and (same := parse_outcome(rest)) is not None:
+            return Pair(*self._both(row, paths[0], paths[1]), same)
+        if len(paths) == 2 and not rest:
+            pairs = self._by_names(row, paths[0], paths[1])
+        elif not paths and (readings := _lfw_readings(row)):
+            pairs = self._by_numbers(row, readings)
+        else:
+            raise row.error(_FORMS)
+        if len(pairs) > 1:
+            raise row.error("More than two images fit this line. Write the pair as 'path path 0|1'.")
+        return pairs.pop()
 
     def has_person(self, row: Row) -> bool:
         """Whether the row starts with a person's name, and so is a damaged pair and no title."""
         return any(self._locate(row.text[: word.end()]) for word in row.words())
 
-    def _by_paths(self, row: Row, first: str, second: str, same: bool | None) -> Pair:
-        """Both may have a name before them. Without ``same``, the names tell, or a leading 0 or 1."""
-        if same is not None:
-            return Pair(*self._both(row, first, second), same)
-        pairs = {
-            Pair(one.path, other.path, one.person == other.person)
-            for one in self._named(first)
-            for other in self._named(second)
-        }
+    def _by_names(self, row: Row, first: str, second: str) -> set[Pair]:
+        """The pairs that fit a row without an outcome at its end. Names tell it, or a leading 0 or 1."""
+        named = product(self._named(first), self._named(second))
+        pairs = {Pair(one, other, person == other_person) for (person, one), (other_person, other) in named}
         for word, path in name_and_path(first):
             if (one := self._locate(f"{word}/{path}")) and (other := self._locate(f"{word}/{second}")):
                 pairs.add(Pair(one, other, True))
             said = parse_outcome(word)
             if said is not None and (one := self._locate(path)) and (other := self._locate(second)):
                 pairs.add(Pair(one, other, said))
-        if len(pairs) > 1:
-            raise row.error("More than two images fit this line. Write the pair as 'path path 0|1'.")
         if not pairs and self._locate(first):
             raise row.error(_FORMS)
         if not pairs:
             raise self._missing(row, second if self._named(first) else first)
-        return pairs.pop()
+        return pairs
 
     def _both(self, row: Row, first: str, second: str) -> tuple[str, str]:
         one, other = self._locate(first), self._locate(second)
         if not one and not other:
             named = (self._named(first), self._named(second))
-            one, other = (images[0].path if len(images) == 1 else None for images in named)
+            one, other = (images[0][1] if len(images) == 1 else None for images in named)
         if not one or not other:
             raise self._missing(row, second if one else first)
         return one, other
 
-    def _named(self, text: str) -> list[_Named]:
-        """The image is in the person's folder or, failing that, where its own path says."""
-        readings = name_and_path(text)
-        return [
-            _Named(str(self._locate(name)), found)
-            for name, path in readings
-            if (found := self._locate(f"{name}/{path}"))
-        ] or [_Named(self._person(name), found) for name, path in readings if (found := self._locate(path))]
+    def _named(self, text: str) -> list[tuple[str, str]]:
+        """The person and file of ``name a.jpg``: in the person's folder, or else where its own path says."""
+        ways = name_and_path(text)
+        files = [(name, file) for name, path in ways if (file := self._locate(f"{name}/{path}"))]
+        files = files or [(name, file) for name, path in ways if (file := self._locate(path))]
+        return [(self._locate(name) or (fold(name) if len(name) > 1 else name), file) for name, file in files]
 
-    def _person(self, name: str) -> str:
-        return self._locate(name) or (fold(name) if len(name) > 1 else name)
-
-    def _by_numbers(self, row: Row, readings: list[tuple[_Numbered, _Numbered]]) -> Pair:
-        possible = [reading for reading in readings if all(map(self._images, reading))]
-        if not possible:
-            closest = max(readings, key=lambda reading: sum(bool(self._locate(i.name)) for i in reading))
-            name, number = next(image for image in closest if not self._images(image))
+    def _by_numbers(self, row: Row, readings: list[tuple[_Numbered, _Numbered]]) -> set[Pair]:
+        pairs = {
+            Pair(one, other, first[0] == second[0])
+            for first, second in readings
+            for one, other in product(self._images(*first), self._images(*second))
+        }
+        if not pairs:
+            closest = max(readings, key=lambda reading: sum(bool(self._locate(name)) for name, _ in reading))
+            name, number = next(image for image in closest if not self._images(*image))
             raise self._missing(row, f"{name}/{name}_{number:04d}.jpg")
-        first, second = possible[0]
-        images = self._images(first) + self._images(second)
-        if len(possible) > 1 or len(images) > 2:
-            raise row.error("More than two images fit this line. Write the pair as 'path path 0|1'.")
-        return Pair(images[0], images[1], first.name == second.name)
+        return pairs
 
-    def _images(self, image: _Numbered) -> list[str]:
+    def _images(self, name: str, number: int) -> list[str]:
         """The files in a person's folder whose names end in the number."""
-        if image.name not in self._numbered:
-            numbered = self._numbered[image.name] = {}
-            folder = self._locate(image.name)
+        if name not in self._numbered:
+            numbered, folder = self._numbered.setdefault(name, {}), self._locate(name)
             for entry in visible_entries(Path(folder)) if folder and Path(folder).is_dir() else ():
-                digits = re.search(r"(\d+)\.\w+$", entry.name)
-                if digits and is_image(entry.name):
+                if is_image(entry.name) and (digits := re.search(r"(\d+)\.\w+$", entry.name)):
                     numbered.setdefault(int(digits[1]), []).append(os.path.normpath(entry))
-        return self._numbered[image.name].get(image.number, [])
+        return self._numbered[name].get(number, [])
 
     def _locate(self, name: str) -> str | None:
         return locate(self.folders, name)

@@ -16,10 +16,9 @@ from ...data.splits.digests import is_sampled
 from ...data.splits.overlap import HashedImages, Overlap
 from ..verification import Verification, linked_people
 from .bins import Bin
-from .ijb import Ijb
+from .ijb import Ijb, TemplatePairs, pooling_weights
 from .retrieval import Retrieval
 from .retrieval_files import RetrievalFiles
-from .templates import TemplatePairs, pooling_weights
 
 log = logging.getLogger(__name__)
 

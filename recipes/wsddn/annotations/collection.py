@@ -9,7 +9,6 @@ from typing import Any
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.training_data import warn_of_no_record
-from ...data.loading.parallel import count_workers
 from ...data.sources.layouts import existing_path, visible_entries
 from ...data.splits.holdout import Holdout
 from ...data.splits.overlap import Overlap
@@ -79,15 +78,11 @@ def read_collection(
     if splits.train is None and command == "train":
         raise UserError(f"{folder} has no split to train on. Add one called train, or set data.train_split.")
     names = checkpoint.class_names if checkpoint else find_class_names(listings[0], problems)
-    labels = number_classes(
-        listings, names, "the checkpoint" if checkpoint else "the training split", problems
-    )
+    whose = "the checkpoint" if checkpoint else "the training split"
+    labels = number_classes(listings, names, whose, problems)
 
     settings = {f"data.{key}": value for key, value in data.items()} | {"seed": seed}
-    workers = count_workers(data.get("num_workers"))
-    parts = Partition(
-        splits, settings, checkpoint, is_eval=bool(evaluated), workers=workers, problems=problems
-    )
+    parts = Partition(splits, settings, checkpoint, problems, is_eval=bool(evaluated))
     overlap = Overlap(_trained_on(checkpoint, data, parts), 0)
     if parts.val and command != "propose":
         parts.separate(overlap)

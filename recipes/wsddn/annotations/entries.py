@@ -43,6 +43,7 @@ class Entry:
         fields: What else is said of it, for ``data.group_by``.
         not_found: Why no file was found for it.
         is_normalized: Whether its boxes run from 0 to 1, and are not in pixels.
+        split: The split that a column or key of its file puts it in.
     """
 
     folder: Path
@@ -54,6 +55,7 @@ class Entry:
     fields: Mapping[str, Any] = field(default_factory=dict)
     not_found: str | None = None
     is_normalized: bool = False
+    split: str = ""
 
     @property
     def path(self) -> Path:
@@ -91,6 +93,10 @@ class Listing:
     categories: dict[str, int | None] = field(default_factory=dict)
     of_folders: bool = False
     whole_file: list[Entry] = field(default_factory=list)
+
+    def part(self, split: str) -> "Listing":
+        entries = [entry for entry in self.entries if entry.split == split]
+        return Listing(self.source, entries, dict(self.categories), whole_file=self.entries)
 
 
 class Problems:

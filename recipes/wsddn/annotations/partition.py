@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
+from ...data.loading.parallel import count_workers
 from ...data.sources.files import ImageFiles
 from ...data.sources.image_names import ANNOTATION_FOLDERS, subfolder
 from ...data.splits.digests import digests_of
@@ -36,7 +37,6 @@ class Partition:
         settings: ``seed`` and the ``data`` settings, under dotted keys as a checkpoint's are.
         checkpoint: The run that is resumed or evaluated. Its hold-out is restored.
         is_eval: Whether it is evaluated.
-        workers: Processes that read files.
 
     Attributes:
         has_holdout: Whether photos were taken out of the training split.
@@ -49,12 +49,12 @@ class Partition:
         splits: Splits,
         settings: Mapping[str, Any],
         checkpoint: Checkpoint | None,
+        problems: Problems,
         *,
         is_eval: bool,
-        workers: int,
-        problems: Problems,
     ) -> None:
-        self.splits, self.is_eval, self.workers, self.problems = splits, is_eval, workers, problems
+        self.splits, self.is_eval, self.problems = splits, is_eval, problems
+        self.workers = count_workers(settings.get("data.num_workers"))
         self.holdout: Holdout | None = None
         self.val_trained_on: list[Entry] = []
         self._digests: dict[Entry, int] = {}

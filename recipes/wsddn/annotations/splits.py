@@ -11,7 +11,7 @@ from ...data.sources.layouts import existing_path, folder_inside
 from ...data.tables.split_columns import ROLES, role_of
 from ...errors import UserError, did_you_mean, quote_some
 from .entries import Listing, Problems, ReadOptions, UnlabelledError, as_text
-from .formats.discovery import AnnotationSource, find_source
+from .formats.discovery import Source, find_source
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
     inherited = set() if {"root", "val_root"} <= same else same
     options = _read_options(data, inherited, problems)
 
-    def wanted(key: str, source: AnnotationSource) -> str | None:
+    def wanted(key: str, source: Source) -> str | None:
         name = as_text(data.get(key))
         if name and key in inherited and not split_called(name, source.splits, f"data.{key}", source.folder):
             return None
@@ -128,7 +128,7 @@ def _read_options(data: Mapping[str, Any], inherited: set[str], problems: Proble
     return ReadOptions(problems, folder, images_first, as_text(data.get("group_by")), proposals)
 
 
-def _read(source: AnnotationSource, name: str | None) -> Listing:
+def _read(source: Source, name: str | None) -> Listing:
     if not (read := source.splits[name] if name else source.whole):
         raise UserError(
             f"{source.folder} has the splits {quote_some(list(source.splits))}. Give the file of one."

@@ -72,19 +72,14 @@ def read_coco(file: Path, split: str, options: ReadOptions) -> Listing:
     return Listing(file, list(photos.values()), _declared(categories, used))
 
 
-def splits_of_images(listing: Listing) -> dict[str, Listing]:
-    """The parts of a file whose images say which split they are in, or none."""
-    parts: dict[str, Listing] = {}
-    for entry in listing.entries:
-        name = fold(str(entry.fields.get("split") or entry.fields.get("subset") or ""))
-        part = Listing(listing.source, [], dict(listing.categories), whole_file=listing.entries)
-        parts.setdefault(name, part).entries.append(entry)
-    if len(set(map(role_of, parts)) - {None}) < 2:
-        return {}
-    if odd := [name for name in parts if not role_of(name)]:
-        place = parts[odd[0]].entries[0].place
-        raise UserError(f"{place} is in the split {odd[0]!r}. Write train, val or test.")
-    return parts
+def splits_of_images(listing: Listing) -> list[str]:
+    """The splits of a file whose images say which they are in, or none."""
+    splits = list(dict.fromkeys(entry.split for entry in listing.entries))
+    if len(set(map(role_of, splits)) - {None}) < 2:
+        return []
+    if odd := next((entry for entry in listing.entries if not role_of(entry.split)), None):
+        raise UserError(f"{odd.place} is in the split {odd.split!r}. Write train, val or test.")
+    return splits
 
 
 def _parse(file: Path) -> dict[str, Any]:
@@ -122,6 +117,7 @@ def _read_images(content: dict[str, Any], file: Path, problems: Problems) -> dic
             [],
             stated_size(image.get("height"), image.get("width")),
             image,
+            split=fold(str(image.get("split") or image.get("subset") or "")),
         )
         for key, image in _by_id(content, "images", "file_name", file, problems)
     }

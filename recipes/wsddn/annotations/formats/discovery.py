@@ -29,7 +29,7 @@ Reader = Callable[[], Listing]
 
 
 @dataclass(frozen=True)
-class AnnotationSource:
+class Source:
     """A data set in ``folder``: a reader for each named split, and one for all of it if there can be one."""
 
     folder: Path
@@ -37,7 +37,7 @@ class AnnotationSource:
     whole: Reader | None = None
 
 
-def find_source(path: Path, options: ReadOptions) -> AnnotationSource:
+def find_source(path: Path, options: ReadOptions) -> Source:
     """Find the annotations at ``path``. Files go before folders' names, and nearer ones before deeper."""
     if not path.is_dir():
         return _file(path, options)
@@ -45,14 +45,14 @@ def find_source(path: Path, options: ReadOptions) -> AnnotationSource:
         return source
     files = files_below(path)
     if any(is_voc_file(path / name) for name in files if name.lower().endswith(".xml")):
-        return AnnotationSource(path, whole=VocFolder(path, path, options).read_all)
-    return AnnotationSource(path, whole=partial(read_class_folders, path, files))
+        return Source(path, whole=VocFolder(path, path, options).read_all)
+    return Source(path, whole=partial(read_class_folders, path, files))
 
 
-def _file(file: Path, options: ReadOptions) -> AnnotationSource:
+def _file(file: Path, options: ReadOptions) -> Source:
     sets = next((folder for folder in file.parents[:2] if folder.name.lower() == "imagesets"), None)
     if sets and (voc := _voc(sets.parent, options)):
-        return AnnotationSource(sets.parent, whole=partial(voc.read_split, file))
+        return Source(sets.parent, whole=partial(voc.read_split, file))
     suffix = file.suffix.lower()
     if suffix not in (".json", ".csv", ".tsv", ".txt"):
         raise UserError(
@@ -62,14 +62,10 @@ def _file(file: Path, options: ReadOptions) -> AnnotationSource:
     folder = file.parent.parent if file.parent.name.lower() in ANNOTATION_FOLDERS else file.parent
     if suffix == ".json":
         listing = _reader(file, options)()
-        parts = splits_of_images(listing)
-        return AnnotationSource(
-            folder, {name: partial(parts.__getitem__, name) for name in parts}, lambda: listing
-        )
+        splits: dict[str, Reader] = {name: partial(listing.part, name) for name in splits_of_images(listing)}
+        return Source(folder, splits, lambda: listing)
     table = TagTable(file, _split_name(file), options)
-    return AnnotationSource(
-        folder, {name: partial(table.read_split, name) for name in table.splits}, table.read_all
-    )
+    return Source(folder, dict(table.splits), table.read_all)
 
 
 def _reader(file: Path, options: ReadOptions) -> Reader:
@@ -95,9 +91,9 @@ def _with_split_columns(
             splits[name] = table.read_all
             if len(table.splits) > 1:
                 del splits[name]
-                for part in table.splits:
+                for part, read in table.splits.items():
                     own = name if role_of(part) == role_of(name) else part
-                    splits[f"{name}_{part}" if own in splits else own] = partial(table.read_split, part)
+                    splits[f"{name}_{part}" if own in splits else own] = read
     return splits
 
 
@@ -108,15 +104,13 @@ def _voc(folder: Path, options: ReadOptions) -> VocFolder | None:
     return None
 
 
-def _annotated(folder: Path, options: ReadOptions) -> AnnotationSource | None:
+def _annotated(folder: Path, options: ReadOptions) -> Source | None:
     """The set whose annotations lie in ``folder``, or in its folder for them."""
     if voc := _voc(folder, options):
         lists = voc.split_lists()
         if not lists and (tables := _split_tables_of_boxes(folder, options)):
-            return AnnotationSource(folder, tables, voc.read_all)
-        return AnnotationSource(
-            folder, {name: partial(voc.read_split, lists[name]) for name in lists}, voc.read_all
-        )
+            return Source(folder, tables, voc.read_all)
+        return Source(folder, {name: partial(voc.read_split, lists[name]) for name in lists}, voc.read_all)
     files = _annotation_files(folder, options.proposals)
     if len(files) == 1 and role_of(_split_name(files[0])) not in ("val", "test"):
         log.info("Reading %s.", files[0])
@@ -128,7 +122,7 @@ def _annotated(folder: Path, options: ReadOptions) -> AnnotationSource | None:
             "Give the path of the one to read."
         )
     named = dict(zip(splits, files, strict=True))
-    return AnnotationSource(folder, _with_split_columns(splits, named, options)) if files else None
+    return Source(folder, _with_split_columns(splits, named, options)) if files else None
 
 
 def _split_tables_of_boxes(folder: Path, options: ReadOptions) -> dict[str, Reader]:
@@ -138,7 +132,7 @@ def _split_tables_of_boxes(folder: Path, options: ReadOptions) -> dict[str, Read
         with suppress(UserError):
             if file.suffix.lower() != ".json" and (table := TagTable(file, _split_name(file), options)).boxes:
                 if len(table.splits) > 1:
-                    return {name: partial(table.read_split, name) for name in table.splits}
+                    return dict(table.splits)
                 splits[table.split] = table.read_all
     roles = set(map(role_of, splits))
     return splits if roles & {"train", "trainval"} and roles & {"val", "test"} else {}
@@ -169,7 +163,7 @@ def _folders(folder: Path) -> list[Path]:
     return [each for each in folders if not is_our_output(each)]
 
 
-def _split_folders(root: Path, options: ReadOptions) -> AnnotationSource | None:
+def _split_folders(root: Path, options: ReadOptions) -> Source | None:
     """``train`` is also a class of VOC's, so among folders of photos it needs annotations or a ``val``."""
     folders = _folders(root)
     parts = {folder.name.lower(): folder for folder in folders if folder.name.lower() in ROLES}
@@ -194,7 +188,7 @@ def _split_folders(root: Path, options: ReadOptions) -> AnnotationSource | None:
     files = {
         name: found[0] for name, found in inside.items() if len(found) == 1 and not _voc(parts[name], options)
     }
-    return AnnotationSource(root, _with_split_columns(splits, files, options))
+    return Source(root, _with_split_columns(splits, files, options))
 
 
 def _read_part(folder: Path, options: ReadOptions) -> Listing:
@@ -202,7 +196,7 @@ def _read_part(folder: Path, options: ReadOptions) -> Listing:
     return (source.whole or next(iter(source.splits.values())))()
 
 
-def _nested(root: Path, options: ReadOptions) -> AnnotationSource | None:
+def _nested(root: Path, options: ReadOptions) -> Source | None:
     """A VOC folder one or two levels down, or any annotations in the one folder that an archive made."""
     children = _folders(root)
     for folders in (children, [folder for child in children for folder in _folders(child)]):

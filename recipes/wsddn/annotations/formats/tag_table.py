@@ -1,6 +1,7 @@
 """Read a CSV of files and tags, with boxes or without."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from ....data.sources.image_names import ImageFinder
@@ -22,7 +23,7 @@ class TagTable:
         split: What the file's own name calls its photos.
 
     Attributes:
-        splits: Those that a column names.
+        splits: A reader for each split that a column names.
     """
 
     def __init__(self, file: Path, split: str, options: ReadOptions) -> None:
@@ -30,20 +31,17 @@ class TagTable:
         if not self.table.rows:
             raise UserError(f"{file} names no photo.\n{FORM}")
         self._split_columns, self._row_splits = table_splits(self.table, options.group_by)
-        self.splits = list(dict.fromkeys(self._row_splits))
+        self.splits = {name: partial(self._read_split, name) for name in dict.fromkeys(self._row_splits)}
         self.boxes = find_box_columns(self.table)
         self._confidence = self.table.find_column("conf(idence)?|(is)?present|presence")
         self._listing: Listing | None = None
-        self._split_of: dict[Entry, str] = {}
 
     def read_all(self) -> Listing:
         self._listing = self._listing or self._read()
         return self._listing
 
-    def read_split(self, name: str) -> Listing:
-        whole = self.read_all()
-        entries = [entry for entry in whole.entries if self._split_of[entry] == name]
-        return Listing(whole.source, entries, whole.categories, whole_file=whole.entries)
+    def _read_split(self, name: str) -> Listing:
+        return self.read_all().part(name)
 
     def _tag_columns(self) -> tuple[list[int], bool]:
         table, group = self.table, fold(self.options.group_by or "")
@@ -76,8 +74,9 @@ class TagTable:
                 problems.warn(f"{place} names no image, so it is taken as a title: {quote_some(cells)}.")
                 continue
             if name not in entries:
-                entries[name] = self._describe(Entry(finder.folder, name, name, place, []), cells, not_found)
-            if self._split_of.setdefault(entries[name], split) != split:
+                entries[name] = Entry(finder.folder, name, name, place, [], not_found=not_found, split=split)
+                self._add_fields(entries[name], cells)
+            if entries[name].split != split:
                 in_two_splits.add(name)
             if flags or not _says_absent(cell_at(cells, self._confidence)):
                 entries[name].annotations += [
@@ -93,14 +92,12 @@ class TagTable:
         complete_from_xml(list(entries.values()))
         return Listing(table.file, list(entries.values()), {table.header[i]: None for i in columns if flags})
 
-    def _describe(self, entry: Entry, cells: list[str], not_found: str | None) -> Entry:
+    def _add_fields(self, entry: Entry, cells: list[str]) -> None:
         entry.fields = {title: cell for title, cell in zip(self.table.header, cells, strict=False) if title}
-        entry.not_found = not_found
         if self.boxes and self.boxes.is_normalized:
             entry.is_normalized = True
         elif self.boxes:
             entry.size = stated_size(*(parse_number(cell_at(cells, i)) for i in self.boxes.photo_size))
-        return entry
 
 
 def _find(finder: ImageFinder, written: str, split: str) -> tuple[str, str | None]:

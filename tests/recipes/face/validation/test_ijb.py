@@ -9,9 +9,8 @@ from fulgurite.data.alignment import arcface_template
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.metrics import Scorer
 from fulgurite.recipes.face.validation import ijb_tables
-from fulgurite.recipes.face.validation.ijb import read_ijb
+from fulgurite.recipes.face.validation.ijb import TemplatePairs, read_ijb
 from fulgurite.recipes.face.validation.sets import ValidationSet
-from fulgurite.recipes.face.validation.templates import TemplatePairs
 
 from .plain import SIZE, embedder, evaluate, unit, write_ijb
 
