@@ -55,7 +55,7 @@ def test_predict_lists_the_best_classes(photos, cwd, loss, top, count):
 
 
 @pytest.mark.parametrize(
-    "framing", ["data.fit=crop", "data.fit=pad augment=none data.image_size=[19,18] augment.size=[14,21]"]
+    "image_sizes", ["data.fit=crop", "data.fit=pad augment=none data.image_size=[19,18] augment.size=[14,21]"]
 )
 def test_the_manuals_example_repeats_predict(image_sizes, cwd):
     classifier("loss=svm", *image_sizes.split())
