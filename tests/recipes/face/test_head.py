@@ -174,7 +174,7 @@ def test_a_sharded_head_that_could_never_be_saved_is_refused(faces, capsys, monk
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        (["head.sample_rate=0"], "head.sample_rate=0 must be above 0"),
+        (["head.sample_rate=0"], "must be above 0 and at most 1"),
         (["head.sample_rate=10%"], "head.sample_rate=10% must be a number"),
         (["head.warmup_epochs=-1"], "head.warmup_epochs=-1"),
         (["head.sharded=2"], "head.sharded=2 must be true or false"),

@@ -72,7 +72,7 @@ def assert_same_weights(one, other, **tolerance):
 @pytest.fixture(autouse=True)
 def _without_sheets(monkeypatch):
     """They take most of a tiny run's time. The ``run`` is made first, and has real ones."""
-    for module in ("insight", "results.drawing"):
+    for module in ("results.visualize", "results.drawing"):
         monkeypatch.setattr(
             f"fulgurite.recipes.wsddn.{module}.captioned_sheet", lambda *_, **__: Image.new("RGB", (1, 1))
         )
