@@ -26,7 +26,7 @@ def completed_batches(trainer: Trainer) -> tuple[int, int]:
 
 def started_epochs(trainer: Trainer) -> int:
     """The latest epoch, from 1. ``current_epoch`` has moved on by the time of ``on_train_end``."""
-    return trainer.fit_loop.epoch_progress.current.started
+    return trainer.fit_loop.epoch_progress.current.started  # type: ignore[attr-defined]
 
 
 def set_max_epochs(trainer: Trainer, epochs: int) -> None:
@@ -123,7 +123,7 @@ def skip_finished_epoch(trainer: Trainer) -> None:
 def disable_sigterm_handling(trainer: Trainer) -> None:
     """Lightning's handler starts a collective in mid-step, and its check waits for the GPU at every step."""
     if callable(signal.getsignal(signal.SIGTERM)):  # which Lightning calls after its own
-        trainer._signal_connector._sigterm_notifier_fn = lambda *_: None  # type: ignore[method-assign, assignment]
+        trainer._signal_connector._sigterm_notifier_fn = lambda *_: None  # type: ignore[method-assign]
     _epoch_loop(trainer)._broadcast_sigterm_tensor = lambda: None
 
 

@@ -75,6 +75,8 @@ def _instantiate(key: str, factory: Callable[..., Any], given: Mapping[str, Any]
     defaults: dict[str, Any] = {}
     if given.get("monitor") == "auto":
         defaults["monitor"] = task.monitor
+        if "mode" not in given and given["_target_"].endswith((".EarlyStopping", ".ModelCheckpoint")):
+            defaults["mode"] = task.monitor_mode  # theirs is min
     if given.get("mode") == "auto":
         if (monitor := given.get("monitor")) not in ("auto", task.monitor):
             raise UserError(

@@ -73,8 +73,8 @@ class Reporter(Callback):
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         self._lines, report = task.report.lines, task.report
         if trainer.sanity_checking:
-            score = trainer.callback_metrics.get(task.monitor)
-            self._logger.log_metrics({} if score is None else {f"untrained/{self._name}": float(score)})
+            if (untrained := trainer.callback_metrics.get(task.monitor)) is not None:
+                self._logger.log_metrics({f"untrained/{self._name}": float(untrained)})
             return
         self._validated_step, score = trainer.global_step, self._logger.metrics.get(task.monitor)
         fitting = trainer.state.fn == "fit"

@@ -159,7 +159,7 @@ def test_a_model_checkpoint_writes_files_that_resume_and_evaluate(faces, tmp_pat
     weights = [MODEL_CHECKPOINT.replace("ckpt", "weights"), "+callbacks.weights.save_weights_only=true"]
     weights += ["+callbacks.weights.filename=weights", "+callbacks.weights.monitor=auto"]
     every_epoch = [MODEL_CHECKPOINT, "+callbacks.ckpt.save_top_k=-1"]
-    run = train(faces, tmp_path / "run", *SHORT, *every_epoch, *weights, "+callbacks.weights.mode=auto")
+    run = train(faces, tmp_path / "run", *SHORT, *every_epoch, *weights)
     assert {file.name for file in (run / "checkpoints").iterdir()} == {"last.ckpt", "best.ckpt"}
     saved = run / "callbacks/checkpoints"
     resume(f"'{saved / 'epoch=0-step=2.ckpt'}'", f"output_dir={(fork := tmp_path / 'fork')}")
