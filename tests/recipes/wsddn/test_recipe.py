@@ -255,8 +255,8 @@ def test_one_class_learns_from_empty_photos(tmp_path):
         ("trainer.precision=bf16-true", "bf16-mixed"),
         ("data.scales=[]", "data.scales"),
         ("test.scales=[0]", "test.scales"),
-        ("test.nms=3", "nms must be"),
-        ("model.pooling=mean", "one of max, align"),
+        ("test.nms=3", "at most 1"),
+        ("model.pooling=mean", "one of align, max"),
         ("cscm.map_size=1", "map_size"),
         ("refinement.floor=2", "floor"),
         ("augment.size=9", "data.scales"),
@@ -270,4 +270,4 @@ def test_mistakes_are_named(setting, words, voc, cwd, capsys):
 
 def test_the_detectors_settings_are_refused_elsewhere(cwd, capsys):
     assert "for recipe=wsddn" in refusal(capsys, "train", "recipe=classify", "backbone=tiny")
-    assert "for recipe=wsddn" in refusal(capsys, "train", "recipe=classify", "trainer.max_epochs=auto")
+    assert "whole number" in refusal(capsys, "train", "recipe=classify", "trainer.max_epochs=auto")
