@@ -137,6 +137,6 @@ def exp_logit_sums(
     if exp_logits is None or sub_centers == 1:
         return results
     block_sums = results.new_empty(samples, ceil_div(count // sub_centers, CLASSES_PER_BLOCK))
-    scalars = count // sub_centers, padded_classes, sub_centers, CLASSES_PER_BLOCK
-    launch(_max_over_sub_centers, block_sums.numel(), (exp_logits, block_sums), scalars)
+    block_scalars = count // sub_centers, padded_classes, sub_centers, CLASSES_PER_BLOCK
+    launch(_max_over_sub_centers, block_sums.numel(), (exp_logits, block_sums), block_scalars)
     return block_sums.sum(1)[None]
