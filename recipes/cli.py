@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from .commands.dispatch import carry_out
 from .commands.help import epilog, summaries
-from .commands.multirun import run_jobs
+from .commands.multirun import Sweep
 from .config import overrides, planning
 from .errors import Stopped, UserError
 from .system import signals
@@ -59,16 +59,17 @@ def _say(words: str) -> None:
 
 
 def _run(arguments: argparse.Namespace, rest: Sequence[str]) -> int:
-    jobs = overrides.expand([*arguments.overrides, *rest], multirun=arguments.multirun)
-    plans = [planning.plan(arguments.command, job) for job in jobs]
+    typed = overrides.parse([*arguments.overrides, *rest], multirun=arguments.multirun)
+    sweep = Sweep(arguments.command, typed) if arguments.multirun else None
+    plans = [planning.plan(arguments.command, job) for job in (sweep.jobs if sweep else [typed])]
     if arguments.cfg:
         print(*(OmegaConf.to_yaml(plan.config) for plan in plans), sep="---\n", end="")
         return 0
     for plan in plans:
         plan.require_complete()
-    if arguments.multirun:
-        return run_jobs(jobs, plans)
-    carry_out(plans[0], jobs[0])
+    if sweep:
+        return sweep.run(plans)
+    carry_out(plans[0])
     return 0
 
 
@@ -100,7 +101,10 @@ def _parser() -> argparse.ArgumentParser:
             "overrides", nargs="*", metavar="KEY=VALUE", help="a setting or a group's option"
         )
         command.add_argument(
-            "-m", "--multirun", action="store_true", help="run a job for each combination of KEY=A,B values"
+            "-m",
+            "--multirun",
+            action="store_true",
+            help="run a job for each combination of KEY=A,B values; takes hydra/launcher= and hydra/sweeper=",
         )
         command.add_argument("-c", "--cfg", choices=["job"], help="print the settings and run nothing")
     return parser

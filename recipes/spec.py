@@ -47,6 +47,7 @@ class RecipeSpec:
         implied_options: For a group, the override that is added when any of its keys is typed.
         own_options: Options of shared groups that suit no other recipe.
         memory_keys: The keys to lower when the device is out of memory, the likeliest first.
+        headline_metrics: Shown in the table of a sweep, beside the one that chooses ``best.ckpt``.
         has_embeddings: Whether :class:`Embedder` can load its backbone.
         has_identities: Whether its classes are identities, none of which both trains and validates.
         opens_bare_weights: Whether ``checkpoint=backbone.pt`` is taken as a model of this recipe.
@@ -62,6 +63,7 @@ class RecipeSpec:
     implied_options: Mapping[str, str] = field(default_factory=dict)
     own_options: Mapping[str, Sequence[str]] = field(default_factory=dict)
     memory_keys: Sequence[str] = ("data.batch_size",)
+    headline_metrics: Sequence[str] = ()
     has_embeddings: bool = False
     has_identities: bool = False
     opens_bare_weights: bool = False

@@ -4,6 +4,6 @@ save_dir: .  # in the recipes, relative to output_dir
 offline: true
 project: fulgurite
 entity: null
-group: null
+group: ${oc.env:WANDB_RUN_GROUP,null}  # under -m, the name of the sweep's folder
 name: null  # null: the recipes name it after output_dir
 tags: null

@@ -79,5 +79,6 @@ SPEC = RecipeSpec(
     help=_HELP,
     implied_options={"margin": "loss=margin"},  # no other loss would use it
     memory_keys=("data.batch_size", "data.image_size"),
+    headline_metrics=("val/balanced_accuracy", "val/top5_accuracy"),
     has_embeddings=True,
 )

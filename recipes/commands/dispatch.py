@@ -1,6 +1,5 @@
 """Carry out one job: ``train`` and ``eval`` here, and any other command as its recipe's spec says."""
 
-from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from ..config.planning import Plan
@@ -8,13 +7,13 @@ from ..errors import UserError
 from ..system import out_of_memory
 
 
-def carry_out(plan: Plan, overrides: Sequence[str]) -> None:
-    """``overrides`` are what the plan came of. Running out of memory or disk space is the user's to cure."""
+def carry_out(plan: Plan) -> None:
+    """Running out of memory or disk space is the user's to cure."""
     try:
         from .runner import run, threads
 
         if plan.command in ("train", "eval"):
-            run(plan, overrides)
+            run(plan)
         else:
             with threads(plan.config["cpu_threads"]):
                 resolve_name(plan.spec.commands[plan.command].run)(plan)

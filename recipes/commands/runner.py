@@ -3,7 +3,7 @@
 import shlex
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -45,15 +45,16 @@ from ..training.image_task import ImageTask
 from ..training.parts import Parts
 from ..training.trainer import build_trainer
 from . import requeue
+from .sweep_job import report_score
 
 _LIMITS = "trainer.max_epochs, max_steps or max_time"
 _KILLED_IN_WANDB = 255  # the exit code that it shows as stopped by the user, not as failed
 
 
-def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
-    """Every rank runs this; only the first one writes or prints. ``overrides`` are what the plan came of."""
+def run(plan: Plan) -> None:
+    """Every rank runs this; only the first one writes or prints."""
     started = time.perf_counter()
-    job = requeue.JobCommand(plan.command, overrides)
+    job = requeue.JobCommand(plan.command, plan.overrides)
     if before_requeue := job.earlier_folder(plan):
         plan = job.continued(plan, before_requeue)
     with console(), threads(plan.config["cpu_threads"]), ExitStack() as held:
@@ -119,6 +120,9 @@ def run(plan: Plan, overrides: Sequence[str] = ()) -> None:
                 claim.give_up()
             _raise_with_resume_hint(error, plan, checkpoints)
         logger.close(0)
+    task = parts.task
+    score = checkpoints.best if plan.command == "train" else logger.metrics.get(task.monitor)
+    report_score(task.monitor, task.monitor_mode, score)
     lines = [*checks.stopping_reasons(), *reporter.summary(), f"Results in {folder}"]
     print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
 

@@ -155,6 +155,7 @@ SPEC = RecipeSpec(
     demo_preset="face_demo",
     help=_HELP,
     memory_keys=("data.batch_size", "data.image_size", "head.sample_rate"),
+    headline_metrics=("val/accuracy", "val/tar_at_far_1e-3", "val/tar_at_far_1e-4", "val/recall_at_1"),
     has_embeddings=True,
     has_identities=True,
     opens_bare_weights=True,

@@ -11,7 +11,7 @@ import torch
 
 from ..config import planning
 from ..config.keys import key_of, refuse_unread
-from ..config.overrides import expand, quote
+from ..config.overrides import parse, quote
 from ..data.images.convert import AnyImage, to_rgb_array
 from ..data.images.decode import UnreadableImageError
 from ..errors import UserError
@@ -49,7 +49,7 @@ class Embedder:
         Raises:
             UserError: The file or a setting cannot be used.
         """
-        (job,) = expand([f"checkpoint={quote(os.fspath(checkpoint))}", *overrides], multirun=False)
+        job = parse([f"checkpoint={quote(os.fspath(checkpoint))}", *overrides])
         plan = planning.plan("eval", job)
         if not plan.spec.has_embeddings:
             raise UserError(

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from ..errors import Stopped
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGUSR1] if os.name == "posix" else []))
+SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGUSR1] if os.name == "posix" else []))
 _ECHO_SECONDS = 0.5  # launchers pass on a Ctrl-C that the terminal has already delivered
 
 
@@ -35,7 +35,7 @@ def handled() -> Iterator[None]:
     global _state
     _state = _State()
     is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, _handle) for number in _SIGNALS if is_main}
+    before = {number: signal.signal(number, _handle) for number in SIGNALS if is_main}
     try:
         yield
     finally:
@@ -89,7 +89,7 @@ def shelter_worker(_worker: int = 0) -> None:
     Ignoring SIGTERM would not do, as that is also how the parent ends a worker.
     """
     if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         threading.Thread(target=_obey_only_the_parent, daemon=True).start()
     else:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -97,7 +97,7 @@ def shelter_worker(_worker: int = 0) -> None:
 
 def _obey_only_the_parent() -> None:
     while True:
-        sent = signal.sigwaitinfo(_SIGNALS)
+        sent = signal.sigwaitinfo(SIGNALS)
         parent = multiprocessing.parent_process()  # under a fork server, not the system's
         if sent.si_signo == signal.SIGTERM and sent.si_pid in (os.getppid(), parent and parent.pid):
             os._exit(0)
@@ -113,7 +113,7 @@ def _shelter_forks() -> None:
         return lambda: _state.instead and action()
 
     os.register_at_fork(
-        before=while_deferring(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)),
-        after_in_parent=while_deferring(lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)),
+        before=while_deferring(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)),
+        after_in_parent=while_deferring(lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)),
         after_in_child=while_deferring(shelter_worker),
     )

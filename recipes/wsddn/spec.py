@@ -149,5 +149,6 @@ SPEC = RecipeSpec(
     demo_preset="wsddn_demo",
     help=_HELP,
     own_options={"backbone": ("dinov2", "resnet", "vgg16", "tiny")},
+    headline_metrics=("val/corloc", "val/tag_map"),
     memory_keys=("data.batch_size", "data.scales", "test.scales", "data.max_proposals", "data.cache_gib"),
 )

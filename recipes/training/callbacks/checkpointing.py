@@ -42,6 +42,7 @@ class RunCheckpoints(CheckpointCallback):
 
     Attributes:
         folder: Set on the first rank, which alone writes, once the run has claimed one.
+        best: The monitor's value for ``best.ckpt``, on the first rank.
         saved_step: The step of the latest ``last.ckpt`` that this process wrote.
     """
 
@@ -61,7 +62,7 @@ class RunCheckpoints(CheckpointCallback):
             "validation": self._validation,
         }
         self._minutes, self._since = plan.config["checkpoint_minutes"], time.monotonic()
-        self._best: float | None = None
+        self.best: float | None = None
         self._outdated: str | None = None  # the name to keep best.ckpt by, if other data chose it
         self._validation_due = False  # at this step, and not yet done
         self._save_due = False  # after a validation in mid-accumulation
@@ -74,7 +75,7 @@ class RunCheckpoints(CheckpointCallback):
         call_after_step_logging(trainer, lambda: self._after_batch(trainer, task))
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
-        state = {"best": self._best, "validation_due": self._validation_due}
+        state = {"best": self.best, "validation_due": self._validation_due}
         checkpoint["fulgurite"] = state | self._logger.state_dict()
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
@@ -85,9 +86,9 @@ class RunCheckpoints(CheckpointCallback):
             except UserError:
                 log.warning("%s is damaged, and will be replaced.", best)
             else:
-                self._best = saved.about.get("best")
-                if self._best is not None and saved.about.get("validation") != self._validation:
-                    self._best, self._outdated = None, f"best-step{saved.step}.ckpt"
+                self.best = saved.about.get("best")
+                if self.best is not None and saved.about.get("validation") != self._validation:
+                    self.best, self._outdated = None, f"best-step{saved.step}.ckpt"
         if checkpoint["fulgurite"].get("validation_due"):
             call_before_fit_loop(trainer, lambda: _validate(trainer, task))
 
@@ -103,7 +104,7 @@ class RunCheckpoints(CheckpointCallback):
 
     def on_train_end(self, trainer: Trainer, task: Any) -> None:
         if task.current_step and self.saved_step != trainer.global_step:  # a callback ended the run
-            self._save(trainer, best=not trainer.enable_validation and self._best is None)
+            self._save(trainer, best=not trainer.enable_validation and self.best is None)
 
     def _after_batch(self, trainer: Trainer, task: Any) -> None:
         is_last = task.is_last_step()
@@ -114,7 +115,7 @@ class RunCheckpoints(CheckpointCallback):
         validates = trainer.enable_validation
         self._validation_due = validates and (is_last or validation_follows(trainer))
         if number or is_late or self._save_due or (not validates and (trainer.is_last_batch or is_last)):
-            self._save(trainer, best=not validates and self._best is None)
+            self._save(trainer, best=not validates and self.best is None)
         if number and (validates or not is_last):
             raise Stopped(128 + number)
 
@@ -144,10 +145,10 @@ class RunCheckpoints(CheckpointCallback):
             )
         sign = 1 if task.monitor_mode == "max" else -1
         is_best = trainer.is_global_zero and (
-            self._best is None or (score is not None and sign * score >= sign * self._best)
+            self.best is None or (score is not None and sign * score >= sign * self.best)
         )
         if is_best:
-            self._best = score
+            self.best = score
         if is_last or not task.is_accumulating:
             self._save(trainer, best=is_best)
             if (number := all_reduce_max(signals.received())[0]) and not is_last:

@@ -91,7 +91,7 @@ def test_the_wandb_sweep_composes():
     grid = [[f"{key}={value}" for value in spec["values"]] for key, spec in sweep["parameters"].items()]
     margins = set()
     for point in itertools.product(*(values[:: len(values) - 1] for values in grid)):
-        (job,) = overrides.expand([*sweep["command"][3:-1], *point], multirun=False)
+        job = overrides.parse([*sweep["command"][3:-1], *point])
         config = planning.plan("train", job).config
         assert config["logger"]["offline"] is False
         margins.add(tuple(config["margin"].values()))

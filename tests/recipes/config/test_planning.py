@@ -20,7 +20,7 @@ OF_THE_ROOT = {
 
 
 def plan(command, *arguments):
-    (job,) = overrides.expand(arguments, multirun=False)
+    job = overrides.parse(arguments)
     return planning.plan(command, job)
 
 

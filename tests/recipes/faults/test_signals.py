@@ -97,7 +97,7 @@ def test_a_sweep_passes_the_signal_on_and_starts_no_further_job(line, folder):
         output = process.stdout.read()
         assert process.wait() == 143
     assert f"last.ckpt holds step {checkpoint(folder / '0')['global_step']}." in output
-    assert "seed=1: stopped" in output and not (folder / "1").exists()
+    assert "stopped" in output and "Not started: 1 of 2" in output and not (folder / "1").exists()
 
 
 def test_the_callers_handlers_come_back(line, folder):
