@@ -81,7 +81,7 @@ def test_training_on_tall_images_is_judged_by_map(faces, cwd):
         ("data.query=a data.gallery=a", "has a match"),
         ("data.query=a/x data.gallery=b", "a/x holds no labelled images"),
         ("data.query=a data.gallery=c", "data.gallery="),
-        ("verification.ranks=[0]", "ranks start at 1"),
+        ("verification.ranks=[0]", "must be at least 1"),
     ],
 )
 def test_mistakes_are_named(overrides, words, faces, cwd, capsys):
