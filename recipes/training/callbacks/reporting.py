@@ -38,15 +38,17 @@ class Reporter(Callback):
         self._name = self._task.monitor.removeprefix("val/")
         self._same_validation = same_validation
         self._lines: list[str] = []
+        self._logged_step: int | None = None
         self._validated_step: int | None = None
         self._is_complete = False
         self._plotted = time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"figures": self._logger.metrics, "lines": self._lines}
+        return {"figures": self._logger.metrics, "lines": self._lines, "logged_step": self._logged_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._logger.metrics, self._lines = state["figures"], state["lines"]
+        self._logged_step = state.get("logged_step")
         if not self._same_validation:
             self._forget("untrained/")
 
@@ -64,8 +66,10 @@ class Reporter(Callback):
         if trainer.is_global_zero and not self.has_trained and (plot := task.plot_batch(batch)):
             self._logger.log_plot("augmented", plot)
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
         self.has_trained = True
+        if task.is_logging_step():
+            self._logged_step = trainer.global_step
 
     def on_validation_start(self, trainer: Trainer, task: Any) -> None:
         self._forget_validation()
@@ -103,7 +107,7 @@ class Reporter(Callback):
         """The lines that a run ends with."""
         lines, metrics, samples = [], self._logger.metrics, self._task.sample_name
         if speed := metrics.get(f"train/{samples}_per_second"):
-            loss, step = metrics["train/loss"], metrics["step"]
+            loss, step = metrics["train/loss"], self._logged_step or metrics["step"]
             lines.append(f"Training loss {loss:.3f} at step {step}, {speed:,.0f} {samples} a second")
         before, after = metrics.get(f"untrained/{self._name}"), metrics.get(self._task.monitor)
         if before is not None and after is not None:

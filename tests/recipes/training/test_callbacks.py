@@ -136,9 +136,13 @@ def test_a_metric_that_is_better_when_lower_needs_no_report(faces, tmp_path, mon
         FaceTask, "training_step", lambda task, batch: task.backbone(batch[0]).square().mean()
     )
     monkeypatch.setattr(FaceTask, "on_validation_epoch_end", lambda task: task.log("val/error", next(errors)))
-    run = train(faces, tmp_path, *SHORT, *NEVER_BETTER[:2], "trainer.max_epochs=9")
+    run = train(
+        faces, tmp_path, *SHORT, *NEVER_BETTER[:2], "trainer.max_epochs=9", "trainer.log_every_n_steps=3"
+    )
     assert (checkpoint(run, "best")["global_step"], checkpoint(run)["global_step"]) == (4, 8)
-    assert metrics(run, "val/") == {"val/error": 2.5} and "val/error 2.5000" in capsys.readouterr().out
+    summary = capsys.readouterr().out
+    assert metrics(run, "val/") == {"val/error": 2.5} and "val/error 2.5000" in summary
+    assert f"Training loss {history(run, 'train/loss')[6]:.3f} at step 6" in summary
 
 
 @pytest.mark.slow
