@@ -11,12 +11,14 @@ import numpy as np
 
 from ..config.planning import Plan
 from ..data.images.convert import to_rgb_array
-from ..data.images.decode import IMAGE_SUFFIXES, UnreadableImageError
+from ..data.images.decode import UnreadableImageError
+from ..data.images.formats import IMAGE_SUFFIXES
 from ..data.images.sizes import ImageSizes
 from ..data.loading.parallel import count_workers, map_images
 from ..data.sources.files import ImageFiles
 from ..data.sources.landmarks import read_landmarks
-from ..data.sources.layouts import existing_path, files_below, find_images, find_rec
+from ..data.sources.layouts import existing_path, find_images, find_rec
+from ..data.sources.listing import files_below
 from ..errors import UserError
 from ..system.spreadsheet import to_csv
 

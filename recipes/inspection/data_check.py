@@ -12,14 +12,8 @@ from ..data.loading.image_sets import ImageSet, StreamedImages
 from ..data.loading.module import ImageData
 from ..data.loading.unreadable import UnreadableTally
 from ..data.sources.files import ImageFiles
-from ..data.sources.layouts import (
-    existing_path,
-    find_images,
-    find_parts,
-    folder_inside,
-    training_images,
-    visible_entries,
-)
+from ..data.sources.layouts import existing_path, find_images, find_parts, folder_inside, training_images
+from ..data.sources.listing import visible_entries
 from ..data.sources.outputs import is_our_output
 from ..data.sources.recordio.images import RecordImages
 from ..errors import UserError

@@ -126,10 +126,8 @@ def reporting(plan: Plan) -> Iterator[DatasetReport]:
     Raises:
         UserError: No image can be read or, once the findings are saved, one of them is fatal.
     """
-    report, asked = (
-        DatasetReport(count_workers(plan.config["data"]["num_workers"])),
-        plan.config["output_dir"],
-    )
+    report = DatasetReport(count_workers(plan.config["data"]["num_workers"]))
+    asked = plan.config["output_dir"]
     if asked and Path(asked, DATASET).exists() and not _is_ours(Path(asked, DATASET)):
         raise UserError(f"check would overwrite {Path(asked, DATASET)}. Choose another output_dir.")
     said: set[str] = set()

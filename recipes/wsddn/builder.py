@@ -61,13 +61,8 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
     strengths = [getattr(augment, name) for name in _DISTORTIONS]
     distorts = any(x not in (0, (0, 0)) for x in strengths) or augment.max_zoom != (1, 1) or augment.crop_area
     cache_bytes = data["cache_gib"] * 2**30 if trunk.frozen and plan.command == "train" else 0
-    return Model(
-        FeatureExtractor(trunk, augment, cache_bytes),
-        Detector(config, trunk, num_classes),
-        scales,
-        inference,
-        bool(distorts),
-    )
+    extractor = FeatureExtractor(trunk, augment, cache_bytes)
+    return Model(extractor, Detector(config, trunk, num_classes), scales, inference, bool(distorts))
 
 
 def image_sizes_of(plan: Plan) -> ImageSizes:

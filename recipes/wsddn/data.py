@@ -100,13 +100,6 @@ class DetectionData(ShardedData):
         return _Loader(self.reader(split), lambda: own, len(own), self.tally.add)
 
     def reader(self, split: str) -> PhotoReader:
-        workers = self.workers(_MAX_DEFAULT_WORKERS)
-        classes = len(self.collection.class_names)
-        return PhotoReader(
-            self.photos[split],
-            self.proposals[split],
-            classes,
-            self.model.extractor.cache,
-            workers,
-            self.pins(),
-        )
+        photos, classes = self.photos[split], len(self.collection.class_names)
+        cache, workers = self.model.extractor.cache, self.workers(_MAX_DEFAULT_WORKERS)
+        return PhotoReader(photos, self.proposals[split], classes, cache, workers, self.pins())

@@ -11,7 +11,6 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 
 from ...settings import Fit
 from ..lfs import POINTER_BYTES
-from .formats import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .formats import RAW_FILE, RAW_SUFFIXES, pillow_formats, unreadable_reason
 from .high_depth import decode_high_depth, is_high_depth_tiff, needs_opencv, to_uint8
 from .rgb8 import flatten

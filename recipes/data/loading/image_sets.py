@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from ...settings import Fit
 from ..images.decode import UnreadableImageError
@@ -35,13 +34,14 @@ class CachedImages:
         return self.pixels[list(indices)]
 
 
-class StreamedImages(Dataset):
+@dataclass(frozen=True, eq=False)
+class StreamedImages:
     """Files that are decoded a batch at a time.
 
     The next readable image stands in for an unreadable one, so batches keep their size and ranks their
     step count. Failures travel with the batch: raised in a worker, they would arrive as a traceback.
 
-    Args:
+    Attributes:
         files: The images.
         size: ``(H, W)``.
         fit: How other shapes are brought to it.
@@ -49,25 +49,14 @@ class StreamedImages(Dataset):
         max_failures: Unreadable images in one batch beyond which the run is lost, and reading ends.
     """
 
-    def __init__(
-        self, files: ImageFiles, size: tuple[int, int], fit: Fit, labels: Tensor, max_failures: int
-    ) -> None:
-        self.files, self.size, self.fit, self.labels, self.max_failures = (
-            files,
-            size,
-            fit,
-            labels,
-            max_failures,
-        )
+    files: ImageFiles
+    size: tuple[int, int]
+    fit: Fit
+    labels: Tensor
+    max_failures: int
 
     def __len__(self) -> int:
         return len(self.files)
-
-    def __getitem__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor, dict[str, str]]:
-        """Pixels ``[B, H, W, 3]``, labels ``[B]``, and the reason for each path that was skipped."""
-        pixels = np.empty((len(indices), *self.size, 3), np.uint8)
-        labels, failures = self.fill(pixels, indices)
-        return torch.from_numpy(pixels[: len(labels)]), torch.from_numpy(labels), failures
 
     def fill(self, pixels: np.ndarray, indices: Sequence[int]) -> tuple[np.ndarray, dict[str, str]]:
         """Decode into the first rows of ``pixels``, and give their labels and the failures."""
@@ -87,7 +76,9 @@ class StreamedImages(Dataset):
         return self.labels.numpy()[read], failures
 
     def pixels_at(self, indices: Sequence[int]) -> Tensor:
-        return self[indices][0]
+        pixels = np.empty((len(indices), *self.size, 3), np.uint8)
+        labels, _ = self.fill(pixels, indices)
+        return torch.from_numpy(pixels[: len(labels)])
 
 
 ImageSet = CachedImages | StreamedImages

@@ -16,13 +16,11 @@ from fulgurite.data.recordio.frames import MAGIC_BYTES
 from fulgurite.data.recordio.paths import is_rec
 
 from ...errors import UserError
-from ..images.decode import IMAGE_SUFFIXES
+from ..images.formats import IMAGE_SUFFIXES
 from ..lfs import is_lfs_pointer
 from .files import ImageFiles
 from .label_list import LIST_ROW, file_and_split, listed_images, splits_of_list
-from .listing import files_below as files_below
-from .listing import image_folders, report_left_out, walk
-from .listing import visible_entries as visible_entries
+from .listing import image_folders, report_left_out, visible_entries, walk
 from .outputs import is_our_output
 from .recordio.opening import open_records
 from .reid_names import named_by_identity

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..images.decode import IMAGE_SUFFIXES
+from ..images.formats import IMAGE_SUFFIXES
 from .label_list import read_label_list
-from .layouts import find_parts, find_splits, visible_entries
+from .layouts import find_parts, find_splits
+from .listing import visible_entries
 
 _LIST_ROWS = 50_000
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ..images.decode import IMAGE_SUFFIXES
+from ..images.formats import IMAGE_SUFFIXES
 from .spellings import fold
 
 _YES = {"true", "yes", "y", "x", "✓", "✔"}

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import UserError
-from ..images.decode import IMAGE_SUFFIXES
+from ..images.formats import IMAGE_SUFFIXES
 from .cells import title_key
 from .reader import DELIMITERS, MAX_TITLES, find_header, guess_delimiter, read_lines, split_cells
 

@@ -12,7 +12,8 @@ from fulgurite.data.recordio.paths import is_rec
 
 from ...data.images.decode import UnreadableImageError, decode_upright
 from ...data.lfs import refuse_lfs_pointer
-from ...data.sources.layouts import existing_path, visible_entries
+from ...data.sources.layouts import existing_path
+from ...data.sources.listing import visible_entries
 from ...errors import UserError
 from .bins import Bin, ForeignBinError, read_bin
 

@@ -15,7 +15,7 @@ from fulgurite.data.alignment import LANDMARK_ORDER, landmark_problem, warp_to_t
 
 from ...data.images.decode import UnreadableImageError, decode_upright, upright_size
 from ...data.sources.files import ImageFiles
-from ...data.sources.layouts import visible_entries
+from ...data.sources.listing import visible_entries
 from ...errors import UserError
 from ...settings import Fit
 from .ijb_tables import read_faces, read_points, read_template_pairs

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from ...data.sources.image_names import locate
-from ...data.sources.layouts import visible_entries
+from ...data.sources.listing import visible_entries
 from ...data.tables.cells import is_image, whole_number
 from ...data.tables.lists import Row, name_and_path, read_rows, skip_titles
 from ...data.tables.spellings import fold

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ...data.sources.files import ImageFiles
-from ...data.sources.layouts import find_images, visible_entries
+from ...data.sources.layouts import find_images
+from ...data.sources.listing import visible_entries
 from ...data.sources.reid_names import camera_of, is_junk, named_by_identity
 from ...errors import UserError
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.training_data import warn_of_no_record
-from ...data.sources.layouts import existing_path, visible_entries
+from ...data.sources.layouts import existing_path
+from ...data.sources.listing import visible_entries
 from ...data.splits.holdout import Holdout
 from ...data.splits.overlap import Overlap
 from ...data.splits.trained_on import TrainedOn

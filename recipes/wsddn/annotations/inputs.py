@@ -9,7 +9,8 @@ from pathlib import Path
 from ...data.images.decode import UnreadableImageError, upright_size
 from ...data.loading.parallel import map_images
 from ...data.sources.image_names import NoImagesError
-from ...data.sources.layouts import existing_path, files_below
+from ...data.sources.layouts import existing_path
+from ...data.sources.listing import files_below
 from ...data.tables.cells import is_image
 from ...errors import UserError
 from ..photos import Photo

@@ -4,7 +4,8 @@ import contextlib
 import re
 from pathlib import Path
 
-from ...data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS, files_below, visible_entries
+from ...data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS
+from ...data.sources.listing import files_below, visible_entries
 from ...errors import UserError
 from .coco import read_coco
 from .detectron import read_detectron

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from ....data.lfs import is_lfs_pointer, refuse_lfs_pointer
 from ....data.sources.image_names import ANNOTATION_FOLDERS, subfolder
-from ....data.sources.layouts import files_below, visible_entries
-from ....data.sources.listing import image_folders
+from ....data.sources.listing import files_below, image_folders, visible_entries
 from ....data.sources.outputs import is_our_output
 from ....data.tables.cells import is_image
 from ....data.tables.reader import is_image_table

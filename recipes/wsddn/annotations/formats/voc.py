@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from ....data.lfs import is_lfs_pointer
 from ....data.sources.image_names import ANNOTATION_FOLDERS, subfolder
-from ....data.sources.layouts import files_below, visible_entries
+from ....data.sources.listing import files_below, visible_entries
 from ....data.tables.cells import is_image
 from ....data.tables.lists import Row, read_rows
 from ....data.tables.reader import open_bytes

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.data.sources.layouts import files_below, find_images, find_splits
+from fulgurite.recipes.data.sources.layouts import find_images, find_splits
+from fulgurite.recipes.data.sources.listing import files_below
 from fulgurite.recipes.data.sources.outputs import is_our_output
 from fulgurite.recipes.data.sources.sampling import sample_images
 from fulgurite.recipes.face.validation.pair_list import find_pair_list
