@@ -196,8 +196,9 @@ class FusedChunkLoop(ChunkLoop):
         return self.exp_logits.view(-1)[samples * chunk.start : samples * stop].view(samples, -1)
 
     def _launch(self, chunk: slice, normalized: Tensor, **options: Tensor | None) -> Tensor:
-        inputs = self.embeddings, normalized, self._positions, chunk, self.scale, self.rows.sub_centers
-        return kernels.negatives.exp_logit_sums(*inputs, **options)
+        return kernels.negatives.exp_logit_sums(
+            self.embeddings, normalized, self._positions, chunk, self.scale, self.rows.sub_centers, **options
+        )
 
     def _max_cosine(self, chunk: slice) -> Tensor:
         return self._launch(chunk, self._normalized(chunk)).amax(0)
