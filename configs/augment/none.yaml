@@ -1,5 +1,5 @@
 # fulgurite train recipe=face augment=none
-# Only normalises.
+# Only normalises. The other options list what they change in this one.
 _target_: fulgurite.Augment
 flip: 0.0
 degrees: 0.0

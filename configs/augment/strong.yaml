@@ -1,23 +1,10 @@
 # fulgurite train recipe=face augment=strong
 # Twice moderate, for loosely aligned images.
-_target_: fulgurite.Augment
+defaults: [none, _self_]
+
 flip: 0.5
 degrees: 20.0
 max_shift: 8.0  # pixels
 max_zoom: 1.2
 color_offset: 0.05
 color_gain: 0.15
-color_ramp: 0.0
-elastic_amplitude: 0.0
-elastic_radius: 8.0
-size: null  # null: the images'
-resize: false
-crop_area: null  # such as [0.5, 1.0]: a random resized crop
-crop_aspect: [0.75, 1.333]
-padding: zeros
-erase: 0.0
-erase_area: [0.02, 0.33]
-erase_aspect: [0.3, 3.3]
-probability: 1.0
-mean: 0.5
-std: 0.5

@@ -1,5 +1,4 @@
 # fulgurite train recipe=face backbone=iresnet200
-_target_: fulgurite.recipes.backbones.IResNet
+defaults: [iresnet18, _self_]
+
 depth: 200
-embedding_size: 512
-dropout: 0.0

@@ -2,36 +2,7 @@
 # fulgurite train preset=glint360k data.root=PATH
 # arcface_torch's glint360k_r50 for Glint360K, 360,232 identities, on all GPUs of the machine.
 # It was published for 8 GPUs of 128 images. optimizer.lr is scaled to this run's images a step.
-defaults:
-  - override /recipe: face
-  - override /backbone: iresnet50
-  - override /margin: cosface
-  - override /augment: flip
-  - override /optimizer: sgd
-  - override /schedule: linear
-  - _self_
-
-init: arcface_torch
-reference_batch: 1024
-sum_gradients: true
-
-data:
-  batch_size: 128
-  holdout: 0  # every identity trains
-
-head:
-  sparse_updates: false
-
-margin:
-  slope: unit
+defaults: [webface4m, _self_]
 
 optimizer:
   weight_decay: 1.0e-4
-
-schedule:
-  warmup_epochs: 0.0
-  decay_after_warmup: true
-
-trainer:
-  devices: auto
-  max_epochs: 20

@@ -3,35 +3,6 @@
 # arcface_torch's ms1mv3_r50 for MS1MV3, 93,431 identities, on all GPUs of the machine.
 # It was published for 8 GPUs of 128 images. optimizer.lr is scaled to this run's images a step.
 defaults:
-  - override /recipe: face
-  - override /backbone: iresnet50
+  - webface4m
   - override /margin: arcface
-  - override /augment: flip
-  - override /optimizer: sgd
-  - override /schedule: linear
   - _self_
-
-init: arcface_torch
-reference_batch: 1024
-sum_gradients: true
-
-data:
-  batch_size: 128
-  holdout: 0  # every identity trains
-
-head:
-  sparse_updates: false
-
-margin:
-  slope: unit
-
-optimizer:
-  weight_decay: 5.0e-4
-
-schedule:
-  warmup_epochs: 0.0
-  decay_after_warmup: true
-
-trainer:
-  devices: auto
-  max_epochs: 20

@@ -2,6 +2,7 @@
 # fulgurite train preset=webface4m data.root=PATH
 # arcface_torch's wf4m_r50 for WebFace4M, 205,990 identities, on all GPUs of the machine.
 # It was published for 8 GPUs of 128 images. optimizer.lr is scaled to this run's images a step.
+# ms1mv3, glint360k and webface42m list what they change in this one.
 defaults:
   - override /recipe: face
   - override /backbone: iresnet50

@@ -1,7 +1,5 @@
 # fulgurite train recipe=wsddn schedule=step
-# A tenth after 4/7 of the run. Call with (optimizer, total_steps=, steps_per_epoch=) and step it every batch.
-_target_: fulgurite.recipes.training.schedule.warmup_then_decay
-_partial_: true
+# A tenth after 4/7 of the run.
+defaults: [linear, _self_]
+
 decay: step
-warmup_epochs: 2.0
-decay_after_warmup: false  # false: the decay spans the whole run

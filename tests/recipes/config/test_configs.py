@@ -104,6 +104,13 @@ def test_the_manual_names_every_key_and_option(recipe):
     words = set(re.findall(r"[\w.]+", "".join(page.read_text(encoding="utf-8") for page in pages)))
     keys = composition.flatten(planning.plan("train", [f"recipe={recipe}"]).config)
     for name in composition.groups()["margin"]:
-        keys |= {f"margin.{key}": 0 for key in OmegaConf.load(overrides.CONFIG_DIR / f"margin/{name}.yaml")}
+        keys |= composition.defaults_of([f"+margin={name}"]).values
     assert [key for key in keys if "._" not in key and not {key, key.split(".")[-1]} & words] == []
     assert [name for _, name in OPTIONS if name not in words] == []
+
+
+@pytest.mark.parametrize("name", sorted(set(composition.groups()["augment"]) - {"none"}))
+def test_an_augment_option_lists_only_what_it_changes(name):
+    base, option = (OmegaConf.load(overrides.CONFIG_DIR / f"augment/{each}.yaml") for each in ("none", name))
+    assert option.pop("defaults") == ["none", "_self_"]
+    assert [key for key, value in option.items() if base[key] == value] == []
