@@ -66,7 +66,11 @@ class Marks(TypedDict, total=False):
 def setting(default: Any = MISSING, **marks: Unpack[Marks]) -> Any:
     """Declare a field of a settings class. Its marks add to those that a base class gave it.
 
-    Only a command's own keys, which no YAML file holds, have a ``default``.
+    Args:
+        default: Only for a command's own keys, which no YAML file holds.
+        marks: Any of :class:`Marks`. The usual ones are the bounds ``at_least``, ``above``, ``at_most`` and
+            ``below``; ``path``, for a file's or folder's name; ``read_by``, the commands that take the key;
+            and ``fixed``, for a value that cannot differ from the checkpoint's.
     """
     return field(default=default, kw_only=True, metadata=marks)
 
@@ -120,7 +124,13 @@ _TRAINER = {
 
 @dataclass
 class DataSettings:
-    """The ``data`` keys that every recipe has."""
+    """The ``data`` keys that every recipe has.
+
+    Attributes:
+        root: The data set's file or folder.
+        batch_size: Per process.
+        num_workers: Loader workers per process. None divides the cores among the processes.
+    """
 
     root: str | None = setting(path=True)
     batch_size: int = setting(read_by=(*MEASURING, "predict"), at_least=1)
@@ -129,7 +139,11 @@ class DataSettings:
 
 @dataclass
 class RecipeSettings:
-    """The keys that every recipe has. A recipe's own class derives from it."""
+    """The keys that every recipe has. A recipe's own class derives from it.
+
+    Each field is the command-line key of that name, and is declared with :func:`setting`. A field that is
+    a dataclass, such as ``data``, is a section.
+    """
 
     recipe: str = setting(read_by=EVERY_COMMAND, saved=False)
     output_dir: str | None = setting(read_by=EVERY_COMMAND, path=True, saved=False)
@@ -186,7 +200,11 @@ class SizedDataSettings(ImageDataSettings):
 
 @dataclass
 class PredictSettings:
-    """The keys of ``predict`` alone."""
+    """The keys that only ``predict`` has, for its :class:`Command`. A subclass may add others.
+
+    Attributes:
+        input: The file or folder to predict on.
+    """
 
     input: str = setting("???", path=True)
 

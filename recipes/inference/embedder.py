@@ -21,10 +21,11 @@ from .network import Network
 class Embedder:
     """A trained backbone that turns images into unit vectors, whose dot products are cosines.
 
-    Example::
-
+    Example:
+        ```python
         embed = Embedder.load("outputs/RUN")
         first, second = embed(["a.jpg", "b.jpg"])
+        ```
     """
 
     def __init__(self, network: Network, batch_size: int) -> None:

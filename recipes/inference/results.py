@@ -28,7 +28,15 @@ class Draft:
 
 @contextmanager
 def results(plan: Plan, names: Sequence[str]) -> Iterator[Path]:
-    """Give a hidden folder to write ``names`` in. They move to ``output_dir`` only if the block ends well."""
+    """Write a command's result files, so that they appear in ``output_dir`` together or not at all.
+
+    Args:
+        plan: Gives the output folder.
+        names: The files that may be written. None of them may exist there.
+
+    Yields:
+        A hidden folder to write them in. They move out of it if the block raises no exception.
+    """
     with console(), staged_results(plan, names) as draft:
         yield draft.folder
     print(f"Results in {draft.folder.parent}")

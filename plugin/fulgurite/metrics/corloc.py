@@ -6,8 +6,9 @@ from .detections import LOCATED, MISSED, DetectionMetric
 
 
 class CorLoc(DetectionMetric):
-    """Of the images that hold a class, the share whose top box for it overlaps an instance above IoU 0.5.
+    """CorLoc, the correct localisation rate of weakly supervised detection.
 
+    Of the images that hold a class, it is the share whose top box for it overlaps an instance above IoU 0.5.
     Difficult instances count. An image with no box for the class is a miss, and of boxes that tie for the
     top score the first is taken. Crowds are no instances: an image is left out if it has only crowds of the
     class, or if its top box finds no instance and lies in one.

@@ -11,7 +11,7 @@ from .pairs import PairMetric
 
 
 class TARAtFAR(PairMetric):
-    """The share of same pairs accepted while at most a given share of different pairs is.
+    """The true accept rate (TAR) of verification pairs at each given false accept rate (FAR).
 
     A pair is accepted when its score is strictly above the threshold. The threshold is the lowest that
     keeps to the rate, so it is always a different pair's score and nothing is interpolated.

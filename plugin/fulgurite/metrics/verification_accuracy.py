@@ -15,7 +15,7 @@ _LARGEST_COSINE = 1.05  # leaves room for 16-bit rounding
 
 
 class VerificationAccuracy(PairMetric):
-    """Pair accuracy, each fold judged at the threshold that is best on the other folds.
+    """LFW's k-fold verification accuracy: each fold is scored at the best threshold of the other folds.
 
     A pair is called the same when its squared distance, ``2 - 2 * cosine``, is below the threshold.
     That comes from InsightFace's grid, in steps of 0.01, unless the scores lie too close for it: where a

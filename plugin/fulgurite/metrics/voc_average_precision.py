@@ -9,7 +9,7 @@ from .detections import OBJECT, RIGHT, DetectionMetric
 
 
 class VOCAveragePrecision(DetectionMetric):
-    """Each class's average precision at IoU above 0.5. torchmetrics' ``map_50`` is COCO's rule, and differs.
+    """PASCAL VOC's mAP, at IoU above 0.5. torchmetrics' ``map_50`` follows COCO's rule, and differs.
 
     By falling score, a detection takes the object of its class that it overlaps most, claimed or not. It is
     ignored if that is difficult, right if that is unclaimed, and else wrong. Detections of one score count
