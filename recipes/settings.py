@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypedDict, Unpack, get_type_hints
 
+# Sets of commands, for the mark read_by.
 TRAINING = ("train", "check", "preview")  # the last two try out a command line of train's
-MEASURING = (*TRAINING, "eval")
-RUNNING = (*MEASURING, "predict", "export")
+MEASURING = (*TRAINING, "eval")  # those that validate
+RUNNING = (*MEASURING, "predict", "export")  # those that build the model
 EVERY_COMMAND = ("*",)
 MAX_IMAGE_SIDE = 4096
 
@@ -35,7 +36,7 @@ class Marks(TypedDict, total=False):
         formerly: Its value in checkpoints that are older than the key.
         resume_only: ``eval``, ``predict`` and ``export`` start from the default, not from the checkpoint.
         with_weights: ``weights=`` passes it on to the new run.
-        gives_weights: It names a file of weights that a new run starts from.
+        gives_weights: It names a file of weights that a new run starts from, best with this override.
         with_root: It describes ``data.root``, so a command that is given other data forgets it.
         replaces_root: It names data that stands alone, so a command that is given it forgets ``data.root``.
         own_class_keeps: Under a user's own ``_target_``, the section keeps only these of its option's keys.
@@ -55,7 +56,7 @@ class Marks(TypedDict, total=False):
     formerly: Any
     resume_only: bool
     with_weights: bool
-    gives_weights: bool
+    gives_weights: str
     with_root: bool
     replaces_root: bool
     own_class_keeps: tuple[str, ...]
@@ -103,22 +104,18 @@ def marks_of(settings: type) -> dict[str, Marks]:
 
 
 MARGIN = {"easy_margin": Marks(formerly=False)}  # within the margin group, for the recipes that have it
-_LOOP = (
-    *("m??_epochs", "m??_steps", "max_time", "gradient_clip_algorithm", "sync_batchnorm"),
-    *("val_check_interval", "limit_train_batches", "overfit_batches", "enable_model_summary"),
-)
-_LOWEST_IN_THE_LOOP = {  # Lightning takes lower values and fails in mid-run, or trains nothing
-    "accumulate_grad_batches": 1,
-    "check_val_every_n_epoch": 1,
-    "log_every_n_steps": 1,
-    "gradient_clip_val": 0,
-    "num_sanity_val_steps": -1,
-}
-_DEVICE = ("=", "accelerator", "devices", "precision", "benchmark", "deterministic")
+_LOOP, _DEVICE = Marks(read_by=TRAINING), Marks(read_by=(*MEASURING, "predict"))
 _TRAINER = {
-    **dict.fromkeys(_LOOP, Marks(read_by=TRAINING)),
-    **{name: Marks(read_by=TRAINING, at_least=least) for name, least in _LOWEST_IN_THE_LOOP.items()},
-    **dict.fromkeys(_DEVICE, Marks(read_by=(*MEASURING, "predict"))),
+    **dict.fromkeys(("=", "accelerator", "devices", "precision", "benchmark", "deterministic"), _DEVICE),
+    **dict.fromkeys(("min_epochs", "max_epochs", "min_steps", "max_steps", "max_time"), _LOOP),
+    **dict.fromkeys(("val_check_interval", "limit_train_batches", "overfit_batches"), _LOOP),
+    **dict.fromkeys(("gradient_clip_algorithm", "sync_batchnorm", "enable_model_summary"), _LOOP),
+    # Lightning takes lower values and fails in mid-run, or trains nothing.
+    "accumulate_grad_batches": Marks(read_by=TRAINING, at_least=1),
+    "check_val_every_n_epoch": Marks(read_by=TRAINING, at_least=1),
+    "log_every_n_steps": Marks(read_by=TRAINING, at_least=1),
+    "gradient_clip_val": Marks(read_by=TRAINING, at_least=0),
+    "num_sanity_val_steps": Marks(read_by=TRAINING, at_least=-1),
 }
 
 
@@ -137,7 +134,7 @@ class DataSettings:
     num_workers: int | None = setting(read_by=EVERY_COMMAND, at_least=0)
 
 
-@dataclass
+@dataclass(eq=False)
 class RecipeSettings:
     """The keys that every recipe has. A recipe's own class derives from it.
 

@@ -134,6 +134,8 @@ def composes(arguments, checkpoints):
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_the_command_composes(line, checkpoints):
+    for kind, name in re.findall(r"hydra/(launcher|sweeper)=([a-z]+)", line):
+        pytest.importorskip(f"hydra_plugins.hydra_{name}_{kind}")
     assert composes(COMMANDS[line], checkpoints)
 
 

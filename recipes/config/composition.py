@@ -231,26 +231,28 @@ def _unknown_option(selections: Sequence[str]) -> str | None:
     return _unknown_key(unsure, defaults_of(sure)) if unsure else None
 
 
-def _recipes_with(section: str) -> list[str]:
-    return sorted(name for name, spec in registry.recipes().items() if section in types_of(spec.settings))
-
-
 def _unknown_key(overrides: Sequence[str], defaults: Defaults) -> str | None:
     """Find the misspelt key, of which Hydra only says to add a plus."""
     for key in (key_of(override) for override in overrides if not override.startswith("+")):
         if key not in defaults.values:
-            hint = did_you_mean(key, [*filter(PLAIN_KEY.fullmatch, defaults.values), *groups(), *own_keys()])
-            if key in ("backbone.name", "backbone.pretrained"):
-                hint = " It comes with backbone=timm and backbone=pretrained."
-            elif section_of(key) not in defaults.tree and (owners := _recipes_with(section_of(key))):
-                hint = f" It comes with recipe={' and '.join(owners)}."
-            elif (
-                section_of(key) == "callbacks"
-                and (name := key.split(".")[1]) not in defaults.tree["callbacks"]
-            ):
-                is_option = name in groups()["callbacks"]
-                hint += f" It comes with callbacks={name}." if is_option else f" For your own, write +{key}=…"
-            elif section_of(key) in ("trainer", "optimizer", "logger", "callbacks"):
-                hint += f" For a further argument of its class, write +{key}=…"
-            return f"{key} is not a setting.{hint}\n--cfg job lists the settings."
+            return f"{key} is not a setting.{_hint(key, defaults)}\n--cfg job lists the settings."
     return None
+
+
+def _hint(key: str, defaults: Defaults) -> str:
+    """Where the key comes from, or else the nearest one that there is."""
+    section, name, *_ = [*key.split("."), ""]
+    owners = sorted(each for each, spec in registry.recipes().items() if section in types_of(spec.settings))
+    if owners and section not in defaults.tree:
+        return f" It comes with recipe={' and '.join(owners)}."
+    if key in ("backbone.name", "backbone.pretrained"):
+        return " It comes with backbone=timm and backbone=pretrained."
+    nearest = did_you_mean(key, [*filter(PLAIN_KEY.fullmatch, defaults.values), *groups(), *own_keys()])
+    if section == "callbacks" and name not in defaults.tree[section]:
+        is_option = name in groups()[section]
+        return nearest + (
+            f" It comes with callbacks={name}." if is_option else f" For your own, write +{key}=…"
+        )
+    if section in ("trainer", "optimizer", "logger", "callbacks"):
+        return f"{nearest} For a further argument of its class, write +{key}=…"
+    return nearest

@@ -118,10 +118,12 @@ def _saved_settings(
 
 
 def _refuse_unsuited(command: str, overrides: Sequence[str], checkpoint: "Checkpoint") -> None:
+    weights_keys = marked(registry.recipe(checkpoint.recipe), "gives_weights")
     if command == "train" and checkpoint.is_bare:
+        start = "".join(f"{override} {key}={checkpoint.path} " for key, override in weights_keys.items())
         raise UserError(
             f"{checkpoint.path} holds only a backbone's weights, and no run to resume. Start from them:\n"
-            f"fulgurite train preset=finetune weights={checkpoint.path} data.root=PATH"
+            f"fulgurite train {start}data.root=PATH"
         )
     if command == "train" and checkpoint.step is None:
         raise UserError(
@@ -135,7 +137,7 @@ def _refuse_unsuited(command: str, overrides: Sequence[str], checkpoint: "Checkp
             asked = None
         if asked not in (None, checkpoint.recipe):
             raise _of_another_recipe(checkpoint, asked)
-    for key in marked(registry.recipe(checkpoint.recipe), "gives_weights").keys() & map(key_of, overrides):
+    for key in weights_keys.keys() & map(key_of, overrides):
         raise UserError(f"{key}= starts a new run. This command takes those of {checkpoint.path}.")
 
 

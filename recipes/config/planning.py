@@ -75,7 +75,8 @@ class Plan:
     def require_complete(self) -> None:
         """Refuse settings that can be shown but not run."""
         for section, target in self.own_classes.items():
-            import_target(section, target)
+            if section != "callbacks":  # a callback without a name, which has its own words
+                import_target(section, target)
         for key, value in flatten(self.config).items():
             if value == "???":
                 raise UserError(f"This command needs {key}. Add {key}=… to it.")

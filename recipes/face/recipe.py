@@ -4,9 +4,11 @@ import logging
 from pathlib import Path
 
 from lightning import Callback, Trainer
+from torch import nn
 
 from fulgurite import GPUAugmentation, MarginWarmup
 
+from ..backbones.initialization import initialize
 from ..config.instantiate import build
 from ..config.planning import Plan
 from ..data.images.sizes import ImageSizes
@@ -30,7 +32,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     image_sizes = ImageSizes.of(config)
     data = build_data(plan, trainer, image_sizes, FaceData, **checkpoint_arguments(plan))
     scorer = build("verification", config["verification"], Scorer)
-    backbone = build_backbone(plan, image_size=image_sizes.model_input)
+    backbone = initial_backbone(plan, image_sizes.model_input)
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
     head_builder = HeadBuilder(plan, trainer, **config["head"])
 
@@ -74,3 +76,11 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
 
 def preview(plan: Plan) -> None:
     draw_preview(plan, lambda size: unseen_faces(size)[2].pixels, ImageSizes.of(plan.config))
+
+
+def initial_backbone(plan: Plan, image_size: tuple[int, int]) -> nn.Module:
+    """The backbone. Without a file of weights, it starts as ``init`` says."""
+    backbone = build_backbone(plan, image_size=image_size)
+    if plan.source is None:
+        initialize(backbone, plan.config["init"])
+    return backbone

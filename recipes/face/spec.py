@@ -61,7 +61,7 @@ class FaceSettings(ImageRecipeSettings):
     head: _Head = setting()
     verification: _Verification = setting(read_by=MEASURING)
     mirror: bool = setting(read_by=RUNNING, with_weights=True)
-    weights: str | None = setting(path=True, gives_weights=True)
+    weights: str | None = setting(path=True, gives_weights="preset=finetune")
     finetune: _Finetune = setting()
     init: Literal["torch", "arcface_torch"] = setting(formerly="torch", fixed=True)
     reference_batch: int | None = setting(at_least=1)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from lightning import Trainer
 
-from ..backbones.initialization import initialize
 from ..config.instantiate import build, parameter_names
 from ..config.keys import key_of
 from ..config.planning import Plan
@@ -82,8 +81,6 @@ def build_backbone(
         backbone = adapt(backbone)
     elif is_own:
         _check_embeddings(plan, backbone, extra["image_size"])
-    if source is None:
-        initialize(backbone, plan.config.get("init", "torch"))
     if source and (source.is_bare or source is not plan.checkpoint):
         source.load_backbone(backbone)
     return backbone

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from fulgurite.recipes import UserError
 from fulgurite.recipes.checkpoints.checkpoint import Checkpoint
 from fulgurite.recipes.config import overrides, planning
 
@@ -99,3 +100,18 @@ def test_torchrun_with_one_device_is_refused(monkeypatch, capsys):
     for name, value in {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     assert "each would train alone" in refusal(capsys, "train", "recipe=face", "trainer=cpu")
+
+
+def test_a_fixed_key_may_be_repeated_but_not_changed(detector):
+    assert plan("eval", "checkpoint=run", "model.hidden=1024").config["model"]["hidden"] == 1024
+    with pytest.raises(UserError, match=r"was trained with model\.hidden=1024, which cannot change"):
+        plan("eval", "checkpoint=run", "model.hidden=8")
+
+
+def test_a_change_to_one_plan_reaches_no_other():
+    first = plan("train", "recipe=face", "data.root=a", "verification.ranks=[2]")
+    first.config["verification"]["fars"].clear()
+    first.choices.clear()
+    second = plan("train", "recipe=face", "data.root=a")
+    assert second.config["verification"]["fars"] and second.config["verification"]["ranks"] == [1, 5, 10]
+    assert second.choices["margin"] == "cosface"

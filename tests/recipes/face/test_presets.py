@@ -3,7 +3,7 @@ import torch
 
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import composition, planning
-from fulgurite.recipes.training.components import build_backbone
+from fulgurite.recipes.face.recipe import initial_backbone
 
 from ..running import TINY, checkpoint, history, refusal, train
 
@@ -54,7 +54,7 @@ def test_the_rate_follows_the_images_of_a_step(optimizer, faces, tmp_path):
     ],
 )
 def test_a_backbone_starts_as_its_preset_was_tuned(line, weight, deviation):
-    backbone = build_backbone(planning.plan("train", [*line.split(), "data.root=faces"]), image_size=(16, 16))
+    backbone = initial_backbone(planning.plan("train", [*line.split(), "data.root=faces"]), (16, 16))
     assert backbone.get_parameter(weight).std().item() == pytest.approx(deviation, rel=0.02)
 
 
