@@ -5,9 +5,9 @@ A settings class is a schema, as Hydra's structured configs are. The default val
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, TypedDict, Unpack, get_type_hints
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, get_type_hints
 
 # Sets of commands, for the mark read_by.
 TRAINING = ("train", "check", "preview")  # the last two try out a command line of train's
@@ -21,6 +21,7 @@ Component = dict[str, Any]
 
 Size = int | tuple[int, int]  # height and width, or one number for both
 Fit = Literal["crop", "pad", "stretch"]  # how an image of another shape is brought to a size
+_T = TypeVar("_T")
 
 
 class Marks(TypedDict, total=False):
@@ -76,7 +77,12 @@ def setting(default: Any = MISSING, **marks: Unpack[Marks]) -> Any:
     return field(default=default, kw_only=True, metadata=marks)
 
 
-@functools.cache
+def _once_a_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    """``functools.cache``, in a type that lets mypy pass it a class."""
+    return functools.cache(function)
+
+
+@_once_a_class
 def types_of(settings: type) -> dict[str, Any]:
     """The annotation of each key, as in ``{"data.batch_size": int}``. A section comes before its keys."""
     types = {}
@@ -87,7 +93,7 @@ def types_of(settings: type) -> dict[str, Any]:
     return types
 
 
-@functools.cache
+@_once_a_class
 def marks_of(settings: type) -> dict[str, Marks]:
     """The marks of each key, section and pattern, the most specific first."""
     table: dict[str, Any] = {}
@@ -134,7 +140,7 @@ class DataSettings:
     num_workers: int | None = setting(read_by=EVERY_COMMAND, at_least=0)
 
 
-@dataclass(eq=False)
+@dataclass
 class RecipeSettings:
     """The keys that every recipe has. A recipe's own class derives from it.
 

@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -150,7 +151,7 @@ class JobRunner:
             environment.pop("WANDB_RUN_ID", None)  # it would make one wandb run of them all
         line = [*self.line, *overrides, f"output_dir={quote(record.folder)}"]
         with _started(line, environment, self.cwd) as (process, time_is_up):
-            signals.defer(process.send_signal, until_repeated=False)
+            signals.defer(partial(self._pass_on, process), until_repeated=False)
             is_told = False
             while (status := process.poll()) is None:
                 if not (is_told or signals.received()) and (time_is_up or (self.exchange / "stop").exists()):
@@ -166,6 +167,11 @@ class JobRunner:
         if status == -9:  # SIGKILL left it no last words
             advice = planning.plan(self.line[-1], overrides).memory_advice
             print(f"error: {out_of_memory.killed('The job', advice)}", file=sys.stderr)
+
+    def _pass_on(self, process: subprocess.Popen, number: int) -> None:
+        """A launcher may repeat a Ctrl-C to its workers, and the job would then stop without saving."""
+        is_relayed = number == signal.SIGINT and self.owner != _process()
+        process.send_signal(signal.SIGTERM if is_relayed else number)
 
     def _save(self, record: Record) -> None:
         if rank() == self.owners_rank:  # submitit runs the task once for each rank
