@@ -25,7 +25,7 @@ from fulgurite.recipes.data.loading.module import ImageData
 from fulgurite.recipes.data.loading.parallel import available_cores
 from fulgurite.recipes.data.sources.files import ImageFiles
 from fulgurite.recipes.data.sources.layouts import find_images, find_splits
-from fulgurite.recipes.data.sources.recordio.writer import write_records
+from fulgurite.recipes.data.sources.recordio import write_records
 
 SIZE = (112, 112)
 _DISTINCT_IMAGES = 512

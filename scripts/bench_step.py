@@ -31,7 +31,7 @@ from fulgurite.recipes.commands.runner import assemble_parts
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.config.overrides import quote
 from fulgurite.recipes.data.sources.layouts import find_images
-from fulgurite.recipes.data.sources.recordio.writer import write_records
+from fulgurite.recipes.data.sources.recordio import write_records
 from fulgurite.recipes.system.console import console
 from fulgurite.recipes.training.callbacks.divergence import DivergenceGuard
 from fulgurite.recipes.training.callbacks.train_metrics import TrainMetrics

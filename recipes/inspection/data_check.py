@@ -15,7 +15,7 @@ from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, find_images, find_parts, folder_inside, training_images
 from ..data.sources.listing import visible_entries
 from ..data.sources.outputs import is_our_output
-from ..data.sources.recordio.images import RecordImages
+from ..data.sources.recordio import RecordImages
 from ..errors import UserError
 from ..training.components import build_data
 from .dataset_report import DatasetReport

@@ -14,7 +14,7 @@ from ..config.planning import Plan
 from ..data.images.decode import decode_upright
 from ..data.loading.parallel import count_workers, find_unreadable, map_images
 from ..data.sources.files import ImageFiles
-from ..data.sources.recordio.images import RecordImages
+from ..data.sources.recordio import RecordImages
 from ..errors import UserError
 from ..system.console import console
 from ..system.output_folder import atomic_write, new_folder, writable

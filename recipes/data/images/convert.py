@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from .alignment import decode_aligned
-from .decode import UnreadableImageError, decode_image, decode_upright
-from .high_depth import needs_opencv
-from .rgb8 import to_8_bits
+from .decode import UnreadableImageError, decode_aligned, decode_image, decode_upright
+from .rgb8 import needs_opencv, to_8_bits
 from .sizes import ImageSizes
 
 AnyImage = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor

@@ -9,11 +9,12 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
+from fulgurite.data.alignment import align_face, arcface_template, estimate_similarity, landmark_problem
+
 from ...settings import Fit
 from ..lfs import POINTER_BYTES
 from .formats import RAW_FILE, RAW_SUFFIXES, pillow_formats, unreadable_reason
-from .high_depth import decode_high_depth, is_high_depth_tiff, needs_opencv, to_uint8
-from .rgb8 import flatten
+from .rgb8 import decode_high_depth, flatten, is_high_depth_tiff, needs_opencv, to_uint8
 
 MAX_PIXELS = 150_000_000
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -178,3 +179,34 @@ def _through_opencv(image: Any, tiff_tags: Mapping[int, Any] | None) -> Image.Im
     if tiff_tags is None:
         decoded.getexif()[ExifTags.Base.Orientation] = _orientation(image)
     return decoded
+
+
+def decode_aligned(
+    file: str | IO[bytes], points: np.ndarray, size: tuple[int, int] = (112, 112)
+) -> np.ndarray:
+    """Read an image and cut its face out, as ``align_faces`` does.
+
+    Args:
+        file: The image.
+        points: x, y as ``[5, 2]``, in the image once turned as its EXIF tag says.
+        size: ``(H, W)``.
+
+    Returns:
+        RGB as uint8, ``[H, W, 3]``.
+
+    Raises:
+        UnreadableImageError: The file gives no picture, or the points are not those of a face in it.
+    """
+    points = np.asarray(points, np.float64)
+    if points.shape != (5, 2):
+        raise ValueError(f"points must be five rows of x, y, but have the shape {list(points.shape)}")
+    if problem := landmark_problem(points):
+        raise UnreadableImageError(f"its landmarks {problem}")
+    matrix = estimate_similarity(points, arcface_template(size))
+    is_tipped = matrix[0, 0] < 0.5 * np.hypot(*matrix[0, :2])  # by more than 60°
+    if is_tipped and exif_orientation(file) != 1:
+        raise UnreadableImageError("its landmarks seem to be from before it was turned as its EXIF tag says")
+    try:
+        return align_face(np.asarray(decode_upright(file)), points, size)
+    except ValueError as error:
+        raise UnreadableImageError(str(error)) from None

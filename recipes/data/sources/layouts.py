@@ -22,7 +22,7 @@ from .files import ImageFiles
 from .label_list import LIST_ROW, file_and_split, listed_images, splits_of_list
 from .listing import image_folders, report_left_out, visible_entries, walk
 from .outputs import is_our_output
-from .recordio.opening import open_records
+from .recordio import open_records
 from .reid_names import named_by_identity
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,18 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..sources.files import ImageFiles
-from ..sources.recordio.images import RecordImages
-from .digests import UNKNOWN, are_among, count_classes, digest, digests_of, is_sampled, read_digests
-from .originals import originals_of, read_originals
+from ..sources.recordio import RecordImages
+from .digests import (
+    UNKNOWN,
+    are_among,
+    count_classes,
+    digest,
+    digests_of,
+    is_sampled,
+    originals_of,
+    read_digests,
+    read_originals,
+)
 from .trained_on import TrainedOn, name_digests
 
 log = logging.getLogger(__name__)

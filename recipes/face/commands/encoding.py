@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image
 
-from ...data.images.alignment import decode_aligned
-from ...data.images.high_depth import needs_opencv
+from ...data.images.decode import decode_aligned
+from ...data.images.rgb8 import needs_opencv
 from ...data.sources.files import ImageFiles
 from ...settings import Fit
 

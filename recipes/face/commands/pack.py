@@ -18,8 +18,8 @@ from ...data.sources.files import ImageFiles
 from ...data.sources.label_list import are_of_one_list, file_and_split
 from ...data.sources.landmarks import read_landmarks
 from ...data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
-from ...data.sources.recordio.writer import FILES, write_records
-from ...data.splits.originals import Originals, table_of
+from ...data.sources.recordio import FILES, write_records
+from ...data.splits.digests import Originals, table_of
 from ...data.splits.overlap import HashedImages, Overlap
 from ...data.splits.trained_on import TrainedOn
 from ...errors import UserError

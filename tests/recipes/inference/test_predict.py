@@ -11,7 +11,7 @@ from PIL import Image
 
 from fulgurite.recipes import Embedder
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.data.sources.recordio.writer import write_records
+from fulgurite.recipes.data.sources.recordio import write_records
 from fulgurite.recipes.errors import Stopped
 from fulgurite.recipes.inference.inputs import Inputs
 from fulgurite.recipes.inference.npy_writer import npy_writer

@@ -6,8 +6,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from fulgurite.data.alignment import ARCFACE_TEMPLATE, arcface_template, estimate_similarity, landmark_problem
-from fulgurite.recipes.data.images.alignment import decode_aligned
-from fulgurite.recipes.data.images.decode import UnreadableImageError
+from fulgurite.recipes.data.images.decode import UnreadableImageError, decode_aligned
 
 
 def umeyama(source, target):

@@ -11,7 +11,7 @@ from sklearn.model_selection import KFold
 
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
-from fulgurite.recipes.data.sources.recordio.writer import write_records
+from fulgurite.recipes.data.sources.recordio import write_records
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.validation.bins import read_bin, write_bin
 from fulgurite.recipes.face.validation.embeddings import score_pair_sets

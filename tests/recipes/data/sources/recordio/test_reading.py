@@ -10,7 +10,7 @@ import pytest
 
 from fulgurite.data.recordio.headers import Headers
 from fulgurite.recipes.data.sources.layouts import find_images, find_splits, require_classes
-from fulgurite.recipes.data.sources.recordio.writer import write_records
+from fulgurite.recipes.data.sources.recordio import write_records
 from fulgurite.recipes.errors import UserError
 
 from ...folders import crowd, write_image, write_people
