@@ -7,10 +7,10 @@ demo: .venv/.demo
 	$(BIN)/fulgurite train recipe=face
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 -q -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow"
 
 test-all: .venv/.dev
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

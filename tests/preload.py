@@ -1,4 +1,4 @@
-"""What the fork server of processes.py imports for all its children."""
+"""What the fork server of processes.py prepares for all its children."""
 
 import gc
 import os
@@ -14,6 +14,7 @@ with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):  # CUDA doe
         *filter(find_spec, ["wandb"]),
     ):
         import_module(name)
-    import_module("fulgurite.recipes.config.planning").plan("train", ["recipe=face"])  # Hydra's start-up
+    tiny = import_module("tests.recipes.running").TINY
+    import_module("fulgurite.recipes.config.planning").plan("train", tiny)  # composed once, for most jobs
 gc.freeze()  # a child's collections would copy every page
 gc.enable()

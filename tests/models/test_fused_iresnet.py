@@ -33,7 +33,11 @@ def one_step(net, images):
     return embeddings, torch.cat(gradients), torch.cat([buffer.flatten() for buffer in net.buffers()])
 
 
-def test_a_step_equals_the_plain_one_in_float64(fused_calls):
+def test_a_step_equals_the_plain_one_in_float64(fused_calls, monkeypatch):
+    if DEVICE == "cpu":  # the interpreter's time goes by programs; the ops' own tests keep the real tiles
+        channels = pytest.importorskip("triton.language").constexpr(64)
+        for name in ("batch_norm", "batch_norm_backward"):
+            monkeypatch.setattr(f"fulgurite.kernels.resnet.{name}.SUMMED_CHANNELS", channels)
     net, images = fused_net((11, 7)), torch.randn(8, 3, 11, 7, device=DEVICE)
     exact = copy.deepcopy(net).double()
     embeddings, gradients, statistics = map(

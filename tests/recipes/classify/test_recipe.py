@@ -14,6 +14,7 @@ from fulgurite.recipes.classify.heads import build_head
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
 
+from ..faults.jobs import job
 from ..running import checkpoint, metrics, refusal, wandb_records
 
 pytestmark = pytest.mark.usefixtures("cwd")
@@ -226,8 +227,9 @@ def test_resume_reaches_the_unbroken_run_and_keeps_its_hold_out(photos, cwd, cap
 
 def test_two_processes_give_the_figures_of_one(run, cwd):
     line = [f"checkpoint={run}", "trainer=cpu", "trainer.devices=2", "data.batch_size=3", "logger=csv"]
-    assert main(["eval", "-m", *line, "output_dir=two"]) == 0  # -m, for a process that DDP can repeat
-    assert metrics(cwd / "two" / "0", "val/") == metrics(run, "val/")
+    status, output = job(["eval", *line, "output_dir=two"])
+    assert status == 0, output
+    assert metrics(cwd / "two", "val/") == metrics(run, "val/")
 
 
 def test_a_timm_model_brings_its_statistics_and_is_fetched_once(photos, cwd, capsys, monkeypatch):

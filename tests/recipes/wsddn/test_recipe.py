@@ -1,8 +1,6 @@
 import csv
 import re
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from PIL import Image
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.wsddn.synthetic import draw_scene, sliding_windows
 
+from ..faults.jobs import job
 from ..running import checkpoint, history, metrics, refusal, wandb_records
 from .model.test_trunks import write_dinov2
 
@@ -169,15 +168,15 @@ def test_eval_repeats_the_runs_figures(run, tmp_path):
 def test_two_processes_train_and_measure_as_one(voc, tmp_path):
     settings = ["model.dropout=0", "augment=light", "optimizer=sgd", "trainer.max_epochs=1"]
     one = train(voc, tmp_path / "one", *settings)
-    line = [sys.executable, "-m", "fulgurite.recipes.cli", "train", *TINY, *settings, f"data.root={voc}"]
+    line = ["train", *TINY, *settings, f"data.root={voc}"]
     line += [
         f"output_dir={tmp_path / 'two'}",
         "trainer.devices=2",
         "trainer.strategy=ddp",
         "data.batch_size=2",
     ]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    status, output = job(line)
+    assert status == 0, output
     assert_same_weights(one, tmp_path / "two", rtol=1e-4, atol=1e-5)
     assert metrics(tmp_path / "two", "val/") == pytest.approx(metrics(one, "val/"))
 
