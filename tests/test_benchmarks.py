@@ -138,6 +138,7 @@ def test_toy_runs_stay_out_of_the_docs(docs, capsys):
     assert "never writes into" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_toy_run_outlives_a_failing_contender(docs, tmp_path, monkeypatch, capsys):
     (tmp_path / "kornia.py").write_text("raise ImportError('broken on purpose')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

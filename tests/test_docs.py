@@ -92,6 +92,7 @@ def test_the_verifier_measures_pairs():
     assert figures["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_the_contributors_op_works(tmp_path):
     """Each block goes to the path in its opening comments, in a copy of the package."""
     for folder, package in PACKAGES.items():
@@ -132,6 +133,7 @@ def composes(arguments, checkpoints):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", COMMANDS)
 def test_the_command_composes(line, checkpoints):
     for kind, name in re.findall(r"hydra/(launcher|sweeper)=([a-z]+)", line):

@@ -20,6 +20,7 @@ from . import two_ranks
 from .recorder import Recorder, Recording, all_differ, make_images, make_trainer, repeat
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_spawn")
 def test_ranks_draw_differently_resume_their_own_draws_and_gather_metrics(tmp_path):
     with mock.patch.dict(os.environ):

@@ -84,6 +84,7 @@ def test_an_exception_leaves_the_whole_margin():
     assert model.strength == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, False])
 def test_a_compiled_head_follows_the_strength_in_a_few_graphs(device, dynamic):
     torch.compiler.reset()

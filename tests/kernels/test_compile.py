@@ -15,6 +15,7 @@ SHARED_KIB = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_compiles(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

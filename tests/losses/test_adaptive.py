@@ -162,6 +162,7 @@ def test_zero_centres_in_float16_get_a_finite_gradient(device, settings):
     assert 0 < head.centers.grad.abs().max() < 64
 
 
+@pytest.mark.slow
 @each_head
 def test_training_compiles_as_one_graph(kind):
     torch.compiler.reset()

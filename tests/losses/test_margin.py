@@ -70,6 +70,7 @@ def train(device, autocast):
     return curve
 
 
+@pytest.mark.slow
 def test_fused_and_plain_paths_train_alike(monkeypatch):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     monkeypatch.setenv("FULGURITE_BACKEND", "torch")

@@ -33,6 +33,7 @@ def one_step(net, images):
     return embeddings, torch.cat(gradients), torch.cat([buffer.flatten() for buffer in net.buffers()])
 
 
+@pytest.mark.slow
 def test_a_step_equals_the_plain_one_in_float64(fused_calls, monkeypatch):
     if DEVICE == "cpu":  # the interpreter's time goes by programs; the ops' own tests keep the real tiles
         channels = pytest.importorskip("triton.language").constexpr(64)

@@ -79,6 +79,7 @@ def test_neutral_draws_copy_the_pixels_exactly(device):
     assert not augment(images, params).requires_grad
 
 
+@pytest.mark.slow
 def test_one_compilation_serves_every_image_size(device):
     torch.compiler.reset()
     module = Augment(size=(8, 10), mean=0.5, std=0.5).eval()

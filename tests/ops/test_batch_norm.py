@@ -81,6 +81,7 @@ def test_results_gradients_and_statistics_are_torchs(form, dtype):
     check(form, maps((5, 128, 7, 10), dtype), TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     st.sampled_from(FORMS), st.integers(4, 7), st.sampled_from([1, 3]), st.integers(2, 6), st.integers(1, 6)
@@ -103,6 +104,7 @@ def test_a_nan_spoils_its_own_channel_alone():
     assert layers.norm.running_var.isnan().nonzero().tolist() == [[7]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["stem", "after a stride"])
 def test_a_second_run_gives_the_same_bits_and_the_inputs_are_untouched(form):
     layers, inputs = Layers(form, 64).to(DEVICE), maps((6, 64, 9, 11))

@@ -30,6 +30,7 @@ def test_empty_batches(name, device):
     assert not any(result.any() for result in results)
 
 
+@pytest.mark.slow
 @each_op
 @with_and_without_autocast
 def test_inputs_are_untouched_and_a_second_run_gives_the_same_bits(name, device, autocast):
@@ -40,6 +41,7 @@ def test_inputs_are_untouched_and_a_second_run_gives_the_same_bits(name, device,
     assert_close(inputs, before, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @each_op
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(name, device, dtype):
@@ -61,6 +63,7 @@ def test_a_second_backward_gives_the_same_gradient(name, device):
     assert torch.equal(first, kept)
 
 
+@pytest.mark.slow
 @each_op
 def test_compiles_as_one_graph_for_any_batch_size(name, device):
     torch.compiler.reset()

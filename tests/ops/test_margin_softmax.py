@@ -64,6 +64,7 @@ def test_matches_the_reference(device, shape, scale, margins, autocast):
     check(*problem(*shape, device), autocast, scale=scale, **margins)
 
 
+@pytest.mark.slow
 @each_precision
 @pytest.mark.parametrize("scale", [64, 128])
 def test_many_chunks_and_sample_tiles(device, monkeypatch, autocast, scale):
@@ -102,6 +103,7 @@ def test_more_samples_than_a_tile(device):
     check(*problem(67, 5, 7, device), m3=0.4)
 
 
+@pytest.mark.slow
 @each_precision
 @pytest.mark.parametrize("scale", [30, 64, 65, 128, 400])
 @pytest.mark.parametrize("side", [1, -1])

@@ -69,6 +69,7 @@ def test_matches_the_reference(device, shape, per_sample, sub_centers, options, 
     check(shape, device, autocast, per_sample, sub_centers, **options)
 
 
+@pytest.mark.slow
 @each_precision
 @pytest.mark.parametrize(
     "options",
@@ -86,6 +87,7 @@ def test_several_tiles_of_samples_and_blocks_of_classes(autocast, sub_centers):
     check((131, 1100, 40), torch.device("cuda"), autocast, sub_centers=sub_centers)
 
 
+@pytest.mark.slow
 def test_a_head_compiles_with_dynamic_numbers(device):
     torch.compiler.reset()
     head = MarginSoftmaxLoss.arcface(9, 5, sub_centers=2).to(device)

@@ -49,6 +49,7 @@ def fit(make_trainer, epochs, source, target, settings):
     assert fitter.world_size == 1 or (len(model.head.centers) < 13) == model.head.sharded
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_spawn")
 def test_ddp_spawn_equals_one_process_and_resumes_on_three_and_on_one(tmp_path):
     model, strategy = Recogniser(), DDPStrategy(start_method="spawn", timeout=PATIENCE)
@@ -109,6 +110,7 @@ class Overflowing(Recogniser):
         return super().training_step(batch) * (torch.inf if is_first_of_second_step else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_16_mixed_skips_a_step_and_clips_the_backbone_only(backend, monkeypatch):

@@ -21,11 +21,13 @@ FUSED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "checks"), [(1, ALONE), (2, TOGETHER), (3, TOGETHER)], ids="123")
 def test_the_plain_path_equals_one_process(tmp_path, ranks, checks):
     launch(run, ranks, tmp_path / "store", "gloo", "torch", "cpu", checks)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are compiled, not interpreted")
 @pytest.mark.parametrize(("ranks", "checks"), [(2, FUSED[2:]), (3, FUSED[:2])], ids="23")
 def test_the_fused_path_equals_one_process(tmp_path, ranks, checks):

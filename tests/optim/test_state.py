@@ -123,6 +123,7 @@ def finetune(model, epochs, source=None):
     return trainer
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize(("neck", "stop"), [(True, 1), (True, 2), (False, 2)])
 def test_backbone_finetuning_equals_torchs_and_resumes(kind, neck, stop, tmp_path):

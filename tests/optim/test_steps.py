@@ -23,6 +23,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(chunk_loop, "_CHUNK_BYTES", 1)
 
 
+@pytest.mark.slow
 @each_kind
 @each_precision
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -115,6 +116,7 @@ def test_a_saved_state_continues_to_the_same_bits(device, kind):
     torch.testing.assert_close(first.body.weight, second.body.weight, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize(("accumulate", "sub_centers"), [(1, 1), (1, 2), (2, 1)])
 def test_sampling_moves_only_the_sampled_rows_as_torch_would(
@@ -141,6 +143,7 @@ def test_sampling_moves_only_the_sampled_rows_as_torch_would(
     twins.assert_equal()
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize(("accumulate", "sub_centers"), [(1, 1), (2, 2)])
 def test_sampling_without_sparse_updates_equals_torch_on_all_rows(device, kind, accumulate, sub_centers):

@@ -63,6 +63,7 @@ def test_a_training_set_figure_says_so_and_stands_beside_chance(cwd, capsys):
     assert (same / "checkpoints/best.ckpt").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", ["checkpoint", "no record", "export"])
 def test_fine_tuning_holds_out_only_people_whom_no_earlier_run_trained_on(through, cwd):
     faces = write_faces(cwd / "faces")
@@ -126,6 +127,7 @@ def test_queries_that_were_trained_on_are_scored_apart(cwd):
     assert {"val/map", "train_set/map", "chance/map"} <= set(figures)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_record", [True, False])
 def test_best_is_chosen_afresh_on_another_validation_set_and_the_old_one_is_kept(has_record, cwd):
     faces, val = write_faces(cwd / "faces"), write_faces(cwd / "val", people=5, prefix="other")

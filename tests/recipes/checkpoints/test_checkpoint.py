@@ -12,6 +12,7 @@ from ..running import checkpoint, metrics, refusal, train
 pytestmark = pytest.mark.usefixtures("cwd")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_says_what_it_is_in_plain_values(trained, faces):
     about = checkpoint(trained)["fulgurite"]
     assert (about["format"], about["recipe"], len(about["class_names"])) == (2, "face", 8)

@@ -81,6 +81,7 @@ def _without_drawing(monkeypatch):
         monkeypatch.setattr(plots, name, lambda *_, **__: Image.new("RGB", (1, 1)))
 
 
+@pytest.mark.slow
 def test_the_digits_are_learned(cwd, capsys):
     pytest.importorskip("sklearn")
     line = ["recipe=classify", "logger=csv", "output_dir=run", "trainer=cpu", "trainer.max_epochs=4"]
@@ -100,6 +101,7 @@ def test_a_run_leaves_its_figures_and_pictures(run):
             assert any(f"pictures/{name}" in str(record.history) for record in wandb_records(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("margin", "kind", "rows"),
     [
@@ -122,6 +124,7 @@ def test_its_head_is_not_sharded(photos, capsys):
     assert "recipe=face" in refusal(capsys, "train", *TINY, f"data.root={photos}", "+margin.sharded=true")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "weights"),
     [
@@ -206,6 +209,7 @@ def test_split_folders_lists_and_an_unlabelled_test_folder(cwd, capsys):
     assert len(held_out(train(cwd / "set", cwd / "unlabelled", "trainer.max_steps=1"))) == 3
 
 
+@pytest.mark.slow
 def test_resume_reaches_the_unbroken_run_and_keeps_its_hold_out(photos, cwd, capsys):
     root = shutil.copytree(photos, cwd / "photos")
     unbroken = train(root, cwd / "unbroken", "schedule=constant")
@@ -225,6 +229,7 @@ def test_resume_reaches_the_unbroken_run_and_keeps_its_hold_out(photos, cwd, cap
     assert "Validating on 6 images" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_figures_of_one(run, cwd):
     line = [f"checkpoint={run}", "trainer=cpu", "trainer.devices=2", "data.batch_size=3", "logger=csv"]
     status, output = job(["eval", *line, "output_dir=two"])
@@ -285,6 +290,7 @@ def test_scores_that_are_not_finite_give_no_accuracy(run, cwd, capsys):
     assert "not finite" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["svm", "margin"])
 def test_mixed_precision_trains_resumes_and_evaluates_on_a_gpu_if_there_is_one(loss, photos, cwd):
     machine = [f"trainer={'gpu' if torch.cuda.is_available() else 'cpu'}", "trainer.precision=bf16-mixed"]

@@ -94,6 +94,7 @@ def test_a_users_own_group_can_set_up_the_sweep(cwd, capsys):
     assert [line for line in capsys.readouterr().out.splitlines() if "seed" in line] == ["seed: 4", "seed: 5"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -49,6 +49,7 @@ def assert_same_run(resumed, unbroken):
     assert metrics(resumed) | speed == metrics(unbroken) | speed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -88,6 +89,7 @@ def test_overrides_reach_the_optimizer_and_the_schedule(copied):
     assert [(group["momentum"], group["initial_lr"]) for group in groups] == [(0.5, 0.02)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "per_epoch"), [(20, 2), (4, 10)])
 def test_another_batch_size_continues_the_schedule_from_the_same_epoch(batch_size, per_epoch, copied):
     line = ["trainer.max_epochs=4", f"data.batch_size={batch_size}", "trainer.log_every_n_steps=1"]
@@ -141,6 +143,7 @@ def test_a_copy_in_another_checkpoints_folder_overwrites_nothing_there(in_a_run,
     assert [metrics(run)["step"] for run in cwd.glob("outputs/*")] == [11]
 
 
+@pytest.mark.slow
 def test_a_run_without_validation_resumes_time_after_time(faces, tmp_path, monkeypatch):
     overrides = ["trainer.max_epochs=5", "data.holdout=0"]  # 7 batches an epoch
     unbroken, broken = train(faces, tmp_path / "unbroken", *overrides), tmp_path / "broken"

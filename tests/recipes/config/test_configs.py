@@ -28,6 +28,7 @@ def strangers_config(folder, *choices):
         return compose("app", [f"+{choice}" for choice in choices])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("group", "name"), COMPONENTS)
 def test_a_strangers_app_can_instantiate_every_option(group, name, cwd):
     if name in ("wandb", "tensorboard"):
@@ -71,6 +72,7 @@ def test_a_strangers_app_can_instantiate_every_option(group, name, cwd):
             assert isinstance(instantiate(node), Logger)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("group", "name"), OPTIONS)
 def test_every_option_composes_with_a_recipe(group, name):
     recipe = "classify" if group == "loss" or name == "classify_demo" else "face"

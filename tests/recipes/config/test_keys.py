@@ -31,6 +31,7 @@ def test_every_key_has_its_readers(recipe):
     assert [key for key in keys if readers_of(key, job.spec) is None] == ["preset"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "readers"),
     [

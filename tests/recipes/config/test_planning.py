@@ -68,6 +68,7 @@ def test_propose_implies_wsddn(cwd):
     assert (config["recipe"], config["data"]["images"]) == ("wsddn", str(cwd / "é,1"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -146,6 +146,7 @@ def test_a_detector_trains_on_any_module_that_gives_maps(cwd, capsys):
     assert main(["eval", "checkpoint=run", "logger=csv", maps[0]]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [

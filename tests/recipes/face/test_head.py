@@ -45,6 +45,7 @@ def draws(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "overrides"),
     [
@@ -83,6 +84,7 @@ def test_a_loss_scaler_reaches_the_centres_and_skips_their_step(faces, cwd, monk
     assert_same_within_rounding(ours, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", PLAIN)
 def test_a_checkpoint_of_one_torch_group_resumes_with_its_moments(optimizer, faces, cwd):
     plain = train(faces, cwd / "plain", f"optimizer={optimizer}", PLAIN[optimizer], "trainer.max_steps=4")

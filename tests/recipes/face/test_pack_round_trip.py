@@ -27,6 +27,7 @@ def test_training_gives_the_same_weights_and_scores(tmp_path):
     assert metrics(plain)["val/accuracy"] == metrics(twin)["val/val/accuracy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_a_bin_gives_the_lists_accuracy(trained, tmp_path, is_sorted):
     faces = write_faces(tmp_path / "strangers", people=13)

@@ -31,6 +31,7 @@ def test_a_preset_has_the_published_settings(preset, m2, m3, decay, sample_rate,
     assert {key: config[key] for key in published} == published
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [[], ["+optimizer.dampening=0"]], ids=["centres' own", "torch's"])
 def test_the_rate_follows_the_images_of_a_step(optimizer, faces, tmp_path):
     common = ["preset=glint360k", "trainer.accumulate_grad_batches=2", "trainer.devices=1", *optimizer]
@@ -43,6 +44,7 @@ def test_the_rate_follows_the_images_of_a_step(optimizer, faces, tmp_path):
     assert checkpoint(scaled)["fulgurite"]["settings"]["values"]["optimizer.lr"] == 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "weight", "deviation"),
     [
@@ -63,6 +65,7 @@ def center_momentum(run):
     return moments[max(moments)]["momentum_buffer"]
 
 
+@pytest.mark.slow
 def test_batches_beyond_the_reference_are_summed(faces, tmp_path):
     """Four batches of 8 images make the one step, whose gradient is then the momentum."""
     common = ["preset=glint360k", "trainer.accumulate_grad_batches=4", "trainer.max_steps=1"]
@@ -93,6 +96,7 @@ def test_a_run_from_before_a_key_goes_on_as_it_began(faces, tmp_path):
     assert [config[key] for key in keys] == [False, False, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "then"), [("magface", "arcface"), ("arcface", "magface")])
 def test_the_last_scale_learns_in_a_run_that_began_with_magface(first, then, faces, tmp_path):
     line = [each for each in TINY if not each.startswith("backbone")]

@@ -45,6 +45,7 @@ def runs(faces, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_sharded_run_equals_one_with_all_centres_on_each_process(runs):
     sharded, whole = checkpoint(runs / "sharded"), checkpoint(runs / "whole")
     assert [len(run["optimizer_states"][0]["param_groups"]) for run in (sharded, whole)] == [2, 1]
@@ -56,6 +57,7 @@ def test_a_sharded_run_equals_one_with_all_centres_on_each_process(runs):
         assert history(runs / "sharded", column) == pytest.approx(history(runs / "whole", column), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 3])
 def test_two_processes_checkpoint_resumes_on_any_number(devices, runs, cwd):
     line = ["train", f"resume={runs / 'sharded'}", f"trainer.devices={devices}", f"output_dir={cwd / 'on'}"]
@@ -69,6 +71,7 @@ def test_two_processes_checkpoint_resumes_on_any_number(devices, runs, cwd):
     torch.testing.assert_close(centres_and_momentum(cwd / "on"), (centres - step, momentum / 2))
 
 
+@pytest.mark.slow
 def test_it_is_evaluated_on_one(runs, cwd):
     assert (
         main(["eval", f"checkpoint={runs / 'sharded'}", "trainer=cpu", "logger=csv", "output_dir=out"]) == 0

@@ -17,6 +17,7 @@ def evaluate(source, *overrides):
     return main(["eval", f"checkpoint={source}", "trainer=cpu", "logger=csv", *overrides])
 
 
+@pytest.mark.slow
 def test_the_built_in_set_is_learned(cwd, capsys):
     quick = ["trainer.max_epochs=2", "schedule.warmup_epochs=0.2", "backbone.width=16"]
     assert main(["train", "recipe=face", "logger=csv", *quick]) == 0

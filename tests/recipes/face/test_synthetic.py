@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -13,6 +14,7 @@ def test_faces_are_the_same_every_time_and_fit_any_size():
     assert first.shape == (600, 9, 60, 3)
 
 
+@pytest.mark.slow
 def test_strangers_are_hard_to_verify_until_a_network_has_learned():
     data = FaceData(root=None, image_size=(24, 24), batch_size=100)
     data.prepare(training=True)

@@ -15,6 +15,7 @@ def flip_a_bit_of_a_weight(file):
     file.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_one_flipped_bit_is_refused_by_every_command(recipe, unbroken, folder, capsys):
     shutil.copytree(unbroken(recipe), folder)

@@ -19,6 +19,7 @@ def saved_steps(folder):
     return [checkpoint(folder, name)["global_step"] for name in ("last", "best")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_one_nan_between_logging_steps_is_named_and_saves_nothing(recipe, line, folder, monkeypatch, capsys):
     epoch, step = 5 if recipe == "face" else 3, TASKS[recipe].training_step
@@ -34,6 +35,7 @@ def test_one_nan_between_logging_steps_is_named_and_saves_nothing(recipe, line, 
     assert saved_steps(folder) == [epoch, epoch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["head.centers", "running_var", "momentum_buffer"])
 def test_a_state_that_is_not_finite_is_not_saved(name, line, unbroken, folder, monkeypatch, capsys):
     def spoil(guard, trainer, task, *arguments, check=DivergenceGuard.on_train_batch_end):
@@ -52,6 +54,7 @@ def test_a_state_that_is_not_finite_is_not_saved(name, line, unbroken, folder, m
     assert_same_run(folder, unbroken("face"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_finite_weights_whose_outputs_overflow_are_not_saved(recipe, line, folder, monkeypatch, capsys):
     def inflate(task, *_):

@@ -15,6 +15,7 @@ KILLED = -signal.SIGKILL
 EVERY_STEP = "checkpoint_minutes=0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_killed_at_a_random_moment_a_run_resumes_to_the_unbroken_one(recipe, line, unbroken, folder, cwd):
     counted = job(line(recipe, cwd / "counted", EVERY_STEP), at="call", n=0)
@@ -26,6 +27,7 @@ def test_killed_at_a_random_moment_a_run_resumes_to_the_unbroken_one(recipe, lin
     assert_same_run(folder, unbroken(recipe))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_kill_in_mid_save_leaves_the_step_before(recipe, line, unbroken, folder):
     assert job(line(recipe, folder, EVERY_STEP), at="save", n=3).status == KILLED
@@ -52,6 +54,7 @@ def test_a_kill_between_the_two_checkpoints_loses_neither(timer, line, unbroken,
     assert_same_run(folder, unbroken("face"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_run_killed_before_any_checkpoint_starts_again(recipe, line, unbroken, folder, capsys):
     assert job(line(recipe, folder), at="batch", n=2).status == KILLED

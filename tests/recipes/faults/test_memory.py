@@ -26,6 +26,7 @@ def look_alikes(root, count):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_ten_times_the_images_cost_a_fraction_of_their_pixels(recipe, line, cwd):
     size = [] if recipe == "wsddn" else [f"data.image_size=[{SIDE},{SIDE}]"]
@@ -39,6 +40,7 @@ def test_ten_times_the_images_cost_a_fraction_of_their_pixels(recipe, line, cwd)
     assert (peaks[MANY] - peaks[FEW]) / (MANY - FEW) < 3 * SIDE**2 / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_no_tensor_and_next_to_no_object_outlives_its_epoch(recipe, line, folder, monkeypatch):
     counts = {}

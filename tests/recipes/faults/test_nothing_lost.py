@@ -50,6 +50,7 @@ def names(run):
     return sorted(file.stem for file in (run / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_each_later_checkpoint_is_kept_whole(run, early_best, capfd):
     early, kept = early_best.read_bytes(), {}
     for name, rate in (("last-step20", 0.01), ("last-step20-2", 0.02)):
@@ -113,6 +114,7 @@ def test_a_run_that_moved_on_after_it_was_read_is_not_rewound(run):
     assert contents(run) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("locks", ["none", "for each machine"])
 def test_without_shared_locks_a_live_run_is_refused_and_a_killed_one_resumed(locks, run, monkeypatch, capsys):
     def lockf(*_):

@@ -1,5 +1,6 @@
 """Two ranks, with a sharded head: a save needs both, at the same step."""
 
+import pytest
 from lightning import Trainer
 
 from fulgurite.recipes.config import planning
@@ -13,6 +14,7 @@ def ranks(line, **fault):
     return job([*line, "trainer.devices=2"], **fault)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(line, folder, cwd):
     overrides = ("data.batch_size=7", "data.holdout=0.25")  # rank 0 has two validation batches, rank 1 one
     assert ranks(line("face", cwd / "unbroken", *overrides, "checkpoint_minutes=0")).status == 0

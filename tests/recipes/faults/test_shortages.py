@@ -11,6 +11,7 @@ from ..running import checkpoint, refusal
 from .jobs import RECIPES, assert_same_run, job, printed_command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(recipe, line, unbroken, folder):
     room = (unbroken(recipe) / "checkpoints" / "last.ckpt").stat().st_size // 2
@@ -22,6 +23,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(recipe, line, unbroken
     assert_same_run(folder, unbroken(recipe))
 
 
+@pytest.mark.slow
 def test_a_full_disk_in_the_middle_of_a_row(line, unbroken, folder):
     room = len(b"".join((unbroken("face") / "metrics.csv").read_bytes().splitlines(True)[:10])) + 40
     status, output = job(line("face", folder), at="batch", n=6, do=f"limit {room}")
@@ -50,6 +52,7 @@ def on_the_host(*_, **__):
     torch.empty(2**60, dtype=torch.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "eval", "predict"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_out_of_memory_names_the_settings_to_lower(
@@ -71,6 +74,7 @@ def test_out_of_memory_names_the_settings_to_lower(
     assert ("accumulate_grad_batches" in message) == (command == "train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["face", "wsddn"])  # classify has face's loader
 def test_a_worker_killed_by_the_system_is_explained(recipe, line, folder):
     overrides = ("data.num_workers=1", "data.cache_gib=0", "trainer.num_sanity_val_steps=0")

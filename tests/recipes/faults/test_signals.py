@@ -13,6 +13,7 @@ STATUS = {"INT": 130, "TERM": 143}
 WORKERS = ("data.num_workers=2", "data.cache_gib=0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "name"), [("face", "INT"), ("classify", "TERM"), ("wsddn", "INT"), ("wsddn", "TERM")]
 )
@@ -24,6 +25,7 @@ def test_a_signal_to_the_whole_job_saves_first(recipe, name, line, unbroken, fol
     assert_same_run(folder, unbroken(recipe))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "batch", "step", "overrides"),
     [
@@ -41,6 +43,7 @@ def test_a_validation_is_cut_short_and_made_up_for(recipe, batch, step, override
     assert_same_run(folder, unbroken(recipe, *overrides))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "step", "override"),
     [
@@ -67,6 +70,7 @@ def test_a_second_ctrl_c_stops_at_once(line, folder):
     assert checkpoint(folder)["global_step"] == 5
 
 
+@pytest.mark.slow
 def test_before_the_first_step_ctrl_c_leaves_nothing_and_sigterm_a_run_to_resume(line, unbroken, folder):
     assert job(line("face", folder), at="start", do="signal INT group").status == 130
     assert not folder.exists()
@@ -88,6 +92,7 @@ def test_eval_ends_with_the_signals_status_and_leaves_nothing(unbroken, folder):
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_passes_the_signal_on_and_starts_no_further_job(line, folder):
     endless = line("face", folder, "-m", "seed=1,2", "trainer.max_epochs=1000000")
     with started([sys.executable, "-m", "fulgurite.recipes.cli", *endless]) as process:

@@ -132,6 +132,7 @@ def test_anothers_hpc_checkpoint_is_never_loaded(line, unbroken, folder, cwd, en
     assert metrics(cwd / "out", "val/") == pytest.approx(metrics(expected, "val/"), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_sigusr1_saves_and_requeues_and_the_job_finds_its_run(line, unbroken, cwd, scontrol):
     command = line("face", "null", "data.num_workers=2", "data.cache_gib=0")
     array = {"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "2"}
@@ -150,6 +151,7 @@ def test_sigusr1_saves_and_requeues_and_the_job_finds_its_run(line, unbroken, cw
     assert_same_run(folder, unbroken("face"))
 
 
+@pytest.mark.slow
 def test_two_tasks_requeue_once_and_continue(line, folder, cwd, scontrol):
     tasks = [task(rank, tasks=2) | scontrol.environment for rank in (0, 1)]
     command = line("face", folder, "trainer.devices=2", "data.batch_size=4")
@@ -161,6 +163,7 @@ def test_two_tasks_requeue_once_and_continue(line, folder, cwd, scontrol):
     assert checkpoint(folder)["global_step"] == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [2, 8], ids=["without a checkpoint", "with one"])
 def test_a_killed_job_continues_and_no_other_takes_its_folder(batch, line, unbroken, folder, enter, capsys):
     expected, command = unbroken("face"), line("face", folder)
@@ -172,6 +175,7 @@ def test_a_killed_job_continues_and_no_other_takes_its_folder(batch, line, unbro
     assert_same_run(folder, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "batch", "step"), [("best", 2, 5), ("best", 7, 10), ("branch", 2, 5), ("branch", 7, 10)]
 )
@@ -193,6 +197,7 @@ def test_a_job_that_resumed_goes_on_from_its_own_latest_step(
     assert checkpoint(folder, "last" if start == "branch" else "last-step20")["global_step"] == 20
 
 
+@pytest.mark.slow
 def test_a_whole_script_can_be_repeated(line, unbroken, folder, cwd, enter):
     weights = shutil.copy(unbroken("face") / "checkpoints" / "last.ckpt", cwd)
     script = [
@@ -219,6 +224,7 @@ def test_a_refusal_by_scontrol_is_passed_on(line, folder, scontrol):
     assert "failed: Requested operation is presently disabled" in output and "Continue with" in output
 
 
+@pytest.mark.slow
 def test_a_sweep_is_requeued_once_and_continues_in_its_folder(line, cwd, enter, scontrol):
     command = line("face", "null", "-m", "trainer.max_epochs=1000000,1")
     enter(task() | scontrol.environment)

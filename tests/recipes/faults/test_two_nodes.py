@@ -56,6 +56,7 @@ def weights_and_moments(folder):
     return saved["state_dict"], saved["optimizer_states"][0]["state"]
 
 
+@pytest.mark.slow
 def test_sharded_equals_unsharded(command, sharded, folder):
     statuses, output = on_two_nodes(command(folder, "head.sharded=false"))
     assert statuses == [0, 0], output
@@ -65,6 +66,7 @@ def test_sharded_equals_unsharded(command, sharded, folder):
     assert history(sharded, "train/loss") == pytest.approx(history(folder, "train/loss"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_rank_saves_a_run_that_resumes_on_two_ranks_or_one(command, sharded, folder, cwd):
     sigterm = {1: {"at": "batch", "n": 2, "do": "signal TERM self"}}
     statuses, output = on_two_nodes(command(folder, "head.sharded=true"), sigterm)
@@ -86,6 +88,7 @@ def test_sigterm_to_one_rank_saves_a_run_that_resumes_on_two_ranks_or_one(comman
     torch.testing.assert_close(weights_and_moments(folder), weights_and_moments(sharded))
 
 
+@pytest.mark.slow
 def test_an_iresnet_trains_with_the_default_precision_and_acceleration(accelerator, line, folder):
     words = [word for word in line("face", folder, *ON_TWO) if not word.startswith("backbone.width")]
     overrides = ["backbone=iresnet18", f"trainer.accelerator={accelerator}", "trainer.max_steps=4"]
@@ -93,6 +96,7 @@ def test_an_iresnet_trains_with_the_default_precision_and_acceleration(accelerat
     assert statuses == [0, 0] and checkpoint(folder)["global_step"] == 4, output
 
 
+@pytest.mark.slow
 def test_reading_the_data_may_take_longer_than_the_timeout(line, folder):
     """These start the other ranks of their node themselves, so they have no LOCAL_RANK."""
     command = line("face", folder, *ON_TWO, "trainer.max_steps=1", "ddp_timeout_minutes=0.25")
@@ -101,6 +105,7 @@ def test_reading_the_data_may_take_longer_than_the_timeout(line, folder):
     assert statuses == [0, 0] and checkpoint(folder)["global_step"] == 1, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "action"), [(0, "refuse"), (1, "die")])
 def test_a_rank_that_ends_while_reading_is_not_waited_for(rank, action, line, folder):
     statuses, output = on_two_nodes(line("face", folder, *ON_TWO), {rank: {"at": "reading", "do": action}})
@@ -108,6 +113,7 @@ def test_a_rank_that_ends_while_reading_is_not_waited_for(rank, action, line, fo
     assert not folder.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["batch", "copy"], ids=["in a step", "in a save"])
 def test_a_stuck_rank_runs_into_the_timeout(place, line, folder):
     command = line("face", folder, *ON_TWO, "ddp_timeout_minutes=0.05")

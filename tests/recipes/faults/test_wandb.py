@@ -37,6 +37,7 @@ def losses(folder):
     return [(int(row["step"]), float(row["train/loss"])) for row in rows(folder) if "train/loss" in row]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "batch", "action"),
     [
@@ -54,6 +55,7 @@ def test_a_resumed_run_is_the_same_run_with_each_step_once(recipe, batch, action
     assert losses_in_wandb(folder) == losses(unbroken(recipe))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 50])
 def test_a_sigterm_that_also_ends_wandb_still_saves(every, line, unbroken, folder):
     logging = f"trainer.log_every_n_steps={every}"
@@ -63,6 +65,7 @@ def test_a_sigterm_that_also_ends_wandb_still_saves(every, line, unbroken, folde
     assert losses_in_wandb(folder) == losses(unbroken("face", logging))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_wandbs_process_and_makes_up_for_it(line, folder):
     status, output = job(line("wsddn", folder, "logger=wandb"), at="batch", n=2, do="end wandb")
     assert status == 0 and output.count("wandb's process has ended") == 1, output
@@ -70,6 +73,7 @@ def test_a_run_outlives_wandbs_process_and_makes_up_for_it(line, folder):
     assert losses_in_wandb(folder) == losses(folder) and len(losses(folder)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "steps", "words"),
     [([], [], "not sent again"), (["optimizer.lr=0.01"], [6, 7], "those steps twice")],
@@ -117,6 +121,7 @@ def finished(unbroken, folder):
     return shutil.copytree(unbroken("face", "logger=wandb"), folder, symlinks=True)
 
 
+@pytest.mark.slow
 def test_a_log_cut_off_in_a_record_is_mended_and_completed(finished):
     (part,) = parts(finished)
     ends = [end for _, end in read_records(part)]

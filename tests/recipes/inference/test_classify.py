@@ -38,6 +38,7 @@ def prepared(photos, fit_size=(16, 24), size=(14, 21), mean=(102, 127.5, 153), s
     return F.interpolate(pixels, size, mode="bilinear")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "top", "count"), [("cross_entropy", "null", 4), ("svm", 2, 2), ("margin", 1, 1)]
 )
@@ -54,6 +55,7 @@ def test_predict_lists_the_best_classes(photos, cwd, loss, top, count):
     assert about["score"] == ("margin" if loss == "svm" else "probability")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "image_sizes", ["data.fit=crop", "data.fit=pad augment=none data.image_size=[19,18] augment.size=[14,21]"]
 )

@@ -45,6 +45,7 @@ def test_the_model_takes_any_batch_and_equals_torch(exported, trained, faces):
     assert about["thresholds"]["validation"]["at_far"][0]["far"] == 0.1
 
 
+@pytest.mark.slow
 def test_an_iresnet_drops_in_for_insightfaces_and_loads_back(cwd, capsys):
     backbone = settled(IResNet(embedding_size=7, image_size=(20, 12)), (20, 12))
     torch.save(backbone.to(memory_format=torch.channels_last).half().state_dict(), "theirs.pt")
@@ -162,6 +163,7 @@ def write_photos():
     return ["a.jpg", "b.jpg"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resize", [False, True])
 def test_a_second_size_is_in_the_graph_so_the_example_gives_the_embedders_result(resize, trained, cwd):
     """Without resizing, the rows are cropped and the columns padded, both by an odd number."""

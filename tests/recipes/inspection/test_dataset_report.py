@@ -34,6 +34,7 @@ def test_a_clean_set_is_counted_and_the_folder_stays_free_for_a_run(recipe, face
         train(faces, cwd / "out", "trainer.max_steps=1")
 
 
+@pytest.mark.slow
 @each_recipe
 def test_each_fault_is_listed_once_from_every_split(recipe, cwd, capsys):
     write_faces(cwd / "set" / "train", people=14)

@@ -28,6 +28,7 @@ def graphs(monkeypatch):
         yield captured
 
 
+@pytest.mark.slow
 def test_blocks_of_one_shape_share_a_graph_and_evaluation_adds_none(graphs):
     plain = IResNet(34, embedding_size=5, image_size=(19, 17))
     compile_for_training(compiled := copy.deepcopy(plain))
@@ -41,6 +42,7 @@ def test_blocks_of_one_shape_share_a_graph_and_evaluation_adds_none(graphs):
     assert len(graphs) == 1 + 8
 
 
+@pytest.mark.slow
 def test_a_run_compiles_when_asked_and_ends_alike(graphs, trained, faces, tmp_path):
     train(faces, tmp_path / "unasked", "trainer.max_steps=1")
     assert not graphs

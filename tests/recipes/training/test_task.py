@@ -22,6 +22,7 @@ def test_only_the_backbone_is_clipped(faces, tmp_path):
     assert gradient_norms(faces, tmp_path / "clipped") == pytest.approx((5, free[1]), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "steps"),
     [(["trainer.max_epochs=3"], [10, 15]), (["trainer.max_epochs=9", "trainer.max_steps=13"], [10, 13])],
@@ -34,6 +35,7 @@ def test_the_last_step_is_always_validated_and_saved(overrides, steps, faces, tm
     )
 
 
+@pytest.mark.slow
 def test_accuracy_is_computed_on_logging_steps_only(faces, tmp_path, monkeypatch):
     calls, predict = [], MarginSoftmaxLoss.predict
     monkeypatch.setattr(MarginSoftmaxLoss, "predict", lambda *args: calls.append(1) or predict(*args))

@@ -68,6 +68,7 @@ def test_bare_weights_measure_as_their_run_does(trained, cwd):
     assert metrics(cwd / "bare", "val/") == metrics(cwd / "run", "val/") != {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -106,6 +107,7 @@ def test_the_file_decides_the_backbone_whatever_the_preset(r18, trained):
     assert config["augment"]["mean"] == 0.5
 
 
+@pytest.mark.slow
 def test_finetuning_is_frozen_at_first_and_resumes_without_the_file(trained, cwd):
     torch.save(start := backbone_of(trained), "backbone.pt")
     others = write_faces(cwd / "others", prefix="other")

@@ -87,6 +87,7 @@ def run(voc, tmp_path_factory):
     return train(voc, tmp_path_factory.mktemp("runs") / "run")
 
 
+@pytest.mark.slow
 def test_the_demo_learns_to_localise(cwd):
     short = ["trainer.max_epochs=3", "trainer.check_val_every_n_epoch=3", "test.flip=false"]
     assert main(["train", "recipe=wsddn", "output_dir=demo", "logger=csv", "trainer=cpu", *short]) == 0
@@ -115,6 +116,7 @@ def test_a_run_leaves_its_figures_pictures_and_table(run):
         assert tuple(row["class"] for row in csv.DictReader(file)) == NAMES
 
 
+@pytest.mark.slow
 def test_wandb_gets_them_too(voc, cwd):
     pytest.importorskip("wandb")
     line = [setting for setting in TINY if setting != "logger=csv"]
@@ -141,6 +143,7 @@ def test_annotated_boxes_never_reach_training(voc, run, tmp_path):
     assert set(metrics(blind, "val/")) == {"val/tag_accuracy", "val/tag_f1", "val/tag_map"}
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_mid_epoch_resumes_to_the_same_weights(voc, tmp_path):
     settings = ("schedule=constant", "augment=moderate", "cscm=gradient")
     line = [setting for setting in TINY if setting != "cscm.smoothing=0"]
@@ -165,6 +168,7 @@ def test_eval_repeats_the_runs_figures(run, tmp_path):
     assert metrics(tmp_path, "val/") == metrics(run, "val/")
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_measure_as_one(voc, tmp_path):
     settings = ["model.dropout=0", "augment=light", "optimizer=sgd", "trainer.max_epochs=1"]
     one = train(voc, tmp_path / "one", *settings)
@@ -181,6 +185,7 @@ def test_two_processes_train_and_measure_as_one(voc, tmp_path):
     assert metrics(tmp_path / "two", "val/") == pytest.approx(metrics(one, "val/"))
 
 
+@pytest.mark.slow
 def test_dinov2_is_cached_without_a_change_and_outlives_its_folder(voc, tmp_path):
     folder = write_dinov2(tmp_path / "dino")
     line = [setting for setting in TINY if not setting.startswith("backbone")]
@@ -199,6 +204,7 @@ def test_dinov2_is_cached_without_a_change_and_outlives_its_folder(voc, tmp_path
     assert metrics(tmp_path / "eval", "val/") == metrics(tmp_path / "cached", "val/")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["cscm.source=gradient", "augment=strong"])
 def test_steps_that_need_pixels_get_them_though_features_are_kept(setting, voc, tmp_path):
     kept = [
@@ -211,6 +217,7 @@ def test_steps_that_need_pixels_get_them_though_features_are_kept(setting, voc, 
     assert "train/cscm_foreground" in metrics(train(voc, tmp_path / "run", setting, *kept))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changed", "is_noted", "words"),
     [(4, True, "cross-validated"), (5, True, "the checkpoint's"), (5, False, "cross-validated")],
@@ -227,6 +234,7 @@ def test_eval_judges_no_photo_by_thresholds_chosen_on_it(changed, is_noted, word
     assert f"at {words} thresholds" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_one_class_learns_from_empty_photos(tmp_path):
     rng, proposals = np.random.default_rng(0), {}
     for number in range(40):

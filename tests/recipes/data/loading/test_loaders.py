@@ -51,6 +51,7 @@ def test_streamed_batches_equal_cached_ones(tmp_path):
         assert images[:, 0, 0, 0].tolist() == labels.tolist()
 
 
+@pytest.mark.slow
 def test_batches_stay_right_while_the_workers_go_on_and_after_a_pass_is_cut_short(tmp_path):
     write_people(tmp_path, crowd(7, 9))
     cached, streamed = prepared(tmp_path), prepared(tmp_path, cache_gib=0, num_workers=2)
@@ -155,6 +156,7 @@ def fit(folder, cache_gib, checkpoint=None, callbacks=(), **limits):
     return trainer, model.seen
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:You're resuming", "ignore:Be aware that when using")
 @pytest.mark.parametrize(
     ("cache_gib", "when"),

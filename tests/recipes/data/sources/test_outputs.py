@@ -37,6 +37,7 @@ def images(root):
     return [files.path(index) for index in range(len(files))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_dir", [".", "run", "runs/0", "train", "test", "al", "al/run"])
 def test_no_output_is_listed_and_no_photo_is_lost(outputs, tmp_path, output_dir):
     write_people(tmp_path, {"al": 2, "pictures": 2, "tables": 2})

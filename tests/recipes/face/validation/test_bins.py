@@ -113,6 +113,7 @@ def test_the_accuracy_is_the_protocols(mirror, cache, trained, cwd):
     assert found["val/threshold"] == found["val/lfw/threshold"]
 
 
+@pytest.mark.slow
 def test_records_train_whole_and_each_file_beside_them_is_reported(records, cwd, capsys):
     write_pairs(records / "lfw.bin")
     write_pairs(records / "cfp_fp.BIN", 21, seed=1)
@@ -135,6 +136,7 @@ def test_records_train_whole_and_each_file_beside_them_is_reported(records, cwd,
     assert chosen == evaluate(run, cwd / "folder", "data.bins=records") == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "overrides", "classes", "reported"),
     [
@@ -172,6 +174,7 @@ def test_a_run_may_do_without_validation(faces, cwd, capsys):
     assert "Give data.bins" in refusal(capsys, "export", f"checkpoint={run}", "measure=true")
 
 
+@pytest.mark.slow
 def test_files_go_by_their_names_and_scores_do_not_outlive_them(records, cwd, capsys):
     for name in ("lfw", "cfp_fp", "agedb"):
         write_pairs(records / f"{name}.bin")

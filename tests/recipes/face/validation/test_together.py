@@ -26,6 +26,7 @@ def everything(cwd):
     return ["data.root=faces", "data.ijb=ijb", "data.query=query", "data.gallery=gallery"]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_figures_of_one(everything, cwd):
     launch(["train", *TINY, *everything, "trainer.devices=2", "data.batch_size=4", "output_dir=run"])
     found = metrics(cwd / "run", "val/")

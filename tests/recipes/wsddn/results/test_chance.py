@@ -30,6 +30,7 @@ def test_map_is_the_metrics_for_that_box_with_random_scores(eleven_point):
     assert map_chance(PHOTOS, 3, eleven_point).level == pytest.approx(expected, rel=0.15)
 
 
+@pytest.mark.slow
 def test_on_small_objects_chance_is_a_random_proposal():
     photos, boxes = [photo([0], [CORNER]) for _ in range(40)], np.float32([CORNER, WHOLE, LARGE, WHOLE])
     proposals = dict.fromkeys(photos, boxes)

@@ -44,6 +44,7 @@ def test_records_train_and_evaluate_as_their_folders_do(faces, trained, tmp_path
     assert metrics(tmp_path / "eval", "val").keys() >= metrics(run, "val").keys() != set()
 
 
+@pytest.mark.slow
 def test_classify_holds_out_records_and_finds_them_again(faces, tmp_path):
     root, settings = packed(faces, tmp_path / "data", im2rec), ["recipe=classify", *TINY[1:]]
     assert main(["train", *settings, f"data.root={root}", f"output_dir={tmp_path / 'run'}"]) == 0

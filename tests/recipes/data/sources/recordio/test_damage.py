@@ -50,6 +50,7 @@ def test_a_cut_anywhere_is_refused(tmp_path, has_idx):
             find_images(rec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "evidence"),
     [
@@ -100,6 +101,7 @@ def test_a_label_that_is_no_class_is_named(tmp_path, any_size, label):
         find_images(write(tmp_path / "many.rec", im2rec([0, 1, *[label] * 9])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", range(11, 21))
 def test_a_stray_label_within_an_identity_is_reported(tmp_path, any_size, caplog, key):
     records = insightface(LABELS)

@@ -48,6 +48,7 @@ def test_what_is_written_is_read_back(tmp_path, any_size, seed):
     assert found_in(find_images(tmp_path)) == [(str(label), image) for label, image in images]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [im2rec, insightface])
 @pytest.mark.parametrize("seed", range(12))
 def test_records_and_idx_lines_may_come_in_any_order_or_the_idx_be_missing(tmp_path, any_size, layout, seed):
