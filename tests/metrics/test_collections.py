@@ -19,7 +19,6 @@ KINDS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("groups", [True, False, [["a", "b"]]], ids=["found", "none", "given"])
 @pytest.mark.parametrize(("make", "make_batch"), KINDS.values(), ids=KINDS)
 def test_each_batch_counts_once_in_any_order_of_calls(make, make_batch, groups):

@@ -13,7 +13,6 @@ FORMS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_preview_shows_the_photos_of_any_form(tmp_path, monkeypatch, form):
     root, shown, sheet = FORMS[form](tmp_path / "set", herd(8)), [], preview.captioned_sheet
