@@ -63,6 +63,7 @@ def test_under_autocast_it_is_as_near_to_float64_as_torch_is(fused_calls, dtype)
     assert len(fused_calls) == 1
 
 
+@pytest.mark.slow
 def test_evaluation_frozen_norms_and_tracing_stay_plain(fused_calls):
     images = torch.randn(2, 3, 5, 4, device=DEVICE)
     fused_net((5, 4)).eval()(images)
