@@ -16,7 +16,7 @@ from ..data.images.formats import IMAGE_SUFFIXES
 from ..data.images.sizes import ImageSizes
 from ..data.loading.parallel import count_workers, map_images
 from ..data.sources.files import ImageFiles
-from ..data.sources.landmarks import read_landmarks
+from ..data.sources.landmarks import Landmarks
 from ..data.sources.layouts import existing_path, find_images, find_rec
 from ..data.sources.listing import files_below
 from ..errors import UserError
@@ -41,7 +41,7 @@ class Inputs:
             raise UserError(f"{self._source} holds no images. Give an image, or a folder of them.")
         points = None
         if landmarks:
-            table = read_landmarks(existing_path(landmarks, "landmarks"))
+            table = Landmarks(existing_path(landmarks, "landmarks"))
             points = table.require(map(files.path, range(len(files))), spare=len(files) - 1)
         self._decode = partial(_decode, files, ImageSizes.of(config), points)
         self._failures: list[tuple[str, str]] = []

@@ -14,7 +14,7 @@ from fulgurite.data.alignment import align_face, arcface_template, estimate_simi
 from ...settings import Fit
 from ..lfs import POINTER_BYTES
 from .formats import RAW_FILE, RAW_SUFFIXES, pillow_formats, unreadable_reason
-from .rgb8 import decode_high_depth, flatten, is_high_depth_tiff, needs_opencv, to_uint8
+from .rgb8 import decode_high_depth, flatten, is_high_depth_tiff, needs_opencv, to_8_bits
 
 MAX_PIXELS = 150_000_000
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -26,20 +26,14 @@ class UnreadableImageError(Exception):
 
 
 def decode_image(file: str | IO[bytes], size: tuple[int, int], fit: Fit = "stretch") -> np.ndarray:
-    """Read an image, turn it upright as its EXIF tag says, and bring it to ``size`` = (H, W).
+    """Read an image, turn it upright and bring it to ``size`` = (H, W): RGB as uint8, ``[H, W, 3]``.
 
     An image of another shape loses its ends with ``fit="crop"``, and gets black bars with ``"pad"``.
-
-    Returns:
-        RGB as uint8, ``[H, W, 3]``.
-
-    Raises:
-        UnreadableImageError: The file is missing, damaged, or larger than ``MAX_PIXELS``.
+    Raises ``UnreadableImageError`` if the file is missing, damaged, or larger than ``MAX_PIXELS``.
     """
     with _open_image(file) as image:
-        if (image.format, image.mode, image.size[::-1]) == ("JPEG", "RGB", size) and not (
-            "exif" in image.info or "xmp" in image.info
-        ):
+        may_be_turned = "exif" in image.info or "xmp" in image.info
+        if (image.format, image.mode, image.size[::-1]) == ("JPEG", "RGB", size) and not may_be_turned:
             return np.asarray(image)  # an aligned crop: nothing to turn, convert or resize
         image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes at a fraction of its size
         return np.asarray(_resize(_to_upright_rgb(image), (size[1], size[0]), fit))
@@ -50,19 +44,15 @@ def upright_size(file: str | Path | IO[bytes]) -> tuple[int, int]:
     with _open_image(file) as image:
         width, height = image.size
         if isinstance(image, TiffImagePlugin.TiffImageFile):  # some releases of Pillow turn its size
-            width, height = (
-                image.tag_v2[tag] for tag in (ExifTags.Base.ImageWidth, ExifTags.Base.ImageLength)
-            )
+            width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
         return (width, height) if _orientation(image) in _QUARTER_TURNS else (height, width)
 
 
 def decode_upright(file: str | Path | IO[bytes], min_size: tuple[int, int] | None = None) -> Image.Image:
     """Read an image as RGB, turned as its EXIF tag says. Raises ``UnreadableImageError``.
 
-    Args:
-        file: The image.
-        min_size: Height and width, upright, that the caller needs. A JPEG may then come at a half, a quarter
-            or an eighth of its size, which is much quicker, but never smaller than this.
+    With ``min_size``, an upright (H, W), a JPEG may come at a half, a quarter or an eighth of its size,
+    which is much quicker, but never smaller than that.
     """
     with _open_image(file) as image:
         if min_size:
@@ -124,9 +114,8 @@ def _tiff_beyond_pillow(stream: IO[bytes]) -> Image.Image:
     """Decode a TIFF that Pillow cannot open, such as one of float colours or of doubles."""
     stream.seek(0)
     header = stream.read(16)
-    tags = TiffImagePlugin.ImageFileDirectory_v2(
-        header if b"+" in header[2:4] else header[:8]
-    )  # + is BigTIFF
+    is_bigtiff = b"+" in header[2:4]
+    tags = TiffImagePlugin.ImageFileDirectory_v2(header if is_bigtiff else header[:8])
     stream.seek(tags.next)
     tags.load(stream)
     if not is_high_depth_tiff(tags):
@@ -150,9 +139,8 @@ def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
     scale = min(size[0] / image.width, size[1] / image.height)  # ImageOps.pad rounds a thin image to nothing
     width, height = (max(1, round(side * scale)) for side in image.size)
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
-    return image.resize((width, height), Image.Resampling.BILINEAR).crop(
-        (left, top, left + size[0], top + size[1])
-    )
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    return resized.crop((left, top, left + size[0], top + size[1]))
 
 
 def _to_upright_rgb(image: Image.Image) -> Image.Image:
@@ -163,7 +151,7 @@ def _to_upright_rgb(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F" or image.mode.startswith("I"):
         samples = np.asarray(image)
-        levels = to_uint8(samples, tags or {})
+        levels = to_8_bits(samples, tags)
         if "transparency" in image.info:
             levels = np.dstack([levels, np.uint8(255) * (samples != image.info["transparency"])])
         image = Image.fromarray(levels)
@@ -184,22 +172,12 @@ def _through_opencv(image: Any, tiff_tags: Mapping[int, Any] | None) -> Image.Im
 def decode_aligned(
     file: str | IO[bytes], points: np.ndarray, size: tuple[int, int] = (112, 112)
 ) -> np.ndarray:
-    """Read an image and cut its face out, as ``align_faces`` does.
+    """Read an image and align its face to ``size`` = (H, W), as ``align_faces`` does: uint8 ``[H, W, 3]``.
 
-    Args:
-        file: The image.
-        points: x, y as ``[5, 2]``, in the image once turned as its EXIF tag says.
-        size: ``(H, W)``.
-
-    Returns:
-        RGB as uint8, ``[H, W, 3]``.
-
-    Raises:
-        UnreadableImageError: The file gives no picture, or the points are not those of a face in it.
+    ``points`` are x, y as ``[5, 2]``, in the image once turned as its EXIF tag says. Raises
+    ``UnreadableImageError``, also if they are not those of a face in it.
     """
     points = np.asarray(points, np.float64)
-    if points.shape != (5, 2):
-        raise ValueError(f"points must be five rows of x, y, but have the shape {list(points.shape)}")
     if problem := landmark_problem(points):
         raise UnreadableImageError(f"its landmarks {problem}")
     matrix = estimate_similarity(points, arcface_template(size))

@@ -39,12 +39,14 @@ def flatten(image: Image.Image) -> Image.Image:
     return shown
 
 
-def to_8_bits(samples: np.ndarray) -> np.ndarray:
+def to_8_bits(samples: np.ndarray, tiff_tags: Mapping[int, Any] | None = None) -> np.ndarray:
     """Scale integers or floats ``[H, W]`` or ``[H, W, C]`` to uint8, by the rule in ``DECODING``.
 
     No common format says how many of its 16 bits a camera used, and a thermal frame spans only a few hundred
     of their levels. The colours share one scale, and a fourth channel is alpha.
     """
+    if tiff_tags and tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        return 255 - to_8_bits(samples)  # as in scans of X-ray film
     if samples.ndim == 3 and samples.shape[2] == 4:
         opaque = 1 if samples.dtype.kind == "f" else np.iinfo(samples.dtype).max
         alpha = _scaled(samples[..., 3].astype(np.float32), 0, opaque)
@@ -78,9 +80,8 @@ def _extremes(values: np.ndarray) -> tuple[float, float]:
 
 
 def _scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
-    return (
-        ((np.nan_to_num(values).clip(black, white) - black) / (white - black) * 255).round().astype(np.uint8)
-    )
+    fractions = (np.nan_to_num(values).clip(black, white) - black) / (white - black)
+    return (fractions * 255).round().astype(np.uint8)
 
 
 def needs_opencv(image: Image.Image) -> bool:
@@ -124,12 +125,4 @@ def decode_high_depth(data: bytes, tiff_tags: Mapping[int, Any] | None) -> Image
     if samples.ndim == 3:
         is_band = tags.get(ExifTags.Base.ExtraSamples) in (0, (0,))  # such as infrared, and no alpha
         samples = samples[..., [2, 1, 0, 3][: 3 if is_band else samples.shape[2]]]
-    return Image.fromarray(to_uint8(samples, tags))
-
-
-def to_uint8(samples: np.ndarray, tiff_tags: Mapping[int, Any]) -> np.ndarray:
-    """Scale to uint8, inverted where a TIFF says that zero is white, as scans of X-ray film do."""
-    levels = to_8_bits(samples)
-    return (
-        255 - levels if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO else levels
-    )
+    return Image.fromarray(to_8_bits(samples, tags))

@@ -36,15 +36,12 @@ class CachedImages:
 
 @dataclass(frozen=True, eq=False)
 class StreamedImages:
-    """Files that are decoded a batch at a time.
+    """Files that are decoded a batch at a time, to ``size`` = (H, W).
 
     The next readable image stands in for an unreadable one, so batches keep their size and ranks their
     step count. Failures travel with the batch: raised in a worker, they would arrive as a traceback.
 
     Attributes:
-        files: The images.
-        size: ``(H, W)``.
-        fit: How other shapes are brought to it.
         labels: What to give with each file, int64 ``[N]``.
         max_failures: Unreadable images in one batch beyond which the run is lost, and reading ends.
     """

@@ -1,8 +1,11 @@
-"""Batch samplers, and the loader that hands their batches to Lightning."""
+"""Batch samplers, and the loaders that hand their batches to Lightning."""
 
+import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,9 +14,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from .image_sets import CachedImages, ImageSet
-from .stream import BatchStream
+from ...errors import UserError
+from ...system.signals import shelter_worker
+from .image_sets import CachedImages, ImageSet, StreamedImages
 from .unreadable import UnreadableTally
+
+_PREFETCH = 2  # batches a worker
+
+_Batch = tuple[Tensor, np.ndarray, dict[str, str]]  # pixels [rows, H, W, 3], labels [B], the skipped paths
+_Filled = tuple[int, np.ndarray, dict[str, str]]  # a slot of the ring in place of the pixels
 
 
 @dataclass(frozen=True)
@@ -78,49 +87,105 @@ class DatasetLoader(Resumable):
         yield from DataLoader(self.dataset, batch_sampler=self.batches, **self.options)
 
 
+@dataclass(eq=False)
 class ImageLoader(Resumable):
     """Batches of ``(images, labels)``: uint8 ``[B, 3, H, W]`` in channels-last memory, and int64 ``[B]``.
 
     Nothing is drawn until the first batch is asked for. Lightning makes its iterator before it has put
     a resumed run's counters right, and a bare DataLoader would prefetch from the wrong place.
+
+    A DataLoader would also make, map and free a piece of shared memory for every batch. Here the workers
+    decode into a ring of batches that is mapped once, and a thread copies each to where the device reads it.
+    The workers of a training loader stay from one epoch to the next.
     """
 
-    def __init__(
-        self,
-        images: ImageSet,
-        batches: ShuffledBatches | list[list[int]],
-        tally: UnreadableTally,
-        *,
-        workers: int,
-        pin: bool,
-    ) -> None:
-        self.images, self.batches, self.tally, self.pin = images, batches, tally, pin
-        if not isinstance(images, CachedImages):
-            training = isinstance(batches, ShuffledBatches)
-            rows = (
-                batches.batch_size
-                if isinstance(batches, ShuffledBatches)
-                else max(map(len, batches), default=0)
-            )
-            self._stream = BatchStream(images, batches, rows, workers=workers, pin=pin, persistent=training)
+    images: ImageSet
+    batches: ShuffledBatches | list[list[int]]
+    tally: UnreadableTally
+    _: KW_ONLY
+    workers: int
+    pin: bool
+
+    def __post_init__(self) -> None:
+        self.workers = min(self.workers, len(self.batches))
+        self._training = isinstance(self.batches, ShuffledBatches)
+        self._persistent: tuple[DataLoader, Tensor] | None = None
+        self._pending: Future | None = None
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for pixels, labels in self._read():
-            yield pixels.permute(0, 3, 1, 2), labels
-
-    def _read(self) -> Iterator[tuple[Tensor, Tensor]]:
         if isinstance(self.images, CachedImages):
             for indices in self.batches:
-                yield self.images.take(torch.tensor(indices), self.pin)
+                pixels, targets = self.images.take(torch.tensor(indices), self.pin)
+                yield pixels.permute(0, 3, 1, 2), targets
             return
-        for step, (pixels, labels, failures) in enumerate(self._stream):
+        for step, (pixels, labels, failures) in enumerate(self._stream(self.images)):
             self.tally.add(failures)
-            if step == 0 and isinstance(self.batches, ShuffledBatches):
+            if step == 0 and self._training:
                 self._pool_tallies()
-            yield pixels, labels
+            targets = torch.from_numpy(labels)
+            yield pixels[: len(labels)].permute(0, 3, 1, 2), targets.pin_memory() if self.pin else targets
+
+    def _stream(self, images: StreamedImages) -> Iterator[_Batch]:
+        batches = self.batches
+        rows = (
+            batches.batch_size if isinstance(batches, ShuffledBatches) else max(map(len, batches), default=0)
+        )
+        shape = (rows, *images.size, 3)
+
+        def empty_batch() -> Tensor:  # is called in this thread, where the current CUDA device is this rank's
+            return torch.empty(shape, dtype=torch.uint8, pin_memory=self.pin)
+
+        if not self.workers:
+            for indices in batches:
+                pixels = empty_batch()
+                yield pixels, *images.fill(pixels.numpy(), indices)
+            return
+        loader, ring = self._persistent or self._start_workers(images, shape)
+        if self._pending:
+            self._pending.exception()  # waits for what a pass that was cut short still asked for
+        filled, thread = iter(loader), ThreadPoolExecutor(1)
+        try:
+            self._pending = thread.submit(_copy_next, filled, ring, empty_batch())
+            while batch := self._pending.result():
+                self._pending = thread.submit(_copy_next, filled, ring, empty_batch())
+                yield batch
+        finally:
+            thread.shutdown(wait=False)
+
+    def _start_workers(self, images: StreamedImages, shape: tuple[int, ...]) -> tuple[DataLoader, Tensor]:
+        """Allocate the ring, and make the loader that fills it.
+
+        Taking a batch sends off one more task, so the ring has a slot more than there are tasks.
+        """
+        slots = min(_PREFETCH * self.workers + 1, len(self))
+        try:
+            ring = torch.empty(slots, *shape, dtype=torch.uint8).share_memory_()
+        except RuntimeError as error:
+            raise UserError(
+                f"{self.workers} decoding processes need {slots * math.prod(shape) >> 20:,} MiB of shared "
+                "memory, which is not free.\n"
+                "Lower data.num_workers, or enlarge /dev/shm (in docker, with --shm-size)."
+            ) from error
+        loader: DataLoader = DataLoader(
+            _RingWriter(images, ring),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=_SlotSampler(weakref.proxy(self), slots),
+            collate_fn=tuple,  # leaves the labels an array, which travels in the message itself
+            num_workers=self.workers,
+            worker_init_fn=shelter_worker,
+            prefetch_factor=_PREFETCH,
+            persistent_workers=self._training,
+            generator=torch.Generator(),  # leaves the global random state alone
+        )
+        if self._training:
+            self._persistent = loader, ring
+            # Collected in one cycle with the trainer, a loader loses its queues first, and then waits 5 s
+            # for each worker. Held from outside until then, it ends them at once.
+            weakref.finalize(self, id, loader)
+        return loader, ring
 
     def _pool_tallies(self) -> None:
         """Gather all ranks' unreadable images, since the 1% rule counts the whole set."""
@@ -129,3 +194,32 @@ class ImageLoader(Resumable):
             dist.all_gather_object(found, self.tally.reasons)
             for reasons in found:
                 self.tally.add(reasons)
+
+
+@dataclass(frozen=True)
+class _SlotSampler:
+    """Gives each batch of indices the next slot of the ring."""
+
+    loader: ImageLoader
+    slots: int
+
+    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+        yield from zip(itertools.cycle(range(self.slots)), self.loader.batches)
+
+
+@dataclass(frozen=True)
+class _RingWriter:
+    images: StreamedImages
+    ring: Tensor
+
+    def __getitem__(self, task: tuple[int, list[int]]) -> _Filled:
+        slot, indices = task
+        return slot, *self.images.fill(self.ring.numpy()[slot], indices)
+
+
+def _copy_next(filled: Iterator[_Filled], ring: Tensor, pixels: Tensor) -> _Batch | None:
+    if (arrived := next(filled, None)) is None:
+        return None
+    slot, labels, failures = arrived
+    np.copyto(pixels.numpy()[: len(labels)], ring.numpy()[slot, : len(labels)])  # without the GIL
+    return pixels, labels, failures

@@ -46,8 +46,6 @@ def map_images(
 
     Args:
         work: Picklable. It should return arrays rather than tensors, which would need shared memory.
-        items: Paths, indices or whatever else stands for an image.
-        workers: The most to use.
         label: Of the progress bar.
         prefetch: Is told each chunk of items before the work on it.
         chunk_size: Items that a process takes at once. Only a few chunks are done ahead of the caller.

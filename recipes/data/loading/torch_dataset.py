@@ -28,8 +28,7 @@ class DatasetImages(ImageFiles):
     """Items named like ``dataset[17]``. Classes keep the order of the dataset's labels.
 
     Args:
-        dataset: Has ``__getitem__``.
-        key: Its section of the settings.
+        key: The dataset's section of the settings.
         indices: Of the items that are used, int64 ``[N]``.
         targets: Their labels, whole numbers or text, ``[N]``.
         classes: A name for each number, if there are any.
@@ -40,7 +39,7 @@ class DatasetImages(ImageFiles):
     def __init__(
         self, dataset: Any, key: str, indices: np.ndarray, targets: np.ndarray, classes: list[str] | None
     ) -> None:
-        self.dataset, self.folder = dataset, Path(key)
+        self.dataset, self.key, self.folder = dataset, key, Path(key)
         self._indices, self._targets, self._classes = indices, targets, classes
         present, self.labels = np.unique(targets, return_inverse=True)
         self.class_names = [classes[label] if classes else str(label) for label in present.tolist()]
@@ -48,8 +47,7 @@ class DatasetImages(ImageFiles):
     def name(self, index: int) -> str:
         return f"{self.folder}[{self._indices[index]}]"
 
-    def path(self, index: int) -> str:
-        return self.name(index)
+    path = name
 
     def encoded(self, index: int) -> bytes:
         """An ``ImageFolder``'s item is known by its file, so that its copies in any folder are found."""
@@ -67,8 +65,7 @@ class DatasetImages(ImageFiles):
         return encode_image(image)
 
     def select(self, mask: np.ndarray) -> "DatasetImages":
-        key = str(self.folder)
-        return DatasetImages(self.dataset, key, self._indices[mask], self._targets[mask], self._classes)
+        return DatasetImages(self.dataset, self.key, self._indices[mask], self._targets[mask], self._classes)
 
 
 def read_item(dataset: Any, index: int) -> tuple[Any, Label]:
@@ -93,13 +90,7 @@ def read_item(dataset: Any, index: int) -> tuple[Any, Label]:
 
 
 def index_dataset(dataset: Any, key: str, workers: int) -> DatasetImages:
-    """List the labels from ``dataset.targets`` or ``.labels``, or else by reading every item.
-
-    Args:
-        dataset: What the user's class gave.
-        key: Its section of the settings.
-        workers: Processes that read the items.
-    """
+    """List the labels from ``dataset.targets`` or ``.labels``, or else by reading every item."""
     if isinstance(dataset, IterableDataset) or not (
         isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     ):

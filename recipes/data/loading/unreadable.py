@@ -9,15 +9,11 @@ log = logging.getLogger(__name__)
 
 
 class UnreadableTally:
-    """Name each unreadable image once, and stop the run when over 1% of ``total`` images are.
-
-    Attributes:
-        reasons: Why each path was skipped, in the order found.
-    """
+    """Name each unreadable image once, and stop the run when over 1% of ``total`` images are."""
 
     def __init__(self, total: int = 0) -> None:
         self.total = total
-        self.reasons: dict[str, str] = {}
+        self.reasons: dict[str, str] = {}  # why each path was skipped, in the order found
 
     @property
     def allowed(self) -> int:

@@ -95,7 +95,6 @@ class ImageFinder:
     If none of the usual folders has any, it searches at any depth.
 
     Args:
-        names: As the annotations spell them.
         source: The annotations' file or folder.
         split: The split's name, which its images' folder may have too.
         images: ``data.images``.

@@ -135,9 +135,8 @@ def _split_of(row: Row, columns: SplitColumns) -> str:
 
 def _is_absent(row: Row) -> bool:
     """Open Images gives the confidence 0 to a class that was looked for and is not there."""
-    return (
-        "confidence" in row.header and whole_number(cell_at(row.cells, row.header.index("confidence"))) == 0
-    )
+    column = row.header.index("confidence") if "confidence" in row.header else None
+    return column is not None and whole_number(cell_at(row.cells, column)) == 0
 
 
 def _are_row_numbers(labels: list[str]) -> bool:

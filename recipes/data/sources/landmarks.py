@@ -45,17 +45,15 @@ _NO_VALUE = {"none", "null", "na", "n/a", "#n/a", "nan"}
 
 
 class Landmarks:
-    """A table's points, in 48 bytes a row: of each name, only a 64-bit digest is kept.
+    """A table of ``path x1 y1 … x5 y5`` lines, in any of the forms that docs/pack.md lists.
 
-    Args:
-        file: The table, for messages.
-        rows: Each name, and x1 y1 … x5 y5.
+    A row takes 48 bytes: of each name, only a 64-bit digest is kept.
     """
 
-    def __init__(self, file: Path, rows: Iterable[tuple[str, list[float]]]) -> None:
+    def __init__(self, file: Path) -> None:
         self.file, self._example = file, ""
         digests, numbers, depths = bytearray(), array("f"), set()
-        for name, coordinates in rows:
+        for name, coordinates in _read_rows(file):
             self._example = self._example or name
             name = normalize(name)
             digests += _digest(name)
@@ -66,19 +64,15 @@ class Landmarks:
         order = keys.argsort()
         self._keys, self._points = keys[order], np.frombuffer(numbers, np.float32).reshape(-1, 5, 2)[order]
         repeats, bits = np.flatnonzero(self._keys[1:] == self._keys[:-1]), self._points.view(np.int32)
-        self._conflicting = set(
-            self._keys[repeats[(bits[repeats] != bits[repeats + 1]).any((1, 2))]].tolist()
-        )
+        differ = (bits[repeats] != bits[repeats + 1]).any((1, 2))
+        self._conflicting = set(self._keys[repeats[differ]].tolist())
 
     def require(self, names: Iterable[str], spare: int = 0) -> np.ndarray:
         """The points of each image, float32 ``[N, 5, 2]``.
 
         A row is an image's if its name is one of that image's ``aliases``, and of no other's. So given
         absolute paths, the table's names may start at any folder above the images.
-
-        Args:
-            names: The images.
-            spare: How many may lack a row. They get NaN, which ``decode_aligned`` refuses.
+        Up to ``spare`` images may lack a row. They get NaN, which ``decode_aligned`` refuses.
         """
         rows, owners, missing, examples = array("q"), array("q", bytes(8 * len(self._keys))), 0, []
         for name in names:
@@ -120,16 +114,11 @@ class Landmarks:
         return -1
 
 
-def read_landmarks(file: Path) -> Landmarks:
-    """Read a table of ``path x1 y1 … x5 y5`` lines, in any of the forms that docs/pack.md lists."""
-    return Landmarks(file, read_landmark_rows(file))
-
-
 def _digest(name: str) -> bytes:
     return hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest()
 
 
-def read_landmark_rows(file: Path) -> Iterator[tuple[str, list[float]]]:
+def _read_rows(file: Path) -> Iterator[tuple[str, list[float]]]:
     """Each name as the table spells it, and x1 y1 … x5 y5. Where no face was found, they are NaN."""
     rows = skip_titles(read_rows(file, *_HEADERS), FORM, _is_entry)
     if not (sample := list(islice(rows, _SAMPLE))):

@@ -105,9 +105,8 @@ def training_images(source: Path, val_source: Path | None, known: Sequence[str] 
     """As ``find_images``, of two or more classes. A validation folder in ``source`` is none of them."""
     files = find_images(source, known)
     if (inside := folder_inside(source, val_source)) and not find_rec(source):
-        files = files.select(
-            np.array([not files.name(i).startswith(inside) for i in range(len(files))], bool)
-        )
+        is_outside = [not files.name(index).startswith(inside) for index in range(len(files))]
+        files = files.select(np.array(is_outside, bool))
     return require_classes(files, source)
 
 

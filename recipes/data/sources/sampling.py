@@ -22,7 +22,7 @@ def sample_images(root: Path, seed: int, val_root: Path | None = None) -> Iterat
     rng = random.Random(seed)
     if root.is_dir():
         folder = find_parts(root, val_root)[0] or root
-        return _in_turns(folder, rng, {val_root.resolve()} - {folder.resolve()} if val_root else set())
+        return _round_robin(folder, rng, {val_root.resolve()} - {folder.resolve()} if val_root else set())
     if root.name.lower().endswith(IMAGE_SUFFIXES):
         return iter([root])
     names = [name for name, _ in itertools.islice(read_label_list(find_splits(root)[0] or root), _LIST_ROWS)]
@@ -30,7 +30,7 @@ def sample_images(root: Path, seed: int, val_root: Path | None = None) -> Iterat
     return (root.parent / name for name in names)
 
 
-def _in_turns(folder: Path, rng: random.Random, visited: set[Path]) -> Iterator[Path]:
+def _round_robin(folder: Path, rng: random.Random, visited: set[Path]) -> Iterator[Path]:
     """One image from each entry of ``folder``, then a second from each. A folder is listed on its turn."""
     if folder.resolve() in visited:  # through a link
         return
@@ -40,7 +40,7 @@ def _in_turns(folder: Path, rng: random.Random, visited: set[Path]) -> Iterator[
     unfinished: deque[Iterator[Path]] = deque()
     for entry in entries:
         if entry.is_dir():
-            unfinished.append(_in_turns(Path(entry), rng, visited))
+            unfinished.append(_round_robin(Path(entry), rng, visited))
             yield from itertools.islice(unfinished[-1], 1)
         elif entry.name.lower().endswith(IMAGE_SUFFIXES):
             yield Path(entry)

@@ -27,16 +27,12 @@ def is_sampled(files: ImageFiles) -> bool:
     return len(files) > MAX_DIGESTS
 
 
-def digests_of(files: ImageFiles, workers: int, needed: np.ndarray | None = None) -> np.ndarray:
-    """Each image's digest, int64 ``[N]``.
-
-    Of a set beyond ``MAX_DIGESTS``, the first images of each class are read, and those that the mask
-    ``needed`` has.
-    """
+def digests_of(files: ImageFiles, workers: int) -> np.ndarray:
+    """Each image's digest, int64 ``[N]``. Of a set beyond ``MAX_DIGESTS``, each class's first are read."""
     wanted = np.ones(len(files), bool)
     if is_sampled(files):
         wanted = rank_in_class(files.labels) < max(1, MAX_DIGESTS // (files.labels.max() + 1))
-    return read_digests(files, wanted if needed is None else wanted | needed, workers)
+    return read_digests(files, wanted, workers)
 
 
 def read_digests(files: ImageFiles, wanted: np.ndarray, workers: int) -> np.ndarray:
@@ -48,13 +44,12 @@ def read_digests(files: ImageFiles, wanted: np.ndarray, workers: int) -> np.ndar
     return digests
 
 
-def rank_in_class(labels: np.ndarray) -> np.ndarray:
-    """How many images of its class come before each."""
-    sizes, places = np.bincount(labels), np.empty(len(labels), np.int64)
-    places[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(
-        sizes.cumsum() - sizes, sizes
-    )
-    return places
+def rank_in_class(labels: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
+    """How many images of its class come before each: as they are listed, or in ``order``, sorted by label."""
+    order = np.argsort(labels, kind="stable") if order is None else order
+    sizes, ranks = np.bincount(labels), np.empty(len(labels), np.int64)
+    ranks[order] = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return ranks
 
 
 def are_among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -84,13 +79,13 @@ def _read_digest(files: ImageFiles, index: int) -> int:
     return digest(content) if (content := files.encoded(index)) else UNKNOWN
 
 
-def table_of(packed: Path) -> Path:
+def originals_file(packed: Path) -> Path:
     return packed.with_name(f"{packed.name}.originals.npy")
 
 
 def read_originals(packed: Path | None) -> np.ndarray | None:
     """int64 ``[2, M]``: the digests of stored images, sorted, above those of their originals."""
-    if packed is None or not (file := table_of(packed)).exists():
+    if packed is None or not (file := originals_file(packed)).exists():
         return None
     try:
         table = np.load(file, mmap_mode="r")
@@ -116,7 +111,7 @@ class Originals:
         self.files = files
         self._stored, self._sources = array("q"), array("q")
 
-    def note(self, index: int, stored: bytes) -> bytes:
+    def add(self, index: int, stored: bytes) -> bytes:
         """Record that image ``index`` is packed as ``stored``, and give that back."""
         self._stored.append(digest(stored))
         self._sources.append(digest(self.files.encoded(index)))
@@ -128,4 +123,4 @@ class Originals:
         sources = originals_of(np.array(self._sources, np.int64), read_originals(self.files.packed_in))
         table = np.stack([stored, sources])[:, stored != sources]
         if table.size:
-            np.save(table_of(packed), np.ascontiguousarray(table[:, table[0].argsort()]))
+            np.save(originals_file(packed), np.ascontiguousarray(table[:, table[0].argsort()]))

@@ -12,7 +12,7 @@ import numpy as np
 from ...errors import UserError
 from ..sources.files import ImageFiles
 from ..tables.spellings import fold
-from .digests import count_classes, first_copies
+from .digests import count_classes, first_copies, rank_in_class
 from .holdout import restore_identities
 from .overlap import HashedImages, Overlap
 
@@ -29,9 +29,7 @@ def choose_images(labels: np.ndarray, share: float, seed: int, free: np.ndarray 
     sizes, free = np.bincount(labels), np.ones(len(labels), bool) if free is None else free
     quota = np.minimum(np.maximum(1, np.rint(share * sizes)), sizes - 1)
     order = np.lexsort((np.random.default_rng(seed).permutation(len(labels)), ~free, labels))
-    held = np.empty(len(labels), bool)
-    held[order] = np.arange(len(labels)) < np.repeat(sizes.cumsum() - sizes + quota.astype(int), sizes)
-    return held & free
+    return free & (rank_in_class(labels, order) < quota[labels])
 
 
 def draw_images(whole: HashedImages, share: float, seed: int, trained: np.ndarray) -> np.ndarray:

@@ -100,11 +100,8 @@ class ValidationMasks(NamedTuple):
 class Overlap:
     """One job's training images, which ``separate`` compares with each validation set.
 
-    Args:
-        before: What the weights that the job starts from were trained on.
-        workers: Processes that read files.
-
     Attributes:
+        before: What the weights that the job starts from were trained on.
         train: What is left to train on, if the job trains.
         held_out: The digests of what it holds out of its ``data.root``.
         numbers_agree: The validation labels are surely numbered as the training ones are.
@@ -153,8 +150,7 @@ class Overlap:
         it gets metrics of its own.
 
         Args:
-            val: The set.
-            source: Its name, for messages.
+            source: The set's name, for messages.
             by_identity: Its classes are identities. One that has a training identity's image or name is that
                 person, with all their images.
             is_published: Its metrics compare with others' only if it stays whole.
@@ -193,18 +189,14 @@ class Overlap:
         """Train without ``val`` if that loses less. Gives the mask of its images that stay in training."""
         assert self.train is not None
         train = self.train = self._with_digests_of_shared_files(self.train, val.files)
-        by_name = self.numbers_agree or not _are_numbered_afresh(
-            val.files.class_names, train.files.class_names
-        )
+        by_name = self.numbers_agree or not _are_numbered_afresh(val.files, train.files)
 
         def found(one: HashedImages, other: HashedImages) -> np.ndarray:
             shared = one.are_among(other.all_digests)
             if not by_identity:
                 return shared
-            shared = (
-                one.identities_of(shared)
-                | are_among(one.folder_digests, other.folder_digests)[one.files.labels]
-            )
+            in_same_folder = are_among(one.folder_digests, other.folder_digests)[one.files.labels]
+            shared = one.identities_of(shared) | in_same_folder
             return shared | one.are_named(other.names) if by_name else shared
 
         shared = found(train, val)
@@ -237,17 +229,17 @@ class Overlap:
             paths = set(map(val.path, range(len(val))))
             shared = np.fromiter((files.path(i) in paths for i in range(len(files))), bool, len(files))
         unread = shared & (train.digests == UNKNOWN)
-        return replace(
-            train, digests=np.where(unread, read_digests(files, unread, self.workers), train.digests)
-        )
+        digests = np.where(unread, read_digests(files, unread, self.workers), train.digests)
+        return replace(train, digests=digests)
 
 
-def _are_numbered_afresh(val: list[str], train: list[str]) -> bool:
+def _are_numbered_afresh(val: ImageFiles, train: ImageFiles) -> bool:
     """Whether the validation labels count from 0 or 1 on their own, as those of lists and RecordIO do."""
-    if not all(map(str.isdecimal, val)):
+    names = val.class_names
+    if not all(map(str.isdecimal, names)):
         return False
-    numbers = sorted(map(int, val))
-    return numbers[0] <= 1 and numbers[-1] - numbers[0] < len(val) and set(val) != set(train)
+    numbers = sorted(map(int, names))
+    return numbers[0] <= 1 and numbers[-1] - numbers[0] < len(names) and set(names) != set(train.class_names)
 
 
 def _count(contents: HashedImages, mask: np.ndarray, by_identity: bool) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,10 +15,7 @@ from .digests import UNKNOWN, are_among, digest
 
 VERSION = 1
 _ARRAYS = ("images", "people", "held_out")
-
-
-def _empty() -> np.ndarray:
-    return np.empty(0, np.int64)
+_empty = partial(np.empty, 0, np.int64)
 
 
 def name_digests(names: Iterable[str]) -> np.ndarray:
@@ -75,9 +73,9 @@ class TrainedOn:
             case {"version": int(version)} if version > VERSION:
                 raise UserError(f"{file} records its training data in version {version}. Upgrade fulgurite.")
             case {"is_sampled": bool(is_sampled)} if isinstance(state, Mapping):
-                tensors = [state.get(name) for name in _ARRAYS]
+                found = [state.get(name) for name in _ARRAYS]
                 if all(
-                    torch.is_tensor(each) and (each.dtype, each.ndim) == (torch.int64, 1) for each in tensors
+                    torch.is_tensor(each) and (each.dtype, each.ndim) == (torch.int64, 1) for each in found
                 ):
                     images, people, held_out = (np.array(state[name].numpy()) for name in _ARRAYS)
                     return cls(images, people, held_out, is_sampled)

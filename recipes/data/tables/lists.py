@@ -61,10 +61,8 @@ class Row(NamedTuple):
 def read_rows(file: Path, *headers: Sequence[str]) -> Iterator[Row]:
     """The lines of a list, less the empty ones and the comments, which start with ``# ``.
 
-    Args:
-        file: The list.
-        headers: The headers that it may have. Each gives, for each column in its usual order, a pattern of
-            its ``title_key``. Under such a header, a row's text holds just those columns, in that order.
+    Each of the ``headers`` that it may have gives, for each column in its usual order, a pattern of its
+    ``title_key``. Under such a header, a row's text holds just those columns, in that order.
     """
 
     def is_header(cells: list[str]) -> bool:

@@ -102,12 +102,11 @@ def find_header(rows: Sequence[list[str]], is_header: IsHeader) -> int | None:
 
 @dataclass(frozen=True)
 class Table:
-    """A CSV file with a column of images. Its header and rows lack the empty cells at their ends.
+    """A CSV file whose ``file_column`` names images. Its header and rows lack the empty cells at their ends.
 
     Attributes:
         header: Empty if there is none.
         rows: Each one's line number and cells.
-        file_column: The column that names the images.
     """
 
     file: Path

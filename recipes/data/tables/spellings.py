@@ -28,14 +28,8 @@ def merge_spellings(counts: Mapping[str, int], source: object, known: Sequence[s
 
     ``Tea`` and ``tea`` are one class, and ``A`` and ``a`` in a set of letters are two. The names of
     folders are classes as they stand, and are not for this function.
-
-    Args:
-        counts: How often each label was typed.
-        source: The file, for messages.
-        known: Classes that exist already, such as a checkpoint's. They stay apart, and keep their names.
-
-    Raises:
-        UserError: Two labels may or may not be one class.
+    ``counts`` says how often each was typed in ``source``. ``known`` classes, such as a checkpoint's, stay
+    apart and keep their names. Two labels that may or may not be one class raise a ``UserError``.
     """
     forms: dict[str, Counter[str]] = defaultdict(Counter)  # labels that look the same on a screen
     for label, count in counts.items():
@@ -70,14 +64,8 @@ def match_classes(labels: Iterable[str], class_names: Sequence[str], source: obj
     """Each label's index in ``class_names``, or None where it is none of them.
 
     Another spelling matches too, unless its case is meant: it is a letter, or ``labels`` hold both.
-
-    Args:
-        labels: The classes of a set: its folders' names, or what ``merge_spellings`` made of its labels.
-        class_names: A model's classes.
-        source: The set, for messages.
-
-    Raises:
-        UserError: A label could be either of two classes.
+    They are the classes of the set ``source``: its folders' names, or what ``merge_spellings`` made of its
+    labels. One that could be either of two classes raises a ``UserError``.
     """
     labels = list(labels)
     places = {_visible(name): place for place, name in enumerate(class_names)}

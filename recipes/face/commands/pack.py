@@ -16,10 +16,10 @@ from ...data.images.sizes import ImageSizes
 from ...data.loading.parallel import count_workers, map_images
 from ...data.sources.files import ImageFiles
 from ...data.sources.label_list import are_of_one_list, file_and_split
-from ...data.sources.landmarks import read_landmarks
+from ...data.sources.landmarks import Landmarks
 from ...data.sources.layouts import existing_path, find_images, find_parts, require_classes, training_images
 from ...data.sources.recordio import FILES, write_records
-from ...data.splits.digests import Originals, table_of
+from ...data.splits.digests import Originals, originals_file
 from ...data.splits.overlap import HashedImages, Overlap
 from ...data.splits.trained_on import TrainedOn
 from ...errors import UserError
@@ -65,7 +65,7 @@ def pack(plan: Plan) -> None:
             training, validation = _with_landmarks((training, validation), table)
         bin_name = f"{_stem(validation.source)}.bin" if validation else ""
         names = ([bin_name] if validation else []) + ([IDENTITIES, *reversed(FILES)] if training else [])
-        names[:0] = [table_of(Path(name)).name for name in names if name in (bin_name, FILES[0])]
+        names[:0] = [originals_file(Path(name)).name for name in names if name in (bin_name, FILES[0])]
         lines = []
         with staged_results(plan, names) as draft:
             if validation:  # first: it is quick, and one bad image can fail it
@@ -119,7 +119,7 @@ def _with_landmarks(parts: tuple[_Part | None, ...], table: Path) -> list[_Part 
     """Add each image's landmarks, all at once so that a line that fits both parts is noticed."""
     sets = [part.files for part in parts if part]
     paths = (files.path(index) for files in sets for index in range(len(files)))
-    points = read_landmarks(table).require(paths, spare=sum(map(len, sets)) // 2)
+    points = Landmarks(table).require(paths, spare=sum(map(len, sets)) // 2)
     shares = iter(np.split(points, [len(sets[0])]))
     return [part and replace(part, points=next(shares)) for part in parts]
 
@@ -154,8 +154,7 @@ def _pack_identities(part: _Part, encoder: Encoder, folder: Path) -> str:
     images = _readable(part, encoder, np.argsort(files.labels, kind="stable"), skipped)
     originals = Originals(files)
     labelled = (
-        (labels.setdefault(int(files.labels[i]), len(labels)), originals.note(i, image))
-        for i, image in images
+        (labels.setdefault(int(files.labels[i]), len(labels)), originals.add(i, image)) for i, image in images
     )
     count = write_records(folder, labelled, encoder.size)
     originals.save(folder / FILES[0])
@@ -184,7 +183,7 @@ def _pack_pairs(part: _Part, encoder: Encoder, path: Path) -> str:
     write_bin(path, [images[index] for index in indices], same[order].tolist())
     originals = Originals(part.files)
     for index, image in images.items():
-        originals.note(index, image)
+        originals.add(index, image)
     originals.save(path)
     return f"{path.name}: {same.sum():,} same and {(~same).sum():,} different pairs."
 

@@ -3,7 +3,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from fulgurite.recipes.data.sources.landmarks import read_landmarks
+from fulgurite.recipes.data.sources.landmarks import Landmarks
 from fulgurite.recipes.errors import UserError
 
 POINTS = np.array([[69.5, 109], [106, 113], [87, 132], [73, 152], [108, 154]])
@@ -22,7 +22,7 @@ def titles(separator, pattern, points="12345"):
 def read(tmp_path):
     def read(text):
         (tmp_path / "points.txt").write_text(text, encoding="utf-8")
-        return read_landmarks(tmp_path / "points.txt")
+        return Landmarks(tmp_path / "points.txt")
 
     return read
 

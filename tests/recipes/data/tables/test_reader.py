@@ -9,7 +9,7 @@ import pytest
 
 from fulgurite.data.alignment import ARCFACE_TEMPLATE
 from fulgurite.recipes.data.sources.label_list import read_label_list
-from fulgurite.recipes.data.sources.landmarks import read_landmarks
+from fulgurite.recipes.data.sources.landmarks import Landmarks
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.validation.pair_list import read_pairs
 
@@ -43,7 +43,7 @@ KINDS = {  # the header, the rows, the reader and its result
     "landmarks": (
         ["File", *(f"{axis}{point}" for point in range(1, 6) for axis in "xy")],
         [[name, *map(str, points.ravel())] for name, points in zip(NAMES, POINTS, strict=True)],
-        lambda file: read_landmarks(file).require(NAMES).tolist(),
+        lambda file: Landmarks(file).require(NAMES).tolist(),
         POINTS.tolist(),
     ),
     "tags": (
