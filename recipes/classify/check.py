@@ -17,9 +17,8 @@ def check(plan: Plan) -> None:
     with reporting(plan) as report:
         data.check_data(report, data.prepare)
         if not data.has_training_data:
-            labels = [
-                *data.train_set.labels.tolist(),
-                *([] if data.val_root or data.val_dataset else data.val_labels),
-            ]
+            labels = data.train_set.labels.tolist()
+            if not (data.val_root or data.val_dataset):
+                labels += data.val_labels.tolist()
             for label in labels:
                 report.count([data.class_names[label]])

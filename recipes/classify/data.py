@@ -27,15 +27,10 @@ log = logging.getLogger(__name__)
 class ClassifyData(ImageData):
     """Batches of ``(images, labels)`` to train on, and of ``(images, indices into val_labels)``.
 
-    Call ``find``, which decodes nothing, and then ``read``.
-
-    Args:
-        holdout: Share of each class to validate on when there is no validation data.
-        checkpoint: What is resumed or evaluated.
-
-    The other arguments are those of ``ImageData``. Without training data, it takes the built-in digits.
+    Call ``find``, which decodes nothing, and then ``read``. Without training data, it takes the digits.
 
     Attributes:
+        checkpoint: What is resumed or evaluated.
         val_names: Each validation image's file.
         val_labels: Its index in ``class_names``, int64 ``[N]``.
         val_trained_on: Which of them are measured as the training set, bool ``[N]``.

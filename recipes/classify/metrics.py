@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
-from torchmetrics.functional.classification import multiclass_accuracy
 
 from ..tracking.report import Chance
 
@@ -38,18 +36,13 @@ class Predictions:
 
 def accuracies(predictions: Predictions, num_classes: int) -> dict[str, float]:
     """Top-1; the mean of top-1 over the classes that have images; and top-5, if it could be below 1."""
-    labels, best = predictions.labels, predictions.best
-
-    def accuracy(guesses: Tensor) -> float:
-        return multiclass_accuracy(guesses, labels, num_classes, average="micro", validate_args=False).item()
-
+    labels, right = predictions.labels, ~predictions.wrong
     # torchmetrics' macro average fills a table of classes × classes, 80 GB for 100,000 of them.
     sizes = labels.bincount(minlength=num_classes)
-    recalls = labels[~predictions.wrong].bincount(minlength=num_classes)[sizes > 0] / sizes[sizes > 0]
-    metrics = {"accuracy": accuracy(best), "balanced_accuracy": recalls.mean().item()}
+    recalls = labels[right].bincount(minlength=num_classes)[sizes > 0] / sizes[sizes > 0]
+    metrics = {"accuracy": right.float().mean().item(), "balanced_accuracy": recalls.mean().item()}
     if num_classes > TOP:
-        among = (predictions.ranked == labels[:, None]).any(1)
-        metrics["top5_accuracy"] = accuracy(torch.where(among, labels, best))
+        metrics["top5_accuracy"] = (predictions.ranked == labels[:, None]).any(1).float().mean().item()
     return metrics
 
 

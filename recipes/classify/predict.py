@@ -15,14 +15,13 @@ TABLE = "classes.csv"
 
 def predict(plan: Plan) -> None:
     """Classify the input, writing each batch's rows straight to disk."""
-    top = TOP if plan.config["top"] is None else plan.config["top"]
     with incremental_results(plan, (TABLE, UNREADABLE, DESCRIPTION)) as draft:
         folder, network = draft.folder, Network(plan)
         network.place(plan.config["trainer"])
         classifier, inputs = Classifier(plan, network), Inputs(plan)
         about = {"score": "probability" if classifier.has_probabilities else "margin"}
         write_description(folder / DESCRIPTION, plan, {"image_folder": str(inputs.files.folder)} | about)
-        top = min(top, len(classifier.class_names))
+        top = min(plan.config["top"] or TOP, len(classifier.class_names))
         ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
         columns = ["file", *(name + rank for rank in ranks for name in ("class", "score"))]
         with (folder / TABLE).open("xb") as file:

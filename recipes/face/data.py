@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,12 +32,11 @@ from ..data.splits.overlap import HashedImages, Overlap
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from . import synthetic
-from .pairs import PAIR_SEED, Pair
 from .validation.extra_sets import ExtraSets
 from .validation.own_pairs import images_of_list, own_sets
 from .validation.pair_list import pair_list_for, read_pairs
 from .validation.sets import Part, ValidationSet
-from .verification import Verification
+from .verification import Pair, Verification
 
 log = logging.getLogger(__name__)
 
@@ -61,56 +61,44 @@ class _Paths(NamedTuple):
     pair_list: Path | None
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class FaceData(ImageData):
     """Batches of ``(images, labels)`` to train on, and of ``(images, indices)`` from each part of ``sets``.
 
-    Args:
-        pairs: A pair list. By default, the one beside the validation folder, or else drawn pairs.
-        bins, ijb, query, gallery: Extra validation sets, as in ``ExtraSets``.
-        holdout: Share of the identities to validate on, without ``val_root`` and ``pairs``. None is a
-            tenth, or nothing where there are extra sets.
+    Attributes:
         weights: What the model starts from, or is.
         split_file: The ``split.json`` of an earlier run, to hold out the same identities and pairs.
         is_trained_on: The model that is evaluated has learnt from ``root``.
-
-    The other arguments are those of ``ImageData``. Without any data, it takes the built-in set.
-
-    Attributes:
         sets: The validation sets, the run's own pairs first.
         overlap: Keeps them apart from the training images.
     """
 
-    class_names: list[str]
-    sets: list[ValidationSet]
-    overlap: Overlap
+    pairs: str | None = None
+    bins: str | list[str] | None = None
+    ijb: str | None = None
+    query: str | None = None
+    gallery: str | None = None
+    holdout: float | None = None
+    weights: Checkpoint | None = None
+    split_file: Path | None = None
+    is_trained_on: bool = False
 
-    def __init__(
-        self,
-        *,
-        pairs: str | None = None,
-        bins: str | list[str] | None = None,
-        ijb: str | None = None,
-        query: str | None = None,
-        gallery: str | None = None,
-        holdout: float | None = None,
-        weights: Checkpoint | None = None,
-        split_file: Path | None = None,
-        is_trained_on: bool = False,
-        **options: Any,
-    ) -> None:
-        super().__init__(**options)
-        self.pairs = pairs
-        self.extra = ExtraSets(bins, ijb, query, gallery, self.error_handler)
-        self.holdout, self.split_file, self.is_trained_on = holdout, split_file, is_trained_on
-        self._can_train = self._can_verify = self._with_train_set = False
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.extra = ExtraSets(self.bins, self.ijb, self.query, self.gallery, self.error_handler)
+        self.class_names: list[str] = []
+        self.sets: list[ValidationSet] = []
         self._split: Holdout | None = None
-        self.weights, self.sets = weights, []
+
+    @property
+    def names_validation(self) -> bool:
+        """Whether the settings name the images or pairs of the run's own validation set."""
+        return bool(self.val_root or self.val_dataset or self.pairs)
 
     @property
     def is_built_in(self) -> bool:
         """Whether the settings name no data at all."""
-        has_validation = self.val_root or self.val_dataset or self.pairs or self.extra.are_named
-        return not (self.has_training_data or has_validation)
+        return not (self.has_training_data or self.names_validation or self.extra.are_named)
 
     @property
     def verification(self) -> Verification | None:
@@ -118,16 +106,13 @@ class FaceData(ImageData):
         protocols = (each.protocol for each in self.sets if not (each.name or each.is_trained_on))
         return next((protocol for protocol in protocols if isinstance(protocol, Verification)), None)
 
-    def setup(self, stage: str) -> None:
-        self.prepare(training=stage == "fit")
-
     def prepare(
         self,
         training: bool,
         check_num_classes: Callable[[int], None] = lambda identities: None,
         only_pairs: bool = False,
     ) -> None:
-        """Find, check and decode the images, without writing anything.
+        """Find, check and decode the images, without writing anything. Call it once.
 
         Args:
             training: False prepares only ``sets``. The run's own is then all of ``root``, unless something
@@ -135,9 +120,6 @@ class FaceData(ImageData):
             check_num_classes: May refuse the number of training identities, before any file is decoded.
             only_pairs: Leave out the sets that are no pairs of images, and those of trained people.
         """
-        if self._can_train or (self._can_verify and not training):
-            return
-        self.class_names, self.sets, self._split, self.cached_bytes = [], [], None, 0
         root = None if self.root is None else existing_path(self.root, "data.root")
         self.extra.find(root, self.image_size, only_pairs=only_pairs)
         paths = self._find_paths(root, training)
@@ -155,9 +137,8 @@ class FaceData(ImageData):
         if training or not has_val:
             train_files = training_images(paths.train, paths.val, known) if paths.train else self.dataset
         self.tally = UnreadableTally(self.extra.images + (len(train_files) if train_files else 0))
-        share = (
-            self.holdout if self.holdout is not None else 0 if self.extra.replace_holdout else _USUAL_HOLDOUT
-        )
+        default_share = 0 if self.extra.replace_holdout else _USUAL_HOLDOUT
+        share = default_share if self.holdout is None else self.holdout
         holds_out = not has_val and bool(share or self.split_file)
         if training and train_files and not holds_out:
             check_num_classes(len(train_files.class_names))
@@ -171,9 +152,8 @@ class FaceData(ImageData):
                 whole = self.overlap.train or HashedImages.read(train_files, self.workers())
                 self._hold_out(whole, share, training, check_num_classes)
             elif not (self.has_training_data or self.extra.replace_holdout):
-                names, identities, self.val_set = synthetic.unseen_faces(self.image_size)
-                verification = Verification.drawn(names, identities, PAIR_SEED)
-                self.sets = [ValidationSet("", verification, [Part.plain(self.val_set)])]
+                names, identities, images = synthetic.unseen_faces(self.image_size)
+                self.sets = [ValidationSet("", Verification.drawn(names, identities), [Part.plain(images)])]
         loaded = self.extra.load(self.load_extra, self.overlap)
         self.sets += [each for each in loaded if self._with_train_set or not each.is_trained_on]
 
@@ -182,7 +162,6 @@ class FaceData(ImageData):
         elif training:
             self.class_names, self.train_set = synthetic.training_faces(self.image_size)
             check_num_classes(len(self.class_names))
-        self._can_train, self._can_verify = training, True
 
     def error_handler(self) -> AbstractContextManager[None]:
         """Wraps the work on one set. ``check`` catches errors here, and goes on to the next."""
@@ -193,16 +172,16 @@ class FaceData(ImageData):
 
     def val_dataloader(self) -> Any:
         """A loader for each part of each set, in a list if there are several."""
-        loaders = []
-        for part in (part for each in self.sets for part in each.parts):
-            self.val_set = part.images
-            loaders.append(super().val_dataloader())
+        loaders = [self.val_loader(part.images) for each in self.sets for part in each.parts]
         return loaders[0] if len(loaders) == 1 else loaders
 
     def save_split(self, folder: Path) -> None:
         """Write ``split.json`` and ``pairs.txt``, if identities were held out."""
+        may_hold_out = self.has_training_data and self.verification and not self.names_validation
+        if may_hold_out and (folder / "pairs.txt").exists() and not (folder / SPLIT_FILE).exists():
+            raise UserError(f"The run could overwrite {folder / 'pairs.txt'}. Choose another output_dir.")
         if self._split:
-            self._split.save(Path(folder))
+            self._split.save(folder)
 
     @property
     def _has_held_out(self) -> bool:
@@ -236,9 +215,8 @@ class FaceData(ImageData):
         is_packed = find_rec(source) is not None
         if self.pairs is not None:
             return is_packed
-        if not (self.extra.replace_holdout or self.extra.images) or (
-            self._has_held_out and self.is_trained_on
-        ):
+        has_extra = self.extra.replace_holdout or self.extra.images
+        if not has_extra or (self._has_held_out and self.is_trained_on):
             return False
         if is_packed and not self.is_trained_on:
             log.info("Not reading %s. To verify on its identities too, give it as data.val_root.", source)
@@ -273,7 +251,7 @@ class FaceData(ImageData):
         """Verify on some identities of ``whole``. An evaluation takes all, unless its run held some out."""
         files, overlap = whole.files, self.overlap
         is_own = overlap.before.holdout_is_from(whole.digests)
-        earlier = Holdout.load(Path(self.split_file), by_identity=True) if self.split_file else None
+        earlier = Holdout.load(self.split_file, by_identity=True) if self.split_file else None
         if earlier and not training:
             is_meant = is_own or self.is_trained_on or earlier.describes(files)
             earlier = earlier if is_meant and earlier.mask(files).any() else None

@@ -31,28 +31,14 @@ _ITEMSIZES = {"64-true": 8, "16-true": 2, "bf16-true": 2}
 class HeadBuilder:
     """Checks the head's settings before its classes are known, and builds it once they are.
 
-    Args:
-        sharded: None shards under DDP wherever the optimizer allows it.
-        sample_rate: The share of the classes in a step.
-        sparse_updates: Whether a step leaves the other classes alone. torch's optimizers never do.
-        warmup_epochs: How long the margin takes to grow.
-
     Attributes:
         optimizer: Takes the head and ``backbone=``. None leaves the centres to torch's optimizer.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        trainer: Trainer,
-        *,
-        sharded: bool | None,
-        sample_rate: float,
-        sparse_updates: bool,
-        warmup_epochs: float,
-    ) -> None:
+    def __init__(self, plan: Plan, trainer: Trainer) -> None:
         self._config, self._trainer = plan.config, trainer
-        self.sharded, self.sample_rate, self.warmup_epochs = False, sample_rate, warmup_epochs
+        settings = plan.config["head"]
+        self.sharded, self.sample_rate = False, settings["sample_rate"]
         for name in {"sharded", "sample_rate"} & set(plan.config["margin"]):
             raise UserError(f"margin.{name} is not a setting. Did you mean head.{name}?")
         example = self.build(2)
@@ -65,16 +51,15 @@ class HeadBuilder:
         self._unsupported = _unsupported_setting(node, names, example, trainer)
         if self._unsupported and plan.command == "train":
             reason = f"With this {self._unsupported}, torch's optimizer steps the centres"
-            if several and sharded:
+            if several and settings["sharded"]:
                 raise UserError(f"{reason}, so they cannot be sharded. Leave out that or head.sharded=true.")
             log.info("%s: that is slower, and each process holds them all.", reason)
-        elif several and sharded is False:  # DDP averages a dense gradient
+        elif several and settings["sharded"] is False:  # DDP averages a dense gradient
             self._unsupported = "head.sharded=false"
         self.sharded, self.optimizer = several and not self._unsupported, None
         if center_optimizer and not self._unsupported:
-            self.optimizer = partial(
-                center_optimizer, sparse=sparse_updates, **{name: node[name] for name in names}
-            )
+            options = {name: node[name] for name in names}
+            self.optimizer = partial(center_optimizer, sparse=settings["sparse_updates"], **options)
 
     def build(self, classes: int, *, whole: bool = False) -> MarginSoftmaxLoss:
         """Build a head on torch's default device. With ``whole``, it is not sharded whatever the settings."""
@@ -107,7 +92,7 @@ class HeadBuilder:
             raise UserError(
                 f"The centres of {classes:,} identities need {needed / 2**30:,.1f} GiB on each device to "
                 f"train, and {device} has {available / 2**30:,.1f} GiB for a process.\n"
-                + "\n".join(self._cures(math.ceil(shards * needed / available)))
+                + self._cures(math.ceil(shards * needed / available))
             )
         saved = self._numel(classes) * itemsize * (1 + self._moments)
         if self.sharded and trainer.is_global_zero and saved > (memory := capacity(torch.device("cpu"))):
@@ -117,7 +102,7 @@ class HeadBuilder:
                 "Start the first rank on a larger one, or lower backbone.embedding_size."
             )
 
-    def _cures(self, devices: int) -> list[str]:
+    def _cures(self, devices: int) -> str:
         on_gpu = self._trainer.strategy.root_device.type == "cuda"
         savings = {
             "a lower backbone.embedding_size": True,
@@ -126,13 +111,11 @@ class HeadBuilder:
             "head.sample_rate=0.1": on_gpu and self.sample_rate == 1,
         }
         smaller = f"Or make them smaller with {', '.join(cure for cure, helps in savings.items() if helps)}."
-        keys = "trainer=ddp, trainer.devices and trainer.num_nodes"
         if self._unsupported:
-            return [
-                f"Leave out {self._unsupported}, with which each holds all centres and a gradient.",
-                smaller,
-            ]
-        return [f"Shard them over at least {devices:,} {'GPUs' if on_gpu else 'machines'}: {keys}.", smaller]
+            cure = f"Leave out {self._unsupported}, with which each holds all centres and a gradient."
+            return f"{cure}\n{smaller}"
+        keys = "trainer=ddp, trainer.devices and trainer.num_nodes"
+        return f"Shard them over at least {devices:,} {'GPUs' if on_gpu else 'machines'}: {keys}.\n{smaller}"
 
     def _numel(self, classes: int) -> int:
         return classes * self._sub_centers * self._config["backbone"]["embedding_size"]

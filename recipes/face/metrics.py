@@ -23,13 +23,7 @@ _IMAGES_PER_IDENTITY = 20
 
 
 class Scorer:
-    """Scores the pair list and, where the images have identities, every pair of them.
-
-    Args:
-        fars: False accept rates at which to report the true accept rate and its threshold.
-        max_images: All pairs are taken among at most this many images. Memory grows with its square.
-        ranks: The k of Recall@k.
-    """
+    """Scores the pair list and, where the images have identities, every pair of up to ``max_images``."""
 
     def __init__(self, *, fars: Sequence[float], max_images: int, ranks: Sequence[int] = (1, 5, 10)) -> None:
         self.fars, self.max_images, self.ranks = TARAtFAR(fars).fars, max_images, ranks
@@ -44,7 +38,7 @@ class Scorer:
             if isinstance(protocol, Retrieval):
                 report = protocol.score(rows, self.ranks)
             elif isinstance(protocol, TemplatePairs):
-                report = self._score_templates(rows, protocol)
+                report = _score_templates(rows, protocol)
             else:
                 report = self(rows, protocol)
                 of_bins += [report] if name and not measured.is_trained_on else []
@@ -56,15 +50,13 @@ class Scorer:
         return whole
 
     def __call__(self, embeddings: Tensor, verification: Verification) -> Report:
-        """Score unit ``embeddings``, ``[N, D]``. Zero rows were not embedded, and are left out."""
-        if not embeddings.isfinite().all():
-            return Report.not_finite("embeddings")
+        """Score finite unit ``embeddings``, ``[N, D]``. Zero rows were not embedded, and are left out."""
         report, device = Report(), embeddings.device
         embedded = embeddings.any(1).cpu()
         scores, same = _scored_pairs(embeddings, verification)
 
-        self._add_accuracy(report, scores, same)
-        counts = {"pair list": self._add_rates(report, scores, same, self.fars, "", "Pair list")}
+        _add_accuracy(report, scores, same)
+        counts = {"pair list": _add_rates(report, scores, same, self.fars, "", "Pair list")}
         if verification.identities is not None:
             rows = embedded.nonzero()[:, 0]
             rows = rows[choose_images(verification.identities[rows], self.max_images)]
@@ -72,7 +64,7 @@ class Scorer:
             title = f"All pairs of {len(rows):,} images"
             if len(rows) < embedded.sum():
                 title += f" out of {embedded.sum():,} (verification.max_images)"
-            counts["all pairs"] = self._add_rates(report, scores, same, self.fars, "all_pairs_", title)
+            counts["all pairs"] = _add_rates(report, scores, same, self.fars, "all_pairs_", title)
 
         if drawn := {name: count for name, count in counts.items() if count}:
             report.plots["roc"] = partial(roc_curve, drawn)
@@ -80,54 +72,57 @@ class Scorer:
             report.plots["scores"] = partial(histogram, name, count, report.metrics.get("threshold"))
         return report
 
-    def _score_templates(self, templates: Tensor, protocol: TemplatePairs) -> Report:
-        report = Report()
-        if counts := self._add_rates(report, *_scored_pairs(templates, protocol), FARS, "", "Template pairs"):
-            report.plots["roc"] = partial(roc_curve, {"template pairs": counts})
-        return report
 
-    def _add_accuracy(self, report: Report, scores: Tensor, same: Tensor) -> None:
-        if len(same) < 2 or same.all() or not same.any():
-            report.lines.append("Too few pairs for an accuracy: it takes both same and different ones.")
-            return
-        folds = min(FOLDS, len(same))
-        metric = VerificationAccuracy(folds, sync_on_compute=False)
-        metric.update(scores, same)
-        result = metric.compute()
-        accuracy, std, threshold = (result[name].item() for name in ("accuracy", "std", "threshold"))
-        report.metrics |= {"accuracy": accuracy, "accuracy_std": std, "threshold": threshold}
-        genuine = int(same.sum())  # calling all pairs the same, or all different, takes no model
-        report.chance["accuracy"] = Chance(max(genuine, len(same) - genuine) / len(same), len(same))
-        report.lines.append(
-            f"Pair accuracy {report.beside_chance('accuracy')}, ± {std:.4f} over {folds} folds, "
-            f"at cosine threshold {format_cosine(threshold)}"
-        )
+def _score_templates(templates: Tensor, protocol: TemplatePairs) -> Report:
+    report = Report()
+    if counts := _add_rates(report, *_scored_pairs(templates, protocol), FARS, "", "Template pairs"):
+        report.plots["roc"] = partial(roc_curve, {"template pairs": counts})
+    return report
 
-    def _add_rates(
-        self, report: Report, scores: Tensor, same: Tensor, fars: Sequence[float], prefix: str, title: str
-    ) -> ScoreHistogram | None:
-        genuine = int(same.sum())
-        impostors = len(same) - genuine
-        report.lines.append(f"{title}: {genuine:,} same, {impostors:,} different")
-        if not (genuine and impostors):
-            report.lines.append("  Too few pairs for any FAR: it takes both kinds.")
-            return None
-        metric = TARAtFAR(fars, sync_on_compute=False)
-        metric.update(scores, same)
-        result = {name: values.tolist() for name, values in metric.compute().items()}
-        for place, far in enumerate(fars):
-            name = np.format_float_scientific(far, trim="-", exp_digits=1)
-            if not result["supported"][place]:
-                needed = math.ceil(round(1 / far, 6))
-                report.lines.append(f"  FAR {name}: too few pairs, it takes {needed:,} different ones")
-                continue
-            tar, threshold = result["tar"][place], result["threshold"][place]
-            report.metrics[f"{prefix}tar_at_far_{name}"] = tar
-            report.metrics[f"{prefix}threshold_at_far_{name}"] = threshold
-            report.chance[f"{prefix}tar_at_far_{name}"] = Chance(far, genuine)
-            shown = report.beside_chance(f"{prefix}tar_at_far_{name}")
-            report.lines.append(f"  FAR {name}: TAR {shown} at cosine threshold {format_cosine(threshold)}")
-        return ScoreHistogram.of(scores, same)
+
+def _add_accuracy(report: Report, scores: Tensor, same: Tensor) -> None:
+    if len(same) < 2 or same.all() or not same.any():
+        report.lines.append("Too few pairs for an accuracy: it takes both same and different ones.")
+        return
+    folds = min(FOLDS, len(same))
+    metric = VerificationAccuracy(folds, sync_on_compute=False)
+    metric.update(scores, same)
+    result = metric.compute()
+    accuracy, std, threshold = (result[name].item() for name in ("accuracy", "std", "threshold"))
+    report.metrics |= {"accuracy": accuracy, "accuracy_std": std, "threshold": threshold}
+    genuine = int(same.sum())  # calling all pairs the same, or all different, takes no model
+    report.chance["accuracy"] = Chance(max(genuine, len(same) - genuine) / len(same), len(same))
+    report.lines.append(
+        f"Pair accuracy {report.beside_chance('accuracy')}, ± {std:.4f} over {folds} folds, "
+        f"at cosine threshold {format_cosine(threshold)}"
+    )
+
+
+def _add_rates(
+    report: Report, scores: Tensor, same: Tensor, fars: Sequence[float], prefix: str, title: str
+) -> ScoreHistogram | None:
+    genuine = int(same.sum())
+    impostors = len(same) - genuine
+    report.lines.append(f"{title}: {genuine:,} same, {impostors:,} different")
+    if not (genuine and impostors):
+        report.lines.append("  Too few pairs for any FAR: it takes both kinds.")
+        return None
+    metric = TARAtFAR(fars, sync_on_compute=False)
+    metric.update(scores, same)
+    result = {name: values.tolist() for name, values in metric.compute().items()}
+    for place, far in enumerate(fars):
+        name = np.format_float_scientific(far, trim="-", exp_digits=1)
+        if not result["supported"][place]:
+            needed = math.ceil(round(1 / far, 6))
+            report.lines.append(f"  FAR {name}: too few pairs, it takes {needed:,} different ones")
+            continue
+        tar, threshold = result["tar"][place], result["threshold"][place]
+        report.metrics[f"{prefix}tar_at_far_{name}"] = tar
+        report.metrics[f"{prefix}threshold_at_far_{name}"] = threshold
+        report.chance[f"{prefix}tar_at_far_{name}"] = Chance(far, genuine)
+        shown = report.beside_chance(f"{prefix}tar_at_far_{name}")
+        report.lines.append(f"  FAR {name}: TAR {shown} at cosine threshold {format_cosine(threshold)}")
+    return ScoreHistogram.of(scores, same)
 
 
 def _add_mean(whole: Report, of_bins: list[Report]) -> None:

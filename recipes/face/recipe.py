@@ -1,19 +1,16 @@
 """Build the face recipe's task and data from its settings."""
 
 import logging
-from pathlib import Path
 
 from lightning import Callback, Trainer
 from torch import nn
 
 from fulgurite import GPUAugmentation, MarginWarmup
 
-from ..backbones.initialization import initialize
+from ..backbones import IResNet, MobileFaceNet
 from ..config.instantiate import build
 from ..config.planning import Plan
 from ..data.images.sizes import ImageSizes
-from ..data.splits.holdout import SPLIT_FILE
-from ..errors import UserError
 from ..inspection.preview import draw_preview
 from ..training.components import build_augment, build_backbone, build_data
 from ..training.parts import Parts
@@ -34,7 +31,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     scorer = build("verification", config["verification"], Scorer)
     backbone = initial_backbone(plan, image_sizes.model_input)
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
-    head_builder = HeadBuilder(plan, trainer, **config["head"])
+    head_builder = HeadBuilder(plan, trainer)
 
     data.prepare(training, check_num_classes=head_builder.check_memory)
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
@@ -42,8 +39,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     classes = len(class_names) or 1  # bare weights have none
     head = head_builder.build(classes) if is_built_now else head_builder.build_on_meta(classes)
     callbacks: list[Callback] = [GPUAugmentation(augment)]
-    if head_builder.warmup_epochs:
-        callbacks.append(MarginWarmup(epochs=head_builder.warmup_epochs))
+    if warmup_epochs := config["head"]["warmup_epochs"]:
+        callbacks.append(MarginWarmup(epochs=warmup_epochs))
 
     description = f"Verifying on {'; '.join(measured.describe() for measured in data.sets)}"
     if not data.sets:
@@ -54,20 +51,13 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         sizes = f"{len(data.train_set):,} images of {len(class_names):,} identities"
         description = f"Training on {sizes}. {description}"
 
-    def save(folder: Path) -> None:
-        has_validation = data.val_root or data.val_dataset or data.pairs
-        may_hold_out = data.has_training_data and data.verification and not has_validation
-        if may_hold_out and (folder / "pairs.txt").exists() and not (folder / SPLIT_FILE).exists():
-            raise UserError(f"The run could overwrite {folder / 'pairs.txt'}. Choose another output_dir.")
-        data.save_split(folder)
-
     return Parts(
         task=FaceTask(config, backbone, head, head_builder, data.sets, scorer),
         data=data,
         callbacks=callbacks,
         class_names=class_names,
         description=f"{description}.",
-        save=save,
+        save=data.save_split,
         unreadable=lambda: data.unreadable,
         trained_on=data.overlap.after_training(by_identity=True),
         validation=data.overlap.validation,
@@ -79,8 +69,16 @@ def preview(plan: Plan) -> None:
 
 
 def initial_backbone(plan: Plan, image_size: tuple[int, int]) -> nn.Module:
-    """The backbone. Without a file of weights, it starts as ``init`` says."""
+    """The backbone. Without a file of weights, one that arcface_torch has too starts as ``init`` says.
+
+    Before a BatchNorm, a step turns a convolution's weights by an angle that falls with their norm squared.
+    So a published learning rate holds only with the published initialisation.
+    """
     backbone = build_backbone(plan, image_size=image_size)
-    if plan.source is None:
-        initialize(backbone, plan.config["init"])
+    if plan.source is None and plan.config["init"] == "arcface_torch":
+        for module in backbone.modules():
+            if isinstance(backbone, IResNet) and isinstance(module, nn.Conv2d):
+                nn.init.normal_(module.weight, std=0.1)
+            elif isinstance(backbone, MobileFaceNet) and isinstance(module, nn.Conv2d | nn.Linear):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
     return backbone

@@ -86,41 +86,27 @@ def _draw_faces(person: Draws, photo: Draws, height: int, width: int) -> Tensor:
         image.lerp_(torch.as_tensor(colour), cover)
 
     skin = _blend((0.45, 0.29, 0.2), (0.98, 0.82, 0.7), person["skin"])
-    hair = _blend((0.05, 0.04, 0.04), (0.85, 0.7, 0.4), person["hair"]) * _blend(
-        (1, 1, 1.3), (1.1, 0.7, 0.5), person["red"]
-    )
+    hair = _blend((0.05, 0.04, 0.04), (0.85, 0.7, 0.4), person["hair"])
+    hair *= _blend((1, 1, 1.3), (1.1, 0.7, 0.5), person["red"])
     face_width, face_height = _between(0.48, 0.7, person["width"]), _between(0.66, 0.85, person["height"])
     hair_length = _between(0, 0.45, person["hair length"])
     paint(_colour(photo, "shirt"), x, y - 1.25, 0.95, 0.5)
-    paint(
-        hair,
-        x,
-        y + 0.35 - hair_length,
-        face_width + _between(0.04, 0.2, person["volume"]),
-        0.55 + hair_length,
-    )
+    hair_width = face_width + _between(0.04, 0.2, person["volume"])
+    paint(hair, x, y + 0.35 - hair_length, hair_width, 0.55 + hair_length)
     paint(skin, x, y - 0.05, face_width, face_height)
     paint(hair, x, y + 0.72, face_width * 0.85, _between(0.1, 0.38, person["fringe"]))
     paint(skin.lerp(hair, person["beard"] ** 2), front, y - face_height + 0.22, face_width * 0.6, 0.26)
 
-    eye_x, eye_y = (
-        mirrored - _between(0.18, 0.34, person["eye gap"]),
-        y - _between(-0.16, 0.02, person["eye line"]),
-    )
+    eye_x = mirrored - _between(0.18, 0.34, person["eye gap"])
+    eye_y = y - _between(-0.16, 0.02, person["eye line"])
     eye = _between(0.09, 0.16, person["eye size"])
     paint(0.95, eye_x, eye_y, eye, eye * _between(0.5, 0.75, photo["blink"]))
     paint(0.55 * _colour(person, "iris"), eye_x, eye_y, eye * 0.55, eye * 0.55)
-    brow_y = (
-        eye_y + _between(0.13, 0.23, person["brow line"]) + eye_x * _between(-0.4, 0.4, person["brow tilt"])
-    )
+    brow_y = eye_y + _between(0.13, 0.23, person["brow line"])
+    brow_y += eye_x * _between(-0.4, 0.4, person["brow tilt"])
     paint(0.5 * hair, eye_x, brow_y, 0.15, _between(0.02, 0.06, person["brow"]))
-    paint(
-        0.72 * skin,
-        front,
-        y - 0.17,
-        _between(0.05, 0.14, person["nose"]),
-        _between(0.07, 0.17, person["nose length"]),
-    )
+    nose_width = _between(0.05, 0.14, person["nose"])
+    paint(0.72 * skin, front, y - 0.17, nose_width, _between(0.07, 0.17, person["nose length"]))
     mouth_y = y - _between(0.4, 0.56, person["mouth line"]) + front**2 * _between(-0.7, 1.8, photo["smile"])
     lips = _blend((0.4, 0.15, 0.15), (0.85, 0.25, 0.35), person["lips"])
     paint(lips, front, mouth_y, _between(0.13, 0.32, person["mouth"]), _between(0.04, 0.08, photo["speech"]))

@@ -52,9 +52,7 @@ class FaceTask(ImageTask):
         if self._head_builder.optimizer is None:
             return super().build_optimizer(groups)
         for group in groups:
-            group["params"] = [
-                parameter for parameter in group["params"] if parameter is not self.head.centers
-            ]
+            group["params"] = [weight for weight in group["params"] if weight is not self.head.centers]
         with blame("optimizer"):
             return self._head_builder.optimizer(self.head, backbone=super().build_optimizer(groups))
 

@@ -54,12 +54,12 @@ class DataCheck(ImageData):
 
     def load(self, files: ImageFiles) -> ImageSet:
         self.report.read_files(files)
-        return self._unread(files)
+        return self.streamed(files)
 
     def load_checked(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
-        return self._unread(files), np.flatnonzero(self.report.read_files(files)).tolist()
+        return self.streamed(files), np.flatnonzero(self.report.read_files(files)).tolist()
 
-    def _unread(self, files: ImageFiles) -> ImageSet:
+    def streamed(self, files: ImageFiles) -> ImageSet:
         return StreamedImages(files, self.image_size, self.fit, torch.from_numpy(files.labels), 0)
 
     def _list_empty_folders(self, files: ImageFiles) -> None:

@@ -77,9 +77,8 @@ class DatasetReport:
             return ~np.isin(files.keys, failed)
         paths = list(map(files.path, range(len(files))))
         new = np.array([path not in self._readable for path in paths], bool)
-        self._readable.update(
-            zip(itertools.compress(paths, new), self._read_new(files, new).tolist(), strict=True)
-        )
+        readable = self._read_new(files, new).tolist()
+        self._readable.update(zip(itertools.compress(paths, new), readable, strict=True))
         return np.array(list(map(self.is_readable, paths)), bool)
 
     def _read_new(self, files: ImageFiles, new: np.ndarray) -> np.ndarray:
@@ -94,10 +93,9 @@ class DatasetReport:
                 self.problems.append(_unreadable(files.path(index), reason))
         if failures > _MAX_LISTED:
             self.problems.append(f"{failures - _MAX_LISTED:,} more images in {files.folder} cannot be read.")
-        sizes = np.bincount(files.labels[readable]).tolist()
-        self.classes.update(
-            {name: size for name, size in zip(files.class_names, sizes, strict=False) if size}
-        )
+        labels, sizes = np.unique(files.labels[readable], return_counts=True)
+        for label, size in zip(labels, sizes.tolist(), strict=True):
+            self.classes[files.class_names[label]] += size
         self.images, self.unreadable = self.images + len(readable) - failures, self.unreadable + failures
         return readable
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -89,42 +90,29 @@ class ShardedData(LightningDataModule):
         return math.ceil((total - done) / self.trainer.num_training_batches), done
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class ImageData(ShardedData):
     """Caches or streams labelled images of one size.
 
     A recipe finds its files, sets ``tally.total`` to their number, and fills ``val_set`` and ``train_set``
-    from ``load_checked`` and ``load``.
-
-    Args:
-        root: A folder a class, a folder of ``train/`` and ``val/`` or ``test/``, RecordIO, or a text
-            list of ``path label`` lines.
-        val_root: Validation images, as a folder or a list.
-        dataset, val_dataset: A user's ``Dataset`` in place of each of those.
-        image_size: ``(H, W)``.
-        fit: How images of another shape are brought to it.
-        cache_gib: Memory for decoded images, in each training process. Sets that do not fit are streamed.
+    from ``load_checked`` and ``load``. The fields are the settings of their names.
     """
 
-    train_set: ImageSet
-    val_set: ImageSet
+    root: str | None = None
+    val_root: str | None = None
+    dataset: ImageFiles | None = None
+    val_dataset: ImageFiles | None = None
+    image_size: tuple[int, int]
+    fit: Fit = "stretch"
+    batch_size: int
+    num_workers: int | None = None
+    cache_gib: float = 2.0
+    seed: int = 0
+    train_set: ImageSet = field(init=False)
+    val_set: ImageSet = field(init=False)
 
-    def __init__(
-        self,
-        *,
-        root: str | None = None,
-        val_root: str | None = None,
-        dataset: ImageFiles | None = None,
-        val_dataset: ImageFiles | None = None,
-        image_size: tuple[int, int],
-        fit: Fit = "stretch",
-        batch_size: int,
-        num_workers: int | None = None,
-        cache_gib: float = 2.0,
-        seed: int = 0,
-    ) -> None:
-        super().__init__(batch_size=batch_size, num_workers=num_workers, seed=seed)
-        self.image_size, self.fit, self.cache_gib = image_size, fit, cache_gib
-        self.root, self.val_root, self.dataset, self.val_dataset = root, val_root, dataset, val_dataset
+    def __post_init__(self) -> None:
+        super().__init__(batch_size=self.batch_size, num_workers=self.num_workers, seed=self.seed)
         self.cached_bytes = 0
 
     @property
@@ -164,11 +152,13 @@ class ImageData(ShardedData):
         return self._loader(self.train_set, self.shuffled(len(self.train_set)))
 
     def val_dataloader(self) -> ImageLoader:
-        rank, world_size = self.shard()
-        images = len(self.val_set)
-        if images < world_size:
-            raise UserError(f"{images} validation images cannot occupy {world_size} devices. Use fewer.")
-        return self._loader(self.val_set, ordered_batches(images, self.batch_size, rank, world_size))
+        return self.val_loader(self.val_set)
+
+    def val_loader(self, images: ImageSet) -> ImageLoader:
+        rank, ranks = self.shard()
+        if len(images) < ranks:
+            raise UserError(f"{len(images)} validation images cannot occupy {ranks} devices. Use fewer.")
+        return self._loader(images, ordered_batches(len(images), self.batch_size, rank, ranks))
 
     def _fits(self, files: ImageFiles) -> bool:
         height, width = self.image_size

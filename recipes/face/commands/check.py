@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 
 import numpy as np
-import torch
 
 from ...config.planning import Plan
-from ...data.loading.image_sets import ImageSet, StreamedImages
+from ...data.loading.image_sets import ImageSet
 from ...data.sources.files import ImageFiles
 from ...errors import UserError
 from ...inspection.data_check import DataCheck
@@ -34,18 +33,14 @@ class _Data(DataCheck, FaceData):
         """Beside a ``data.root``, these images add to its problems, but not to its images and classes."""
         report = DatasetReport(self.report.workers) if self.has_training_data else self.report
         report.problems, report.fatal = self.report.problems, self.report.fatal
-        readable = report.read_files(files)
-        kept = np.flatnonzero(readable).tolist()
-        images = StreamedImages(files.select(readable), self.image_size, self.fit, torch.arange(len(kept)), 0)
-        return images, kept
+        return self.streamed(files), np.flatnonzero(report.read_files(files)).tolist()
 
 
 def check(plan: Plan) -> None:
     data = _Data.of(plan)
     with reporting(plan) as report:
-        data.check_data(
-            report, lambda: data.prepare(training=data.has_training_data or data.trains_on_built_in)
-        )
+        training = data.has_training_data or data.trains_on_built_in
+        data.check_data(report, lambda: data.prepare(training))
         report.notes += [f"To verify on: {measured.describe()}" for measured in data.sets]
         if data.trains_on_built_in:
             for label in data.train_set.labels.tolist():

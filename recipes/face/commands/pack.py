@@ -26,11 +26,10 @@ from ...errors import UserError
 from ...inference.results import staged_results
 from ...system.console import console
 from ..metrics import FOLDS
-from ..pairs import PAIR_SEED, Pair
 from ..validation.bins import write_bin
 from ..validation.own_pairs import images_of_list
 from ..validation.pair_list import pair_list_for, read_pairs
-from ..verification import Verification
+from ..verification import Pair, Verification
 from .encoding import Encoder
 
 log = logging.getLogger(__name__)
@@ -52,14 +51,12 @@ class _Part:
 def pack(plan: Plan) -> None:
     """Write all of the files or none, and print their folder last."""
     config = plan.config
-    image_sizes, quality = ImageSizes.of(config), config["quality"]
-    encoder = Encoder(
-        image_sizes.decoded, image_sizes.fit, quality, count_workers(config["data"]["num_workers"])
-    )
+    sizes, workers = ImageSizes.of(config), count_workers(config["data"]["num_workers"])
+    encoder = Encoder(sizes.decoded, sizes.fit, config["quality"], workers)
     with console():
         training, validation = _find_parts(config["data"])
         if training and validation:
-            training = _without_people_of(validation, training, encoder.workers)
+            training = _without_people_of(validation, training, workers)
         if config["landmarks"] is not None:
             table = existing_path(config["landmarks"], "landmarks")
             training, validation = _with_landmarks((training, validation), table)
@@ -101,9 +98,8 @@ def _without_people_of(validation: _Part, training: _Part, workers: int) -> _Par
     overlap.train = HashedImages.read(training.files, workers)
     overlap.numbers_agree = are_of_one_list(training.source, validation.source)
     trained = overlap.separate(val, validation.source, by_identity=True, is_published=True).train_set
-    if trained.any() and 2 * val.identities_of(val.are_among(overlap.train.all_digests)).sum() <= len(
-        trained
-    ):
+    known_by_image = val.identities_of(val.are_among(overlap.train.all_digests))
+    if trained.any() and 2 * known_by_image.sum() <= len(trained):
         raise UserError(
             f"Most identities of {validation.source} are named like training ones, as no .bin could tell.\n"
             f"Rename them if they are other people, or pack data.root={training.source} alone."
@@ -169,7 +165,7 @@ def _pack_pairs(part: _Part, encoder: Encoder, path: Path) -> str:
     usable = list(range(len(part.files)))
     if part.pairs is None:  # pairs are drawn among the readable images, and only theirs are then kept
         usable = [index for index, _ in _readable(part, encoder, np.array(usable), {})]
-    chosen = Verification.of_files(part.files, usable, part.pairs, labelled=False, seed=PAIR_SEED)
+    chosen = Verification.of_files(part.files, usable, part.pairs, labelled=False)
     chosen.require_both_outcomes(part.source)
     order = _in_contiguous_folds(same := chosen.same.numpy())
     indices = np.array(usable)[chosen.pairs.numpy()[order]].ravel()

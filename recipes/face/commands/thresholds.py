@@ -1,19 +1,29 @@
 """Measure the cosine thresholds of a face model as it is deployed: one pass an image, and no mirror."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+from tqdm import tqdm
 
 from fulgurite import TARAtFAR, VerificationAccuracy
 
 from ...config.instantiate import build
 from ...config.planning import Plan
+from ...config.targets import OWN_CLASS
+from ...data.images.sizes import ImageSizes
+from ...data.loading.loaders import ImageLoader, ordered_batches
 from ...errors import UserError
 from ...inference.network import Network
 from ...tracking.report import Chance
-from ..metrics import FOLDS, Scorer
+from ...training.components import build_data
+from ..data import FaceData, checkpoint_arguments
+from ..metrics import FOLDS, Scorer, cosines
 from ..plots import format_cosine
-from ..validation.embeddings import ScoredPairs, score_pair_sets
+from ..verification import Verification
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +32,14 @@ _SOURCES = ("root", "val_root", "pairs", "bins")
 _CURE = (
     "To get them, export with data.bins=FILE.bin, or data.root=FOLDER of identities that it has not learnt."
 )
+
+
+class ScoredPairs(NamedTuple):
+    """One set's ``cosines``, float32 ``[P]``, and which pairs are the ``same``, bool ``[P]``, on the CPU."""
+
+    name: str
+    cosines: Tensor
+    same: Tensor
 
 
 def measure_thresholds(plan: Plan, network: Network) -> dict[str, Any]:
@@ -48,17 +66,40 @@ def measure_thresholds(plan: Plan, network: Network) -> dict[str, Any]:
     return {pairs.name: _thresholds(pairs, fars) for pairs in sets}
 
 
+def score_pair_sets(plan: Plan, embed: Callable[[Tensor], Tensor]) -> Iterator[ScoredPairs]:
+    """Score each set of image pairs that ``eval`` would, the run's own first.
+
+    ``embed`` maps uint8 RGB ``[N, 3, H, W]`` on the CPU, at the decoded size, to ``[N, D]`` of any norm.
+    Without data, bare weights and a run on a user's ``dataset`` give no set.
+    """
+    data = build_data(plan, None, ImageSizes.of(plan.config), FaceData, **checkpoint_arguments(plan))
+    checkpoint = plan.checkpoint
+    if data.is_built_in and checkpoint and (checkpoint.is_bare or f"dataset{OWN_CLASS}" in checkpoint.values):
+        return
+    data.prepare(training=False, only_pairs=True)
+    for val_set in data.sets:
+        pairs, images = val_set.protocol, val_set.parts[0].images
+        assert isinstance(pairs, Verification)
+        name = val_set.name or ("built-in" if data.is_built_in else "validation")
+        batches = ordered_batches(len(images), data.batch_size, 0, 1)
+        loader = ImageLoader(images, batches, data.tally, workers=data.workers(), pin=False)
+        with torch.no_grad():
+            progress = tqdm(loader, desc=f"Embedding {name}", unit="batch", delay=2, leave=False)
+            embeddings = torch.cat([embed(pixels).float().cpu() for pixels, _ in progress])
+        yield ScoredPairs(name, cosines(normalize(embeddings), pairs.pairs), pairs.same)
+
+
 def _thresholds(pairs: ScoredPairs, fars: Sequence[float]) -> dict[str, Any]:
-    name, cosines, same = pairs
-    if not cosines.isfinite().all():
+    name, scores, same = pairs
+    if not scores.isfinite().all():
         raise UserError("Some embeddings are not finite. If training diverged, take an earlier checkpoint.")
     entry: dict[str, Any] = {"same_pairs": int(same.sum()), "different_pairs": int((~same).sum())}
     if same.all() or not same.any():
         log.warning("%s gives no thresholds: it takes both same and different pairs.", name)
         return entry
-    accuracy = VerificationAccuracy(min(FOLDS, len(same)))(cosines, same)
+    accuracy = VerificationAccuracy(min(FOLDS, len(same)))(scores, same)
     best = {"threshold": accuracy["threshold"].item(), "accuracy": round(accuracy["accuracy"].item(), 6)}
-    rates = {key: values.tolist() for key, values in TARAtFAR(fars)(cosines, same).items()}
+    rates = {key: values.tolist() for key, values in TARAtFAR(fars)(scores, same).items()}
     at_far = [
         {"far": far, "threshold": rates["threshold"][place], "tar": round(rates["tar"][place], 6)}
         for place, far in enumerate(fars)

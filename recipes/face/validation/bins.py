@@ -98,10 +98,8 @@ def read_bin(file: Path) -> Bin:
 
 def write_bin(path: Path, images: Sequence[bytes], same: Sequence[bool]) -> None:
     """Write 2N encoded images and N flags as plain lists, which any Python 3 loads without NumPy."""
-    if len(images) != 2 * len(same):
-        raise ValueError(f"{len(same)} pairs need {2 * len(same)} images, not {len(images)}.")
     first: dict[bytes, bytes] = {}  # pickle stores an object once, however often it is listed
-    listed = [first.setdefault(image, image) for image in map(bytes, images)]
+    listed = [first.setdefault(image, image) for image in images]
     with atomic_write(path) as file:
         pickle.dump((listed, [bool(flag) for flag in same]), file, protocol=4)
 

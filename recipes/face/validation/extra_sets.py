@@ -11,7 +11,7 @@ from ...data.splits.overlap import Overlap
 from ...errors import UserError
 from .bin_search import Origin, bins_beside, named_bins, read_found
 from .ijb import read_ijb
-from .retrieval_files import find_retrieval_files
+from .retrieval import find_retrieval_files
 from .sets import Load, ValidationSet, bin_set, ijb_set, retrieval_set
 
 _Maker = Callable[[Load, Overlap], list[ValidationSet]]
@@ -48,18 +48,18 @@ class ExtraSets:
     def find(self, root: Path | None, size: tuple[int, int], *, only_pairs: bool) -> None:
         self.replace_holdout, self.images = bool(self.ijb or self.query), 0
         self._found: dict[str, tuple[Path, _Maker]] = {}
-        is_named, files = self.bins is not None, []
+        files = []
         with self.error_handler():
-            files = (
-                named_bins(self.bins, root) if self.bins is not None else bins_beside(root) if root else []
-            )
+            if self.bins is not None:
+                files = named_bins(self.bins, root)
+            elif root:
+                files = bins_beside(root)
         for file, origin in files:
             with self.error_handler():
                 if content := read_found(file, origin):
                     self._add(file.stem, file, len(content.images), partial(bin_set, content))
-                    self.replace_holdout |= is_named or bool(
-                        origin is Origin.INSIDE and root and find_rec(root)
-                    )
+                    if self.bins is not None or (origin is Origin.INSIDE and root and find_rec(root)):
+                        self.replace_holdout = True
         if self.ijb and not only_pairs:
             with self.error_handler():
                 ijb = read_ijb(existing_path(self.ijb, "data.ijb"), size)

@@ -11,8 +11,7 @@ from ...data.sources.files import ImageFiles
 from ...data.sources.layouts import find_images
 from ...data.splits.digests import first_copies
 from ...data.splits.overlap import HashedImages, Overlap
-from ..pairs import PAIR_SEED, Pair
-from ..verification import Verification, linked_people
+from ..verification import Pair, Verification, linked_people
 from .sets import Load, Part, ValidationSet
 
 log = logging.getLogger(__name__)
@@ -49,8 +48,8 @@ def own_sets(
     overlap: Overlap,
     load: Load,
     *,
-    labelled: bool = True,
-    with_train_set: bool = True,
+    labelled: bool,
+    with_train_set: bool,
 ) -> list[ValidationSet]:
     """The pairs of people that are not trained on and, if most are, those of the trained ones.
 
@@ -68,9 +67,10 @@ def own_sets(
         if pairs and not mask.all():
             paths = set(map(files.path, range(len(files))))
             own = [pair for pair in pairs if pair.first in paths and pair.second in paths]
-            log.info("Of the %s pairs, %s are among the %s people.", *_counts(pairs, own, is_trained_on))
+            who = "trained" if is_trained_on else "other"
+            log.info("Of the %s pairs, %s are among the %s people.", f"{len(pairs):,}", f"{len(own):,}", who)
         images, readable = load(files)
-        verification = Verification.of_files(files, readable, own, labelled=labelled, seed=PAIR_SEED)
+        verification = Verification.of_files(files, readable, own, labelled=labelled)
         if verification.has_both_outcomes:
             sets.append(ValidationSet("", verification, [Part.plain(images)], is_trained_on))
         if not is_trained_on:
@@ -78,10 +78,6 @@ def own_sets(
     if verification and not sets:
         verification.require_both_outcomes(source)
     return sets
-
-
-def _counts(pairs: list[Pair], own: list[Pair], is_trained_on: bool) -> tuple[str, str, str]:
-    return f"{len(pairs):,}", f"{len(own):,}", "trained" if is_trained_on else "other"
 
 
 def _is_lfw(pairs: list[Pair] | None) -> bool:

@@ -14,7 +14,7 @@ from ...data.tables.cells import is_image, whole_number
 from ...data.tables.lists import Row, name_and_path, read_rows, skip_titles
 from ...data.tables.spellings import fold
 from ...errors import UserError
-from ..pairs import Pair
+from ..verification import Pair
 
 log = logging.getLogger(__name__)
 

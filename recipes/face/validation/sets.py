@@ -17,8 +17,7 @@ from ...data.splits.overlap import HashedImages, Overlap
 from ..verification import Verification, linked_people
 from .bins import Bin
 from .ijb import Ijb, TemplatePairs, pooling_weights
-from .retrieval import Retrieval
-from .retrieval_files import RetrievalFiles
+from .retrieval import Retrieval, RetrievalFiles
 
 log = logging.getLogger(__name__)
 
@@ -54,23 +53,21 @@ class ValidationSet:
         return max(int(part.rows.max()) + 1 for part in self.parts)
 
     def describe(self) -> str:
-        return self._sizes() + " of the training set" * self.is_trained_on
-
-    def _sizes(self) -> str:
         protocol, images = self.protocol, sum(len(part.images) for part in self.parts)
         if isinstance(protocol, Retrieval):
-            return f"{len(protocol.query.rows):,} queries in a gallery of {len(protocol.gallery.rows):,}"
-        if self.name:
-            return f"{self.name} ({len(protocol.pairs):,} pairs)"
-        return f"{len(protocol.pairs):,} pairs, from {images:,} images"
+            sizes = f"{len(protocol.query.rows):,} queries in a gallery of {len(protocol.gallery.rows):,}"
+        elif self.name:
+            sizes = f"{self.name} ({len(protocol.pairs):,} pairs)"
+        else:
+            sizes = f"{len(protocol.pairs):,} pairs, from {images:,} images"
+        return f"{sizes} of the training set" if self.is_trained_on else sizes
 
 
 def bin_set(content: Bin, load: Load, overlap: Overlap) -> list[ValidationSet]:
     """The pairs of a verification ``.bin``."""
     files = content.images
-    people = replace(
-        HashedImages.read(files, overlap.workers), files=linked_people(files, content.pairs[content.same])
-    )
+    linked = linked_people(files, content.pairs[content.same])
+    people = replace(HashedImages.read(files, overlap.workers), files=linked)
     masks = overlap.separate(people, files.file, by_identity=True, is_published=True)
     overlap.hash_validation(content.pairs, content.same)
     images, readable = load(files)
@@ -121,9 +118,8 @@ def _retrieval_set(
     if gallery is not query:
         images, in_gallery = load(gallery.files)
         parts.append(Part.plain(images, first_row := len(in_query)))
-    return ValidationSet(
-        "", Retrieval.of(query, in_query, gallery, in_gallery, first_row), parts, is_trained_on
-    )
+    retrieval = Retrieval.of(query, in_query, gallery, in_gallery, first_row)
+    return ValidationSet("", retrieval, parts, is_trained_on)
 
 
 def _readable_pairs(

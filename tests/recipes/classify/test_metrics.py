@@ -19,7 +19,7 @@ def predictions_of(labels, ranked, gaps=None):
 
 
 @given(st.integers(2, 45), st.integers(1, 70))
-def test_figures_and_counts_match_plain_loops(classes, images):
+def test_metrics_and_counts_match_plain_loops(classes, images):
     generator = torch.Generator().manual_seed(classes * images)
     labels = torch.randint(classes, (images,), generator=generator)
     ranked = torch.rand(images, classes, generator=generator).topk(min(5, classes)).indices

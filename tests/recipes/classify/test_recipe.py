@@ -92,7 +92,7 @@ def test_the_digits_are_learned(cwd, capsys):
     assert evaluate(cwd / "run", cwd / "again", "seed=5")["val/accuracy"] >= 0.98
 
 
-def test_a_run_leaves_its_figures_and_pictures(run):
+def test_a_run_leaves_its_metrics_and_plots(run):
     assert set(metrics(run, "val/")) == {"val/accuracy", "val/balanced_accuracy", "val/top5_accuracy"}
     assert sorted(name.partition("/")[0] for name in held_out(run)) == sorted(NAMES)
     for name in ("confusion", "mistakes"):
@@ -230,7 +230,7 @@ def test_resume_reaches_the_unbroken_run_and_keeps_its_hold_out(photos, cwd, cap
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_figures_of_one(run, cwd):
+def test_two_processes_give_the_metrics_of_one(run, cwd):
     line = [f"checkpoint={run}", "trainer=cpu", "trainer.devices=2", "data.batch_size=3", "logger=csv"]
     status, output = job(["eval", *line, "output_dir=two"])
     assert status == 0, output

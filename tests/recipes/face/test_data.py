@@ -36,8 +36,8 @@ def test_train_and_test_folders_with_their_pair_list(lfw, caplog):
     assert verification.same.tolist() == [True, True, False, False]
     shards = [ShuffledBatches(len(data.train_set), data.batch_size, world_size=size) for size in (1, 3, 20)]
     assert [len(batches) for batches in shards] == [12, 4, 1]
-    data.prepare(True)
-    data.prepare(False)
+    data.setup("fit")
+    data.setup("validate")
     data.save_split(lfw)
     assert data.verification is verification
     assert sorted(lfw.rglob("*")) == before

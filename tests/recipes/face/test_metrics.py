@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 from fulgurite.recipes.face.metrics import Scorer, choose_images
 from fulgurite.recipes.face.plots import ScoreHistogram
+from fulgurite.recipes.face.validation.sets import ValidationSet
 from fulgurite.recipes.face.verification import Verification
 
 
@@ -34,7 +35,7 @@ def test_all_pairs_match_a_loop_and_unsupported_rates_are_said_in_words():
     assert report.lines.count("  FAR 1e-3: too few pairs, it takes 1,000 different ones") == 2
 
 
-def test_a_pair_list_without_identities_has_no_all_pairs_figures():
+def test_a_pair_list_without_identities_has_no_all_pairs_metrics():
     report = Scorer(fars=[0.1], max_images=99)(*example(labelled=False))
     assert set(report.metrics) == {
         "accuracy",
@@ -53,9 +54,10 @@ def test_the_cap_and_skipped_images_are_left_out_and_said():
 
 
 @pytest.mark.parametrize(("value", "words"), [(float("nan"), "not finite"), (0.0, "Too few pairs")])
-def test_embeddings_that_cannot_be_scored_give_words_and_no_figures(value, words):
+def test_embeddings_that_cannot_be_scored_give_words_and_no_metrics(value, words):
     embeddings, verification = example()
-    report = Scorer(fars=[0.1], max_images=99)(embeddings.fill_(value), verification)
+    sets = [ValidationSet("", verification, [])]
+    report = Scorer(fars=[0.1], max_images=99).score_sets(sets, [embeddings.fill_(value)])
     assert (report.metrics, report.plots) == ({}, {})
     assert words in report.lines[0]
 

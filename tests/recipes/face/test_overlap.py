@@ -1,4 +1,4 @@
-"""Ways in which a trained person, or the query's own photo, could reach a figure."""
+"""Ways in which a trained person, or the query's own photo, could reach a metric."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from fulgurite.recipes.data.splits.overlap import Overlap
 from fulgurite.recipes.data.splits.trained_on import TrainedOn
 from fulgurite.recipes.errors import UserError
 from fulgurite.recipes.face.data import FaceData
-from fulgurite.recipes.face.validation.retrieval_files import find_retrieval_files
+from fulgurite.recipes.face.validation.retrieval import find_retrieval_files
 from fulgurite.recipes.face.validation.sets import retrieval_set
 
 from ..data.folders import crowd, write_people

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fulgurite.recipes.errors import UserError
-from fulgurite.recipes.face.pairs import draw_pairs
 from fulgurite.recipes.face.validation.pair_list import find_pair_list, read_pairs
+from fulgurite.recipes.face.verification import draw_pairs
 
 from ..data.folders import write_people
 
@@ -94,7 +94,7 @@ def test_the_list_of_the_split_is_found(tmp_path):
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=30))
 def test_drawn_pairs_are_balanced_distinct_and_as_many_as_possible(labels):
     identities = np.array(labels)
-    pairs, same = draw_pairs(identities, seed=1)
+    pairs, same = draw_pairs(identities)
     outcomes = [a == b for index, a in enumerate(labels) for b in labels[:index]]
     assert same.tolist() == [True, False] * min(outcomes.count(True), outcomes.count(False))
     assert ((identities[pairs[:, 0]] == identities[pairs[:, 1]]) == same).all()
@@ -103,5 +103,5 @@ def test_drawn_pairs_are_balanced_distinct_and_as_many_as_possible(labels):
 
 def test_one_much_photographed_person_leaves_room_for_the_others():
     identities = np.repeat(np.arange(101), [5000] + [4] * 100)
-    pairs, same = draw_pairs(identities, seed=0)
+    pairs, same = draw_pairs(identities)
     assert np.bincount(identities[pairs[same, 0]]).tolist() == [2400] + [6] * 100

@@ -34,7 +34,7 @@ def test_a_warning_is_shown_once_and_nothing_else_is(faces, cwd, capsys):
     assert not any(noise in printed for noise in ("Tip", "available", "num_workers", ".py:"))
 
 
-def test_eval_repeats_the_runs_figures_in_a_folder_of_its_own(trained, cwd):
+def test_eval_repeats_the_runs_metrics_in_a_folder_of_its_own(trained, cwd):
     assert evaluate(trained) == 0
     (folder,) = cwd.glob("outputs/face-eval-*")
     assert metrics(folder, "val/") == metrics(trained, "val/") != {}

@@ -13,8 +13,8 @@ from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.data.sources.recordio import write_records
 from fulgurite.recipes.errors import UserError
+from fulgurite.recipes.face.commands.thresholds import score_pair_sets
 from fulgurite.recipes.face.validation.bins import read_bin, write_bin
-from fulgurite.recipes.face.validation.embeddings import score_pair_sets
 
 from ...running import TINY, checkpoint, metrics, refusal, train, write_faces
 from .plain import SIZE, embedder, evaluate, photo, png, unit, write_pairs

@@ -31,12 +31,12 @@ def slowly(faces, pairs, embed):
         media.setdefault(template_id, {}).setdefault(medium, []).append(embed(crop) * score)
     pooled = {key: unit(sum(np.mean(m, 0) for m in each.values())) for key, each in media.items()}
     same, different = ([pooled[a] @ pooled[b] for a, b, label in pairs if label == kind] for kind in (1, 0))
-    figures = {}
+    expected = {}
     for name, one_in in (("1e-1", 10), ("1e-2", 100)):
         threshold = sorted(different, reverse=True)[len(different) // one_in]
-        figures[f"val/ijbc/threshold_at_far_{name}"] = threshold
-        figures[f"val/ijbc/tar_at_far_{name}"] = np.mean(np.array(same) > threshold)
-    return figures
+        expected[f"val/ijbc/threshold_at_far_{name}"] = threshold
+        expected[f"val/ijbc/tar_at_far_{name}"] = np.mean(np.array(same) > threshold)
+    return expected
 
 
 def lists_of(folder):
@@ -47,7 +47,7 @@ def lists_of(folder):
 
 
 @pytest.mark.parametrize(("loose", "scored"), [(False, True), (False, False), (True, True)])
-def test_the_figures_are_those_of_loops(loose, scored, trained, cwd):
+def test_the_metrics_are_those_of_loops(loose, scored, trained, cwd):
     faces, pairs = write_ijb(cwd / "IJBC", loose)
     if not scored:
         (cwd / "IJBC/meta/ijbc_name_5pts_score.txt").unlink()

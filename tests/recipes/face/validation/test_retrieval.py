@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fulgurite.recipes.face.validation.retrieval import Retrieval
-from fulgurite.recipes.face.validation.retrieval_files import find_retrieval_files
+from fulgurite.recipes.face.validation.retrieval import Retrieval, find_retrieval_files
 
 from ....metrics.test_retrieval import by_sorting
 from ...data.folders import write_image

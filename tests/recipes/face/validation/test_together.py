@@ -27,7 +27,7 @@ def everything(cwd):
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_figures_of_one(everything, cwd):
+def test_two_processes_give_the_metrics_of_one(everything, cwd):
     launch(["train", *TINY, *everything, "trainer.devices=2", "data.batch_size=4", "output_dir=run"])
     found = metrics(cwd / "run", "val/")
     assert {"val/accuracy", "val/lfw/accuracy", "val/ijbc/tar_at_far_1e-2", "val/map"} <= set(found)
