@@ -57,9 +57,8 @@ class Checkpoint:
         config = self.beside(CONFIG)
         if config is None or self.path.name not in (LAST, BEST):
             return None
-        return (
-            config.parent if f"recipe: {self.recipe}".encode() in config.read_bytes().splitlines() else None
-        )
+        settings = config.read_bytes().splitlines()
+        return config.parent if f"recipe: {self.recipe}".encode() in settings else None
 
     def beside(self, name: str) -> Path | None:
         """A file that the run left in its folder, if both are there."""
@@ -83,9 +82,7 @@ class Checkpoint:
 
     def _copy(self, module: torch.nn.Module, prefix: str) -> None:
         own = module.state_dict()
-        saved = {
-            key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)
-        }
+        saved = {key.removeprefix(prefix): x for key, x in self.weights.items() if key.startswith(prefix)}
         for name in own | saved:
             theirs, ours = (list(side[name].shape) if name in side else "absent" for side in (saved, own))
             if theirs != ours:
@@ -124,17 +121,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
         local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
         if is_archive and local_rank == "0":  # the others read only their share
             _verify(path)
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+        content = _load(path, mmap=is_archive)
     except PermissionError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # damage surfaces as any of a dozen types
         if is_out_of_memory(error) and zipfile.is_zipfile(path):
             raise UserError(f"The machine is out of memory for opening {path}.") from error
         cure = f"Try the run's other checkpoint ({LAST} or {BEST})"
-        if (
-            path.name in (LAST, BEST)
-            and (other := path.with_name(BEST if path.name == LAST else LAST)).exists()
-        ):
+        other = path.with_name(BEST if path.name == LAST else LAST)
+        if path.name in (LAST, BEST) and other.exists():
             cure = f"Try the run's other checkpoint, {other}"
         if path.suffix != ".ckpt" and not isinstance(error, zipfile.BadZipFile):
             cure = "Save the model's state_dict() rather than the model"
@@ -170,6 +165,21 @@ def read_checkpoint(path: Path) -> Checkpoint:
     raise UserError(
         f"{path} was not written by `fulgurite train`. Give a run's {LAST} or {BEST}, or a backbone.pt."
     )
+
+
+def read_step(path: Path) -> int | None:
+    """A checkpoint's step, without reading its tensors. None if the file is missing or damaged."""
+    try:
+        return int(_load(path)["global_step"])
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except Exception:  # damage surfaces as any of a dozen types
+        return None
+
+
+def _load(path: Path, *, mmap: bool = True) -> Any:
+    """Mapped, so that a rank reads only its own centres. Saving renames, which leaves a mapping whole."""
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
 
 
 def _trained_on(about: Mapping[str, Any], path: Path) -> TrainedOn | None:
@@ -217,11 +227,8 @@ class AtomicCheckpointIO(CheckpointIO):
         with atomic_write(Path(path)) as file:
             torch.save(checkpoint, file)
 
-    def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: Any = None
-    ) -> dict[str, Any]:
-        """Mapped, so that a rank reads only its own centres. Saving renames, which leaves a mapping whole."""
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> Any:
+        return _load(path)
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)

@@ -14,7 +14,7 @@ import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from ..checkpoints.checkpoint import write_start
+from ..checkpoints.checkpoint import read_step, write_start
 from ..config.planning import Plan
 from ..errors import Stopped, UserError
 from ..system import out_of_memory, signals
@@ -36,7 +36,6 @@ from ..training.callbacks.checkpointing import RunCheckpoints
 from ..training.callbacks.configured import CallbackChecks, build_callbacks, find_callbacks
 from ..training.callbacks.divergence import Diverged, DivergenceGuard
 from ..training.callbacks.reporting import Reporter
-from ..training.callbacks.resuming import protect_last
 from ..training.callbacks.train_metrics import TrainMetrics
 from ..training.distributed.launch import OtherRanks
 from ..training.distributed.rendezvous import Rendezvous
@@ -60,15 +59,15 @@ def run(plan: Plan) -> None:
     with console(), threads(plan.config["cpu_threads"]), ExitStack() as held:
         trainer = build_trainer(plan.config["trainer"])
         check_tasks(trainer)
-        others = OtherRanks(trainer, lambda who: out_of_memory.killed(who, plan.memory_advice))
+        others = OtherRanks(trainer, plan.memory_advice)
         held.callback(others.end)
         rendezvous = Rendezvous(trainer, plan.config["ddp_timeout_minutes"])
         rendezvous.before_reading()
         asked = Path(plan.config["output_dir"]) if plan.config["output_dir"] else None
-        continued = _continued_folder(plan, asked)
+        continued, later_step = _continued_folder(plan, asked), None
         if continued and trainer.is_global_zero:  # now, rather than after reading the data
             held.enter_context(locked(continued))
-            trainer.callbacks += protect_last(plan, continued)  # type: ignore[attr-defined]
+            later_step = _later_step(plan, continued)
         elif asked and not before_requeue and trainer.is_global_zero:
             refuse_if_taken(asked)
         if trainer.is_global_zero:
@@ -78,10 +77,10 @@ def run(plan: Plan) -> None:
         parts = assemble_parts(plan, trainer)
         trainer.logger = logger = RunLogger(trainer)
         checkpoints = RunCheckpoints(plan, parts, logger)
-        same_validation = checkpoints.has_same_validation(plan.checkpoint)
-        reporter = Reporter(parts, logger, same_validation=same_validation)
+        checkpoints.later_step = later_step
+        reporter = Reporter(parts, logger, same_validation=checkpoints.same_validation)
         chosen = build_callbacks(factories, plan, trainer, parts.task)
-        checks = CallbackChecks(chosen, same_validation=same_validation)
+        checks = CallbackChecks(chosen, same_validation=checkpoints.same_validation)
         callbacks = [*chosen, reporter]
         if plan.command == "train":
             callbacks = [DivergenceGuard(), TrainMetrics(), checks, *callbacks, checkpoints]
@@ -207,6 +206,19 @@ def _continued_folder(plan: Plan, asked: Path | None) -> Path | None:
     """The resumed run's own folder, unless the user asked for another."""
     own = plan.checkpoint.own_folder if plan.command == "train" and plan.checkpoint else plan.restarts
     return own if own and (asked is None or asked.resolve() == own.resolve()) else None
+
+
+def _later_step(plan: Plan, folder: Path) -> int | None:
+    """The step of the folder's ``last.ckpt``, if it is beyond the resumed one. Needs the folder's lock."""
+    step, resumed = read_step(folder / CHECKPOINTS / LAST), plan.checkpoint
+    if step is None or (resumed and step == resumed.step):
+        return None
+    if resumed is None or resumed.path.name == LAST:
+        raise UserError(
+            f"Another process took {folder} to step {step} while this one was starting.\n"
+            "Repeat the command to continue from there."
+        )
+    return step if step > (resumed.step or 0) else None
 
 
 def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:

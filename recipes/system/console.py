@@ -4,7 +4,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.fabric.utilities.warnings import PossibleUserWarning
@@ -33,22 +33,18 @@ class _AboveTheBar(logging.Handler):
 @contextmanager
 def console() -> Iterator[None]:
     """Show messages and warnings once, without source lines. Hold back Lightning's tips and advice."""
-    levels = {name: logging.getLogger(name).level for name in _LEVELS}
-    logging.getLogger("fulgurite").addHandler(handler := _AboveTheBar())
-    with warnings.catch_warnings():
-        warn_once = functools.cache(logging.getLogger("fulgurite").warning)
+    ours = logging.getLogger("fulgurite")
+    with warnings.catch_warnings(), ExitStack() as undo:
+        ours.addHandler(handler := _AboveTheBar())
+        undo.callback(ours.removeHandler, handler)
+        warn_once = functools.cache(ours.warning)
         warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         warnings.simplefilter("ignore", PossibleUserWarning)
         for pattern in _IRRELEVANT_WARNINGS:
             warnings.filterwarnings("ignore", pattern)
-        for name, level in _LEVELS.items():
-            logging.getLogger(name).setLevel(level)
-        # On a full disk, each line of wandb's debug log would print a traceback.
-        raises, logging.raiseExceptions = logging.raiseExceptions, False
-        try:
-            yield
-        finally:
-            logging.raiseExceptions = raises
-            logging.getLogger("fulgurite").removeHandler(handler)
-            for name, level in levels.items():
-                logging.getLogger(name).setLevel(level)
+        for logger in map(logging.getLogger, _LEVELS):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(_LEVELS[logger.name])
+        undo.callback(setattr, logging, "raiseExceptions", logging.raiseExceptions)
+        logging.raiseExceptions = False  # on a full disk, each line of wandb's debug log prints a traceback
+        yield

@@ -1,12 +1,9 @@
 """Images with their boxes kept apart, for a viewer that filters them by class and score."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from PIL.Image import Image
-
-from .report import Report
 
 
 class Box(NamedTuple):
@@ -30,13 +27,6 @@ class Overlay(NamedTuple):
     layers: Mapping[str, Sequence[Box]]
 
 
-@dataclass
-class BoxReport(Report):
-    """A report that also has ``overlays``, made on demand like its plots."""
-
-    overlays: dict[str, Callable[[], Sequence[Overlay]]] = field(default_factory=dict)
-
-
 def wandb_boxes(overlays: Sequence[Overlay]) -> list[dict[str, Any]]:
     """Each image's ``boxes`` argument for ``wandb.Image``. wandb keeps one list of names for them all."""
     names = {box.label: box.name for each in overlays for boxes in each.layers.values() for box in boxes}
@@ -51,11 +41,10 @@ def wandb_boxes(overlays: Sequence[Overlay]) -> list[dict[str, Any]]:
 
 
 def _wandb_box(box: Box) -> dict[str, Any]:
-    position = dict(zip(("minX", "minY", "maxX", "maxY"), box.corners, strict=True))
-    scores = {} if box.score is None else {"scores": {"score": box.score}}
     return {
-        "position": position,
+        "position": dict(zip(("minX", "minY", "maxX", "maxY"), box.corners, strict=True)),
         "domain": "pixel",
         "class_id": box.label,
         "box_caption": box.caption,
-    } | scores
+        **({} if box.score is None else {"scores": {"score": box.score}}),
+    }

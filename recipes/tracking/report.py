@@ -1,11 +1,13 @@
 """One validation's results, beside what chance would give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from PIL.Image import Image
 from scipy.special import betainc
+
+from .overlays import Overlay
 
 TRAIN_SET = "train_set"  # starts the names of metrics on what the model was trained on
 
@@ -17,14 +19,14 @@ class Chance:
     level: float
     samples: int
 
-    def is_beaten_by(self, value: float) -> bool:
-        """Whether ``value`` is further above it than luck would put it one time in twenty."""
-        right = value * self.samples
-        return value > self.level and bool(betainc(right, self.samples - right + 1, self.level) < 0.05)
-
     def beside(self, value: float) -> str:
-        """``0.9100 (chance 0.2500)``, or ``0.2600 (no better than chance, 0.2500)``."""
-        verdict = "chance" if self.is_beaten_by(value) else "no better than chance,"
+        """``0.9100 (chance 0.2500)``, or ``0.2600 (no better than chance, 0.2500)``.
+
+        To be better, ``value`` must be further above the level than luck would put it one time in twenty.
+        """
+        right = value * self.samples
+        is_better = value > self.level and betainc(right, self.samples - right + 1, self.level) < 0.05
+        verdict = "chance" if is_better else "no better than chance,"
         level = f"{self.level:.0e}" if 0 < self.level < 1e-4 else f"{self.level:.4f}"
         return f"{value:.4f} ({verdict} {level})"
 
@@ -40,6 +42,7 @@ class Report:
         plots: Drawn on demand, since most validations need none.
         tables: Rows that share their keys. None stands for what could not be measured.
         chance: For the headline ``metrics``, what guessing would score.
+        overlays: Images with boxes for wandb, made on demand.
         is_finite: Whether the model's outputs were.
     """
 
@@ -48,6 +51,7 @@ class Report:
     plots: dict[str, Callable[[], Image]] = field(default_factory=dict)
     tables: dict[str, list[dict[str, str | float | None]]] = field(default_factory=dict)
     chance: dict[str, Chance] = field(default_factory=dict, kw_only=True)
+    overlays: dict[str, Callable[[], Sequence[Overlay]]] = field(default_factory=dict, kw_only=True)
     is_finite: bool = field(default=True, kw_only=True)
 
     @classmethod

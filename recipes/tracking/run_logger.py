@@ -3,7 +3,7 @@
 import importlib.util
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,9 @@ from ..config.instantiate import blame, build
 from ..config.planning import Plan
 from ..errors import UserError
 from ..system.output_folder import CONFIG, LAST, METRICS, PICTURES, TABLES, atomic_write
-from ..system.spreadsheet import Cell, to_csv
+from ..system.spreadsheet import to_csv
 from .history import History
-from .overlays import Overlay, wandb_boxes
+from .report import Report
 from .wandb_run import WandbRun, earlier_run_id, repair_logs, rows_held
 
 _WITHOUT_EFFECT_ON_STEPS = {"logger", "checkpoint_minutes", "ddp_timeout_minutes"}
@@ -125,26 +125,22 @@ class RunLogger(Logger):
         with atomic_write(self.folder / PICTURES / f"{name}.png") as file:
             plot.save(file, format="png")
         if self._wandb:
-            self._wandb.log_images(key, [plot], step)
+            self._wandb.log_plot(key, plot, step)
         elif isinstance(self._chosen, TensorBoardLogger):
             self.experiment.add_image(key, np.asarray(plot), step, dataformats="HWC")
 
-    def log_boxes(self, name: str, overlays: Callable[[], Sequence[Overlay]]) -> None:
-        """Only wandb can switch boxes on and off, so for other loggers nothing is decoded."""
-        if self._wandb and (shown := overlays()):
-            images, captions = [overlay.image for overlay in shown], [overlay.caption for overlay in shown]
-            step = self._trainer.global_step
-            self._wandb.log_images(f"boxes/{name}", images, step, caption=captions, boxes=wandb_boxes(shown))
+    def show(self, report: Report) -> None:
+        """Draw the report's plots. Only wandb can show its tables and boxes."""
+        for name, draw in report.plots.items():
+            self.log_plot(name, draw())
+        if self._wandb:
+            self._wandb.log_tables_and_boxes(report, self._trainer.global_step, self.folder)
 
-    def show_table(self, name: str, rows: Sequence[Mapping[str, Cell]]) -> None:
-        """Send a table to wandb."""
-        if self._wandb and rows:
-            self._wandb.log_table(f"tables/{name}", rows, self._trainer.global_step, self.folder)
-
-    def save_table(self, name: str, rows: Sequence[Mapping[str, Cell]]) -> None:
-        """Write ``tables/NAME.csv``."""
-        content = to_csv(list(rows[0]) if rows else [], (row.values() for row in rows))
-        self._write(f"{TABLES}/{name}.csv", content)
+    def save_tables(self, report: Report) -> None:
+        """Write each ``tables/NAME.csv``."""
+        for name, rows in report.tables.items():
+            content = to_csv(rows[0] if rows else [], (row.values() for row in rows))
+            self._write(f"{TABLES}/{name}.csv", content)
 
     def save_metrics(self, further: Mapping[str, float]) -> None:
         """Write ``metrics.json``."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
+from PIL.Image import Image
 
 from fulgurite._compat import wandb as compat
 
@@ -22,8 +23,9 @@ from ..config.instantiate import blame
 from ..config.planning import Plan
 from ..errors import UserError
 from ..system import signals
-from ..system.spreadsheet import Cell
 from .history import History
+from .overlays import wandb_boxes
+from .report import Report
 
 log = logging.getLogger(__name__)
 
@@ -106,13 +108,19 @@ class WandbRun:
         if row > self._rows_held:
             self._send(self._logger.log_metrics, {**metrics, _ROW: row}, step)
 
-    def log_images(self, key: str, images: list[Any], step: int, **options: Any) -> None:
-        self._send(self._logger.log_image, key, images, step, **options)
+    def log_plot(self, key: str, plot: Image, step: int) -> None:
+        self._send(self._logger.log_image, key, [plot], step)
 
-    def log_table(self, key: str, rows: Sequence[Mapping[str, Cell]], step: int, folder: Path) -> None:
+    def log_tables_and_boxes(self, report: Report, step: int, folder: Path) -> None:
         with _staging_in(folder / "wandb"):
-            cells = [list(row.values()) for row in rows]
-            self._send(self._logger.log_table, key, list(rows[0]), cells, step=step)
+            for name, rows in report.tables.items():
+                if cells := [list(row.values()) for row in rows]:
+                    self._send(self._logger.log_table, f"tables/{name}", list(rows[0]), cells, step=step)
+        for name, make in report.overlays.items():
+            if overlays := make():
+                images = [overlay.image for overlay in overlays]
+                options = {"caption": [each.caption for each in overlays], "boxes": wandb_boxes(overlays)}
+                self._send(self._logger.log_image, f"boxes/{name}", images, step, **options)
 
     def finish(self, exit_code: int) -> None:
         self._send(self._logger.finalize, "failed" if exit_code else "success")

@@ -28,15 +28,14 @@ class Acceleration(Callback):
         )
         if self.fuse and self.compile:
             raise UserError("fuse=true and compile=true are two ways to run the backbone. Leave one out.")
-        self._config = config
+        self._keeps_statistics = config.get("finetune", {}).get("keep_statistics")
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         backbone, on_gpu = task.backbone, task.device.type == "cuda"
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in task.modules())
-        frozen = self._config.get("finetune", {}).get("keep_statistics")
         wanted = self.fuse or (self.fuse is None and not self.compile)
         fits = isinstance(backbone, IResNet) and backbone.is_standard() and use_triton(backbone.conv1.weight)
-        fused = bool(wanted and fits and not frozen)
+        fused = bool(wanted and fits and not self._keeps_statistics)
         for module in backbone.modules():
             if isinstance(module, IResNet):
                 module.fused = fused

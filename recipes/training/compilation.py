@@ -3,10 +3,9 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fulgurite._compat.torch import configure_dynamo
 from fulgurite.models import IResNet
@@ -46,11 +45,10 @@ def compile_for_training(backbone: nn.Module) -> None:
     # DDP would cut the blocks, which overlap with its sums already.
     configure_dynamo(min_recompile_limit=_RECOMPILE_LIMIT, split_for_ddp=not by_block)
     for module, name in regions:
-        setattr(module, name, _compiled_while_training(module, getattr(module, name)))
+        _compile_method(module, name)
 
 
-def _compiled_while_training(
-    module: nn.Module, eager: Callable[[Tensor], Tensor]
-) -> Callable[[Tensor], Tensor]:
+def _compile_method(module: nn.Module, name: str) -> None:
+    eager = getattr(module, name)
     compiled = torch.compile(eager, dynamic=False)
-    return lambda x: compiled(x) if module.training else eager(x)
+    setattr(module, name, lambda x: compiled(x) if module.training else eager(x))

@@ -18,24 +18,16 @@ def build_datasets(plan: Plan) -> dict[str, ImageFiles]:
     """Those that are given, by section. A ``val_dataset`` without a class is ``dataset`` with changes."""
     if plan.command not in MEASURING:  # export builds the data too, for its thresholds
         return {}
-    train, val = (
-        {
-            name: value
-            for name, value in plan.config.get(key, {}).items()
-            if (name, value) != ("_target_", None)
-        }
-        for key in _REPLACES
-    )
+    train, val = _given(plan, "dataset"), _given(plan, "val_dataset")
     nodes = {"dataset": train, "val_dataset": train | val if val and "_target_" not in val else val}
     datasets = {key: _build_dataset(key, node, plan.config["data"]) for key, node in nodes.items() if node}
-    if (
-        plan.command in ("train", "check")
-        and "dataset" in datasets
-        and len(datasets["dataset"].class_names) < 2
-    ):
-        only = datasets["dataset"].class_names[0]
-        raise UserError(f"dataset holds only one class ({only}). It needs labels of two or more.")
+    if train and plan.command in ("train", "check") and len(names := datasets["dataset"].class_names) < 2:
+        raise UserError(f"dataset holds only one class ({names[0]}). It needs labels of two or more.")
     return datasets
+
+
+def _given(plan: Plan, key: str) -> dict[str, Any]:
+    return {name: x for name, x in plan.config.get(key, {}).items() if (name, x) != ("_target_", None)}
 
 
 def _build_dataset(key: str, node: Mapping[str, Any], data: Mapping[str, Any]) -> ImageFiles:

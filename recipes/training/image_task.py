@@ -15,7 +15,7 @@ from fulgurite.models import IResNet
 from ..config.instantiate import blame
 from ..tracking.plots import contact_sheet
 from .acceleration import Acceleration
-from .callbacks.finetuning import Finetuning, pretrained_part
+from .callbacks.finetuning import build_finetuning
 from .task import Task
 
 
@@ -33,9 +33,7 @@ class ImageTask(Task):
         if isinstance(backbone, IResNet) and _learns_norms(config):
             backbone.features.weight.requires_grad_()
         self._acceleration = Acceleration(config)
-        self._finetuning: Finetuning | None = None
-        if "finetune" in config:
-            self._finetuning = Finetuning(pretrained_part(config, backbone), **config["finetune"])
+        self._finetuning = build_finetuning(config, backbone) if "finetune" in config else None
 
     def configure_callbacks(self) -> list[Callback]:
         return [self._acceleration, *filter(None, [self._finetuning])]
@@ -48,8 +46,7 @@ class ImageTask(Task):
         return contact_sheet(batch[0], mean=augment["mean"], std=augment["std"])
 
     def lr_factors(self) -> dict[nn.Module, float]:
-        tuning = self._finetuning
-        return {tuning.part: tuning.lr_factor} if tuning and tuning.part is not None else {}
+        return {self._finetuning.part: self._finetuning.lr_factor} if self._finetuning else {}
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None

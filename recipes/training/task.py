@@ -115,10 +115,8 @@ class Task(LightningModule):
         trainer, optimizer = self.trainer, self.build_optimizer(self._parameter_groups())
         self._scale_lr(optimizer)
         epoch_length, accumulated = count_training_batches(trainer), trainer.accumulate_grad_batches
-        total_steps, per_epoch = (
-            int(trainer.estimated_stepping_batches),
-            math.ceil(epoch_length / accumulated),
-        )
+        total_steps = int(trainer.estimated_stepping_batches)
+        per_epoch = math.ceil(epoch_length / accumulated)
         resumed, self._resumed, first_step = self._resumed, None, 0
         if resumed:
             epochs, batches = reposition(resumed, resumed["batches_per_epoch"], epoch_length)

@@ -38,7 +38,7 @@ def without_record(folder):
 
 @pytest.fixture(autouse=True)
 def _without_drawing(monkeypatch):
-    monkeypatch.setattr("fulgurite.recipes.training.callbacks.reporting._show", lambda *_: None)
+    monkeypatch.setattr("fulgurite.recipes.tracking.run_logger.RunLogger.show", lambda *_: None)
 
 
 @pytest.mark.parametrize("has_record", [True, False])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
-from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
+from lightning.pytorch.callbacks import Checkpoint
 
 from fulgurite._compat.lightning import (
     call_after_step_logging,
@@ -19,11 +19,11 @@ from fulgurite._compat.lightning import (
     validation_follows,
 )
 
-from ...checkpoints.checkpoint import FORMAT, Checkpoint, read_checkpoint
+from ...checkpoints.checkpoint import FORMAT, read_checkpoint
 from ...config.planning import Plan
 from ...errors import Stopped, UserError
 from ...system import signals
-from ...system.output_folder import BEST, CHECKPOINTS, LAST, START, atomic_copy
+from ...system.output_folder import BEST, CHECKPOINTS, LAST, START, atomic_copy, numbered
 from ...tracking.run_logger import RunLogger
 from ..distributed.collectives import all_reduce_max
 from ..parts import Parts
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _MEASURING = ("trainer.limit_val_batches", "test.eleven_point")  # settings that change what a metric means
 
 
-class RunCheckpoints(CheckpointCallback):
+class RunCheckpoints(Checkpoint):
     """Writes ``last.ckpt``, and ``best.ckpt`` when the task's monitor is at its best.
 
     Lightning runs it after all other callbacks, so the files hold their latest state. ``last.ckpt`` is
@@ -44,14 +44,19 @@ class RunCheckpoints(CheckpointCallback):
         folder: Set on the first rank, which alone writes, once the run has claimed one.
         best: The monitor's value for ``best.ckpt``, on the first rank.
         saved_step: The step of the latest ``last.ckpt`` that this process wrote.
+        same_validation: False if the resumed metrics are known to be of another validation than this run's.
+        later_step: That of the folder's ``last.ckpt``, if the run went back to an earlier checkpoint.
     """
 
     def __init__(self, plan: Plan, parts: Parts, logger: RunLogger) -> None:
         self.folder = Path()
         self.saved_step: int | None = None
+        self.later_step: int | None = None
         self._logger, settings = logger, plan.saved()
         metric = parts.task.monitor.removeprefix("val/")
         self._validation = [parts.validation, metric, *map(settings["values"].get, _MEASURING)]
+        resumed = plan.checkpoint.about if plan.checkpoint else {}
+        self.same_validation = resumed.get("validation") in (None, self._validation)
         parts.task.checkpoint_info = {  # also for a user's checkpoints of weights alone
             "format": FORMAT,
             "recipe": plan.config["recipe"],
@@ -66,10 +71,6 @@ class RunCheckpoints(CheckpointCallback):
         self._outdated: str | None = None  # the name to keep best.ckpt by, if other data chose it
         self._validation_due = False  # at this step, and not yet done
         self._save_due = False  # after a validation in mid-accumulation
-
-    def has_same_validation(self, checkpoint: Checkpoint | None) -> bool:
-        """False if its metrics are known to be of another validation than this run's."""
-        return checkpoint is None or checkpoint.about.get("validation") in (None, self._validation)
 
     def on_fit_start(self, trainer: Trainer, task: Any) -> None:
         call_after_step_logging(trainer, lambda: self._after_batch(trainer, task))
@@ -166,6 +167,13 @@ class RunCheckpoints(CheckpointCallback):
             log.info("%s was not chosen by this validation, and is kept as %s.", BEST, kept.name)
             self._outdated = None
 
+    def _keep_later_checkpoint(self, last: Path) -> None:
+        if step := self.later_step:
+            kept = next(path for path in numbered(last.with_stem(f"last-step{step}")) if not path.exists())
+            atomic_copy(last, kept)
+            signals.say(f"The run had reached step {step}. That checkpoint is kept as {kept}.")
+            self.later_step = None
+
     def _stop_if_signalled(self, trainer: Trainer, *, is_busy: bool) -> bool:
         """Leave a validation for the resumed run to do. Gives whether any rank is still at work on it."""
         if not self._validation_due:
@@ -179,6 +187,7 @@ class RunCheckpoints(CheckpointCallback):
     def _save(self, trainer: Trainer, *, best: bool) -> None:
         """``best.ckpt`` comes first: after a kill between the two, the resumed run earns it again."""
         last = self.folder / CHECKPOINTS / LAST
+        self._keep_later_checkpoint(last)
         if best:
             self._keep_outdated_best()
         trainer.save_checkpoint(last.with_name(BEST) if best else last, weights_only=False)

@@ -135,18 +135,20 @@ class CallbackChecks(Callback):
                 )
 
     def on_fit_start(self, trainer: Trainer, task: Any) -> None:
-        self._require_plain_states(lambda callback: callback.state_dict())
+        for callback in self._callbacks:
+            _require_loadable(callback, callback.state_dict())
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
-        self._require_plain_states(lambda callback: checkpoint["callbacks"].get(callback.state_key))
-
-    def _require_plain_states(self, state_of: Callable[[Callback], object]) -> None:
         for callback in self._callbacks:
-            if kind := _first_unloadable_type(state_of(callback)):
-                raise UserError(
-                    f"callbacks: {type(callback).__name__}.state_dict() holds a {kind}, so the checkpoint "
-                    "could not be loaded.\nUse tensors, and Python's numbers, text, lists and dicts."
-                )
+            _require_loadable(callback, checkpoint["callbacks"].get(callback.state_key))
+
+
+def _require_loadable(callback: Callback, state: object) -> None:
+    if kind := _first_unloadable_type(state):
+        raise UserError(
+            f"callbacks: {type(callback).__name__}.state_dict() holds a {kind}, so the checkpoint "
+            "could not be loaded.\nUse tensors, and Python's numbers, text, lists and dicts."
+        )
 
 
 def _first_unloadable_type(value: object) -> str | None:

@@ -64,11 +64,10 @@ class DivergenceGuard(Callback):
             return
         steps, losses = zip(*self._unread, strict=True)
         self._unread = []
-        is_scaled = has_loss_scaler(trainer)
-        fault = None
+        fault, limit = None, _OVERFLOWS_IN_A_ROW if has_loss_scaler(trainer) else 1
         for step, loss in zip(steps, torch.stack(losses).flatten().tolist(), strict=True):
             self._streak = [] if math.isfinite(loss) else [*self._streak, (step, loss)]
-            if len(self._streak) >= (_OVERFLOWS_IN_A_ROW if is_scaled else 1):
+            if len(self._streak) >= limit:
                 fault = self._streak[0]
                 break
         if faults := list(filter(None, all_gather(fault))):

@@ -10,8 +10,7 @@ from tqdm import tqdm
 from fulgurite._compat.lightning import run_validation, started_epochs
 
 from ...system import signals
-from ...tracking.overlays import BoxReport
-from ...tracking.report import TRAIN_SET, Report
+from ...tracking.report import TRAIN_SET
 from ...tracking.run_logger import RunLogger
 from ..parts import Parts
 
@@ -21,10 +20,7 @@ _PLOT_SECONDS = 300  # between plots, which take longer to draw than a small val
 class Reporter(Callback):
     """Runs after the user's callbacks, so that it knows when one of them has ended the run.
 
-    Args:
-        parts: The recipe.
-        logger: Holds the latest metrics, which this callback carries through checkpoints.
-        same_validation: Whether the checkpoint's metrics compare with this run's.
+    It carries the logger's latest metrics through checkpoints.
 
     Attributes:
         has_trained: Whether this process has finished a training batch.
@@ -128,10 +124,9 @@ class Reporter(Callback):
         if not trainer.is_global_zero:
             return
         self.save_metrics()
-        for name, rows in task.report.tables.items():
-            logger.save_table(name, rows)
+        logger.save_tables(task.report)
         if is_last or time.perf_counter() - self._plotted > _PLOT_SECONDS:
-            _show(task.report, logger)
+            logger.show(task.report)
             self._plotted = time.perf_counter()
 
     def _forget_validation(self) -> None:
@@ -139,17 +134,5 @@ class Reporter(Callback):
         self._lines = []
 
     def _forget(self, *prefixes: str) -> None:
-        metrics = self._logger.metrics
-        self._logger.metrics = {
-            name: value for name, value in metrics.items() if not name.startswith(prefixes)
-        }
-
-
-def _show(report: Report, logger: RunLogger) -> None:
-    for name, draw in report.plots.items():
-        logger.log_plot(name, draw())
-    for name, rows in report.tables.items():
-        logger.show_table(name, rows)
-    if isinstance(report, BoxReport):
-        for name, overlays in report.overlays.items():
-            logger.log_boxes(name, overlays)
+        logger = self._logger
+        logger.metrics = {name: x for name, x in logger.metrics.items() if not name.startswith(prefixes)}

@@ -8,14 +8,14 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import Stopped, UserError
 from ...system import signals
-from ...system.out_of_memory import causes
+from ...system.out_of_memory import Advice, causes, killed
 
 if TYPE_CHECKING:
     from lightning import Trainer
@@ -65,14 +65,13 @@ def _is_timeout(error: BaseException) -> bool:
 class OtherRanks:
     """The ranks that this process starts. Under torchrun or Slurm there are none. Call ``end`` at last."""
 
-    def __init__(self, trainer: "Trainer", describe_kill: Callable[[str], str]) -> None:
+    def __init__(self, trainer: "Trainer", memory_advice: Advice) -> None:
         from fulgurite._compat.lightning import adopt_ranks, launches_scripts  # --help imports this file
 
         self.processes: list[subprocess.Popen] = []
         self.finished = threading.Event()
-        self._describe_kill = describe_kill
         self._error_file: Path | None = None
-        self._trainer = trainer
+        self._trainer, self._memory_advice = trainer, memory_advice
         if launches_scripts(trainer):
             adopt_ranks(trainer, self._launching)
 
@@ -122,7 +121,7 @@ class OtherRanks:
         statuses = [process.poll() or 0 for process in self.processes]
         for number, status in enumerate(statuses, rank + 1):
             if status < 0 and signal.Signals(-status).name == "SIGKILL":
-                return UserError(self._describe_kill(f"Rank {number}"))
+                return UserError(killed(f"Rank {number}", self._memory_advice))
         if any(statuses):
             return UserError("Another rank has ended. If it gave a reason, that stands above.")
         return UserError(f"Rank {rank} stops because another has ended. See that one's output.")

@@ -9,7 +9,6 @@ import numpy as np
 
 from fulgurite import CorLoc, VOCAveragePrecision
 
-from ...tracking.overlays import BoxReport
 from ...tracking.report import TRAIN_SET, Report
 from ..photos import Detections, Photo
 from .chance import Proposals, corloc_chance, map_chance, tag_chances
@@ -67,7 +66,7 @@ def evaluate(
     if val:
         metrics["tag_accuracy"] = float((predicted == tagged).all(1).mean())
 
-    report = BoxReport(metrics, chance=tag_chances(tagged))
+    report = Report(metrics, chance=tag_chances(tagged))
     if "map" in metrics:
         report.chance["map"] = map_chance(val, classes, eleven_point, proposals)
     if _CORLOC in metrics:

@@ -7,7 +7,8 @@ import pytest
 from omegaconf import OmegaConf
 from PIL import Image
 
-from fulgurite.recipes.tracking.overlays import Box, BoxReport, Overlay
+from fulgurite.recipes.tracking.overlays import Box, Overlay
+from fulgurite.recipes.tracking.report import Report
 
 from ..running import TINY, history, metrics, refusal, train, wandb_records
 
@@ -90,7 +91,7 @@ def test_tables_and_boxes_reach_the_folder_and_wandb(logger, faces, tmp_path, mo
 
     def report(task):
         task.log_report(
-            BoxReport({"accuracy": 1}, tables={"classes": rows}, overlays={"seen": lambda: [overlay]})
+            Report({"accuracy": 1}, tables={"classes": rows}, overlays={"seen": lambda: [overlay]})
         )
 
     monkeypatch.setattr("fulgurite.recipes.face.task.FaceTask.on_validation_epoch_end", report)
