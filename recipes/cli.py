@@ -44,11 +44,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             return 130
         except Exception as error:
-            if signals.has_cut_in():
+            if signals.has_raised():
                 return 128 + signals.received()
             if not isinstance(error, UserError):
                 raise
-            if not launch.hand_over(str(error)):
+            if not launch.report_to_first_rank(str(error)):
                 _say(f"error: {error}")
             return 1
 

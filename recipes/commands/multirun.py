@@ -85,7 +85,7 @@ class Sweep:
             finally:
                 records = runner.records()
                 if (
-                    not signals.has_cut_in()
+                    not signals.has_raised()
                 ):  # or else jobs may be left, which have yet to see the request to stop
                     shutil.rmtree(exchange, ignore_errors=True)
                 if records and rank() == "0":
@@ -166,7 +166,7 @@ class Sweep:
         try:
             sweep(self._config, self._loader, self._overrides, runner)
         except Stopped:
-            if signals.has_cut_in():
+            if signals.has_raised():
                 raise
         except UserError:
             raise

@@ -87,10 +87,10 @@ def run(plan: Plan) -> None:
         trainer.callbacks += [rendezvous, *parts.callbacks, *callbacks]  # type: ignore[attr-defined]
         execute = partial(_execute, plan, trainer, parts, others, rendezvous)
         if not trainer.is_global_zero:
-            _follow(execute)
+            _run_other_rank(execute)
             return
 
-        def is_untouched() -> bool:
+        def has_done_nothing() -> bool:
             return not reporter.has_trained and checkpoints.saved_step is None
 
         label = plan.config["recipe"] + ("" if plan.command == "train" else f"-{plan.command}")
@@ -102,7 +102,7 @@ def run(plan: Plan) -> None:
             job.mark(folder)
             _start(plan, trainer, parts, logger, folder, continues=claim is None)
             execute()
-            if plan.command == "train" and plan.checkpoint and is_untouched():
+            if plan.command == "train" and plan.checkpoint and has_done_nothing():
                 limit = "the patience" if checks.stopping_reasons() else _LIMITS
                 print(f"That run had finished. To go on, raise {limit}.")
                 if claim:
@@ -115,7 +115,7 @@ def run(plan: Plan) -> None:
                 requeue.requeue(has_saved=checkpoints.saved_step is not None)
             # A scheduler's signal is followed by resume=, and anything else by a corrected command.
             is_preempted = status not in (0, 128 + signal.SIGINT) and resume_command(folder) is not None
-            if claim and is_untouched() and not is_preempted:
+            if claim and has_done_nothing() and not is_preempted:
                 claim.give_up()
             _raise_with_resume_hint(error, plan, checkpoints)
         logger.close(0)
@@ -126,7 +126,7 @@ def run(plan: Plan) -> None:
     print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
 
 
-def _follow(execute: Callable[[], None]) -> None:
+def _run_other_rank(execute: Callable[[], None]) -> None:
     """The work of the other ranks."""
     try:
         execute()
@@ -165,7 +165,7 @@ def _signal_status(error: BaseException) -> int:
     if isinstance(error, Stopped):
         return error.status if error.status > 128 else 0
     # Ctrl-C also ends a ``tee`` that reads the output.
-    is_a_consequence = signals.has_cut_in() or isinstance(error, BrokenPipeError)
+    is_a_consequence = signals.has_raised() or isinstance(error, BrokenPipeError)
     return 128 + signals.received() if signals.received() and is_a_consequence else 0
 
 
@@ -245,7 +245,7 @@ def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:
 
 def _execute(plan: Plan, trainer: Trainer, parts: Parts, others: OtherRanks, rendezvous: Rendezvous) -> None:
     try:
-        with others.together():
+        with others.explain_failures():
             rendezvous.after_reading()
             if plan.command == "train":
                 resumed = plan.checkpoint.path if plan.checkpoint else None

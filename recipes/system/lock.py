@@ -4,7 +4,7 @@ The lock is the system's, so it ends with its process however that ends. It is a
 ``flock``, it does not pass to forked loader workers, which can outlive a killed run.
 
 Some file systems have no locks, or keep each machine's to itself. So the holder also writes its machine's
-name in the file and keeps touching that, and a process that the lock cannot vouch for looks for those beats.
+name in the file and keeps touching that. A process that cannot rely on the lock looks for this heartbeat.
 """
 
 import errno
@@ -21,8 +21,8 @@ from ..errors import UserError
 from .output_folder import writable
 
 LOCK = ".lock"
-_BEAT_SECONDS = 2.0
-_SILENT_BEATS = 10  # after which the holder is taken to have been killed
+_HEARTBEAT_SECONDS = 2.0
+_MISSED_HEARTBEATS = 10  # after which the holder is taken to have been killed
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Hold the folder for the block, or refuse if another process does."""
     path = folder / LOCK
     with writable(folder):
-        descriptor = None if _beats(path, unless_from=_host()) else _acquire(path)
+        descriptor = None if _has_heartbeat(path, unless_from=_host()) else _acquire(path)
     if descriptor is None:
         raise UserError(
             f"The run in {folder} is still going, in another process.\n"
@@ -42,7 +42,7 @@ def locked(folder: Path) -> Iterator[None]:
             os.ftruncate(descriptor, 0)
             os.write(descriptor, _host())
             os.fsync(descriptor)
-        threading.Thread(target=_beat, args=(path, ended), daemon=True).start()
+        threading.Thread(target=_send_heartbeats, args=(path, ended), daemon=True).start()
         yield
     finally:
         ended.set()
@@ -55,26 +55,26 @@ def _host() -> bytes:
     return os.fsencode(socket.gethostname())
 
 
-def _beat(path: Path, ended: threading.Event) -> None:
-    while not ended.wait(_BEAT_SECONDS):
+def _send_heartbeats(path: Path, ended: threading.Event) -> None:
+    while not ended.wait(_HEARTBEAT_SECONDS):
         with suppress(OSError):
             os.utime(path)
 
 
-def _beats(path: Path, unless_from: bytes = b"") -> bool:
+def _has_heartbeat(path: Path, unless_from: bytes = b"") -> bool:
     """Whether a holder is touching the file. Reading it would end a lock that this process has on it."""
     try:
-        host, _ = first = _last_beat(path)
-        for _ in range(_SILENT_BEATS if host not in (b"", unless_from) else 0):
-            time.sleep(_BEAT_SECONDS)
-            if _last_beat(path) != first:
+        host, _ = first = _last_heartbeat(path)
+        for _ in range(_MISSED_HEARTBEATS if host not in (b"", unless_from) else 0):
+            time.sleep(_HEARTBEAT_SECONDS)
+            if _last_heartbeat(path) != first:
                 return True
     except OSError:  # no holder, or one that has just left
         pass
     return False
 
 
-def _last_beat(path: Path) -> tuple[bytes, int]:
+def _last_heartbeat(path: Path) -> tuple[bytes, int]:
     """The holder's machine and the time by its clock. Opening the file gets past NFS's cached times."""
     with path.open("rb") as file:
         return file.read(), os.fstat(file.fileno()).st_mtime_ns
@@ -99,7 +99,7 @@ else:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 # Any other error says that there are no locks, as on Lustre mounted with noflock.
-                if error.errno in (errno.EACCES, errno.EAGAIN) or _beats(path):
+                if error.errno in (errno.EACCES, errno.EAGAIN) or _has_heartbeat(path):
                     os.close(descriptor)
                     return None
             with suppress(FileNotFoundError):

@@ -27,7 +27,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Write beside ``path`` and rename, so that a crash leaves the old file or the new, never half of one."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with naming(path):
+        with report_full_disk(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 yield file
@@ -40,7 +40,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def report_full_disk(path: Path) -> Iterator[None]:
     """Report a full disk as an ``OSError`` with this path, whatever the writer has made of it."""
     try:
         yield

@@ -50,7 +50,7 @@ def defer(instead: Callable[[int], None], *, until_repeated: bool = True) -> Non
     With ``until_repeated``, a second Ctrl-C still raises. A second SIGTERM never does: schedulers repeat it.
     """
     _state.instead, _state.until_repeated = instead, until_repeated
-    _shelter_forks()
+    _block_signals_in_forks()
 
 
 def received() -> int:
@@ -58,7 +58,7 @@ def received() -> int:
     return _state.number
 
 
-def has_cut_in() -> bool:
+def has_raised() -> bool:
     """Whether a signal has raised in the middle of something, which may have failed in its own way."""
     return _state.has_raised
 
@@ -90,12 +90,12 @@ def shelter_worker(_worker: int = 0) -> None:
     """
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        threading.Thread(target=_obey_only_the_parent, daemon=True).start()
+        threading.Thread(target=_exit_on_parents_sigterm, daemon=True).start()
     else:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _obey_only_the_parent() -> None:
+def _exit_on_parents_sigterm() -> None:
     while True:
         sent = signal.sigwaitinfo(SIGNALS)
         parent = multiprocessing.parent_process()  # under a fork server, not the system's
@@ -104,8 +104,8 @@ def _obey_only_the_parent() -> None:
 
 
 @functools.cache
-def _shelter_forks() -> None:
-    """A forked worker is sheltered from its first instant, and not only once its loader has set it up."""
+def _block_signals_in_forks() -> None:
+    """A forked worker blocks them from its first instant, and not only once its loader has set it up."""
     if not hasattr(signal, "sigwaitinfo"):
         return
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..system.output_folder import HISTORY, UNDONE, atomic_write, naming
+from ..system.output_folder import HISTORY, UNDONE, atomic_write, report_full_disk
 
 Row = dict[str, Any]
 
@@ -45,7 +45,7 @@ class History:
                 print(f"The rows of {HISTORY} that came after the checkpoint are now in {UNDONE}.")
             self._columns = list(dict.fromkeys([*columns, *row]))
             _write(self._path, self._columns, rows[: self.count])
-        with naming(self._path), self._path.open("a", newline="", encoding="utf-8") as file:
+        with report_full_disk(self._path), self._path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
         self.count += 1
 

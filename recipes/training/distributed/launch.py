@@ -37,7 +37,7 @@ def follow_first_rank() -> None:
         threading.Thread(target=watch, args=(int(os.environ[_PARENT]),), daemon=True).start()
 
 
-def hand_over(message: str) -> bool:
+def report_to_first_rank(message: str) -> bool:
     """Leave an error for the first rank to print, if that started this one. The earliest one stands."""
     if _ERROR_FILE not in os.environ:
         return False
@@ -76,7 +76,7 @@ class OtherRanks:
             adopt_ranks(trainer, self._launching)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def explain_failures(self) -> Iterator[None]:
         """Around ``fit`` or ``validate``: give a rank's own failure, not the others' lost connections."""
         rank = self._trainer.global_rank
         try:

@@ -129,6 +129,6 @@ def test_without_shared_locks_a_live_run_is_refused_and_a_killed_one_resumed(loc
         assert "still going" in refusal(capsys, "train", f"resume={run}", "trainer.max_epochs=3")
         holder.send_signal(signal.SIGKILL)
         holder.wait()
-        monkeypatch.setattr("fulgurite.recipes.system.lock._BEAT_SECONDS", 0.01)
+        monkeypatch.setattr("fulgurite.recipes.system.lock._HEARTBEAT_SECONDS", 0.01)
         resume(run, "trainer.max_epochs=3")
     assert checkpoint(run)["global_step"] == 15 and not (run / LOCK).exists()
