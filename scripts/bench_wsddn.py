@@ -12,10 +12,9 @@ from torchvision.models import vgg16
 from torchvision.ops import roi_pool
 
 from fulgurite.recipes.config import planning
-from fulgurite.recipes.wsddn.batches import Batch
+from fulgurite.recipes.wsddn.batches import Batch, View
 from fulgurite.recipes.wsddn.builder import build_model
 from fulgurite.recipes.wsddn.model.regions import Regions, Tags
-from fulgurite.recipes.wsddn.views import View
 
 CLASSES, PRESENT = 20, (2, 9, 15)
 PRECISION = "bf16-mixed" if ON_GPU else "32-true"  # most CPUs only emulate half precision

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning import Trainer
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
@@ -15,6 +16,7 @@ from ..data.images.rgb8 import DECODING
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from ..training.components import build_augment, build_backbone
+from ..training.trainer import build_trainer
 
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -44,8 +46,6 @@ class Network(nn.Module):
 
     def place(self, node: Mapping[str, Any]) -> None:
         """Move to the first device that the ``trainer`` settings choose. No precision means float32."""
-        from .device import one_device_trainer
-
         trainer = one_device_trainer({**node, "precision": node["precision"] or "32-true"})
         if trainer.precision not in _AUTOCAST:
             raise UserError(f"trainer.precision={node['precision']} must be one of {', '.join(_AUTOCAST)}.")
@@ -66,14 +66,20 @@ class Network(nn.Module):
     def preprocessing(self) -> dict[str, Any]:
         """Describe the preprocessing, for another program to follow."""
         decoded, size = self.image_sizes.decoded, self.image_sizes.model_input
-        second_step = None if decoded == size else "resize" if self.augment.resize else "center"
-        sizes = {
-            "fit": self.image_sizes.fit,
-            "fit_size": list(decoded),
-            "then": second_step,
-            "size": list(size),
-        }
+        then = None if decoded == size else "resize" if self.augment.resize else "center"
+        sizes = {"fit": self.image_sizes.fit, "fit_size": list(decoded), "then": then, "size": list(size)}
         return sizes | normalization(self.augment)
+
+
+def one_device_trainer(node: Mapping[str, Any]) -> Trainer:
+    """A Trainer that only tells the device and the precision of the ``trainer`` settings."""
+    trainer = build_trainer({**node, "max_epochs": 1, "strategy": "auto"})
+    if trainer.num_devices > 1:
+        raise UserError(
+            f"trainer.devices={node['devices']} gives {trainer.num_devices} devices, and this command uses "
+            "one.\nChoose it with trainer.devices=[N]. To use several, give each a part of the images."
+        )
+    return trainer
 
 
 def normalization(augment: Augment) -> dict[str, Any]:

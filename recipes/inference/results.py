@@ -54,12 +54,8 @@ def incremental_results(plan: Plan, names: Sequence[str]) -> Iterator[Draft]:
 def staged_results(plan: Plan, names: Sequence[str], draft_name: str | None = None) -> Iterator[Draft]:
     """Give a draft folder within the output folder, and move its files out of it if the block ends well.
 
-    If it ends badly nothing stays, unless the draft has the results of some ``images``.
-
-    Args:
-        plan: Gives the output folder.
-        names: The files that may be written, in the order in which they are to appear. None may exist.
-        draft_name: By default a hidden one.
+    ``names`` appear in their order. If the block ends badly nothing stays, unless the draft has the results
+    of some ``images``. Without a ``draft_name`` the folder is hidden.
     """
     asked = plan.config["output_dir"]
     is_new = not asked or not os.path.lexists(asked)

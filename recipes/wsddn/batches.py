@@ -1,4 +1,4 @@
-"""Decode photos and pad their proposals into batches. The annotated boxes never come this way."""
+"""Scale photos and pad their proposals into batches. The annotated boxes never come this way."""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,19 +15,44 @@ from ..data.images.decode import UnreadableImageError, decode_upright
 from ..system.signals import shelter_worker
 from .model.regions import Regions, Tags
 from .photos import Photo
-from .views import View
 
 _WHOLE_IMAGE = (0, 0, 1, 1)
 
 Sizes = dict[Path, list[tuple[int, int]]]
 
 
+class View(NamedTuple):
+    """A file at ``size`` = (H, W). Equal views have equal features."""
+
+    path: Path
+    size: tuple[int, int]
+    mirrored: bool
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Brings a photo's shorter side to one of ``sides``, or less if the longer would pass ``longest``.
+
+    Sides are rounded to twice the backbone's ``stride``. Photos of like shape then get the same size, and
+    go through the backbone together without padding.
+    """
+
+    sides: Sequence[int]
+    longest: int
+    stride: int
+
+    def view(self, photo: Photo, side: int, mirrored: bool) -> View:
+        zoom, step = min(side / min(photo.size), self.longest / max(photo.size)), 2 * self.stride
+        height, width = (max(1, round(length * zoom / step)) * step for length in photo.size)
+        return View(photo.path, (height, width), mirrored)
+
+
 class BatchRequest(NamedTuple):
-    """Which photos to load, in one or more rounds of a view each. ``draw`` seeds their augmentation."""
+    """Which photos to load, in one or more rounds of a view each. ``epoch`` seeds their augmentation."""
 
     indices: list[int]
     rounds: list[list[View]]
-    draw: int = 0
+    epoch: int = 0
 
 
 class Batch(NamedTuple):
@@ -41,7 +66,7 @@ class Batch(NamedTuple):
 
     indices: list[int]
     rounds: list[list[View]]
-    draw: int
+    epoch: int
     sizes: Sizes
     pixels: Tensor
     regions: Regions

@@ -1,6 +1,6 @@
 """Build the backbone, detector and image scales from the settings, for training and ``predict``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,12 +13,13 @@ from ..config.validation import checked
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from ..training.components import build_augment, build_backbone, output_shape
+from .batches import Batch, Scales
 from .features import FeatureExtractor
 from .inference import InferenceSettings
 from .model.detector import Detector
 from .model.dinov2 import Dinov2
 from .model.trunk import Trunk, WrappedTrunk
-from .views import Scales
+from .photos import Detections, Photo
 
 _DISTORTIONS = (
     "degrees",
@@ -40,6 +41,9 @@ class Model(NamedTuple):
     inference: InferenceSettings
     distorts: bool
 
+    def detect(self, batch: Batch, photos: Sequence[Photo]) -> dict[int, Detections]:
+        return dict(self.inference.detect(batch, photos, self.extractor, self.detector))
+
 
 def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
     config, data = plan.config, plan.config["data"]
@@ -51,10 +55,8 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
         raise UserError("augment.size does not apply to recipe=wsddn. Set data.scales instead.")
     trunk = _build_trunk(plan)
     scales = Scales(_sides(config, "data"), data["max_side"], trunk.stride)
-    test_scales = (
-        scales if config["test"]["scales"] is None else replace(scales, sides=_sides(config, "test"))
-    )
-    inference = InferenceSettings(**config["test"] | {"scales": test_scales})
+    test_sides = scales.sides if config["test"]["scales"] is None else _sides(config, "test")
+    inference = InferenceSettings(**config["test"] | {"scales": replace(scales, sides=test_sides)})
 
     augment = build_augment(plan, image_sizes_of(plan), precision, trunk)
     augment.flip = 0  # views are mirrored before they reach it, so that the cache can tell them apart

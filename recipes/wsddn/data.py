@@ -34,21 +34,10 @@ class _Loader(Resumable):
 
 
 class DetectionData(ShardedData):
-    """Batches of a collection's photos.
-
-    Args:
-        config: The job's settings.
-        collection: The photos.
-        proposals: Those of the training photos, and then of the validation photos.
-        model: Says at which sizes it sees photos, and whose features it has kept.
-    """
+    """Batches of a collection's photos. ``proposals`` has the training photos' and then the others'."""
 
     def __init__(
-        self,
-        config: Mapping[str, Any],
-        collection: Collection,
-        proposals: Sequence[np.ndarray],
-        model: Model,
+        self, config: Mapping[str, Any], collection: Collection, proposals: Sequence[np.ndarray], model: Model
     ) -> None:
         data = config["data"]
         super().__init__(batch_size=data["batch_size"], num_workers=data["num_workers"], seed=config["seed"])
@@ -61,24 +50,16 @@ class DetectionData(ShardedData):
         self.tally.reasons |= dict.fromkeys(collection.skipped, "it is missing or unreadable")
 
     def train_dataloader(self) -> _Loader:
-        photos = self.photos["train"]
+        photos, scales = self.photos["train"], self.model.scales
         batches = self.shuffled(len(photos))
 
         def requests() -> list[BatchRequest]:
             epoch, _ = batches.position()
             rng = np.random.default_rng([self.seed, epoch, 1])  # a draw a photo, however batches are cut
-            sides, flips = (
-                rng.choice(self.model.scales.sides, len(photos)),
-                rng.random(len(photos)) < self.flip,
-            )
-            return [
-                BatchRequest(
-                    indices,
-                    [[self.model.scales.view(photos[i], sides[i], bool(flips[i])) for i in indices]],
-                    epoch,
-                )
-                for indices in batches
-            ]
+            sides = rng.choice(scales.sides, len(photos))
+            flips = rng.random(len(photos)) < self.flip
+            views = [scales.view(*each) for each in zip(photos, sides, flips.tolist(), strict=True)]
+            return [BatchRequest(indices, [[views[i] for i in indices]], epoch) for indices in batches]
 
         reader = replace(self.reader("train"), whole_image_fallback=True)
         if self.model.distorts or self.model.detector.context.source == "gradient":  # both need the pixels

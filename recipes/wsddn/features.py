@@ -10,10 +10,9 @@ from torch import Tensor
 from fulgurite import Augment
 from fulgurite.seeding import seeded_generator
 
-from .batches import Batch
+from .batches import Batch, View
 from .model.regions import Regions, mirrored
 from .model.trunk import Trunk
-from .views import View
 
 
 class ViewFeatures(NamedTuple):
@@ -83,7 +82,7 @@ class FeatureExtractor:
                 continue
             # Keyed on the photo, so that the draws do not depend on how batches are shared among ranks.
             generator = seeded_generator(
-                image.device, self.augment.seed or 0, batch.draw, batch.indices[place]
+                image.device, self.augment.seed or 0, batch.epoch, batch.indices[place]
             )
             params = self.augment.sample(image, generator=generator)
             images[place] = self.augment(image, params)

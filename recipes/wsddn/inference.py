@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from .batches import Batch, BatchRequest
+from .batches import Batch, BatchRequest, Scales
 from .features import FeatureExtractor, mirror_as
 from .model.detector import Detector
 from .photos import Detections, Photo
-from .views import Scales
 
 _MIN_SCORE = 1e-5
 _FIRST_CANDIDATES = 2048
@@ -19,30 +18,20 @@ _FIRST_CANDIDATES = 2048
 
 @dataclass(frozen=True)
 class InferenceSettings:
-    """Test-time augmentation and NMS, from the ``test`` settings.
-
-    Attributes:
-        scales: Every photo is seen at each of them,
-        flip: and mirrored too.
-        nms: A box that overlaps a better one of its class by more than this IoU is dropped.
-        detections: The most that a photo keeps.
-        eleven_point: Report VOC2007's average precision, rather than the later one.
-    """
+    """Test-time augmentation and NMS, from the ``test`` settings."""
 
     scales: Scales
-    flip: bool = True
-    nms: float = 0.3
-    detections: int = 100
-    eleven_point: bool = True
+    flip: bool
+    nms: float
+    detections: int
+    eleven_point: bool
 
     def requests(self, photos: Sequence[Photo], batch_size: int) -> list[BatchRequest]:
         """Batch the photos by aspect ratio, so that they share the backbone's calls."""
         order = sorted(range(len(photos)), key=lambda index: photos[index].size[0] / photos[index].size[1])
         rounds = [(side, flip) for side in self.scales.sides for flip in (False, True)[: 1 + self.flip]]
         return [
-            BatchRequest(
-                indices, [[self.scales.view(photos[index], *how) for index in indices] for how in rounds]
-            )
+            BatchRequest(indices, [[self.scales.view(photos[i], *how) for i in indices] for how in rounds])
             for indices in (order[start : start + batch_size] for start in range(0, len(order), batch_size))
         ]
 

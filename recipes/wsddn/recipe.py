@@ -46,12 +46,12 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     proposals = proposals or proposals_for(photos, near=collection.folder, **proposal_options(config))
     data = DetectionData(config, collection, proposals, model)
     data.trainer = trainer
-    steps_per_epoch = math.ceil(len(data.shuffled(len(collection.train))) / trainer.accumulate_grad_batches)
-    _resolve_auto_epochs(plan, trainer, steps_per_epoch)
+    batches_per_epoch = len(data.shuffled(len(collection.train)))
+    _resolve_auto_epochs(plan, trainer, math.ceil(batches_per_epoch / trainer.accumulate_grad_batches))
 
     description = f"Validating on {len(collection.val):,} photos."
     if training:
-        _warn_if_too_short(trainer, model, len(data.shuffled(len(collection.train))))
+        _warn_if_too_short(trainer, model, batches_per_epoch)
         description = (
             f"Training on the tags of {len(collection.train):,} photos. "
             f"Classes: {len(collection.class_names):,}. "

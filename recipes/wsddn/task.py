@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from itertools import compress
+from itertools import compress, groupby
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +57,20 @@ class DetectionTask(ImageTask):
         return {trunk: trunk.lr_factor, **self.detector.lr_factors()}
 
     def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        lr = self.config["optimizer"].get("lr")
-        return super().build_optimizer(self.detector.solver.split_biases(groups, self, lr))
+        """Give the biases groups of their own, in place: checkpoints hold moments by position."""
+        solver = self.config["solver"]
+        if solver["bias_lr_factor"] == 1 and solver["bias_decay"]:
+            return super().build_optimizer(groups)
+        biases = {parameter for name, parameter in self.named_parameters() if name.endswith(".bias")}
+        split = []
+        for group in groups:
+            factor = group.get("lr_factor", 1) * solver["bias_lr_factor"]
+            for_biases = {"lr": factor * self.config["optimizer"].get("lr"), "lr_factor": factor}
+            if not solver["bias_decay"]:
+                for_biases["weight_decay"] = 0.0
+            for is_bias, run in groupby(group["params"], biases.__contains__):
+                split.append(group | {"params": list(run)} | (for_biases if is_bias else {}))
+        return super().build_optimizer(split)
 
     def trained_parameters(self) -> list[torch.nn.Parameter]:
         places = {p: place for place, part in enumerate(self.lr_factors()) for p in part.parameters()}
@@ -79,7 +91,7 @@ class DetectionTask(ImageTask):
         self._found = {}
 
     def validation_step(self, batch: Batch) -> None:
-        self._found.update(self._detect(batch, "val"))
+        self._found.update(self.parts.detect(batch, self.data.photos["val"]))
 
     def on_validation_epoch_end(self) -> None:
         # CorLoc takes a pass over the training photos, so a run measures it at its end only.
@@ -96,7 +108,7 @@ class DetectionTask(ImageTask):
         if not all(np.isfinite(each.top_scores).all() for each in found):
             return Report.not_finite("scores")
         fitting = self.trainer.state.fn == "fit"
-        train, found_in_train = self._gather(self._localise() if self._has_corloc else {}, "train")
+        train, found_in_train = self._gather(self._detect_in_train(), "train")
         score = functools.partial(
             evaluate,
             self.data.collection.class_names,
@@ -110,13 +122,12 @@ class DetectionTask(ImageTask):
             },
         )
         is_trained_on = np.array([photo in self.data.collection.val_trained_on for photo in val])
-        counted, apart = (
-            (list(compress(val, mask)), list(compress(found, mask)))
-            for mask in (~is_trained_on, is_trained_on)
-        )
-        report, thresholds = score(*counted, train, found_in_train)
+        held_out = list(compress(val, ~is_trained_on)), list(compress(found, ~is_trained_on))
+        report, thresholds = score(*held_out, train, found_in_train)
         if is_trained_on.any():
-            train_report, on_train_set = score(*apart)
+            train_report, on_train_set = score(
+                list(compress(val, is_trained_on)), list(compress(found, is_trained_on))
+            )
             if is_trained_on.all():
                 corloc = {name: value for name, value in report.metrics.items() if TRAIN_SET in name}
                 lines = [line for line in report.lines if line.startswith("CorLoc")]
@@ -127,8 +138,8 @@ class DetectionTask(ImageTask):
             self._chosen_on = self._val_digests
         if self.detector.context.source != "none" and any(photo.tags for photo in val):
             sheets = functools.cache(self._cscm_sheets)
-            for name in ("class_maps", "cscm_weights"):
-                report.plots[name] = functools.partial(lambda name: sheets()[name], name)
+            report.plots["class_maps"] = lambda: sheets()[0]
+            report.plots["cscm_weights"] = lambda: sheets()[1]
         return report
 
     @functools.cached_property
@@ -136,22 +147,17 @@ class DetectionTask(ImageTask):
         files = ImageFiles(Path(), ((str(photo.path), "") for photo in self.data.photos["val"]))
         return read_digests(files, np.ones(len(files), bool), workers=0)
 
-    def _detect(self, batch: Batch, split: str) -> dict[int, Detections]:
-        parts = self.parts
-        return dict(parts.inference.detect(batch, self.data.photos[split], parts.extractor, parts.detector))
-
-    def _localise(self) -> dict[int, Detections]:
-        found: dict[int, Detections] = {}
-        if any(photo.truth and len(photo.truth.labels) for photo in self.data.photos["train"]):
-            quiet = not (
-                self.trainer.is_global_zero and self.config["trainer"].get("enable_progress_bar", True)
-            )
-            loader = self.data.test_loader("train")
-            for batch in tqdm(
-                loader, "CorLoc", unit="batch", delay=2, mininterval=2, leave=False, disable=quiet or None
-            ):
-                with self.trainer.precision_plugin.forward_context():
-                    found |= self._detect(batch.to(self.device), "train")
+    def _detect_in_train(self) -> dict[int, Detections]:
+        photos, found = self.data.photos["train"], dict[int, Detections]()
+        if not self._has_corloc or not any(photo.truth and len(photo.truth.labels) for photo in photos):
+            return found
+        shown = self.trainer.is_global_zero and self.config["trainer"].get("enable_progress_bar", True)
+        options: dict[str, Any] = {"unit": "batch", "delay": 2, "mininterval": 2, "leave": False}
+        for batch in tqdm(
+            self.data.test_loader("train"), "CorLoc", disable=None if shown else True, **options
+        ):
+            with self.trainer.precision_plugin.forward_context():
+                found |= self.parts.detect(batch.to(self.device), photos)
         return found
 
     def _gather(self, own: dict[int, Detections], split: str) -> tuple[list[Photo], list[Detections]]:
@@ -163,7 +169,7 @@ class DetectionTask(ImageTask):
         order = sorted(found)
         return [self.data.photos[split][index] for index in order], [found[index] for index in order]
 
-    def _cscm_sheets(self) -> dict[str, Image]:
+    def _cscm_sheets(self) -> tuple[Image, Image]:
         with self.trainer.precision_plugin.forward_context():
             return visualize.cscm_sheets(
                 self.parts, self.data.reader("val"), self.data.collection.class_names, self.device

@@ -8,27 +8,63 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from ...config.planning import Plan
 from ...data.images.decode import UnreadableImageError
 from ...data.loading.parallel import count_workers, map_images
 from ...errors import UserError
+from ...inference.network import one_device_trainer
 from ...inference.results import Draft, incremental_results
 from ...system.output_folder import new_file
+from ...system.spreadsheet import csv_rows
 from ..annotations.inputs import read_input
+from ..batches import PhotoReader
+from ..builder import build_model
 from ..photos import Detections, Photo
 from ..proposals.source import proposal_options, proposals_in_chunks
 from ..results.drawing import draw_boxes, scale_boxes, thumbnail
 from ..results.thresholds import above_thresholds, without_nested
-from ..results.writers import CocoWriter, Result, TableWriter, image_ids, shortest_floats
-from .predictor import Predictor
+from ..results.writers import COLUMNS, CocoWriter, image_ids, shortest_floats, table_rows
 
 log = logging.getLogger(__name__)
 
 DETECTIONS, TABLE, DRAWN, COCO_SET = "detections.json", "detections.csv", "drawn", "coco/annotations.json"
 _DRAWN_SIDE = 1280
 _CHUNK = 512  # photos whose proposals and boxes are in memory together
+
+Result = tuple[Photo, Detections]
+
+
+class Predictor:
+    """A checkpoint's detector, on the one device that the ``trainer`` settings choose."""
+
+    def __init__(self, plan: Plan) -> None:
+        assert plan.checkpoint
+        self._data = plan.config["data"]
+        trainer = one_device_trainer(plan.config["trainer"])
+        self._device, self._autocast = trainer.strategy.root_device, trainer.precision_plugin.forward_context
+        self.class_names = plan.checkpoint.class_names
+        self._model = model = build_model(plan, len(self.class_names), trainer.precision)
+        modules = torch.nn.ModuleDict({"backbone": model.extractor.trunk, "detector": model.detector})
+        plan.checkpoint.load_into(modules)
+        self.thresholds: np.ndarray = model.detector.thresholds.numpy().copy()
+        self.category_ids: list[int] = model.detector.category_ids.tolist()
+        modules.eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def detect(
+        self, photos: Sequence[Photo], proposals: list[np.ndarray]
+    ) -> Iterator[tuple[int, Detections]]:
+        """Give each readable photo's index and detections, in no particular order."""
+        workers, pin = count_workers(self._data["num_workers"]), self._device.type == "cuda"
+        reader = PhotoReader(photos, proposals, len(self.class_names), workers=workers, pin=pin)
+        for batch in reader.read(self._model.inference.requests(photos, self._data["batch_size"])):
+            for path, reason in batch.failures.items():
+                log.warning("Skipping %s: %s.", path, reason)
+            with self._autocast():
+                found = self._model.detect(batch.to(self._device), photos)
+            yield from found.items()
 
 
 def predict(plan: Plan) -> None:
@@ -37,21 +73,22 @@ def predict(plan: Plan) -> None:
     threshold, draw, workers = config["threshold"], config["draw"], count_workers(data["num_workers"])
     with incremental_results(plan, (DRAWN, COCO_SET, TABLE, DETECTIONS)) as draft, ExitStack() as stack:
         predictor = Predictor(plan)
-        names, thresholds = predictor.class_names, np.array(predictor.thresholds, np.float32)
+        names, thresholds = predictor.class_names, predictor.thresholds
         if threshold is not None:
             thresholds[:] = threshold
         tags = config["tags"] and Path(config["tags"])
         photos = read_input(
             Path(config["input"]), tags=tags, class_names=names, negative_tags=data["negative_tags"]
         )
-        files = _Writers(plan, draft, stack, predictor, photos, thresholds)
+        files = _Writers(plan, draft, stack, predictor, photos)
         drawing = functools.partial(_draw, draft.folder / DRAWN, names)
         undrawn = len(photos) if draw is None else draw
         bar = stack.enter_context(
             tqdm(total=len(photos), desc="Detecting", unit="photo", delay=1, leave=False)
         )
-        for chunk, proposals in _with_proposals(plan, photos):
-            found = {}
+        waiting = iter(photos)
+        for proposals in proposals_in_chunks(photos, _CHUNK, **proposal_options(config)):
+            chunk, found = list(itertools.islice(waiting, len(proposals))), {}
             try:
                 for index, detections in predictor.detect(chunk, proposals):
                     found[index] = above_thresholds(detections, thresholds)
@@ -67,23 +104,11 @@ def predict(plan: Plan) -> None:
         files.print_summary()
 
 
-def _with_proposals(plan: Plan, photos: list[Photo]) -> Iterator[tuple[list[Photo], list[np.ndarray]]]:
-    proposals = proposals_in_chunks(photos, _CHUNK, **proposal_options(plan.config))
-    waiting = iter(photos)
-    return ((list(itertools.islice(waiting, len(chunk))), chunk) for chunk in proposals)
-
-
 class _Writers:
     """The JSON and CSV files, which ``stack`` closes."""
 
     def __init__(
-        self,
-        plan: Plan,
-        draft: Draft,
-        stack: ExitStack,
-        predictor: Predictor,
-        photos: Sequence[Photo],
-        thresholds: np.ndarray,
+        self, plan: Plan, draft: Draft, stack: ExitStack, predictor: Predictor, photos: Sequence[Photo]
     ) -> None:
         source, names, ids = Path(plan.config["input"]), predictor.class_names, image_ids(photos)
 
@@ -94,14 +119,15 @@ class _Writers:
                 "image_folder": str(source if source.is_dir() else source.parent),
                 "coordinates": "Pixels of each photo once it is turned upright as its EXIF tag says.",
                 "checkpoint": str(plan.checkpoint and plan.checkpoint.path),
-                "thresholds": dict(zip(names, shortest_floats(thresholds), strict=True)),
+                "thresholds": dict(zip(names, shortest_floats(predictor.thresholds), strict=True)),
             }
             return stack.enter_context(
                 CocoWriter(draft.folder / name, ids, names, predictor.category_ids, info)
             )
 
-        self._draft, self._thresholds, self._empty, self._lacking = draft, thresholds, 0, list[Photo]()
-        self._table = TableWriter(stack.enter_context((draft.folder / TABLE).open("xb")), names)
+        self._draft, self._predictor, self._empty, self._lacking = draft, predictor, 0, list[Photo]()
+        self._table = stack.enter_context((draft.folder / TABLE).open("xb"))
+        self._table.write(csv_rows([COLUMNS]))
         self._detections = coco(
             DETECTIONS, "Boxes found by a detector that Fulgurite trained from image tags."
         )
@@ -113,12 +139,13 @@ class _Writers:
 
         That set leaves out a photo if a tag has no box, since its object would be taught as background.
         """
-        self._table.add(photo, found)
+        self._table.write(csv_rows(table_rows(photo, found, self._predictor.class_names)))
+        self._table.flush()
         self._detections.add(photo, found)
         self._draft.images += 1
         self._empty += not len(found.boxes)
         if self._labelled:
-            found = without_nested(above_thresholds(found, self._thresholds, photo.tags))
+            found = without_nested(above_thresholds(found, self._predictor.thresholds, photo.tags))
             if set(photo.tags) != set(found.labels.tolist()):
                 self._lacking.append(photo)
                 return None

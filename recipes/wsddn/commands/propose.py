@@ -38,11 +38,10 @@ def propose(plan: Plan) -> None:
     if not any(map(len, proposals)):
         raise UserError(f"Found no readable image in {data['root']}. Set data.root to a folder of photos.")
     path = _write(Path(config["output_dir"] or new_folder("wsddn-proposals")), photos, proposals)
-    summary = (
-        f"{len(photos):,} photos, with {np.mean([len(boxes) for boxes in proposals]):,.0f} proposals each"
-    )
+    average = np.mean([len(boxes) for boxes in proposals])
+    summary = f"{len(photos):,} photos, with {average:,.0f} proposals each on average."
     covered = recall(photos, proposals)
-    print(f"{summary} on average." + ("" if covered is None else f" Recall at IoU 0.5: {covered:.1%}."))
+    print(summary if covered is None else f"{summary} Recall at IoU 0.5: {covered:.1%}.")
     print(path)
 
 

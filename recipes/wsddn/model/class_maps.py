@@ -20,8 +20,6 @@ class LearnedMap(nn.Module):
     """A linear layer on the features, trained on the tags.
 
     Args:
-        channels: Of the features.
-        num_classes: C.
         top_share: The mean of this share of the cells, the highest, must tell whether a class is present.
         bottom_share: That of the lowest must say no even if it is, which keeps a map from filling the image.
         smoothing: Temperature at which cells of like features share their logits; 0 for none.
@@ -46,15 +44,13 @@ class LearnedMap(nn.Module):
         highest = logits.topk(self.top, sorted=False).values.mean(2)
         loss = F.binary_cross_entropy_with_logits(highest, tags.labels, reduction="sum")
         if self.bottom:
-            lowest = (
-                _present_classes(logits, tags).topk(self.bottom, largest=False, sorted=False).values.mean(2)
-            )
+            lowest = tags.select(logits.mT).mT.topk(self.bottom, largest=False, sorted=False).values.mean(2)
             loss = loss + (F.softplus(lowest) * tags.present).sum()
         return loss / len(logits)
 
     @torch.no_grad()
     def maps(self, logits: Tensor, features: Sequence[Tensor], tags: Tags, size: int) -> Tensor:
-        logits = _present_classes(logits, tags)
+        logits = tags.select(logits.mT).mT
         if self.smoothing:
             cells = F.normalize(_on_grid(features), dim=1)
             logits = (logits @ (cells.mT @ cells / self.smoothing).softmax(2).mT).float()
@@ -68,7 +64,6 @@ def gradient_maps(probabilities: Tensor, images: Sequence[Tensor], size: int) ->
     Args:
         probabilities: ``[B, K]``, computed from ``images``.
         images: A ``[1, 3, H, W]`` for each of the B.
-        size: The maps' side.
     """
     maps = []
     for column in (probabilities + 1e-20).log().unbind(1):  # the same direction as p's, without underflow
@@ -86,7 +81,3 @@ def _on_grid(planes: Sequence[Tensor]) -> Tensor:
     """
     images = [x.permute(1, 2, 0).float().contiguous()[None].permute(0, 3, 1, 2) for x in planes]
     return torch.cat([F.interpolate(x, _GRID, mode="bilinear").flatten(2) for x in images])
-
-
-def _present_classes(logits: Tensor, tags: Tags) -> Tensor:
-    return tags.select(logits.mT).mT

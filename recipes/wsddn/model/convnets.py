@@ -14,14 +14,9 @@ _FIXED_LAYERS = 10  # conv1 and conv2, which the published detectors never tune
 
 
 class Vgg16(Trunk):
-    """VGG16 at stride 8. Its own fc6 and fc7 are the detector's hidden layers.
+    """VGG16 without pool4, for which conv5 is ``dilated``. Its fc6 and fc7 are the detector's hidden layers.
 
-    Args:
-        name: As for ``timm.create_model``, a folder in timm's layout, or torchvision's file of weights.
-        pretrained: Start from the published weights.
-        dilated: Dilate conv5, to make up for the missing pool4.
-        frozen: Keep all convolutions as they are.
-        lr_factor: If not frozen, their learning rate over the heads'.
+    ``name`` is as for ``timm.create_model``, a folder in timm's layout, or torchvision's file of weights.
     """
 
     channels, stride = 512, 8
@@ -60,7 +55,7 @@ class Vgg16(Trunk):
 
 
 class ResNet(Trunk):
-    """A timm ResNet whose last stage is dilated, for a stride of 16. Arguments as for VGG16, but no file."""
+    """A timm ResNet whose last stage is dilated, for a stride of 16. ``name`` may be a folder."""
 
     stride = 16
 

@@ -30,20 +30,12 @@ class CSCMOutput(NamedTuple):
 
 
 class CSCMHead(nn.Module):
-    """Built from the ``cscm`` settings. Those not listed are ``CSCMWeighting``'s and ``LearnedMap``'s.
-
-    Args:
-        channels: Of the features.
-        num_classes: C.
-        source: Of the maps. With ``"none"`` all weights are 1, which is plain WSDDN.
-        map_size: The maps' side. A box under two of their pixels wide counts as invalid.
-        lr_factor: The learned map's learning rate over the other heads'.
-    """
+    """Built from the ``cscm`` settings. With ``source="none"`` all weights are 1, which is plain WSDDN."""
 
     def __init__(
         self,
-        channels: int = 384,
-        num_classes: int = 20,
+        channels: int,
+        num_classes: int,
         *,
         source: Literal["learned", "gradient", "none"] = "learned",
         start_batch: int = 0,
@@ -89,14 +81,12 @@ class CSCMHead(nn.Module):
         regions: Regions,
         tags: Tags,
     ) -> tuple[dict[str, Tensor], CSCMOutput | None]:
-        """Give the losses by name and, within CSCM's range of batches, the contrast.
+        """Give the losses by name and, within CSCM's range of batches, the maps and weights.
 
         Args:
             scores: The two streams' product, ``[B, R, C]``.
             features: A ``[channels, h, w]`` for each image.
             images: What they came from, if ``needs_image_gradient``.
-            regions: The boxes.
-            tags: The classes.
         """
         losses, maps, active = {}, None, self.weighting.active
         probabilities = scores.sum(1).gather(1, tags.classes)
@@ -111,9 +101,8 @@ class CSCMHead(nn.Module):
         flat = rois.flatten(0, 1)
         values = self.weighting(maps, present, present, flat)[0].view(*rois.shape[:2], -1)
         columns = tags.classes[:, None].expand_as(values)
-        weights = torch.ones_like(scores).scatter_add_(
-            2, columns, (values - 1) * probabilities.detach()[:, None]
-        )
+        changes = (values - 1) * probabilities.detach()[:, None]
+        weights = torch.ones_like(scores).scatter_add_(2, columns, changes)
         losses["tag_loss"] = self.cross_entropy(
             scores.flatten(0, 1),
             weights.flatten(0, 1),
@@ -143,18 +132,18 @@ class CSCMHead(nn.Module):
         values = cscm_weights(maps, present, present, rois.flatten(0, 1), **settings)[0]
         return CSCMOutput(maps, rois, values.view(*rois.shape[:2], -1))
 
-    def diagnostics(self, contrast: CSCMOutput, regions: Regions, tags: Tags) -> dict[str, Tensor]:
+    def diagnostics(self, output: CSCMOutput, regions: Regions, tags: Tags) -> dict[str, Tensor]:
         """Compute diagnostics of the maps and their threshold, each a fraction from 0 to 1."""
 
         def share(flags: Tensor, among: Tensor) -> Tensor:
             return (flags * among).sum() / among.sum().clamp_min(1)
 
-        corners = (contrast.rois[..., 1:] + 0.5).floor()
-        foreground = (contrast.maps >= self.weighting.fg_threshold).float().mean((2, 3))
+        corners = (output.rois[..., 1:] + 0.5).floor()
+        foreground = (output.maps >= self.weighting.fg_threshold).float().mean((2, 3))
         return {
             "cscm_foreground": share(foreground, tags.present),
             "cscm_invalid": share((corners[..., :2] >= corners[..., 2:]).any(2), regions.valid),
-            "cscm_all_ones": share((contrast.values == 1).all(1), tags.present),
+            "cscm_all_ones": share((output.values == 1).all(1), tags.present),
         }
 
     def _rois(self, regions: Regions) -> Tensor:

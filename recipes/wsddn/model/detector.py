@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...config.instantiate import build
+from ...config.instantiate import blame, build
 from .cscm import CSCMHead
 from .refinement import DELTA_STD, Refinement
 from .regions import Regions, Tags, decode_boxes
-from .solver import Solver
 from .streams import Outputs, SplitLinear, TwoStreams
 from .trunk import Trunk
 
@@ -28,17 +27,13 @@ class Detector(nn.Module):
 
     def __init__(self, config: Mapping[str, Any], trunk: Trunk, num_classes: int) -> None:
         super().__init__()
-        self.solver = Solver(**config.get("solver", {}))
+        self.solver = config["solver"]
         self.refinement: Refinement = build("refinement", config["refinement"], Refinement)
-        self.streams: TwoStreams = build(
-            "model",
-            config["model"],
-            TwoStreams,
-            trunk=trunk,
-            num_classes=num_classes,
-            heads=self.refinement.heads,
-            split_output=self.solver.refinement_lr_factor != 1,
-        )
+        split_output = self.solver["refinement_lr_factor"] != 1
+        with blame("model"):
+            self.streams = TwoStreams(
+                config["model"], trunk, num_classes, self.refinement.heads, split_output
+            )
         self.context: CSCMHead = build(
             "cscm", config["cscm"], CSCMHead, channels=trunk.channels, num_classes=num_classes
         )
@@ -49,7 +44,7 @@ class Detector(nn.Module):
         """The parts that learn at another rate than ``optimizer.lr``, and their rates over it."""
         factors: dict[nn.Module, float] = {self.context: self.context.lr_factor}
         if isinstance(output := self.streams.output, SplitLinear):
-            factors[output.refinement] = self.solver.refinement_lr_factor
+            factors[output.refinement] = self.solver["refinement_lr_factor"]
         return factors
 
     @property
@@ -68,15 +63,15 @@ class Detector(nn.Module):
     ) -> dict[str, Tensor]:
         """Give ``loss``, its parts and, if asked, CSCM's diagnostics. ``images`` serve the gradient map."""
         outputs = self.streams(features, regions)
-        losses, contrast = self.context(outputs.scores, features, images, regions, tags)
-        if self.solver.tag_loss == "mean":
+        losses, cscm = self.context(outputs.scores, features, images, regions, tags)
+        if self.solver["tag_loss"] == "mean":
             losses["tag_loss"] = losses["tag_loss"] / self.streams.num_classes
         if self.is_refined:  # the count now includes this batch
-            losses |= self.refinement(outputs, contrast.values if contrast else None, regions, tags)
+            losses |= self.refinement.losses(outputs, cscm.values if cscm else None, regions, tags)
         metrics = {"loss": torch.stack(list(losses.values())).sum()}
         metrics |= {name: part.detach() for name, part in losses.items()}
-        if with_diagnostics and contrast:
-            metrics |= self.context.diagnostics(contrast, regions, tags)
+        if with_diagnostics and cscm:
+            metrics |= self.context.diagnostics(cscm, regions, tags)
         return metrics
 
     def score(self, features: Sequence[Tensor], regions: Regions) -> tuple[Tensor, Tensor]:

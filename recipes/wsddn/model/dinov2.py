@@ -36,8 +36,6 @@ class Dinov2(Trunk):
 
     Args:
         name: A model on the Hub, or a folder with its ``config.json`` and ``model.safetensors``.
-        frozen: Keep the weights as they are.
-        lr_factor: If not frozen, their learning rate over the heads'.
         weights: The state of an earlier instance's ``vit``. With it nothing is read or downloaded.
     """
 
@@ -70,20 +68,15 @@ class Dinov2(Trunk):
     def forward(self, images: Tensor) -> Tensor:
         vit = self.vit
         # As a product, since cuDNN would plan this convolution and its gradients anew for each shape.
-        layer, tiles = (
-            vit.patch_embed.proj,
-            images.unfold(2, self.stride, self.stride).unfold(3, self.stride, self.stride),
-        )
-        patches = F.linear(
-            tiles.permute(0, 2, 3, 1, 4, 5).flatten(3), layer.weight.flatten(1), layer.bias
-        ).permute(0, 3, 1, 2)
+        layer = vit.patch_embed.proj
+        tiles = images.unfold(2, self.stride, self.stride).unfold(3, self.stride, self.stride)
+        pixels = tiles.permute(0, 2, 3, 1, 4, 5).flatten(3)
+        patches = F.linear(pixels, layer.weight.flatten(1), layer.bias).permute(0, 3, 1, 2)
         grid = patches.shape[2:]
         positions = vit.pos_embed[:, 1:].mT.unflatten(2, vit.patch_embed.grid_size).contiguous()
         # torch's bicubic kernel has a thread for each output pixel, which leaves a GPU idle at this size.
-        rows, columns = (
-            _bicubic(before, after, positions)
-            for before, after in zip(positions.shape[2:], grid, strict=True)
-        )
+        rows = _bicubic(positions.shape[2], grid[0], positions)
+        columns = _bicubic(positions.shape[3], grid[1], positions)
         with torch.autocast(images.device.type, enabled=False):
             patches = patches + rows @ positions @ columns.T
         first = (vit.cls_token + vit.pos_embed[:, :1]).expand(len(images), -1, -1)
@@ -123,9 +116,7 @@ def _published(name: str) -> dict[str, Tensor]:
     for key in [key for key in state if ".query." in key]:
         parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
         state[key.replace("attention.attention.query", "attn.qkv")] = torch.cat(parts)
-    return {
-        key: weight for key, weight in state.items() if not key.startswith(("embeddings.", "classifier."))
-    }
+    return {key: x for key, x in state.items() if not key.startswith(("embeddings.", "classifier."))}
 
 
 def _find(name: str, file: str) -> Path:

@@ -40,8 +40,8 @@ class Tags(NamedTuple):
     def of(cls, labels: Tensor) -> "Tags":
         """Build from multi-hot ``labels``, before they move to a GPU, where finding K would wait."""
         ordered = labels.sort(dim=1, descending=True, stable=True)
-        max_boxes = max(1, int(labels.sum(1).max()))
-        return cls(labels, ordered.indices[:, :max_boxes].contiguous(), ordered.values[:, :max_boxes] > 0)
+        max_tags = max(1, int(labels.sum(1).max()))
+        return cls(labels, ordered.indices[:, :max_tags].contiguous(), ordered.values[:, :max_tags] > 0)
 
     def select(self, scores: Tensor) -> Tensor:
         """Gather the present classes' scores: ``[B, R, C]`` gives ``[B, R, K]``."""

@@ -1,7 +1,7 @@
 """WSDDN's network after the backbone: pooled boxes, two hidden layers, and the heads."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -51,46 +51,25 @@ class TwoStreams(nn.Module):
     """WSDDN's classification and detection streams: a softmax over classes times one over boxes.
 
     Args:
+        settings: The ``model`` section.
         trunk: Gives the features' width and the hidden layers. It is not kept.
-        num_classes: C.
-        heads: H.
-        split_output: Give the refinement heads parameters of their own.
-        pooling: ``"max"`` is the published RoI pooling. ``"align"`` samples each bin's centre, and so tells
-            apart boxes that differ by less than a feature cell.
-        pool_size: Bins a side.
-        hidden: Width of the hidden layers, unless the trunk brings its own.
-        dropout: After each of them.
-        background: Give the first stream a column for "no object". One class cannot do without it.
+        split_output: Give the refinement ``heads`` parameters of their own.
     """
 
     def __init__(
-        self,
-        trunk: Trunk,
-        num_classes: int,
-        heads: int,
-        split_output: bool = False,
-        *,
-        pooling: Literal["max", "align"] = "align",
-        pool_size: int = 7,
-        hidden: int = 1024,
-        dropout: float = 0.1,
-        background: bool = True,
+        self, settings: Mapping[str, Any], trunk: Trunk, num_classes: int, heads: int, split_output: bool
     ) -> None:
         super().__init__()
-        if num_classes == 1 and not background:
+        if num_classes == 1 and not settings["background"]:
             raise ValueError("a single class needs background=true, or its softmax is always 1.")
-        self.num_classes, self.heads, self.pooling, self.pool_size = num_classes, heads, pooling, pool_size
-        first, second = trunk.hidden_layers(trunk.channels * pool_size**2, hidden)
-        self.hidden = nn.Sequential(
-            first,
-            nn.ReLU(inplace=True),
-            nn.Dropout(dropout),
-            second,
-            nn.ReLU(inplace=True),
-            nn.Dropout(dropout),
-        )
+        self.num_classes, self.heads = num_classes, heads
+        self.pooling, self.pool_size = settings["pooling"], settings["pool_size"]
+        first, second = trunk.hidden_layers(trunk.channels * self.pool_size**2, settings["hidden"])
+        self.hidden = nn.Sequential()
+        for layer in (first, second):
+            self.hidden.extend([layer, nn.ReLU(inplace=True), nn.Dropout(settings["dropout"])])
         # All heads are one layer: a single product, and no weight that DDP finds unused before its time.
-        self._widths = [num_classes + background, num_classes, heads * (num_classes + 1 + 4)]
+        self._widths = [num_classes + settings["background"], num_classes, heads * (num_classes + 1 + 4)]
         self.output: nn.Module = (
             SplitLinear(second.out_features, sum(self._widths[:2]), self._widths[2])
             if split_output and heads
@@ -127,7 +106,7 @@ class TwoStreams(nn.Module):
 
     def roi_features(self, features: Tensor, rois: Tensor) -> Tensor:
         """RoI-align or RoI-pool ``rois`` ``[R, 5]``: an image's index, and continuous corners in cells."""
-        if self.pooling == "align":
+        if self.pooling == "align":  # samples each bin's centre, so it tells apart boxes within a cell
             return roi_align(features, rois, self.pool_size, sampling_ratio=1, aligned=True).flatten(1)
         inclusive = torch.cat([rois[:, :3], rois[:, 3:] - 1], 1)
         return roi_pool(features, inclusive, self.pool_size).flatten(1)

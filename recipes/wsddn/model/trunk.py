@@ -4,14 +4,11 @@ from typing import Self
 
 from torch import Tensor, nn
 
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-
 
 class Trunk(nn.Module):
     """Maps images ``[N, 3, H, W]`` to features ``[N, channels, H / stride, W / stride]``.
 
     Attributes:
-        channels: Of the features.
         stride: The images' sides are multiples of it.
         frozen: No weight learns, so features can be kept between epochs.
         lr_factor: Otherwise, the trunk's learning rate over the heads'.
@@ -22,7 +19,7 @@ class Trunk(nn.Module):
     channels: int
     stride: int
     architecture: str | None = None
-    mean, std = IMAGENET_MEAN, IMAGENET_STD
+    mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's
 
     def __init__(self, *, frozen: bool, lr_factor: float) -> None:
         super().__init__()

@@ -37,9 +37,8 @@ def map_chance(
     objects, rng = present.sum(0), np.random.default_rng(0)
     scored = np.flatnonzero(objects)
     best = (hits.sum(1)[:, scored] / objects[scored]).mean(1).argmax()
-    ignored = (
-        (_hit_rates(photos, classes, proposals, with_difficult=True)[0][best] - hits[best]).sum(0).astype(int)
-    )
+    all_hits, _ = _hit_rates(photos, classes, proposals, with_difficult=True)
+    ignored = (all_hits[best] - hits[best]).sum(0).astype(int)
     draws = np.zeros(_DRAWS)
     for label in scored:
         odds, wanted = hits[best, :, label], objects[label]

@@ -69,10 +69,8 @@ def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> None:
 
 def class_colour(label: int) -> Colour:
     """A colour that suits black text. Steps of the golden angle keep neighbouring labels apart."""
-    red, green, blue = (
-        round(255 * part) for part in colorsys.hsv_to_rgb((0.14 + 0.382 * label) % 1, 0.65, 1)
-    )
-    return red, green, blue
+    red, green, blue = colorsys.hsv_to_rgb((0.14 + 0.382 * label) % 1, 0.65, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def examples(
@@ -87,10 +85,8 @@ def examples(
         except UnreadableImageError:  # gone since it was scored, which is no reason to end a run
             continue
         layers = {"found": scale_boxes(image, photo, class_names, kept.boxes, kept.labels, kept.scores)}
-        if photo.truth:
-            layers["annotated"] = scale_boxes(
-                image, photo, class_names, photo.truth.boxes, photo.truth.labels
-            )
+        if truth := photo.truth:
+            layers["annotated"] = scale_boxes(image, photo, class_names, truth.boxes, truth.labels)
         square = Image.new("RGB", (_SIDE, _SIDE), "white")  # wandb wants a gallery's images of one size
         square.paste(image)
         tags = ", ".join(class_names[tag] for tag in photo.tags) or "none"
@@ -106,52 +102,30 @@ def detection_sheet(overlays: Sequence[Overlay]) -> Image.Image:
         draw_boxes(tile, overlay.layers["found"][:_MAX_DRAWN])
     title = f"Up to {_MAX_DRAWN} boxes above their class's threshold"
     title += "; annotated ones in white" * any("annotated" in overlay.layers for overlay in overlays)
-    return _sheet(title, tiles, [overlay.caption for overlay in overlays])
+    return sheet(title, tiles, [overlay.caption for overlay in overlays])
 
 
-def map_sheet(
-    images: Sequence[np.ndarray], maps: Sequence[np.ndarray], captions: Sequence[str]
-) -> Image.Image:
-    """Lay each map, ``[h, w]`` from 0 to 1, over the whole of its image, uint8 ``[H, W, 3]``."""
+def map_tile(image: Image.Image, values: np.ndarray) -> Image.Image:
+    """Lay a class map, ``[h, w]`` from 0 to 1, over the whole of the image."""
     from matplotlib import colormaps
 
-    tiles = []
-    for pixels, values in zip(images, maps, strict=True):
-        tile = _tile(Image.fromarray(pixels))
-        heat = Image.fromarray(np.nan_to_num(values).astype(np.float32)).resize(
-            tile.size, Image.Resampling.BILINEAR
-        )
-        colours = Image.fromarray(colormaps["inferno"](np.asarray(heat), bytes=True)).convert("RGB")
-        tiles.append(Image.blend(tile, colours, 0.6))
-    return _sheet("Class maps, brightest where the class is seen", tiles, captions)
+    tile, heat = _tile(image), Image.fromarray(np.nan_to_num(values).astype(np.float32))
+    colours = colormaps["inferno"](np.asarray(heat.resize(tile.size, Image.Resampling.BILINEAR)), bytes=True)
+    return Image.blend(tile, Image.fromarray(colours).convert("RGB"), 0.6)
 
 
-def weight_sheet(
-    images: Sequence[np.ndarray],
-    boxes: Sequence[np.ndarray],
-    weights: Sequence[np.ndarray],
-    captions: Sequence[str],
-) -> Image.Image:
-    """Outline the boxes with the highest positive and the lowest negative weights.
-
-    Args:
-        images: uint8 ``[H, W, 3]``.
-        boxes: For each image, ``[R, 4]`` in its pixels.
-        weights: For each image, ``[R]`` from -1 to 1.
-    """
-    tiles = []
-    for pixels, corners, values in zip(images, boxes, weights, strict=True):
-        tile = _tile(Image.fromarray(pixels))
-        scale = np.tile(np.divide(tile.size, pixels.shape[1::-1]), 2)
-        for colour, strength in ((WORST, -values), (BEST, values)):
-            strongest = np.argsort(-strength, kind="stable")[:_MAX_WEIGHTS]
-            for place, index in enumerate(strongest[strength[strongest] > 0]):
-                draw_outline(tile, corners[index] * scale, colour, 1 if place else 3)
-        tiles.append(tile)
-    return _sheet("CSCM weights: the highest in cyan, the lowest below 0 in orange", tiles, captions)
+def weight_tile(image: Image.Image, boxes: np.ndarray, weights: np.ndarray) -> Image.Image:
+    """Outline the ``boxes`` ``[R, 4]``, in pixels, with the highest positive and lowest negative weights."""
+    tile = _tile(image)
+    scale = np.tile(np.divide(tile.size, image.size), 2)
+    for colour, strength in ((WORST, -weights), (BEST, weights)):
+        strongest = np.argsort(-strength, kind="stable")[:_MAX_WEIGHTS]
+        for place, index in enumerate(strongest[strength[strongest] > 0]):
+            draw_outline(tile, boxes[index] * scale, colour, 1 if place else 3)
+    return tile
 
 
-def _sheet(title: str, tiles: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
+def sheet(title: str, tiles: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
     lines = [caption.split("\n", 1) for caption in captions]
     return captioned_sheet(title, [np.asarray(tile) for tile in tiles], lines, columns=_COLUMNS, side=_SIDE)
 

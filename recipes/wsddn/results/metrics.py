@@ -52,13 +52,11 @@ def evaluate(
     limits = choose_thresholds(scores, tagged) if thresholds is None else np.asarray(thresholds, np.float32)
     predicted = cross_validated(scores, tagged) if chosen_here else scores > limits
 
+    average_precision = VOCAveragePrecision(classes, eleven_point=eleven_point, sync_on_compute=False)
+    top_boxes = [_top_boxes_of(each) for each in found_in_train]
     per_class = {
-        "map": _measure(
-            VOCAveragePrecision(classes, eleven_point=eleven_point, sync_on_compute=False), val, found
-        ),
-        _CORLOC: _measure(
-            CorLoc(classes, sync_on_compute=False), train, [_top_boxes_of(each) for each in found_in_train]
-        ),
+        "map": _measure(average_precision, val, found),
+        _CORLOC: _measure(CorLoc(classes, sync_on_compute=False), train, top_boxes),
         "tag_f1": _tag_f1(predicted, tagged),
         "tag_map": np.array(list(map(_tag_average_precision, scores.T, tagged.T))),
     }

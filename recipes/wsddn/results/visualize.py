@@ -10,7 +10,7 @@ from torch import Tensor
 from ...tracking.plots import captioned_sheet, to_pixels
 from ..batches import Batch, BatchRequest, PhotoReader
 from ..builder import Model
-from .drawing import WHITE, draw_outline, map_sheet, weight_sheet
+from .drawing import WHITE, draw_outline, map_tile, sheet, weight_tile
 
 _PHOTOS, _PROPOSALS, _CLASSES_A_PHOTO = 12, 4, 2
 
@@ -22,7 +22,7 @@ def augmented_sheet(model: Model, batch: Batch) -> Image:
     images, regions = model.extractor.prepare(batch, views, model.distorts, skip=lacking)
     tiles = []
     for place, image in list(images.items())[:_PHOTOS]:
-        boxes, tile = regions.boxes[place][regions.valid[place]], fromarray(_pixels(model, image))
+        boxes, tile = regions.boxes[place][regions.valid[place]], _to_pil(model, image)
         some = boxes[len(boxes) // (2 * _PROPOSALS) :: len(boxes) // _PROPOSALS + 1]
         for box in _in_pixels(some, image).tolist():
             draw_outline(tile, box, WHITE, max(1, max(tile.size) // 200))
@@ -33,41 +33,37 @@ def augmented_sheet(model: Model, batch: Batch) -> Image:
 
 def cscm_sheets(
     model: Model, reader: PhotoReader, class_names: list[str], device: torch.device
-) -> dict[str, Image]:
+) -> tuple[Image, Image]:
     """Plot the class maps and the weights of evenly spaced tagged photos."""
     tagged = [index for index, photo in enumerate(reader.photos) if photo.tags]
-    chosen = [
-        tagged[place] for place in np.linspace(0, len(tagged), min(len(tagged), _PHOTOS), False, dtype=int)
-    ]
+    places = np.linspace(0, len(tagged), min(len(tagged), _PHOTOS), endpoint=False, dtype=int)
     side = model.scales.sides[len(model.scales.sides) // 2]
     requests = [
-        BatchRequest([index], [[model.scales.view(reader.photos[index], side, False)]]) for index in chosen
+        BatchRequest([index], [[model.scales.view(reader.photos[index], side, False)]])
+        for index in (tagged[place] for place in places)
     ]
-    images, maps, boxes, weights, captions = [], [], [], [], []
+    maps, weights, captions = [], [], []
     with torch.inference_mode(False), torch.enable_grad():  # for the gradient map
         for batch in replace(reader, cached_views=(), workers=0).read(requests):
             batch = batch.to(device)
             seen = model.extractor(batch, batch.rounds[0], trace=True)
             scores = model.detector.streams(seen.features, seen.regions).scores
-            contrast = model.detector.context.inspect(
-                scores, seen.features, [seen.images[0]], seen.regions, batch.tags
-            )
-            photo, image = reader.photos[batch.indices[0]], seen.images[0].detach()
+            image, photo = seen.images[0], reader.photos[batch.indices[0]]
+            cscm = model.detector.context.inspect(scores, seen.features, [image], seen.regions, batch.tags)
+            shown, boxes = _to_pil(model, image.detach()), _in_pixels(seen.regions.boxes[0], image).numpy()
             for slot, label in enumerate(() if batch.failures else photo.tags[:_CLASSES_A_PHOTO]):
-                images.append(_pixels(model, image))
-                maps.append(contrast.maps[0, slot].cpu().numpy())
-                boxes.append(_in_pixels(seen.regions.boxes[0], image).numpy())
-                weights.append(contrast.values[0, :, slot].cpu().numpy())
+                maps.append(map_tile(shown, cscm.maps[0, slot].cpu().numpy()))
+                weights.append(weight_tile(shown, boxes, cscm.values[0, :, slot].cpu().numpy()))
                 captions.append(f"{class_names[label]}\n{photo.name}")
-    return {
-        "class_maps": map_sheet(images, maps, captions),
-        "cscm_weights": weight_sheet(images, boxes, weights, captions),
-    }
+    return (
+        sheet("Class maps, brightest where the class is seen", maps, captions),
+        sheet("CSCM weights: the highest in cyan, the lowest below 0 in orange", weights, captions),
+    )
 
 
-def _pixels(model: Model, image: Tensor) -> np.ndarray:
+def _to_pil(model: Model, image: Tensor) -> Image:
     augment = model.extractor.augment
-    return to_pixels(image, mean=augment.mean, std=augment.std)[0].permute(1, 2, 0).numpy()
+    return fromarray(to_pixels(image, mean=augment.mean, std=augment.std)[0].permute(1, 2, 0).numpy())
 
 
 def _in_pixels(boxes: Tensor, image: Tensor) -> Tensor:

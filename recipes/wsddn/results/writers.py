@@ -3,31 +3,22 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ...system.spreadsheet import Cell, csv_rows
+from ...system.spreadsheet import Cell
 from ..photos import Detections, Photo
 
 VERSION = 1
-_COLUMNS = ("file", "class", "score", "x1", "y1", "x2", "y2")
-
-Result = tuple[Photo, Detections]
+COLUMNS = ("file", "class", "score", "x1", "y1", "x2", "y2")
 
 
-class TableWriter:
-    """Writes a CSV row for each box, and a row with the file alone for a photo that has none."""
-
-    def __init__(self, file: IO[bytes], class_names: Sequence[str]) -> None:
-        self._file, self._names = file, class_names
-        file.write(csv_rows([_COLUMNS]))
-
-    def add(self, photo: Photo, found: Detections) -> None:
-        boxes: list[list[Cell]] = [[self._names[label], score, *box] for label, score, box in _rounded(found)]
-        rows = ([photo.name, *cells] for cells in boxes or [[None] * (len(_COLUMNS) - 1)])
-        self._file.write(csv_rows(rows))
-        self._file.flush()
+def table_rows(photo: Photo, found: Detections, class_names: Sequence[str]) -> list[list[Cell]]:
+    """A CSV row for each box, or a row with the file alone for a photo that has none."""
+    if not len(found.boxes):
+        return [[photo.name, *[None] * (len(COLUMNS) - 1)]]
+    return [[photo.name, class_names[label], score, *box] for label, score, box in _rounded(found)]
 
 
 def image_ids(photos: Sequence[Photo]) -> dict[Photo, int]:

@@ -6,7 +6,7 @@ from torchvision.ops import batched_nms
 
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.wsddn.builder import build_model
-from fulgurite.recipes.wsddn.commands.predictor import Predictor
+from fulgurite.recipes.wsddn.commands.predict import Predictor
 from fulgurite.recipes.wsddn.photos import Photo
 
 from ..running import refusal

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,15 @@ from torchvision.ops import nms
 
 from fulgurite import Augment
 from fulgurite.recipes.wsddn import inference
-from fulgurite.recipes.wsddn.batches import BatchRequest, PhotoReader
+from fulgurite.recipes.wsddn.batches import BatchRequest, PhotoReader, Scales
 from fulgurite.recipes.wsddn.features import FeatureExtractor
 from fulgurite.recipes.wsddn.model.trunk import TinyTrunk
 from fulgurite.recipes.wsddn.photos import Photo
-from fulgurite.recipes.wsddn.views import Scales
 
 from .model.samples import CHANNELS, CLASSES, detector, random_boxes
 
 SCALES = Scales([40, 56], 90, 4)
+SETTINGS = inference.InferenceSettings(SCALES, flip=True, nms=0.3, detections=100, eleven_point=True)
 BOX = np.array([[20, 10, 70, 50]], np.float32)
 
 
@@ -46,7 +47,7 @@ def test_suppression_equals_nms_class_by_class(seed, count, max_boxes):
     wanted = sorted((each for each in kept if each[0] > 1e-5), reverse=True)[:max_boxes]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inference, "_FIRST_CANDIDATES", 4)
-        found = inference.InferenceSettings(SCALES, detections=max_boxes).apply_nms(boxes, scores)
+        found = replace(SETTINGS, detections=max_boxes).apply_nms(boxes, scores)
     assert list(zip(found.scores.tolist(), found.labels.tolist(), strict=True)) == [
         each[:2] for each in wanted
     ]
@@ -55,13 +56,10 @@ def test_suppression_equals_nms_class_by_class(seed, count, max_boxes):
 
 
 def test_boxes_of_all_scales_and_mirrors_come_back_in_the_photos_pixels(photo):
-    testing, extractor = (
-        inference.InferenceSettings(SCALES),
-        FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment()),
-    )
-    (batch,) = PhotoReader([photo], [BOX], CLASSES).read(testing.requests([photo], 3))
+    extractor = FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment())
+    (batch,) = PhotoReader([photo], [BOX], CLASSES).read(SETTINGS.requests([photo], 3))
     assert len({views[0] for views in batch.rounds}) == 4
-    ((_, found),) = testing.detect(batch, [photo], extractor, detector().eval())
+    ((_, found),) = SETTINGS.detect(batch, [photo], extractor, detector().eval())
     np.testing.assert_allclose(found.top_boxes, BOX.repeat(CLASSES, 0), atol=1e-4)
 
 
@@ -96,10 +94,7 @@ def test_kept_features_spare_the_pixels_and_stay_within_their_room(photo):
 
 
 def test_nothing_is_found_in_a_photo_without_proposals(photo):
-    testing, extractor = (
-        inference.InferenceSettings(SCALES),
-        FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment()),
-    )
-    (batch,) = PhotoReader([photo], [BOX[:0]], CLASSES).read(testing.requests([photo], 1))
-    ((_, found),) = testing.detect(batch, [photo], extractor, detector().eval())
+    extractor = FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment())
+    (batch,) = PhotoReader([photo], [BOX[:0]], CLASSES).read(SETTINGS.requests([photo], 1))
+    ((_, found),) = SETTINGS.detect(batch, [photo], extractor, detector().eval())
     assert len(found.boxes) == 0 and not found.top_boxes.any() and not found.top_scores.any()

@@ -71,9 +71,9 @@ def test_the_losses_are_oicrs():
             labels = torch.tensor(present)[nearest].where(overlap >= 0.5, CLASSES)
             expected[1] += (best[nearest] * F.cross_entropy(logits, labels, reduction="none")).mean()
             scores = logits.softmax(1)
-    figures = model(features, regions_of(boxes), tags_of(classes))
-    assert_close(figures["tag_loss"], expected[0] / 2)
-    assert_close(figures["loss"], expected.sum() / 2)
+    metrics = model(features, regions_of(boxes), tags_of(classes))
+    assert_close(metrics["tag_loss"], expected[0] / 2)
+    assert_close(metrics["loss"], expected.sum() / 2)
 
 
 def test_each_layer_has_oicrs_rate_and_decay_and_a_run_resumes(voc, tmp_path):

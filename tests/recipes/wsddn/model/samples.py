@@ -32,7 +32,8 @@ def tags_of(lists, device="cpu"):
 def detector(source="learned", pooling="align", **refinement):
     cscm = {"source": source, "map_size": 23, "bottom_share": 0.3, "smoothing": 0.1, "fg_threshold": 0.6}
     config = {
-        "model": {"pooling": pooling, "pool_size": 3, "hidden": 11, "dropout": 0.0},
+        "model": {"pooling": pooling, "pool_size": 3, "hidden": 11, "dropout": 0.0, "background": True},
+        "solver": {"tag_loss": "sum", "refinement_lr_factor": 1.0},
         "cscm": cscm,
         "refinement": {"heads": 2, "regression": 1.0, "balanced": True, "guided": True} | refinement,
     }

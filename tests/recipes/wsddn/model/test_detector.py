@@ -49,9 +49,9 @@ def test_the_tag_loss_is_weighted_as_the_op_weighs_with_the_predictions():
     model, (features, boxes) = detector(), sample()
     regions, tags = regions_of(boxes[:1]), tags_of(TAGS[:1])
     scores = model.streams(features[:1], regions).scores
-    losses, contrast = model.context(scores, features[:1], (), regions, tags)
+    losses, cscm = model.context(scores, features[:1], (), regions, tags)
     maps = torch.zeros(1, CLASSES, 23, 23)
-    maps[:, list(TAGS[0])] = contrast.maps
+    maps[:, list(TAGS[0])] = cscm.maps
     rois = F.pad(boxes[0] * 23 - torch.tensor([0, 0, 1, 1]), (1, 0))
     weights = cscm_weights(maps, tags.labels, scores.sum(1), rois, fg_threshold=0.6)[0]
     assert (weights != 1).any()
@@ -68,11 +68,11 @@ def test_no_tags_one_box_or_none_in_view_leave_finite_gradients(source, dtype, d
     regions = regions_of(sample(device)[1])
     regions.valid[0] = False
     with torch.autocast(device.type, dtype, enabled=dtype is not None):
-        figures = model(
+        metrics = model(
             [trunk(x)[0] for x in images], regions, tags_of(TAGS, device), images, with_diagnostics=True
         )
-    figures["loss"].backward()
-    assert all(value.isfinite() for value in figures.values())
+    metrics["loss"].backward()
+    assert all(value.isfinite() for value in metrics.values())
     assert all(p.grad.isfinite().all() and p.grad.any() for p in (*trunk.parameters(), *model.parameters()))
 
 

@@ -64,7 +64,7 @@ def test_losses_equal_a_loop_over_the_boxes(seed, count, top_share, floor, balan
     outputs = Outputs(
         torch.rand(1, count, CLASSES), torch.randn(1, 3, count, CLASSES + 1), torch.randn(1, 3, count, 4)
     )
-    got = module(outputs, None, regions_of([boxes]), tags_of([(1, 4)]))
+    got = module.losses(outputs, None, regions_of([boxes]), tags_of([(1, 4)]))
     torch.testing.assert_close(got, slow_losses(module, outputs, boxes, (1, 4)), rtol=1e-4, atol=1e-5)
 
 
@@ -72,7 +72,7 @@ def test_losses_equal_a_loop_over_the_boxes(seed, count, top_share, floor, balan
 def test_an_image_without_tags_is_all_background(balanced):
     logits = torch.randn(1, 1, 9, CLASSES + 1)
     outputs = Outputs(torch.rand(1, 9, CLASSES), logits, torch.randn(1, 1, 9, 4))
-    got = Refinement(heads=1, balanced=balanced, regression=1.0)(
+    got = Refinement(heads=1, balanced=balanced, regression=1.0).losses(
         outputs, None, regions_of([random_boxes(9)]), tags_of([()])
     )
     torch.testing.assert_close(got["refinement_loss"], -logits.log_softmax(3)[..., -1].mean())
@@ -80,14 +80,14 @@ def test_an_image_without_tags_is_all_background(balanced):
 
 
 @pytest.mark.parametrize(("guided", "pick"), [(False, 0), (True, 1)])
-def test_guidance_picks_by_the_contrast(guided, pick):
+def test_guidance_picks_by_cscms_weights(guided, pick):
     boxes = torch.tensor([[0, 0, 0.4, 0.4], [0.5, 0.5, 1, 1]])
     logits = torch.zeros(1, 1, 2, CLASSES + 1, requires_grad=True)
     outputs = Outputs(
         torch.tensor([0.9, 0.01]).view(1, 2, 1).expand(1, 2, CLASSES), logits, torch.zeros(1, 1, 2, 4)
     )
-    contrast = torch.tensor([0.6, 1.0]).view(1, 2, 1)
-    Refinement(heads=1, guided=guided)(outputs, contrast, regions_of([boxes]), tags_of([(2,)]))[
+    cscm = torch.tensor([0.6, 1.0]).view(1, 2, 1)
+    Refinement(heads=1, guided=guided).losses(outputs, cscm, regions_of([boxes]), tags_of([(2,)]))[
         "refinement_loss"
     ].backward()
     assert logits.grad[0, 0].argmin(1).tolist() == [2 if box == pick else CLASSES for box in range(2)]

@@ -44,9 +44,10 @@ def test_boxes_are_outlined_in_place_and_may_be_empty():
 
 
 def test_the_best_and_worst_weights_get_their_colours():
-    images = [np.full((40, 80, 3), 77, np.uint8), np.zeros((9, 5, 3), np.uint8)]
+    images = [Image.new("RGB", (80, 40), (77, 77, 77)), Image.new("RGB", (5, 9))]
     boxes = [np.float32([[1, 2, 11, 32], [0, 0, 80, 40], [30, 5, 70, 15]]), np.zeros((0, 4))]
-    sheet = drawing.weight_sheet(images, boxes, [np.float32([-1, 0, 0.5]), np.zeros(0)], AWKWARD[:2])
+    tiles = list(map(drawing.weight_tile, images, boxes, [np.float32([-1, 0, 0.5]), np.zeros(0)]))
+    sheet = drawing.sheet("Weights", tiles, AWKWARD[:2])
     corner = np.tile(extent(np.asarray(sheet)[100:300, :330], 77)[:2] + np.array([0, 100]), 2)
     assert (extent(sheet, drawing.WORST) - corner == 4 * boxes[0][0]).all()
     assert (extent(sheet, drawing.BEST) - corner == 4 * boxes[0][2]).all()
@@ -54,9 +55,13 @@ def test_the_best_and_worst_weights_get_their_colours():
 
 def test_a_map_is_stretched_over_its_image():
     values = np.zeros((2, 5))
-    cold = np.asarray(drawing.map_sheet([np.zeros((40, 80, 3), np.uint8)], [values], AWKWARD[:1]))
+    cold = np.asarray(
+        drawing.sheet("Maps", [drawing.map_tile(Image.new("RGB", (80, 40)), values)], AWKWARD[:1])
+    )
     values[1, 3] = 1
-    hot = np.asarray(drawing.map_sheet([np.zeros((40, 80, 3), np.uint8)], [values], AWKWARD[:1]))
+    hot = np.asarray(
+        drawing.sheet("Maps", [drawing.map_tile(Image.new("RGB", (80, 40)), values)], AWKWARD[:1])
+    )
     left, top, right, bottom = extent(cold, cold[300, 100])
     x1, y1, x2, y2 = extent(hot.sum(2, keepdims=True) - cold.sum(2, keepdims=True) > 330, True)
     assert (right - left, bottom - top) == (320, 160)
