@@ -81,7 +81,7 @@ def _score_templates(templates: Tensor, protocol: TemplatePairs) -> Report:
 
 
 def _add_accuracy(report: Report, scores: Tensor, same: Tensor) -> None:
-    if len(same) < 2 or same.all() or not same.any():
+    if same.all() or not same.any():
         report.lines.append("Too few pairs for an accuracy: it takes both same and different ones.")
         return
     folds = min(FOLDS, len(same))
