@@ -21,8 +21,7 @@ def drop_negatives(listings: Sequence[Listing], negative_tags: object) -> None:
     negative = {fold(str(tag)) for tag in given if tag is not None}
     found: Counter[str] = Counter()
     for listing in listings:
-        for name in [name for name in listing.categories if fold(name) in negative]:
-            del listing.categories[name]
+        listing.categories = {name: i for name, i in listing.categories.items() if fold(name) not in negative}
         for entry in listing.entries:
             if tags := negative.intersection(map(fold, entry.tags)):
                 found.update(tags)
@@ -47,12 +46,9 @@ def _unify_spellings(listing: Listing, known: Sequence[str], problems: Problems)
     except UserError as error:
         problems.refuse(str(error))
     for entry in listing.entries:
-        entry.annotations = [
-            m if names[m.name] == m.name else replace(m, name=names[m.name]) for m in entry.annotations
-        ]
-    declared = list(listing.categories.items())
-    listing.categories.clear()
-    listing.categories.update((names[name], number) for name, number in declared)
+        if any(names[tag] != tag for tag in entry.tags):
+            entry.annotations = [replace(each, name=names[each.name]) for each in entry.annotations]
+    listing.categories = {names[name]: number for name, number in listing.categories.items()}
     return set(names.values())
 
 
@@ -62,7 +58,7 @@ def find_class_names(listing: Listing, problems: Problems) -> list[str]:
     names = {fold(name): name for name in classes}
     if not names:
         raise UserError(f"No photo in {listing.source} has a class. Tag some, or check data.negative_tags.")
-    for entry in listing.entries if _PLACEHOLDERS & set(names) else ():
+    for entry in listing.entries:
         if odd := [tag for tag in entry.tags if fold(tag) in _PLACEHOLDERS]:
             problems.refuse(
                 f"{entry.place} has the tag {odd[0]!r}, which could mean no object or not looked at.\n"
@@ -79,7 +75,7 @@ def find_class_names(listing: Listing, problems: Problems) -> list[str]:
 
 
 def number_classes(
-    listings: Sequence[Listing], names: list[str], whose: str, problems: Problems
+    listings: Sequence[Listing], names: Sequence[str], whose: str, problems: Problems
 ) -> dict[str, int]:
     """The label of each class. Other classes are refused, and where that only lists them, dropped."""
     labels = {name: label for label, name in enumerate(names)}

@@ -18,10 +18,10 @@ from ...data.tables.cells import is_image
 from ...errors import UserError, quote_some
 from ..photos import Photo
 from .classes import category_ids, drop_negatives, find_class_names, number_classes, warn_of_unlearnable
-from .entries import Problems, UnlabelledError, as_text
+from .entries import Problems, UnlabelledError
 from .inputs import read_input
 from .partition import Partition
-from .photo_builder import PhotoBuilder
+from .photo_builder import build_photos
 from .splits import read_splits
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,6 @@ def read_collection(
     """Read the set that the ``data`` settings describe, decoding only the images' headers.
 
     Args:
-        data: The settings.
         seed: Chooses the hold-out, unless ``checkpoint`` has one.
         checkpoint: The run that is resumed or evaluated, which fixes the classes.
         command: ``"train"``, ``"eval"``, ``"check"``, which lists problems where those raise, or
@@ -89,10 +88,10 @@ def read_collection(
         parts.separate(overlap)
     parts.make_names_unique()
 
-    total = len(parts.train) + len(parts.val) + len(parts.val_trained_on)
-    builder = PhotoBuilder(total, labels, as_text(data.get("group_by")), problems)
-    train, val = builder.photos(parts.train, listings[0]), builder.photos(parts.val, listings[-1])
-    val_trained_on = builder.photos(parts.val_trained_on, listings[-1])
+    problems.unreadable.total = len(parts.train) + len(parts.val) + len(parts.val_trained_on)
+    train = build_photos(parts.train, listings[0], labels, problems)
+    val = build_photos(parts.val, listings[-1], labels, problems)
+    val_trained_on = build_photos(parts.val_trained_on, listings[-1], labels, problems)
     for entries, photos in ((parts.train, train), (parts.val, val)):
         if entries and not photos:
             problems.refuse(f"No image of the split with {entries[0].path} can be read. Replace them.")
@@ -106,7 +105,7 @@ def read_collection(
         folder=folder,
         category_ids=category_ids(names, listings[::-1] if evaluated else listings),
         problems=problems.found,
-        skipped=builder.skipped,
+        skipped=problems.skipped,
         holdout=parts.holdout,
         val_trained_on=frozenset(val_trained_on),
         trained_on=overlap.after_training(),
@@ -131,13 +130,15 @@ def read_photos(data: Mapping[str, Any], seed: int) -> list[Photo]:
                     )
                 return photos
             log.info("Taking %s as a plain folder, with all its photos.", root)
-    return read_input(root, tags=None, class_names=[], negative_tags=(), limit=data.get("limit"))
+    return read_input(root, limit=data.get("limit"))
 
 
 def _trained_on(checkpoint: Checkpoint | None, data: Mapping[str, Any], parts: Partition) -> TrainedOn:
     """The checkpoint's record, or else one made from its run's data, which may be the set in ``parts``."""
-    if checkpoint is None or checkpoint.trained_on or checkpoint.values["data.root"] is None:
-        return (checkpoint and checkpoint.trained_on) or TrainedOn()
+    if checkpoint and checkpoint.trained_on:
+        return checkpoint.trained_on
+    if checkpoint is None or checkpoint.values["data.root"] is None:
+        return TrainedOn()
     values, overlap = checkpoint.values, Overlap(TrainedOn(), 0)
     if values["data.root"] != data["root"]:
         with contextlib.suppress(UserError):

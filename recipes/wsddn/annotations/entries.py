@@ -1,12 +1,14 @@
 """What an annotation file says, whatever its format, before any image is opened."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...data.loading.unreadable import UnreadableTally
 from ...data.sources.image_names import ImageFinder
 from ...data.tables.spellings import fold
 from ...errors import UserError
@@ -80,7 +82,7 @@ class Entry:
         return None if value in (None, "") else str(value)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listing:
     """A split's entries, and the classes that its file declares, with their ids if they have any.
 
@@ -96,7 +98,10 @@ class Listing:
 
     def part(self, split: str) -> "Listing":
         entries = [entry for entry in self.entries if entry.split == split]
-        return Listing(self.source, entries, dict(self.categories), whole_file=self.entries)
+        return Listing(self.source, entries, self.categories, whole_file=self.entries)
+
+
+Reader = Callable[[], Listing]
 
 
 class Problems:
@@ -105,6 +110,8 @@ class Problems:
     def __init__(self, only_collects: bool = False) -> None:
         self.only_collects = only_collects
         self.found: list[str] = []
+        self.skipped: list[str] = []
+        self.unreadable = UnreadableTally()
         self._counts: Counter[str] = Counter()
 
     def refuse(self, message: str) -> None:
@@ -118,6 +125,13 @@ class Problems:
         self._counts[kind] += 1
         if not self.only_collects and (not kind or self._counts[kind] <= _LOGGED_OF_A_KIND):
             log.warning("%s", message)
+
+    def skip(self, path: Path, reason: str) -> None:
+        """Note a missing or unreadable image. Over 1% of ``unreadable.total`` are refused."""
+        self.skipped.append(str(path))
+        self.found.append(f"{path}: {reason}. Restore the image, or remove it from the set.")
+        if not self.only_collects:
+            self.unreadable.add({str(path): reason})
 
     def log_totals(self) -> None:
         for kind, count in self._counts.items():
@@ -143,6 +157,13 @@ class ReadOptions:
 
     def image_finder(self, names: Sequence[str], source: Path, split: str = "") -> ImageFinder:
         return ImageFinder(names, source, split, self.images, self.images_first)
+
+
+def split_name(file: Path) -> str:
+    """The split that a file is named after, as ``train2017`` in ``instances_train2017.json``."""
+    words = re.split("[_. -]", file.stem.lower())
+    kept = [word for word in words if word not in ("", "instances", "annotations", "coco", "labels", "tags")]
+    return "_".join(kept) or file.stem.lower()
 
 
 def stated_size(height: Any, width: Any) -> tuple[float, float] | None:

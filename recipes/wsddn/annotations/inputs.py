@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ...data.images.decode import UnreadableImageError, upright_size
@@ -24,18 +23,16 @@ log = logging.getLogger(__name__)
 def read_input(
     path: Path,
     *,
-    tags: Path | None,
-    class_names: list[str],
-    negative_tags: Sequence[str],
+    tags: Path | None = None,
+    class_names: Sequence[str] = (),
+    negative_tags: object = (),
     limit: int | None = None,
 ) -> list[Photo]:
     """One image, or those at any depth in a folder. Unreadable ones are skipped with a warning.
 
     Args:
-        path: The image or the folder.
         tags: Annotations in any form. The photos that they name get their tags, and the others are left out.
         class_names: The model's.
-        negative_tags: Tags that mean no object.
         limit: Open only the first so many.
     """
     path = existing_path(str(path), "input")
@@ -67,24 +64,19 @@ def _tagged(entries: list[Entry], tags: Path) -> Listing:
     for images_first in (False, True):
         listings = _annotated(tags, ReadOptions(Problems(), entries[0].folder, images_first))
         known = {e.path.resolve(): e for listing in listings for e in listing.entries if not e.not_found}
-        if pairs := [
-            (entry, known[file]) for entry, file in zip(entries, files, strict=True) if file in known
-        ]:
+        pairs = [(entry, known[file]) for entry, file in zip(entries, files, strict=True) if file in known]
+        if pairs:
             break
     else:
         raise UserError(f"{tags} names none of the images, such as {entries[0].path}. Give their own tags.")
     if others := [entry.name for entry, file in zip(entries, files, strict=True) if file not in known]:
         log.warning("Leaving out %d images that %s does not name, such as %s.", len(others), tags, others[0])
     own_ids = len({said.id for _, said in pairs}) == len(pairs)  # two splits may both count from 0
-    tagged = [
-        replace(
-            entry,
-            id=said.id if own_ids and said.id != said.name else entry.id,
-            place=said.place,
-            annotations=said.annotations,
-        )
-        for entry, said in pairs
-    ]
+    for entry, said in pairs:
+        entry.place, entry.annotations = said.place, said.annotations
+        if own_ids and said.id != said.name:
+            entry.id = said.id
+    tagged = [entry for entry, _ in pairs]
     return Listing(tags, tagged, of_folders=all(listing.of_folders for listing in listings))
 
 
@@ -93,7 +85,9 @@ def _annotated(tags: Path, options: ReadOptions) -> list[Listing]:
     listings = []
     with suppress(NoImagesError):
         source = find_source(tags, options)
-        for read in [source.whole] if source.whole else source.splits.values():
-            with suppress(*([] if source.whole else [NoImagesError, UnlabelledError])):
+        if source.whole:
+            return [source.whole()]
+        for read in source.splits.values():
+            with suppress(NoImagesError, UnlabelledError):
                 listings.append(read())
     return listings

@@ -33,7 +33,6 @@ class Partition:
     and of another set validates on all.
 
     Args:
-        splits: What was read.
         settings: ``seed`` and the ``data`` settings, under dotted keys as a checkpoint's are.
         checkpoint: The run that is resumed or evaluated. Its hold-out is restored.
         is_eval: Whether it is evaluated.
@@ -78,9 +77,8 @@ class Partition:
     def hashed(self, entries: Sequence[Entry]) -> HashedImages:
         """The photos by path, with their digests. Each is read once, however often it is asked for."""
         if unread := [entry for entry in entries if entry not in self._digests]:
-            self._digests.update(
-                zip(unread, digests_of(_by_path(unread), self.workers).tolist(), strict=True)
-            )
+            digests = digests_of(_by_path(unread), self.workers)
+            self._digests.update(zip(unread, digests.tolist(), strict=True))
         return HashedImages(_by_path(entries), np.array([self._digests[e] for e in entries], np.int64))
 
     def separate(self, overlap: Overlap) -> None:

@@ -40,7 +40,7 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
 
     def wanted(key: str, source: Source) -> str | None:
         name = as_text(data.get(key))
-        if name and key in inherited and not split_called(name, source.splits, f"data.{key}", source.folder):
+        if name and key in inherited and not _split_called(name, source.splits, f"data.{key}", source.folder):
             return None
         return name
 
@@ -48,7 +48,7 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
     if data.get("val_root") is not None:
         val_root = existing_path(data["val_root"], "data.val_root")
         source = find_source(val_root, replace(options, images_first=False))
-        train_name, val_name = choose_splits(source.splits, None, wanted("val_split", source), source.folder)
+        train_name, val_name = _choose_splits(source.splits, None, wanted("val_split", source), source.folder)
         val = _read(source, val_name or (None if source.whole else train_name))
         if evaluated and not (data["root"] and Path(data["root"]).expanduser().exists()):
             return Splits(source.folder, None, val)
@@ -57,15 +57,13 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
 
     source = find_source(existing_path(data["root"], "data.root"), options)
     folder, val_split = source.folder, None if val else wanted("val_split", source)
-    train_name, val_name = choose_splits(source.splits, wanted("train_split", source), val_split, folder)
+    train_name, val_name = _choose_splits(source.splits, wanted("train_split", source), val_split, folder)
     if source.splits:
-        log.info(
-            "Splits of %s: %s.", folder, quote_some([n for n in (train_name, not val and val_name) if n])
-        )
+        used = [name for name in (train_name, None if val else val_name) if name]
+        log.info("Splits of %s: %s.", folder, quote_some(used))
     train = _read(source, train_name) if train_name or not val_name else None
     if train and train.of_folders and (inside := folder_inside(train.source, val_root)):  # it is no class
-        others = [entry for entry in train.entries if not entry.name.startswith(inside)]
-        train = replace(train, entries=others or train.entries)
+        train.entries = [e for e in train.entries if not e.name.startswith(inside)] or train.entries
     if val_name and not val:
         try:
             val = _read(source, val_name)
@@ -76,7 +74,7 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
     return Splits(folder, train, val)
 
 
-def split_called(wanted: str, names: Collection[str], key: str, folder: Path) -> str | None:
+def _split_called(wanted: str, names: Collection[str], key: str, folder: Path) -> str | None:
     """The split of that name, or else the only one in that role."""
     if (wanted := wanted.lower()) in names:
         return wanted
@@ -87,7 +85,7 @@ def split_called(wanted: str, names: Collection[str], key: str, folder: Path) ->
     return found[0] if found else None
 
 
-def choose_splits(
+def _choose_splits(
     names: Collection[str], train: str | None, val: str | None, folder: Path
 ) -> tuple[str | None, str | None]:
     """The splits that ``data.train_split`` and ``data.val_split`` name, and the usual ones for the rest."""
@@ -95,7 +93,7 @@ def choose_splits(
     def named(wanted: str | None, key: str) -> str | None:
         if wanted is None or (not names and wanted in ("train", "val")):  # a preset, on a set in one piece
             return None
-        if found := split_called(wanted, names, key, folder):
+        if found := _split_called(wanted, names, key, folder):
             return found
         there = f"Its splits are {quote_some(sorted(names, key=len))}" if names else "It has none"
         raise UserError(
@@ -104,7 +102,7 @@ def choose_splits(
         )
 
     def usual(key: str, *roles: str) -> str | None:
-        found = (split_called(role, names, key, folder) for role in roles)
+        found = (_split_called(role, names, key, folder) for role in roles)
         return next((name for name in found if name and name not in (train, val)), None)
 
     train, val = named(train, "data.train_split"), named(val, "data.val_split")
@@ -118,7 +116,7 @@ def choose_splits(
 
 
 def _read_options(data: Mapping[str, Any], inherited: set[str], problems: Problems) -> ReadOptions:
-    images = as_text(data.get("images"))
+    images = data.get("images")
     is_gone = "images" in inherited and not Path(images or "").expanduser().exists()
     folder = existing_path(images, "data.images") if images and not is_gone else None
     if folder and not folder.is_dir():

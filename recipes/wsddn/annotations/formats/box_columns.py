@@ -57,28 +57,22 @@ def find_box_columns(table: Table) -> BoxColumns | None:
         columns = [i for pattern in patterns if (i := table.find_column(pattern)) is not None]
         if len(columns) < 4:
             continue
-        if any(
-            parse_flag(cell) and cell.isalpha() for cell in table.column(columns[0])
-        ):  # a class, such as left
+        cells = [table.column(i) for i in columns]
+        if any(parse_flag(cell) and cell.isalpha() for cell in cells[0]):  # a class, such as left
             continue
-        values = [
-            value for i in columns for cell in table.column(i) if not math.isnan(value := parse_number(cell))
-        ]
-        if set(values) <= {0, 1} and origin == 0:
+        values = {value for column in cells for value in map(parse_number, column) if not math.isnan(value)}
+        if values <= {0, 1} and origin == 0:
             continue
         is_normalized = max(values, default=2) < 2
         height, width = (table.find_column(f"(image|img)?{side}") for side in ("height", "width"))
-        if not is_normalized and not has_size and _is_the_boxes_width(table, columns, width):
+        if width is not None and not has_size and _is_the_boxes_width(table, columns, width):
             height = width = None
         flags = table.find_column("(is)?difficult"), table.find_column("iscrowd|isgroupof")
-        return BoxColumns(
-            columns, has_size, is_normalized, 0 if is_normalized else origin, *flags, (height, width)
-        )
+        origin = 0 if is_normalized else origin
+        return BoxColumns(columns, has_size, is_normalized, origin, *flags, (height, width))
     return None
 
 
-def _is_the_boxes_width(table: Table, columns: list[int], width: int | None) -> bool:
-    if width is None:
-        return False
+def _is_the_boxes_width(table: Table, columns: list[int], width: int) -> bool:
     rows = zip(*(map(parse_number, table.column(i)) for i in (columns[0], columns[2], width)), strict=True)
     return not any(abs(x2 - x1 - stated) > 1 for x1, x2, stated in rows)

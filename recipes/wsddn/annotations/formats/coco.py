@@ -20,9 +20,11 @@ from ..entries import (
     Problems,
     ReadOptions,
     UnlabelledError,
+    split_name,
     stated_size,
 )
 
+Record = dict[str, Any]
 MAX_BYTES = 2 * 2**30
 _FORM = 'COCO annotations are an object with the lists "images", "annotations" and "categories".'
 
@@ -37,10 +39,10 @@ def is_coco_file(file: Path) -> bool:
         return False
 
 
-def read_coco(file: Path, split: str, options: ReadOptions) -> Listing:
+def read_coco(file: Path, options: ReadOptions) -> Listing:
     content, problems = _parse(file), options.problems
     entries = _read_images(content, file, problems)
-    categories = dict(_by_id(content, "categories", "name", file, problems))
+    categories = _by_id(content, "categories", "name", file, problems)
     used = set()
     for place, annotation in _records(content, "annotations", file, problems):
         image, category = (_key(annotation.get(key)) for key in ("image_id", "category_id"))
@@ -57,13 +59,11 @@ def read_coco(file: Path, split: str, options: ReadOptions) -> Listing:
             )
         else:
             used.add(category)
-            crowd, *difficult = (
-                annotation.get(key) in (1, "1") for key in ("iscrowd", "ignore", "difficult")
-            )
-            entries[image].annotations.append(
-                Annotation(categories[category]["name"], _box(annotation), any(difficult), crowd)
-            )
-    finder = options.image_finder([entry.name for entry in entries.values()], file, split)
+            crowd = annotation.get("iscrowd") in (1, "1")
+            difficult = any(annotation.get(key) in (1, "1") for key in ("ignore", "difficult"))
+            name = categories[category]["name"]
+            entries[image].annotations.append(Annotation(name, _box(annotation), difficult, crowd))
+    finder = options.image_finder([entry.name for entry in entries.values()], file, split_name(file))
     photos: dict[str, Entry] = {}
     for entry in entries.values():
         entry.folder, (entry.name, entry.not_found) = finder.folder, finder.find(entry.name)
@@ -82,7 +82,7 @@ def splits_of_images(listing: Listing) -> list[str]:
     return splits
 
 
-def _parse(file: Path) -> dict[str, Any]:
+def _parse(file: Path) -> Record:
     try:
         with open_bytes(file, MAX_BYTES) as stream:
             content = json.load(stream, object_hook=_without_masks)
@@ -101,13 +101,13 @@ def _parse(file: Path) -> dict[str, Any]:
     return content
 
 
-def _without_masks(record: dict[str, Any]) -> dict[str, Any]:
+def _without_masks(record: Record) -> Record:
     """Drop segmentation masks, which would take most of the memory."""
     record.pop("segmentation", None)
     return record
 
 
-def _read_images(content: dict[str, Any], file: Path, problems: Problems) -> dict[str, Entry]:
+def _read_images(content: Record, file: Path, problems: Problems) -> dict[str, Entry]:
     entries = {
         key: Entry(
             file.parent,
@@ -119,16 +119,14 @@ def _read_images(content: dict[str, Any], file: Path, problems: Problems) -> dic
             image,
             split=fold(str(image.get("split") or image.get("subset") or "")),
         )
-        for key, image in _by_id(content, "images", "file_name", file, problems)
+        for key, image in _by_id(content, "images", "file_name", file, problems).items()
     }
     if not entries:
         raise UserError(f'{file} has no image with an "id" and a "file_name". Export it again.')
     return entries
 
 
-def _records(
-    content: dict[str, Any], section: str, file: Path, problems: Problems
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _records(content: Record, section: str, file: Path, problems: Problems) -> Iterator[tuple[str, Record]]:
     for index, record in enumerate(content[section]):
         place = f"{file}, {section}[{index}]"
         if isinstance(record, dict):
@@ -137,21 +135,19 @@ def _records(
             problems.refuse(f"{place} is {quote_some([record])}, and not an object. Remove it.")
 
 
-def _by_id(
-    content: dict[str, Any], section: str, name: str, file: Path, problems: Problems
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _by_id(content: Record, section: str, name: str, file: Path, problems: Problems) -> dict[str, Record]:
     """The records that have an id of their own and some text under ``name``."""
-    seen = set()
+    records = {}
     for place, record in _records(content, section, file, problems):
         key, text = _key(record.get("id")), record.get(name)
         record[name] = str(text).strip() if isinstance(text, str | int) else ""
         if not key or not record[name]:
             problems.refuse(f'{place} needs an "id" and a "{name}". Add them, or remove it.')
-        elif key in seen:
+        elif key in records:
             problems.refuse(f"{place} has the id {key}, as an earlier one does. Give each its own.")
         else:
-            seen.add(key)
-            yield key, record
+            records[key] = record
+    return records
 
 
 def _key(value: object) -> str:
@@ -161,7 +157,7 @@ def _key(value: object) -> str:
     return str(value) if isinstance(value, str | int) else ""
 
 
-def _box(annotation: dict[str, Any]) -> Box | None:
+def _box(annotation: Record) -> Box | None:
     if not (bbox := annotation.get("bbox")):
         return None
     try:
@@ -171,7 +167,7 @@ def _box(annotation: dict[str, Any]) -> Box | None:
     return x, y, x + width, y + height
 
 
-def _declared(categories: dict[str, dict[str, Any]], used: set[str]) -> dict[str, int | None]:
+def _declared(categories: dict[str, Record], used: set[str]) -> dict[str, int | None]:
     """Each class's id. Roboflow adds an unused category that is only the others' parent."""
     parents = {str(category.get("supercategory")) for category in categories.values()}
     declared: dict[str, int | None] = {}

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,15 +15,13 @@ from ....data.tables.cells import is_image
 from ....data.tables.reader import is_image_table
 from ....data.tables.split_columns import ROLES, role_of
 from ....errors import UserError, quote_some
-from ..entries import Listing, ReadOptions
+from ..entries import Listing, Reader, ReadOptions, split_name
 from .class_folders import read_class_folders
 from .coco import is_coco_file, read_coco, splits_of_images
 from .tag_table import TagTable
 from .voc import VocFolder, is_voc_file
 
 log = logging.getLogger(__name__)
-
-Reader = Callable[[], Listing]
 
 
 @dataclass(frozen=True)
@@ -60,33 +57,26 @@ def _file(file: Path, options: ReadOptions) -> Source:
         )
     folder = file.parent.parent if file.parent.name.lower() in ANNOTATION_FOLDERS else file.parent
     if suffix == ".json":
-        listing = _reader(file, options)()
+        listing = read_coco(file, options)
         splits: dict[str, Reader] = {name: partial(listing.part, name) for name in splits_of_images(listing)}
         return Source(folder, splits, lambda: listing)
-    table = TagTable(file, _split_name(file), options)
-    return Source(folder, dict(table.splits), table.read_all)
+    table = TagTable(file, options)
+    return Source(folder, table.splits, table.read_all)
 
 
 def _reader(file: Path, options: ReadOptions) -> Reader:
     if file.suffix.lower() == ".json":
-        return partial(read_coco, file, _split_name(file), options)
-    return lambda: TagTable(file, _split_name(file), options).read_all()
-
-
-def _split_name(file: Path) -> str:
-    words = re.split("[_. -]", file.stem.lower())
-    kept = [word for word in words if word not in ("", "instances", "annotations", "coco", "labels", "tags")]
-    return "_".join(kept) or file.stem.lower()
+        return partial(read_coco, file, options)
+    return lambda: TagTable(file, options).read_all()
 
 
 def _with_split_columns(
     splits: dict[str, Reader], files: dict[str, Path], options: ReadOptions
 ) -> dict[str, Reader]:
     """A training table may set some of its own rows aside, as ``train.csv`` does beside a ``test.csv``."""
-    splits = dict(splits)
     for name, file in files.items():
         if role_of(name) in ("train", "trainval") and file.suffix.lower() != ".json":
-            table = TagTable(file, _split_name(file), options)
+            table = TagTable(file, options)
             splits[name] = table.read_all
             if len(table.splits) > 1:
                 del splits[name]
@@ -111,10 +101,10 @@ def _annotated(folder: Path, options: ReadOptions) -> Source | None:
             return Source(folder, tables, voc.read_all)
         return Source(folder, {name: partial(voc.read_split, lists[name]) for name in lists}, voc.read_all)
     files = _annotation_files(folder, options.proposals)
-    if len(files) == 1 and role_of(_split_name(files[0])) not in ("val", "test"):
+    if len(files) == 1 and role_of(split_name(files[0])) not in ("val", "test"):
         log.info("Reading %s.", files[0])
         return _file(files[0], options)
-    splits = {_split_name(file): _reader(file, options) for file in files}
+    splits = {split_name(file): _reader(file, options) for file in files}
     if len(splits) < len(files) or (files and not any(map(role_of, splits))):
         raise UserError(
             f"{folder} has several annotation files: {quote_some([file.name for file in files])}.\n"
@@ -129,10 +119,10 @@ def _split_tables_of_boxes(folder: Path, options: ReadOptions) -> dict[str, Read
     splits: dict[str, Reader] = {}
     for file in _annotation_files(folder, options.proposals):
         with suppress(UserError):
-            if file.suffix.lower() != ".json" and (table := TagTable(file, _split_name(file), options)).boxes:
+            if file.suffix.lower() != ".json" and (table := TagTable(file, options)).boxes:
                 if len(table.splits) > 1:
-                    return dict(table.splits)
-                splits[table.split] = table.read_all
+                    return table.splits
+                splits[split_name(file)] = table.read_all
     roles = set(map(role_of, splits))
     return splits if roles & {"train", "trainval"} and roles & {"val", "test"} else {}
 
@@ -152,9 +142,9 @@ def _annotation_files(folder: Path, proposals: Path | None) -> list[Path]:
     unfetched = [file for file in files if file not in found and is_lfs_pointer(file)]
     if not found and unfetched:  # else the folders' names would pass for the tags
         refuse_lfs_pointer(unfetched[0])
-    siblings = [file for file in unfetched if file.suffix == found[0].suffix and role_of(_split_name(file))]
-    known = {role_of(_split_name(file)) for file in found}
-    return found + [file for file in siblings if role_of(_split_name(file)) not in known]
+    siblings = [file for file in unfetched if file.suffix == found[0].suffix and role_of(split_name(file))]
+    known = {role_of(split_name(file)) for file in found}
+    return found + [file for file in siblings if role_of(split_name(file)) not in known]
 
 
 def _folders(folder: Path) -> list[Path]:
@@ -184,9 +174,7 @@ def _split_folders(root: Path, options: ReadOptions) -> Source | None:
                 f"{quote_some([part.name for part in used if part not in labelled])} out of {root}."
             )
     splits: dict[str, Reader] = {name: partial(_read_part, part, options) for name, part in parts.items()}
-    files = {
-        name: found[0] for name, found in inside.items() if len(found) == 1 and not _voc(parts[name], options)
-    }
+    files = {name: own[0] for name, own in inside.items() if len(own) == 1 and not _voc(parts[name], options)}
     return Source(root, _with_split_columns(splits, files, options))
 
 

@@ -19,7 +19,7 @@ _BOOKKEEPING = re.compile(
     r"|unnamed\d*|(image|img|photo|file|row|camera|site|location)id|id|index|width|height|count|[xy](min|max)"
     r"|k?fold|confidence|(is)?(verified|reviewed|label+ed|annotated|difficult|groupof)|iscrowd"
 )
-_ALSO_A_THING = ("id", "index", "count", "fold")  # a card, a finger, a crease
+_ALSO_A_CLASS = ("id", "index", "count", "fold")  # a card, a finger, a crease
 _SELDOM_A_CLASS = re.compile(  # but a date is also a fruit
     r"(image|img|photo|file|row)?(index|name|path|url|width|height|size)|camera|site|location|folder|split"
     r"|(sub)?set|date|time|datetime|timestamp|notes?|comments?|(is)?(occluded|truncated|depiction|inside)"
@@ -46,39 +46,36 @@ def find_tag_columns(table: Table, taken: Collection[int], row_per_object: bool)
     if not table.header:
         return _untitled_columns(table, [i for i in range(width) if i not in taken]), False
     titles = {i: title_key(title) for i, title in enumerate(table.header) if i not in taken}
-    things = [i for i, title in titles.items() if title in _ALSO_A_THING and _is_marked(table, i)]
+    unclear = [i for i, title in titles.items() if title in _ALSO_A_CLASS]
+    marked = [i for i in unclear if _holds_flags(table, i) and _has_words(table, i)]  # x or yes is no number
     titles = {i: title for i, title in titles.items() if not _BOOKKEEPING.fullmatch(title)}
-    columns = _titled_tag_columns(table, titles)
-    if columns and (row_per_object or not _gives_way_to_flags(table, columns, titles)):
-        flags = []
-    elif columns:
-        columns = flags = [i for i in titles if _is_a_class(table, i)]
-    else:
+    columns, flags = _titled_tag_columns(table, titles), False
+    if not columns:
         columns, flags = _columns_by_content(table, titles)
-    if flags and things:
-        columns = flags = sorted(flags + things)
+    elif not row_per_object and _gives_way_to_flags(table, columns, titles):
+        columns, flags = [i for i in titles if _is_a_class(table, i)], True
+    if flags:
+        columns = sorted(columns + marked)
     used = quote_some([table.header[i] for i in columns])
     log.info("The %s in %s: %s.", "classes' columns" if flags else "tags' columns", table.file.name, used)
     if not flags:  # tags run on into the columns that have no title
         following = range(columns[-1] + 1, width)
         end = next((i for i in following if i < len(table.header) and table.header[i]), width)
         columns += range(columns[-1] + 1, end)
-    return columns, bool(flags)
+    return columns, flags
 
 
-def _is_marked(table: Table, index: int) -> bool:
-    """Whether it holds flags such as x or yes, with which nobody numbers rows or folds."""
-    return _holds_flags(table, index) and not all(map(_NUMBER.fullmatch, filter(None, table.column(index))))
+def _has_words(table: Table, index: int) -> bool:
+    return not all(map(_NUMBER.fullmatch, filter(None, table.column(index))))
 
 
 def _untitled_columns(table: Table, free: list[int]) -> list[int]:
     columns = [i for i in free if any(table.column(i))]
     if not columns:
         raise UnlabelledError(f"{table.file} has one column.\n{FORM}")
-    for index in columns if len(columns) > 1 else ():
-        if all(
-            _NUMBER.fullmatch(cell) or parse_flag(cell) is not None for cell in table.column(index) if cell
-        ):
+    for index in columns:
+        cells = filter(None, table.column(index))
+        if len(columns) > 1 and all(_NUMBER.fullmatch(c) or parse_flag(c) is not None for c in cells):
             raise UserError(
                 f"{table.file} has no header, and column {index + 1} holds numbers or flags.\n"
                 "Add a first row that calls the images' column file, and the others tags or by their class."
@@ -90,8 +87,7 @@ def _untitled_columns(table: Table, free: list[int]) -> list[int]:
 def _titled_tag_columns(table: Table, titles: dict[int, str]) -> list[int]:
     """Such as tag1 and tag2. Of a label's number and its name, the name."""
     kinds = {i: match[1] for i, title in titles.items() if (match := _TAGS.fullmatch(title))}
-    worded = [i for i in kinds if not all(map(_NUMBER.fullmatch, filter(None, table.column(i))))]
-    columns = worded or list(kinds)
+    columns = [i for i in kinds if _has_words(table, i)] or list(kinds)
     if len({kinds[i] for i in columns}) > 1:
         if tags := [i for i in columns if kinds[i] == "tag"]:
             return tags
@@ -123,8 +119,8 @@ def _gives_way_to_flags(table: Table, columns: list[int], titles: dict[int, str]
     )
 
 
-def _columns_by_content(table: Table, titles: dict[int, str]) -> tuple[list[int], list[int]]:
-    """The tags' columns, and those of flags among them."""
+def _columns_by_content(table: Table, titles: dict[int, str]) -> tuple[list[int], bool]:
+    """The tags' columns, and whether they hold flags."""
     flags = [i for i in titles if _is_a_class(table, i)]
     likely = [i for i, title in titles.items() if not _SELDOM_A_CLASS.fullmatch(title)]
     texts = [i for i in likely if i not in flags and any(table.column(i))]
@@ -132,7 +128,7 @@ def _columns_by_content(table: Table, titles: dict[int, str]) -> tuple[list[int]
         raise UnlabelledError(f"{table.file} has no column of tags, only {quote_some(table.header)}.\n{FORM}")
     if len(flags) < 2 and len(flags + texts) > 1:
         raise _which_column(table, sorted(flags + texts))
-    return flags or texts, flags
+    return flags or texts, bool(flags)
 
 
 def _which_column(table: Table, columns: list[int]) -> UserError:

@@ -1,7 +1,7 @@
 """Read a CSV of files and tags, with boxes or without."""
 
 import re
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from ....data.sources.image_names import ImageFinder
@@ -10,7 +10,7 @@ from ....data.tables.reader import ANY_DELIMITER, Table, read_table
 from ....data.tables.spellings import fold
 from ....data.tables.split_columns import ROLES, role_of, table_splits
 from ....errors import UserError, quote_some
-from ..entries import Annotation, Entry, Listing, ReadOptions, stated_size
+from ..entries import Annotation, Entry, Listing, Reader, ReadOptions, split_name, stated_size
 from .box_columns import find_box_columns
 from .tag_columns import FORM, find_tag_columns, tags_in
 from .voc import complete_from_xml
@@ -19,26 +19,21 @@ from .voc import complete_from_xml
 class TagTable:
     """A CSV of tags. Rows that name the same photo add up, and the first of them gives its split.
 
-    Args:
-        split: What the file's own name calls its photos.
-
     Attributes:
+        read_all: Reads all of it, once.
         splits: A reader for each split that a column names.
     """
 
-    def __init__(self, file: Path, split: str, options: ReadOptions) -> None:
-        self.table, self.split, self.options = read_table(file), split, options
+    def __init__(self, file: Path, options: ReadOptions) -> None:
+        self.table, self.options = read_table(file), options
         if not self.table.rows:
             raise UserError(f"{file} names no photo.\n{FORM}")
         self._split_columns, self._row_splits = table_splits(self.table, options.group_by)
-        self.splits = {name: partial(self._read_split, name) for name in dict.fromkeys(self._row_splits)}
+        self.read_all = cache(self._read)
+        names = dict.fromkeys(self._row_splits)
+        self.splits: dict[str, Reader] = {name: partial(self._read_split, name) for name in names}
         self.boxes = find_box_columns(self.table)
         self._confidence = self.table.find_column("conf(idence)?|(is)?present|presence")
-        self._listing: Listing | None = None
-
-    def read_all(self) -> Listing:
-        self._listing = self._listing or self._read()
-        return self._listing
 
     def _read_split(self, name: str) -> Listing:
         return self.read_all().part(name)
@@ -54,7 +49,8 @@ class TagTable:
         names = table.column(table.file_column)
         splits = self._row_splits or [""] * len(names)
         columns, flags = self._tag_columns()
-        finder = self.options.image_finder(list(filter(None, dict.fromkeys(names))), table.file, self.split)
+        distinct = list(filter(None, dict.fromkeys(names)))
+        finder = self.options.image_finder(distinct, table.file, split_name(table.file))
         entries: dict[str, Entry] = {}
         in_two_splits = set()
         parted = False
@@ -94,9 +90,8 @@ class TagTable:
 
     def _add_fields(self, entry: Entry, cells: list[str]) -> None:
         entry.fields = {title: cell for title, cell in zip(self.table.header, cells, strict=False) if title}
-        if self.boxes and self.boxes.is_normalized:
-            entry.is_normalized = True
-        elif self.boxes:
+        if self.boxes:
+            entry.is_normalized = self.boxes.is_normalized
             entry.size = stated_size(*(parse_number(cell_at(cells, i)) for i in self.boxes.photo_size))
 
 

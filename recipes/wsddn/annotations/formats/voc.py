@@ -136,9 +136,8 @@ def complete_from_xml(entries: Sequence[Entry]) -> None:
             with suppress(UserError):
                 own = _read_entry(file, entry.name)
                 boxed = entry.has_boxes
-                ours, theirs = (
-                    {(fold(m.name), boxed and m.box) for m in e.annotations} for e in (entry, own)
-                )
+                ours = {(fold(each.name), boxed and each.box) for each in entry.annotations}
+                theirs = {(fold(each.name), boxed and each.box) for each in own.annotations}
                 if ours == theirs and not any(each.difficult or each.crowd for each in entry.annotations):
                     entry.annotations, entry.size, entry.is_normalized = own.annotations, own.size, False
 

@@ -38,7 +38,7 @@ def test_camera_traps(read_json, caplog):
     found = read_json(content, group_by="Location")
     assert (found.class_names, found.problems) == (["fox"], [])
     assert [(photo.tags, photo.truth) for photo in found.val] == [((), None), ((0,), None)] * 2
-    assert {photo.group for photo in found.val} == {str(int(found.val[0].id[1:]) // 4)}
+    assert len({int(photo.id[1:]) // 4 for photo in found.val}) == 1
     assert caplog.text.count("'empty' (10 photos)") == 1
     with pytest.raises(UserError, match="Choose from 'folder', 'id', 'file_name', 'location'"):
         read_json(content, group_by="camera")

@@ -61,7 +61,7 @@ def test_evaluating_a_set_with_its_own_splits_holds_nothing_out(tmp_path):
 def test_photos_added_to_a_held_out_group_stay_out(tmp_path):
     root = write_images(tmp_path / "set", [f"{tag}/cam{i}/x" for tag in ("fox", "empty") for i in range(5)])
     first, checkpoint = run_on(root, tmp_path / "run", group_by="folder")
-    write_images(root, [new := f"fox/{first.val[0].group}/y"])
+    write_images(root, [new := f"fox/{first.val[0].path.parent.name}/y"])
     assert f"{new}.jpg" in names(read(root, checkpoint=checkpoint, group_by="folder").val)
 
 
@@ -69,7 +69,8 @@ def test_an_xml_element_may_group(tmp_path):
     for i, (stem, objects) in enumerate(herd(20).items()):
         write(tmp_path / f"{stem}.xml", xml(objects, extra=f"<source><site>s{i // 4}</site></source>"))
     found = read(write_images(tmp_path, herd(20)), group_by="site")
-    assert [photo.group for photo in found.val] == [found.val[0].group] * 4
+    sites = [int(photo.id[1:]) // 4 for photo in found.val]
+    assert sites == sites[:1] * 4
 
 
 def test_evaluating_another_set_uses_all_of_it_and_the_checkpoints_classes(tmp_path):

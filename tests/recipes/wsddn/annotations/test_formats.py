@@ -99,7 +99,8 @@ def test_a_class_called_train_is_no_split(tmp_path):
     found = read(tmp_path, group_by="folder", limit=2, train_split="train", val_split="val")
     assert found.class_names == ["bus", "train"]
     assert [photo.tags for photo in found.train] == [photo.tags for photo in found.val] == [(0,), (1,)]
-    assert found.val[0].group == found.val[1].group != found.train[0].group
+    cameras = [photo.path.parent.name for photo in found.val + found.train]
+    assert cameras[0] == cameras[1] != cameras[2]
 
 
 def test_photos_of_two_splits_never_share_a_name(tmp_path):
