@@ -39,7 +39,6 @@ class Photo:
         size: Height and width.
         tags: The classes present, sorted; none for an empty scene.
         truth: None if its boxes are not known.
-        group: Its value of ``data.group_by``.
     """
 
     path: Path
@@ -48,7 +47,6 @@ class Photo:
     size: tuple[int, int]
     tags: tuple[int, ...] = ()
     truth: GroundTruth | None = None
-    group: str | None = None
 
     def without_difficult_tags(self) -> Self:
         """The photo without the tags of classes whose objects in it are all difficult."""

@@ -15,7 +15,7 @@ from ..training.parts import Parts
 from .annotations.collection import read_collection
 from .builder import Model, build_model
 from .data import DetectionData
-from .proposals.source import proposal_options, proposals_for
+from .proposals.source import proposals_for
 from .synthetic import built_in_scenes
 from .task import DetectionTask
 
@@ -43,7 +43,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     model = build_model(plan, len(collection.class_names), trainer.precision)
     model.detector.category_ids.copy_(torch.tensor(collection.category_ids))
     photos = [*collection.train, *collection.val]
-    proposals = proposals or proposals_for(photos, near=collection.folder, **proposal_options(config))
+    proposals = proposals or proposals_for(photos, config, near=collection.folder)
     data = DetectionData(config, collection, proposals, model)
     data.trainer = trainer
     batches_per_epoch = len(data.shuffled(len(collection.train)))

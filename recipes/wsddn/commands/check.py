@@ -10,7 +10,7 @@ from ...errors import UserError
 from ...inspection.dataset_report import DatasetReport, reporting
 from ..annotations.collection import Collection, read_collection
 from ..photos import Photo
-from ..proposals.source import discover, proposal_options, proposals_for
+from ..proposals.source import discover, proposals_for
 from ..synthetic import built_in_scenes
 from .propose import recall
 
@@ -74,8 +74,7 @@ def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo],
         chosen = np.random.default_rng(plan.config["seed"]).permutation(len(boxed))[:_MAX_SEARCHED]
         photos = [boxed[index] for index in sorted(chosen)]
     if photos:
-        options = proposal_options(plan.config) | {"near": None if searching else near}
-        proposals = proposals_for(photos, problems=report.problems, **options)
+        proposals = proposals_for(photos, plan.config, None if searching else near, report.problems)
         _note_proposals(
             report, photos, proposals, "Selective search on a sample" if searching else "Proposals"
         )

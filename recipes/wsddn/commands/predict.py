@@ -23,7 +23,7 @@ from ..annotations.inputs import read_input
 from ..batches import PhotoReader
 from ..builder import build_model
 from ..photos import Detections, Photo
-from ..proposals.source import proposal_options, proposals_in_chunks
+from ..proposals.source import proposals_in_chunks
 from ..results.drawing import draw_boxes, scale_boxes, thumbnail
 from ..results.thresholds import above_thresholds, without_nested
 from ..results.writers import COLUMNS, CocoWriter, image_ids, shortest_floats, table_rows
@@ -87,7 +87,7 @@ def predict(plan: Plan) -> None:
             tqdm(total=len(photos), desc="Detecting", unit="photo", delay=1, leave=False)
         )
         waiting = iter(photos)
-        for proposals in proposals_in_chunks(photos, _CHUNK, **proposal_options(config)):
+        for proposals in proposals_in_chunks(photos, _CHUNK, config):
             chunk, found = list(itertools.islice(waiting, len(proposals))), {}
             try:
                 for index, detections in predictor.detect(chunk, proposals):

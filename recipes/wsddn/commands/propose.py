@@ -14,7 +14,7 @@ from ...system.output_folder import atomic_write, new_folder, numbered, writable
 from ..annotations.collection import read_photos
 from ..photos import Photo
 from ..proposals.npz import is_our_npz, write_npz
-from ..proposals.source import proposal_options, proposals_for
+from ..proposals.source import proposals_for
 
 
 def recall(photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> float | None:
@@ -34,7 +34,7 @@ def propose(plan: Plan) -> None:
     config, data = plan.config, plan.config["data"]
     with console():
         photos = read_photos(data, config["seed"])
-        proposals = proposals_for(photos, **proposal_options(config) | {"file": None})
+        proposals = proposals_for(photos, config | {"data": data | {"proposals": None}})
     if not any(map(len, proposals)):
         raise UserError(f"Found no readable image in {data['root']}. Set data.root to a folder of photos.")
     path = _write(Path(config["output_dir"] or new_folder("wsddn-proposals")), photos, proposals)

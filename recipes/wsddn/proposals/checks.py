@@ -1,7 +1,6 @@
 """Check that proposals fit their photos: swapped axes, another scale, another data set."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,34 +16,29 @@ _DENSE = 100  # this many proposals come close to every edge of a photo
 _REMAKE = "make new ones with: fulgurite propose data.root=PATH"
 
 
-@dataclass(frozen=True, slots=True)
 class BoxExtent:
-    """How one photo's boxes lie in it.
+    """How one photo's boxes lie in it. ``corners`` are finite x1, y1, x2, y2 before clipping, at least one.
 
     Attributes:
-        count: Of boxes.
-        start: Their least x and y.
-        reach: Their greatest.
-        inverted: Many end before they start.
+        inverted: Many boxes end before they start.
         leaves: Many leave the photo.
         leaves_swapped: Many would leave it with x and y exchanged.
     """
 
-    photo: Photo
-    entry: Entry
-    count: int
-    start: tuple[float, float]
-    reach: tuple[float, float]
-    inverted: bool
-    leaves: bool
-    leaves_swapped: bool
+    def __init__(self, photo: Photo, entry: Entry, corners: np.ndarray) -> None:
+        self.photo, self.entry, self.count = photo, entry, len(corners)
+        x1, y1, x2, y2 = np.ascontiguousarray(corners.T)
+        self.max_x, self.max_y = float(x2.max()), float(y2.max())
+        self.at_origin = float(x1.min()) < 0.1 * photo.size[1] and float(y1.min()) < 0.1 * photo.size[0]
+        many, slack = _MANY_BOXES * len(corners), _DETECTOR_SLACK if entry.detected else _SLACK
+        height, width = (side * (1 + slack) + _SLACK_PIXELS for side in photo.size)
+        self.inverted = np.count_nonzero((x2 < x1) | (y2 < y1)) > many
+        self.leaves = np.count_nonzero((x2 > width) | (y2 > height)) > many
+        self.leaves_swapped = np.count_nonzero((y2 > width) | (x2 > height)) > many
 
     def in_corner(self, share: float) -> bool:
         """Whether all boxes end within this share of the width and of the height."""
-        return self.reach[0] < share * self.photo.size[1] and self.reach[1] < share * self.photo.size[0]
-
-    def at_origin(self) -> bool:
-        return self.start[0] < 0.1 * self.photo.size[1] and self.start[1] < 0.1 * self.photo.size[0]
+        return self.max_x < share * self.photo.size[1] and self.max_y < share * self.photo.size[0]
 
     def resized(self) -> bool:
         """Whether the file gives the photo another size. It may give that from before the EXIF turn."""
@@ -52,27 +46,8 @@ class BoxExtent:
         return stated is not None and not np.allclose(sorted(stated), sorted(self.photo.size), rtol=0.05)
 
     def __str__(self) -> str:
-        (height, width), (x, y) = self.photo.size, self.reach
-        return (
-            f"{self.photo.name} is {width} wide and {height} high, and its boxes reach x = {x:g}, y = {y:g}"
-        )
-
-
-def box_extent(photo: Photo, entry: Entry, corners: np.ndarray) -> BoxExtent:
-    """Measure ``corners``: finite x1, y1, x2, y2 before clipping, ``[R, 4]`` with R above 0."""
-    x1, y1, x2, y2 = np.ascontiguousarray(corners.T)
-    many, slack = _MANY_BOXES * len(corners), _DETECTOR_SLACK if entry.detected else _SLACK
-    height, width = (side * (1 + slack) + _SLACK_PIXELS for side in photo.size)
-    return BoxExtent(
-        photo,
-        entry,
-        count=len(corners),
-        start=(float(x1.min()), float(y1.min())),
-        reach=(float(x2.max()), float(y2.max())),
-        inverted=bool(np.count_nonzero((x2 < x1) | (y2 < y1)) > many),
-        leaves=bool(np.count_nonzero((x2 > width) | (y2 > height)) > many),
-        leaves_swapped=bool(np.count_nonzero((y2 > width) | (x2 > height)) > many),
-    )
+        name, (height, width), x, y = self.photo.name, self.photo.size, self.max_x, self.max_y
+        return f"{name} is {width} wide and {height} high, and its boxes reach x = {x:g}, y = {y:g}"
 
 
 def check_extents(extents: Sequence[BoxExtent], order: str) -> str | None:
@@ -113,12 +88,7 @@ def check_extents(extents: Sequence[BoxExtent], order: str) -> str | None:
             f"{source} gives {share(resized)} another size: it is of other photos, or of resized copies.\n"
             f"{resized[0]}; the file says {width} by {height}.\nScale the boxes and sizes, or {_REMAKE}"
         )
-    cornered = [
-        each for each in extents if each.count >= _DENSE and each.at_origin() and each.in_corner(0.85)
-    ]
-    if _all_in_a_corner(extents):
-        cornered = list(extents)
-    if are_many(cornered):
+    if are_many(cornered := _in_a_corner(extents)):
         raise UserError(
             f"The boxes in {source} cover only a corner of {share(cornered)}: they were made for reduced "
             f"copies, or for another data set.\n{cornered[0]}.\nScale them to full size, or {_REMAKE}"
@@ -129,7 +99,9 @@ def check_extents(extents: Sequence[BoxExtent], order: str) -> str | None:
     return None
 
 
-def _all_in_a_corner(extents: Sequence[BoxExtent]) -> bool:
-    """Whether a whole file's boxes keep to one corner, as those made for smaller copies do."""
-    enough = sum(each.count for each in extents) >= _DENSE and any(each.at_origin() for each in extents)
-    return enough and all(each.in_corner(0.7) for each in extents)
+def _in_a_corner(extents: Sequence[BoxExtent]) -> list[BoxExtent]:
+    """The photos whose boxes keep to one corner, as those made for smaller copies do."""
+    enough = sum(each.count for each in extents) >= _DENSE and any(each.at_origin for each in extents)
+    if enough and all(each.in_corner(0.7) for each in extents):
+        return list(extents)
+    return [each for each in extents if each.count >= _DENSE and each.at_origin and each.in_corner(0.85)]

@@ -10,35 +10,28 @@ from .entries import Boxes, Entry, as_boxes, key_text, reading
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 2 * 2**30
-
 
 def read_coco(file: Path) -> list[Entry]:
     """List the file's images. A data set's go by file name, as its ids need not be the user's."""
-    with reading(file):
-        if file.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES // 2**30} GiB; a folder may hold it in parts")
-        content = json.loads(file.read_bytes())
-        content = content if isinstance(content, dict) else {"annotations": content}
-        if not isinstance(records := content.get("annotations"), list):
-            raise ValueError("it is neither a list of COCO results nor a COCO data set with annotations")
-        images = {}
-        for number, image in enumerate(content.get("images") or [], 1):
-            if (image_id := key_text(_field(image, "id", f"image {number:,}"))) in images:
-                raise ValueError(f"two images have the id {image_id}")
-            images[image_id] = image
-        rows: dict[str, list[list[float]]] = {image_id: [] for image_id in images}
-        for number, record in enumerate(records, 1):
-            place = f"box {number:,}"
-            image_id = key_text(_field(record, "image_id", place))
-            if images and image_id not in images:
-                raise ValueError(f"{place} has the image_id {image_id}, which is not among the images")
-            rows.setdefault(image_id, []).append(_row(record, place))
-        if records and all(record.get("score") is None for record in records):
-            log.warning(
-                "%s has no scores. If it is ground truth, training no longer rests on tags alone.", file
-            )
-        return [_entry(file, images.get(key, {"file_name": key}), found) for key, found in rows.items()]
+    content = json.loads(file.read_bytes())
+    content = content if isinstance(content, dict) else {"annotations": content}
+    if not isinstance(records := content.get("annotations"), list):
+        raise ValueError("it is neither a list of COCO results nor a COCO data set with annotations")
+    images = {}
+    for number, image in enumerate(content.get("images") or [], 1):
+        if (image_id := key_text(_field(image, "id", f"image {number:,}"))) in images:
+            raise ValueError(f"two images have the id {image_id}")
+        images[image_id] = image
+    rows: dict[str, list[list[float]]] = {image_id: [] for image_id in images}
+    for number, record in enumerate(records, 1):
+        place = f"box {number:,}"
+        image_id = key_text(_field(record, "image_id", place))
+        if images and image_id not in images:
+            raise ValueError(f"{place} has the image_id {image_id}, which is not among the images")
+        rows.setdefault(image_id, []).append(_row(record, place))
+    if records and all(record.get("score") is None for record in records):
+        log.warning("%s has no scores. If it is ground truth, training no longer rests on tags alone.", file)
+    return [_entry(file, images.get(key, {"file_name": key}), found) for key, found in rows.items()]
 
 
 def _field(record: Any, name: str, place: str) -> Any:

@@ -13,7 +13,7 @@ from .entries import Entry, reading
 from .matlab import read_mat_files
 from .npz import read_npz
 
-MAX_MAT_BYTES = 16 * 2**30
+_MAX_GIB = {".mat": 16, ".json": 2}
 _READERS = {".npz": read_npz, ".pkl": read_detectron, ".pickle": read_detectron, ".json": read_coco}
 _BINARY_SUFFIXES = (".npz", ".mat", ".pkl", ".pickle")  # unlike .json, never annotations
 _FORMATS = ".npz, .mat, .pkl or COCO .json"
@@ -37,17 +37,14 @@ def read_entries(path: Path, *, json: bool = True) -> list[Entry]:
             f"{path} holds no proposals.\nSet data.proposals to a {_FORMATS} file, or their folder."
         )
     entries: list[Entry] = []
-    matlab = []
+    matlab = [file for file in chosen if file.suffix.lower() == ".mat"]
     for file in chosen:
+        suffix = file.suffix.lower()
         with reading(file):
-            if (suffix := file.suffix.lower()) != ".mat":
+            if suffix in _MAX_GIB and file.stat().st_size > _MAX_GIB[suffix] * 2**30:
+                raise ValueError(f"it is larger than {_MAX_GIB[suffix]} GiB; a folder may hold it in parts")
+            if suffix in _READERS:
                 entries += _READERS[suffix](file)
-            elif file.stat().st_size > MAX_MAT_BYTES:
-                raise ValueError(
-                    f"it is larger than {MAX_MAT_BYTES // 2**30} GiB; a folder may hold it in parts"
-                )
-            else:
-                matlab.append(file)
     return entries + (read_mat_files(matlab, folder) if matlab else [])
 
 

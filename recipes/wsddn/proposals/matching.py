@@ -38,10 +38,9 @@ def match(photos: Sequence[Photo], entries: Sequence[Entry]) -> list[Entry | Non
     bare_numbers = all(re.fullmatch(r"0|[1-9][0-9]*", entry.key) for entry in entries)
     usual, other = (_by_id, _by_name) if bare_numbers else (_by_name, _by_id)
     candidates = usual(photos, entries)
-    if len(candidates) < len(photos) and len(more := other(photos, entries)) > _CLEARLY_MORE * len(
-        candidates
-    ):
-        candidates = more
+    if len(candidates) < len(photos):
+        others = other(photos, entries)
+        candidates = others if len(others) > _CLEARLY_MORE * len(candidates) else candidates
     chosen = {index: _only(photos[index], each.entries) for index, each in candidates.items()}
     owners: dict[Entry, int] = {}
     matched: list[Entry | None] = [None] * len(photos)

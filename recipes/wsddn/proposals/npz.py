@@ -19,10 +19,9 @@ _MAX_MEMBER_BYTES = MAX_BOXES * 4 * 8 + 2**16
 
 def read_npz(file: Path) -> list[Entry]:
     """List the archive's images. It stays open for as long as its entries live."""
-    with reading(file):
-        archive = zipfile.ZipFile(file)
-        if archive.comment.startswith(_MARK) and archive.comment != _MARK + _VERSION:
-            raise ValueError("a later release of Fulgurite wrote it")
+    archive = zipfile.ZipFile(file)
+    if archive.comment.startswith(_MARK) and archive.comment != _MARK + _VERSION:
+        raise ValueError("a later release of Fulgurite wrote it")
     return [
         Entry(member.filename.removesuffix(".npy"), file, functools.partial(_load, file, archive, member))
         for member in archive.infolist()

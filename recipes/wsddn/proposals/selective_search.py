@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -25,14 +25,14 @@ _SEGMENT_SCALE = 80  # OpenCV's k. Its default of 150 merges small objects away 
 
 
 def search_all(
-    photos: Sequence[Photo], settings: Mapping[str, Any], workers: int | None
+    photos: Sequence[Photo], max_side: int, workers: int | None
 ) -> tuple[list[np.ndarray], dict[int, str]]:
     """Take each photo's boxes from the cache, or search it and cache them.
 
     Returns:
         int32 ``[R, 4]`` a photo, and by index, why those that got no boxes are unreadable.
     """
-    max_side, cache = settings["max_side"], UserCache(_CACHE, "proposals")
+    cache = UserCache(_CACHE, "proposals")
     found, waiting, unreadable = [np.zeros((0, 4), np.int32)] * len(photos), {}, {}
     for index, photo in enumerate(photos):
         try:
@@ -47,7 +47,7 @@ def search_all(
     if not waiting:
         log.info("Proposals: selective search, kept from an earlier run in %s.", cache.folder)
         return found, unreadable
-    _segmentation()
+    _segmentation()  # fails before the search is announced
     done = len(photos) - len(waiting)
     log.info(
         "Proposals: selective search on %s photos%s. They are kept in %s, so a stopped run continues.",
@@ -79,11 +79,7 @@ def _cache_name(photo: Photo, max_side: int) -> str:
 
 
 def search_photo(photo: Photo, max_side: int) -> np.ndarray:
-    """Search a copy no longer than ``max_side``.
-
-    Returns:
-        Sorted x1, y1, x2, y2 in the pixels of the full-size photo, int32 ``[R, 4]``.
-    """
+    """Search a copy no longer than ``max_side``. Gives sorted corners at full size, int32 ``[R, 4]``."""
     scale = min(1, max_side / max(photo.size))
     height, width = (max(1, round(side * scale)) for side in photo.size)
     image = decode_upright(str(photo.path), (2 * height, 2 * width))

@@ -14,11 +14,10 @@ from tqdm import tqdm
 from ...data.sources.layouts import existing_path
 from ...errors import UserError
 from ..photos import Photo
-from .checks import BoxExtent, box_extent, check_extents
+from .checks import BoxExtent, check_extents
 from .entries import Entry
 from .files import candidates, read_entries
 from .matching import match
-from .selection import select
 from .selective_search import search_all
 
 log = logging.getLogger(__name__)
@@ -28,54 +27,37 @@ _FEW_PHOTOS, _FEW_SHARE = 5, 0.1
 Matches = list[Entry | None]
 
 
-def proposal_options(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of :func:`proposals_in_chunks` that a job's settings give."""
-    data = config["data"]
-    return {
-        "file": data["proposals"] and Path(data["proposals"]),
-        "order": data["proposal_order"],
-        "max_boxes": data["max_proposals"],
-        "search": config["propose"],
-        "workers": data["num_workers"],
-    }
-
-
-def proposals_for(photos: Sequence[Photo], **options: Any) -> list[np.ndarray]:
-    """All photos' proposals at once. The options are those of :func:`proposals_in_chunks`."""
-    return next(proposals_in_chunks(photos, len(photos), **options), [])
+def proposals_for(
+    photos: Sequence[Photo],
+    config: Mapping[str, Any],
+    near: Path | None = None,
+    problems: list[str] | None = None,
+) -> list[np.ndarray]:
+    """All photos' proposals at once: see :func:`proposals_in_chunks`."""
+    return next(proposals_in_chunks(photos, len(photos), config, near, problems), [])
 
 
 def proposals_in_chunks(
     photos: Sequence[Photo],
     size: int,
-    *,
-    file: Path | None,
+    config: Mapping[str, Any],
     near: Path | None = None,
-    order: str,
-    max_boxes: int,
-    search: Mapping[str, Any],
-    workers: int | None,
     problems: list[str] | None = None,
 ) -> Iterator[list[np.ndarray]]:
     """Yield each photo's proposals, read or made for up to ``size`` photos at a time.
 
     Args:
-        file: ``data.proposals``, a file or a folder.
-        near: Without ``file``, proposals are looked for in and beside this folder.
-        order: ``data.proposal_order``.
-        max_boxes: ``data.max_proposals``.
-        search: The ``propose`` settings, for when there is no file.
-        workers: Threads that search; None for one a core.
+        near: Without ``data.proposals``, files are looked for in and beside this folder.
         problems: Each warning is added to it.
 
     Yields:
-        float32 ``[R, 4]`` a photo: inside it, none empty or repeated, and R from 0 to ``max_boxes``.
+        float32 ``[R, 4]`` a photo: inside it, none empty or repeated, and R at most ``data.max_proposals``.
     """
     if not photos:
         return
-    matches = None
-    if file is not None:
-        path = existing_path(str(file), "data.proposals")
+    data, matches = config["data"], None
+    if data["proposals"]:
+        path = existing_path(data["proposals"], "data.proposals")
         entries = read_entries(path)
         matches = match(photos, entries)
         if gap := _describe_missing(path, photos, entries, matches):
@@ -87,17 +69,10 @@ def proposals_in_chunks(
         matches = discover(photos, near.absolute())
     count = math.ceil(len(photos) / size)  # of even sizes, as a few photos say little of how a file fits
     for start, stop in itertools.pairwise(len(photos) * place // count for place in range(count + 1)):
-        chunk, notes = photos[start:stop], list[str]()
         if matches is None:
-            found, unreadable = search_all(chunk, search, workers)
-            proposals = [
-                select(boxes, None, photo.size, max_boxes) for photo, boxes in zip(chunk, found, strict=True)
-            ]
-            notes += [
-                f"{chunk[index].path} has no proposals: {why}." for index, why in sorted(unreadable.items())
-            ]
+            proposals, notes = _search(photos[start:stop], config)
         else:
-            proposals = _load(chunk, matches[start:stop], order, max_boxes, notes)
+            proposals, notes = _load(photos[start:stop], matches[start:stop], data)
         for note in notes:
             log.warning("%s", note)
         if problems is not None:
@@ -149,9 +124,19 @@ def discover(photos: Sequence[Photo], near: Path) -> Matches | None:
     return None
 
 
+def _search(photos: Sequence[Photo], config: Mapping[str, Any]) -> tuple[list[np.ndarray], list[str]]:
+    """The photos' proposals, and warnings."""
+    found, unreadable = search_all(photos, config["propose"]["max_side"], config["data"]["num_workers"])
+    most = config["data"]["max_proposals"]
+    proposals = [select(boxes, None, photo.size, most) for photo, boxes in zip(photos, found, strict=True)]
+    return proposals, [f"{photos[i].path} has no proposals: {why}." for i, why in sorted(unreadable.items())]
+
+
 def _load(
-    photos: Sequence[Photo], matches: Matches, order: str, max_boxes: int, notes: list[str]
-) -> list[np.ndarray]:
+    photos: Sequence[Photo], matches: Matches, data: Mapping[str, Any]
+) -> tuple[list[np.ndarray], list[str]]:
+    """The photos' proposals, and warnings."""
+    order, max_boxes = data["proposal_order"], data["max_proposals"]
     sources = ", ".join(map(str, dict.fromkeys(entry.source for entry in matches if entry)))
     log.info("Proposals: %s.", sources)
     extents: dict[Path, list[BoxExtent]] = defaultdict(list)
@@ -169,9 +154,10 @@ def _load(
         if _order_of(entry, order) == "yxyx":
             corners = corners[:, [1, 0, 3, 2]]
         if len(corners):
-            extents[entry.source].append(box_extent(photo, entry, corners))
+            extents[entry.source].append(BoxExtent(photo, entry, corners))
         proposals.append(select(corners, scores, photo.size, max_boxes))
-    notes += filter(None, (check_extents(some, _order_of(some[0].entry, order)) for some in extents.values()))
+    misfits = (check_extents(some, _order_of(some[0].entry, order)) for some in extents.values())
+    notes = list(filter(None, misfits))
     if undefined:
         notes.append(
             f"Left out boxes in {sources} with NaN or infinite corners, in {len(undefined):,} of "
@@ -182,8 +168,35 @@ def _load(
             f"{len(bare):,} of {len(photos):,} photos have no proposals in {sources}, such as "
             f"{', '.join(bare[:3])}. Nothing can be detected in them."
         )
-    return proposals
+    return proposals, notes
 
 
 def _order_of(entry: Entry, order: str) -> str:
     return entry.order if order == "auto" else order
+
+
+def select(
+    corners: np.ndarray, scores: np.ndarray | None, size: tuple[int, int], max_boxes: int
+) -> np.ndarray:
+    """Clip the boxes, drop empty and repeated ones, and keep the best ``max_boxes``.
+
+    Among equal scores, or with none, the choice is a fixed shuffle. Files are often sorted by position, so
+    their first boxes would all lie on one side. The file's order has no effect on the result.
+
+    Args:
+        corners: x1, y1, x2, y2, ``[N, 4]``.
+        scores: ``[N]``; NaN counts as the worst.
+        size: The photo's height and width.
+
+    Returns:
+        float32 ``[R, 4]``, sorted by x1, then y1, x2 and y2.
+    """
+    boxes = np.clip(corners, 0, size[::-1] * 2).astype(np.float32)
+    cost = np.zeros(len(boxes)) if scores is None else np.nan_to_num(-scores, nan=np.inf)
+    kept = np.flatnonzero((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1]))
+    kept = kept[np.lexsort((cost[kept], *boxes[kept].T[::-1]))]  # of a repeated box, the best comes first
+    kept = np.delete(kept, 1 + np.flatnonzero((boxes[kept[1:]] == boxes[kept[:-1]]).all(axis=1)))
+    if len(kept) > max_boxes:
+        shuffle = np.random.RandomState(0).permutation(len(kept))  # the same in every release of NumPy
+        kept = kept[np.sort(np.lexsort((shuffle, cost[kept]))[:max_boxes])]
+    return boxes[kept]

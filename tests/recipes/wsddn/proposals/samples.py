@@ -20,9 +20,9 @@ def photo(name, id=None, size=(47, 91), folder="/photos"):
     return Photo(Path(folder, name), name, name if id is None else id, size)
 
 
-def get(photos, file=None, **changes):
-    settings = {"near": None, "order": "auto", "max_boxes": 2000, "search": {"max_side": 48}, "workers": 2}
-    return proposals_for(photos, file=file, **settings | changes)
+def get(photos, file=None, *, order="auto", max_boxes=2000, max_side=48, workers=2, **more):
+    data = {"proposals": file, "proposal_order": order, "max_proposals": max_boxes, "num_workers": workers}
+    return proposals_for(photos, {"data": data, "propose": {"max_side": max_side}}, **more)
 
 
 def refusal(photos, file=None, **changes):

@@ -6,8 +6,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from fulgurite.recipes.wsddn.proposals import coco, npz
-from fulgurite.recipes.wsddn.proposals.files import candidates
+from fulgurite.recipes.wsddn.proposals import npz
+from fulgurite.recipes.wsddn.proposals.files import _MAX_GIB, candidates
 
 from ...data.folders import write_lfs_pointer
 from .samples import (
@@ -167,7 +167,7 @@ def test_npz_refusals(tmp_path):
 
 def test_size_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(npz, "_MAX_MEMBER_BYTES", 100)
-    monkeypatch.setattr(coco, "MAX_BYTES", 100)
+    monkeypatch.setitem(_MAX_GIB, ".json", 100 / 2**30)
     assert "more than" in refusal(PHOTOS[:1], write_npz(tmp_path / "a.npz", {"12": BOXES}))
     assert "larger than" in refusal(PHOTOS[:1], write_json(tmp_path / "a.json", {"12": BOXES}))
 

@@ -76,7 +76,7 @@ def test_a_data_set_with_boxes_and_a_file_that_is_not_ours(tmp_path, capsys):
 def test_every_photo_of_a_folder_gets_its_own_boxes(tmp_path, names):
     photos = [paint(tmp_path / "set", name, seed=seed) for seed, name in enumerate(names)]
     run(tmp_path / "set", f"output_dir='{tmp_path}'")
-    same(get(photos, near=tmp_path / "set", search={"max_side": None}), get(photos))
+    same(get(photos, near=tmp_path / "set", max_side=None), get(photos))
 
 
 def test_splits_whose_ids_repeat_are_written_by_path(tmp_path):

@@ -28,7 +28,7 @@ def test_boxes_come_in_the_upright_full_size_pixels(tmp_path):
     upright = paint(tmp_path, "a.png", (903, 1604))
     (exif := Image.Exif())[0x112] = 6
     Image.open(upright.path).rotate(90, expand=True).save(tmp_path / "b.jpg", exif=exif)
-    for boxes in get([upright, photo("b.jpg", size=upright.size, folder=tmp_path)], search={"max_side": 96}):
+    for boxes in get([upright, photo("b.jpg", size=upright.size, folder=tmp_path)], max_side=96):
         assert np.abs(boxes - (802, 301, 1203, 602)).max(axis=1).min() < 40
         assert [0, 0, 1604, 903] in boxes.tolist()
 
@@ -53,7 +53,7 @@ def test_only_what_changed_is_searched_again(tmp_path, cache, searched):
     assert len(searched) == 2
     paint(tmp_path, "b.png", seed=1)
     get(photos)
-    get(photos[:1], search={"max_side": 40})
+    get(photos[:1], max_side=40)
     assert searched[2:] == ["b.png", "a.png"]
     for file in cache.glob("fulgurite/proposals/v1/*/*.npy"):
         file.write_bytes(file.read_bytes()[:-5])

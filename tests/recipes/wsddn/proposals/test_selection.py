@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulgurite.recipes.wsddn.proposals.selection import select
+from fulgurite.recipes.wsddn.proposals.source import select
 
 
 @given(st.integers(0, 2**31), st.integers(0, 200), st.integers(1, 30))
