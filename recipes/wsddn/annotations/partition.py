@@ -93,7 +93,7 @@ class Partition:
             self.train = [entry for entry in self.train if str(entry.path) in kept]
         self.val, self.val_trained_on = (list(compress(self.val, mask)) for mask in masks)
         # Checkpoints hold this hash, so it takes the values without their fields' names.
-        texts = (repr(list(map(tuple, entry.annotations))) for entry in self.val)
+        texts = (repr(list(map(astuple, entry.annotations))) for entry in self.val)
         overlap.hash_validation(name_digests(texts))
 
     def make_names_unique(self) -> None:
