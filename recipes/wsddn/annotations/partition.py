@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from itertools import compress
 from pathlib import Path
 from typing import Any

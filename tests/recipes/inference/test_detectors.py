@@ -17,7 +17,6 @@ from .models import answers, noise, run, save_checkpoint
 SMALL = ("recipe=wsddn", "data.root=x", "model.pool_size=3", "model.hidden=11", "data.scales=[56]")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
