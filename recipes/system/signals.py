@@ -83,7 +83,7 @@ def _handle(number: int, _frame: object) -> None:
         raise Stopped(128 + _state.number)
 
 
-def shelter_worker(_worker: int = 0) -> None:
+def block_signals_in_worker(_worker: int = 0) -> None:
     """Keep a loader's worker alive through signals to the whole job, so that the step in hand can end.
 
     Ignoring SIGTERM would not do, as that is also how the parent ends a worker.
@@ -115,5 +115,5 @@ def _block_signals_in_forks() -> None:
     os.register_at_fork(
         before=while_deferring(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)),
         after_in_parent=while_deferring(lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)),
-        after_in_child=while_deferring(shelter_worker),
+        after_in_child=while_deferring(block_signals_in_worker),
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..data.images.decode import UnreadableImageError, decode_upright
-from ..system.signals import shelter_worker
+from ..system.signals import block_signals_in_worker
 from .model.regions import Regions, Tags
 from .photos import Photo
 
@@ -113,7 +113,7 @@ class PhotoReader:
             batch_size=None,
             sampler=needed,
             num_workers=min(self.workers, sum(map(bool, needed)) // 2),
-            worker_init_fn=shelter_worker,
+            worker_init_fn=block_signals_in_worker,
             pin_memory=self.pin,
             generator=torch.Generator(),  # leaves the global random state alone
         )

@@ -66,7 +66,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         save=collection.save,
         unreadable=lambda: data.unreadable,
         trained_on=collection.trained_on,
-        validation=collection.validation,
+        validation=f"{collection.validation} eleven_point={config['test']['eleven_point']}",
     )
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ...errors import UserError
-from ...system.signals import shelter_worker
+from ...system.signals import block_signals_in_worker
 from .image_sets import CachedImages, ImageSet, StreamedImages
 from .unreadable import UnreadableTally
 
@@ -175,7 +175,7 @@ class ImageLoader(Resumable):
             sampler=_SlotSampler(weakref.proxy(self), slots),
             collate_fn=tuple,  # leaves the labels an array, which travels in the message itself
             num_workers=self.workers,
-            worker_init_fn=shelter_worker,
+            worker_init_fn=block_signals_in_worker,
             prefetch_factor=_PREFETCH,
             persistent_workers=self._training,
             generator=torch.Generator(),  # leaves the global random state alone

@@ -31,11 +31,6 @@ from .divergence import diverged
 
 log = logging.getLogger(__name__)
 
-_METRIC_SETTINGS = (
-    "trainer.limit_val_batches",
-    "test.eleven_point",
-)  # settings that change what a metric means
-
 
 class RunCheckpoints(Checkpoint):
     """Writes ``last.ckpt``, and ``best.ckpt`` when the task's monitor is at its best.
@@ -57,7 +52,7 @@ class RunCheckpoints(Checkpoint):
         self.later_step: int | None = None
         self._logger, settings = logger, plan.saved()
         metric = parts.task.monitor.removeprefix("val/")
-        self._validation = [parts.validation, metric, *map(settings["values"].get, _METRIC_SETTINGS)]
+        self._validation = [parts.validation, metric, plan.config["trainer"].get("limit_val_batches")]
         resumed = plan.checkpoint.about if plan.checkpoint else {}
         self.same_validation = resumed.get("validation") in (None, self._validation)
         parts.task.checkpoint_info = {  # also for a user's checkpoints of weights alone

@@ -58,11 +58,11 @@ class Rendezvous(Callback):
             host_group().set_timeout(self._timeout)  # a new group has torch's default, not the first group's
 
     def _connect(self) -> None:
-        if dist.is_initialized():  # by an earlier command of this process
-            return
         cluster = self._strategy.cluster_environment
         with blame("trainer"):
             cluster.validate_settings(self._strategy.num_processes, self._strategy.num_nodes)
+        if dist.is_initialized():  # by an earlier command of this process
+            return
         if not cluster.creates_processes_externally:
             self._strategy.launcher.launch(lambda: None)
         rank, ranks = cluster.global_rank(), cluster.world_size()

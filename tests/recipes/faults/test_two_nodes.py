@@ -127,9 +127,9 @@ def test_a_rank_that_never_starts_runs_into_the_timeout(line, folder):
     assert statuses == [1] and "The 2 ranks did not meet" in output, output
 
 
-@pytest.mark.parametrize("minutes", ["0", "null", "long"])
-def test_a_timeout_that_is_no_time_is_refused(minutes, line, folder, capsys):
-    assert "a number above 0" in refusal(capsys, *line("face", folder, f"ddp_timeout_minutes={minutes}"))
+@pytest.mark.parametrize(("minutes", "words"), [("0", "above 0"), ("null", "a number"), ("long", "a number")])
+def test_a_timeout_that_is_no_time_is_refused(minutes, words, line, folder, capsys):
+    assert f"must be {words}" in refusal(capsys, *line("face", folder, f"ddp_timeout_minutes={minutes}"))
 
 
 def test_torchrun_with_other_devices_is_refused(line, folder, monkeypatch, capsys):
