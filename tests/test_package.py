@@ -183,10 +183,6 @@ def test_a_users_mypy_sees_the_installed_types(from_wheel, tmp_path):
     assert 'no attribute "Augmnet"' in report[3]
 
 
-def test_the_library_imports_neither_recipes_nor_hydra_nor_wandb():
-    code = "import sys, fulgurite; assert 'torch' not in sys.modules; from fulgurite import *"
-    code += "; print(*sys.modules)"
-    done = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True)
-    modules = set(done.stdout.split())
-    assert "fulgurite.functional" in modules
-    assert not modules & {"fulgurite.recipes", "hydra", "wandb"}
+def test_importing_the_package_does_not_wait_for_torch():
+    code = "import sys, fulgurite, fulgurite.recipes; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

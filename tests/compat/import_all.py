@@ -65,3 +65,4 @@ def changes():
 if __name__ == "__main__":
     for names in changes():
         print(*names)
+    print(*sys.modules)

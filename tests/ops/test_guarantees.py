@@ -1,5 +1,6 @@
 """What holds for every op, on both paths."""
 
+import os
 import subprocess
 import sys
 
@@ -68,9 +69,9 @@ def test_a_second_backward_gives_the_same_gradient(name, device):
 def test_compiles_as_one_graph_for_any_batch_size(name, device):
     torch.compiler.reset()
     call, _ = make_call(name, device)
-    compiled = torch.compile(
-        call, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
-    )
+    # On the CPU, only the kernels' custom ops need tracing beyond Dynamo's.
+    on_cpu = "aot_eager" if os.environ["FULGURITE_BACKEND"] == "triton" else "eager"
+    compiled = torch.compile(call, fullgraph=True, backend="inductor" if device.type == "cuda" else on_cpu)
     with torch._dynamo.config.patch(recompile_limit=2):
         for count in (5, 6, 8):
             inputs = make_call(name, device, count)[1]

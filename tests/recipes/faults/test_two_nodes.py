@@ -99,8 +99,8 @@ def test_an_iresnet_trains_with_the_default_precision_and_acceleration(accelerat
 @pytest.mark.slow
 def test_reading_the_data_may_take_longer_than_the_timeout(line, folder):
     """These start the other ranks of their node themselves, so they have no LOCAL_RANK."""
-    command = line("face", folder, *ON_TWO, "trainer.max_steps=1", "ddp_timeout_minutes=0.25")
-    slow = {1: {"at": "reading", "do": "sleep 20"}}
+    command = line("face", folder, *ON_TWO, "trainer.max_steps=1", "ddp_timeout_minutes=0.1")
+    slow = {1: {"at": "reading", "do": "sleep 9"}}
     statuses, output = on_two_nodes(command, slow, [{"NODE_RANK": str(rank)} for rank in (0, 1)])
     assert statuses == [0, 0] and checkpoint(folder)["global_step"] == 1, output
 
