@@ -16,7 +16,7 @@ accumulate_grad_batches: 1
 gradient_clip_val: null
 check_val_every_n_epoch: 1
 val_check_interval: null
-num_sanity_val_steps: -1  # all of the validation set: the untrained figures
+num_sanity_val_steps: -1  # all of the validation set: the untrained metrics
 limit_train_batches: null
 limit_val_batches: null
 log_every_n_steps: 20

@@ -78,24 +78,24 @@ def test_half_transparent_colours_blend_and_white_ink_lies_on_black(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".pnm"])
-@pytest.mark.parametrize("picture", [RAMP, COLOURS], ids=["grey", "colour"])
+@pytest.mark.parametrize("image", [RAMP, COLOURS], ids=["grey", "colour"])
 @pytest.mark.parametrize(("black", "white"), [(0, 1023), (0, 4095), (0, 65535), (7700, 7900), (30000, 42000)])
-def test_16_bits_keep_their_contrast(black, white, picture, suffix, tmp_path):
-    samples = (black + picture * (white - black)).round().astype(np.uint16)
+def test_16_bits_keep_their_contrast(black, white, image, suffix, tmp_path):
+    samples = (black + image * (white - black)).round().astype(np.uint16)
     pixels = shown(path := write(tmp_path / f"a{suffix}", samples))
-    assert is_near(pixels, picture)
+    assert is_near(pixels, image)
     with Image.open(path) as image:
         assert np.array_equal(to_rgb_array(image, SIZES, None), pixels)
     assert np.array_equal(to_rgb_array(samples, SIZES, None), pixels)
 
 
 @pytest.mark.parametrize("white", [4095, 65535])
-def test_a_well_exposed_picture_keeps_its_brightness(white, tmp_path):
-    picture = 0.2 + 0.6 * RAMP
-    assert is_near(shown(write(tmp_path / "a.png", (picture * white).astype(np.uint16))), picture)
+def test_a_well_exposed_image_keeps_its_brightness(white, tmp_path):
+    image = 0.2 + 0.6 * RAMP
+    assert is_near(shown(write(tmp_path / "a.png", (image * white).astype(np.uint16))), image)
 
 
-def test_a_dim_8_bit_picture_saved_in_16_stays_dim(tmp_path):
+def test_a_dim_8_bit_image_saved_in_16_stays_dim(tmp_path):
     levels = (RAMP * 40).astype(np.uint16)
     assert (shown(write(tmp_path / "a.png", levels * 257)) == levels[..., None]).all()
 
@@ -107,14 +107,14 @@ def test_dead_and_hot_pixels_do_not_flatten_a_frame_and_a_small_warm_object_is_n
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("picture", [RAMP, COLOURS], ids=["grey", "colour"])
+@pytest.mark.parametrize("image", [RAMP, COLOURS], ids=["grey", "colour"])
 @pytest.mark.parametrize(("black", "white"), [(0, 1), (0, 255), (-1000, 3000), (293.1, 295.6), (0, 1e-8)])
-def test_float_tiffs(black, white, picture, dtype, tmp_path):
-    samples = (black + picture * (white - black)).astype(dtype)
-    samples[0, 0] = np.where(picture[0, 0] == 0, np.nan, samples[0, 0])
+def test_float_tiffs(black, white, image, dtype, tmp_path):
+    samples = (black + image * (white - black)).astype(dtype)
+    samples[0, 0] = np.where(image[0, 0] == 0, np.nan, samples[0, 0])
     path = tmp_path / "a.tif"
     cv2.imwrite(str(path), np.atleast_3d(samples)[..., ::-1], [cv2.IMWRITE_TIFF_COMPRESSION, 1])
-    assert is_near(shown(path), picture)
+    assert is_near(shown(path), image)
 
 
 def test_signed_and_inverted_x_rays(tmp_path):
