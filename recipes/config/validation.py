@@ -7,6 +7,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
+from enum import Enum
+from os import PathLike
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -39,11 +41,13 @@ def validate(config: dict[str, Any], settings: type) -> None:
 def checked(key: str, value: Any, hint: Any, bounds: Mapping[str, Any] | None = None) -> Any:
     """``value`` in the first type of ``hint`` that holds it unchanged. Lists stand for tuples."""
     for option in _options(hint):
-        with suppress(ValidationError):
+        with suppress(ValidationError, UserError):
             if (converted := _converted(value, option)) == value:
-                _require_within(key, converted, bounds or {})
-                return converted
-    raise UserError(f"{key}={value} must be {_described(hint)}.")
+                break
+    else:
+        raise UserError(f"{key}={value} must be {_described(hint) or inspect.formatannotation(hint)}.")
+    _require_within(key, converted, bounds or {})
+    return converted
 
 
 def _options(hint: Any) -> tuple[Any, ...]:
@@ -55,6 +59,8 @@ def _converted(value: Any, hint: Any) -> Any:
     if origin in (list, tuple, Sequence) and isinstance(value, list):
         if len(value) != (_length(hint) or len(value)):
             raise ValidationError
+        if _is_mixed(hint):
+            return [checked("", item, each) for item, each in zip(value, arguments, strict=True)]
         if not arguments or arguments[0] not in _NAMES:
             return value
         return OmegaConf.to_container(ListConfig(value, element_type=arguments[0]))
@@ -62,16 +68,29 @@ def _converted(value: Any, hint: Any) -> Any:
         return ListConfig([value], element_type=origin)[0]
     if origin is Literal:
         suits = value in arguments
+    elif isinstance(origin, type) and origin not in (Any, inspect.Parameter.empty, Sequence):
+        suits = _is_instance(value, origin)
     else:  # what cannot be judged is left to the class that gets it
-        is_class = isinstance(origin, type) and origin not in (Any, inspect.Parameter.empty, Sequence)
-        suits = isinstance(value, origin) if is_class else origin is not Sequence
+        suits = origin is not Sequence
     if not suits:
         raise ValidationError
     return value
 
 
+def _is_instance(value: Any, kind: type) -> bool:
+    """Text stands for a path or an enum's member, and stays text, as Hydra passes it."""
+    try:
+        return isinstance(value, kind) or (isinstance(value, str) and issubclass(kind, PathLike | Enum))
+    except TypeError:  # a Protocol or a TypedDict
+        return True
+
+
 def _length(hint: Any) -> int | None:
     return len(get_args(hint)) if get_origin(hint) is tuple and ... not in get_args(hint) else None
+
+
+def _is_mixed(hint: Any) -> bool:
+    return bool(_length(hint)) and any(each != get_args(hint)[0] for each in get_args(hint))
 
 
 def _require_within(key: str, value: Any, marks: Mapping[str, Any]) -> None:
@@ -94,6 +113,9 @@ def _described(hint: Any) -> str:
         return " or ".join(dict.fromkeys(filter(None, map(_described, arguments))))
     if origin is Literal:
         return "one of " + ", ".join(map(str, arguments))
+    if _is_mixed(hint):
+        items = (_described(each) or "anything" for each in arguments)
+        return f"a list of {len(arguments)}: {', then '.join(items)}"
     if origin in (list, tuple, Sequence):
         length = f" of {_length(hint)}" if _length(hint) else ""
         return f"a list{length}, each {_described(arguments[0])}" if arguments else "a list"

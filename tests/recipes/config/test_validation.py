@@ -2,7 +2,8 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypedDict
 
 import pytest
 
@@ -22,6 +23,9 @@ from fulgurite.recipes.settings import Marks, Size
         ([1, 2], Sequence[float], [1.0, 2.0]),
         ("pad", Literal["crop", "pad"], "pad"),
         ({"a": 1}, Any, {"a": 1}),
+        ({"a": 1}, TypedDict("Options", {"a": int}), {"a": 1}),
+        ("photos", Path | None, "photos"),
+        ([1, "a"], tuple[float, str], [1.0, "a"]),
     ],
 )
 def test_a_value_takes_the_first_type_that_holds_it(value, hint, expected):
@@ -35,6 +39,8 @@ def test_a_value_takes_the_first_type_that_holds_it(value, hint, expected):
         (True, int, {}, "a whole number"),
         ("3", int | None, {}, "a whole number or null"),
         (3, str, {}, "text"),
+        (3, dict[str, int], {}, "dict[str, int]"),
+        ([1, 2], tuple[int, str], {}, "a list of 2: a whole number, then text"),
         ("yes", bool, {}, "true or false"),
         (None, float, {}, "a number"),
         (math.nan, float, {}, "a number"),
