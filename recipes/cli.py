@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in summaries().items():
         command = commands.add_parser(
             name,
-            help=summary,
+            help=summary.replace("%", "%%"),  # argparse formats it
             description=summary,
             epilog=epilog(name),
             formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from importlib import import_module
 from importlib.metadata import entry_points
 
 from .errors import UserError
@@ -19,6 +20,7 @@ def recipes() -> dict[str, RecipeSpec]:
             spec = entry.load()
             if not isinstance(spec, RecipeSpec):
                 raise TypeError("it is no RecipeSpec")
+            import_module(spec.configs)
         except Exception as error:  # whatever its module raises
             log.warning("Leaving out the recipe %s, from %s: %s", entry.name, entry.value, error)
             continue

@@ -98,7 +98,7 @@ class Checkpoint:
             return f"It holds {held}, not {built[0]}. Leave backbone= out to take the file's."
         if self.is_bare:
             return "Set backbone, its keys and data.image_size as they were when these weights were trained."
-        return "Leave out overrides that change the model: backbone, loss, margin, data.image_size."
+        return "Leave out overrides that change the model, such as its backbone, loss, margin or input size."
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -53,4 +53,5 @@ def epilog(command: str) -> str:
     return "\n\n".join(
         f"{title}:\n" + textwrap.indent("\n".join(part.strip("\n") for part in parts if part), "  ")
         for title, parts in sections.items()
+        if any(parts)
     )

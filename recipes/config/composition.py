@@ -24,7 +24,7 @@ from fulgurite._compat.hydra import apply_overrides, initialized
 from .. import registry
 from ..errors import UserError, did_you_mean
 from ..settings import Component, types_of
-from .keys import is_within, key_of, marked, own_keys, path_keys, section_of
+from .keys import is_within, key_of, marked, own_keys, section_of
 from .overrides import CONFIG_DIR, SEARCH_PATH, expand_home, quote
 from .targets import TARGET, is_subclass, own_targets
 
@@ -139,8 +139,10 @@ def resolved(config: DictConfig, paths: Sequence[str] | None = None) -> dict[str
     """Plain dicts, with paths made absolute so that a checkpoint finds its data from any folder."""
     if not OmegaConf.is_dict(config.get("data", config)):
         raise UserError(f"data={config.data} is not a setting. Did you mean data.root={config.data}?")
+    if paths is None:
+        paths = [key for key, is_path in marked(registry.recipe(config.recipe), "path").items() if is_path]
     try:
-        for key in path_keys() if paths is None else paths:
+        for key in paths:
             if path := OmegaConf.select(config, key):
                 OmegaConf.update(config, key, str(expand_home(str(path)).absolute()))
             elif path == "":

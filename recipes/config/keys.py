@@ -1,13 +1,12 @@
 """What the specs say about a key, and the refusal of one that a command would ignore."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from .. import registry
 from ..errors import UserError
-from ..settings import EVERY_COMMAND, RUNNING, TRAINING, marks_of
+from ..settings import EVERY_COMMAND, RUNNING, TRAINING, marks_of, types_of
 from ..spec import RecipeSpec
 from .targets import TARGET
 
@@ -55,10 +54,16 @@ def own_keys(command: str | None = None, spec: RecipeSpec | None = None) -> dict
     }
 
 
-@functools.cache
-def path_keys() -> list[str]:
-    """The keys of any recipe that hold paths, apart from the commands' own."""
-    return list(dict.fromkeys(key for spec in registry.recipes().values() for key in marked(spec, "path")))
+def possible_specs(overrides: Sequence[str]) -> list[RecipeSpec]:
+    """The recipe that is typed, or else all of them."""
+    every = list(registry.recipes().values())
+    return [spec for spec in every if f"recipe={spec.name}" in overrides] or every
+
+
+def is_path(key: str, specs: Sequence[RecipeSpec]) -> bool:
+    """Whether the key holds a path in each of these recipes that has it. Two may mean different things."""
+    tables = [table for spec in specs for table in (marks_of(spec.settings), own_keys(spec=spec))]
+    return {bool(table[key].get("path")) for table in tables if key in table} == {True}
 
 
 def source_key(command: str) -> str | None:
@@ -87,6 +92,8 @@ def refuse_foreign(command: str, overrides: Sequence[str]) -> None:
         owners = [other for other in every if override.startswith(key) and key in own_keys(other)]
         if key in ("resume", "checkpoint"):
             owners = [other for other in every if key == source_key(other)]
+        elif any(key in types_of(spec.settings) for spec in possible_specs(overrides)):
+            continue
         if owners and command not in owners:
             raise _ignored(command, key, owners)
 
@@ -102,7 +109,8 @@ def refuse_unread(command: str, spec: RecipeSpec, overrides: Sequence[str]) -> N
             continue
         if (readers := readers_of(key, spec)) is not None and command not in readers and key != "checkpoint":
             raise _ignored(command, key, readers)
-        if override.startswith(key) and key in own_keys(command).keys() - own_keys(command, spec):
+        of_other_recipes = own_keys(command).keys() - own_keys(command, spec) - types_of(spec.settings).keys()
+        if override.startswith(key) and key in of_other_recipes:
             owners = [name for name, other in registry.recipes().items() if key in own_keys(command, other)]
             raise UserError(
                 f"{key}= is for {_listed(owners)} checkpoints, and this one is {spec.name}. Leave it out."

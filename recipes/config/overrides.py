@@ -10,7 +10,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from ..errors import UserError
-from .keys import is_within, key_of, own_keys, path_keys
+from ..spec import RecipeSpec
+from .keys import is_path, is_within, key_of, own_keys, possible_specs
 
 CONFIG_DIR = Path(str(files("fulgurite.configs")))
 SEARCH_PATH = "hydra.searchpath"
@@ -29,8 +30,8 @@ def quote(text: str) -> str:
 
 def parse(arguments: Sequence[str], *, multirun: bool = False) -> list[str]:
     """Spell each argument in Hydra's grammar, or refuse it. Only ``multirun`` allows several values."""
-    parser = OverridesParser.create()
-    return [_override(argument, parser, multirun) for argument in arguments]
+    parser, specs = OverridesParser.create(), possible_specs(arguments)
+    return [_override(argument, parser, specs, multirun) for argument in arguments]
 
 
 def is_of_the_sweep(override: str) -> bool:
@@ -38,7 +39,7 @@ def is_of_the_sweep(override: str) -> bool:
     return is_within(key_of(override).replace("/", "."), _OF_THE_SWEEP)
 
 
-def _override(argument: str, parser: OverridesParser, multirun: bool) -> str:
+def _override(argument: str, parser: OverridesParser, specs: Sequence[RecipeSpec], multirun: bool) -> str:
     key, equals, value = argument.partition("=")
     if argument.startswith("~"):
         raise UserError(f"{argument} would remove a setting. Give {key_of(key)} another value instead.")
@@ -52,8 +53,8 @@ def _override(argument: str, parser: OverridesParser, multirun: bool) -> str:
         and not is_of_the_sweep(key)
     ):
         raise UserError(f"{key} has no effect here. To choose where a run goes, set output_dir=PATH.")
-    is_path = key_of(key) in path_keys() or own_keys().get(key, {}).get("path")
-    if is_path and value != "null" and not value.startswith(("'", '"')):
+    is_users = key.startswith("+") and key_of(key) in own_keys()  # with a plus, it is not the command's
+    if is_path(key_of(key), specs) and not is_users and value != "null" and not value.startswith(("'", '"')):
         # Hydra's grammar gives meaning to commas, brackets and digits, and refuses letters beyond ASCII.
         several = multirun and key_of(key) != "output_dir" and not expand_home(value).exists()
         return f"{key}={','.join(map(quote, value.split(',') if several else [value]))}"

@@ -1,14 +1,14 @@
 """Compose a job's settings from the config groups, a checkpoint and the overrides, in rising priority."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import registry
 from ..errors import UserError
-from ..settings import TRAINING, marks_of
+from ..settings import TRAINING, marks_of, types_of
 from ..spec import RecipeSpec
 from .composition import Defaults, compose, defaults_of, flatten, groups, resolved, values_of
 from .inheritance import inherit, is_plain, is_saved, with_pretrained_backbone
@@ -17,6 +17,7 @@ from .keys import (
     mark,
     marked,
     own_keys,
+    possible_specs,
     readers_of,
     refuse_foreign,
     refuse_unread,
@@ -78,7 +79,7 @@ class Plan:
             if section != "callbacks":  # a callback without a name, which has its own words
                 import_target(section, target)
         for key, value in flatten(self.config).items():
-            if value == "???":
+            if value == "???" and self.command in (readers_of(key, self.spec) or [self.command]):
                 raise UserError(f"This command needs {key}. Add {key}=… to it.")
             if is_saved(key, self.spec) and not is_plain(value):
                 raise UserError(f"{key}={value} cannot be saved: use numbers, lists and text without '${{'.")
@@ -106,9 +107,11 @@ class Plan:
 def plan(command: str, overrides: Sequence[str]) -> Plan:
     """Work out one job's settings. Nothing is instantiated and nothing is written."""
     refuse_foreign(command, overrides)
-    of_command = [override for override in overrides if override.partition("=")[0] in own_keys(command)]
+    checkpoint, restarts = _checkpoint(command, overrides)
+    specs = [registry.recipe(checkpoint.recipe)] if checkpoint else possible_specs(overrides)
+    command_keys = own_keys(command).keys() - (types_of(specs[0].settings) if len(specs) == 1 else ())
+    of_command = [override for override in overrides if override.partition("=")[0] in command_keys]
     of_recipe = [override for override in overrides if override not in of_command]
-    checkpoint, restarts = _checkpoint(command, of_recipe)
     config, defaults = inherit(command, of_recipe, checkpoint) if checkpoint else _new_run(command, of_recipe)
     spec = registry.recipe(config["recipe"])
     if command not in ("train", "eval", *spec.commands):
@@ -139,10 +142,19 @@ def _command_settings(settings: type, overrides: Sequence[str]) -> dict[str, Any
     paths = [key for key in marks if marks[key].get("path")]
     given = values_of(overrides, paths)
     values = {
-        each.name: given[each.name] if each.name in typed else each.default for each in fields(settings)
+        each.name: given[each.name] if each.name in typed else _default(each) for each in fields(settings)
     }
     validate(values, settings)
     return values
+
+
+def _default(key: Field[Any]) -> Any:
+    """A key without one is asked for."""
+    if key.default_factory is not MISSING:
+        return key.default_factory()
+    return (
+        "???" if key.default is MISSING else list(key.default) if type(key.default) is tuple else key.default
+    )
 
 
 def _checkpoint(command: str, overrides: Sequence[str]) -> tuple["Checkpoint | None", Path | None]:

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from fulgurite.recipes import UserError, registry
+from fulgurite.recipes import Command, UserError, registry, setting
 from fulgurite.recipes.cli import main
+from fulgurite.recipes.config import overrides, planning
 
 from .running import checkpoint, history, metrics, refusal
 
@@ -95,6 +96,49 @@ def test_its_checkpoint_names_it_where_it_is_not_installed(table, site, capsys):
     assert "The recipe regression is not installed" in refusal(capsys, "eval", "checkpoint=run")
 
 
+@dataclass
+class SampleSettings:
+    count: int = setting()
+    seeds: list[int] = field(default_factory=list)
+
+
+@pytest.fixture
+def extended(table, monkeypatch):
+    """The example with a new command, and with keys whose names the built-in recipes use otherwise."""
+    spec = registry.recipe("regression")
+
+    @dataclass
+    class Settings(spec.settings):
+        weights: tuple[float, ...] = setting()  # face's is a path
+        threshold: float = setting(read_by=("train", "predict"))  # wsddn's belongs to predict
+
+    yaml = Path(sys.modules["regression.configs"].__file__).parent / "recipe" / "regression.yaml"
+    text = yaml.read_text()
+    yaml.write_text(text + "weights: [1, 1]\nthreshold: 0.5\n")
+    sample = Command("builtins:print", SampleSettings, summary="Draw 100% new rows.")
+    registry.recipes()["regression"] = replace(
+        spec, settings=Settings, commands={**spec.commands, "sample": sample}
+    )
+    yield lambda command, *line: planning.plan(command, overrides.parse(line)).config
+    yaml.write_text(text)
+
+
+def test_its_keys_may_share_their_names_with_other_recipes(extended, cwd):
+    assert (
+        main(["train", *LINE, "trainer.max_steps=1", "output_dir=run", "weights=[1,2]", "threshold=0.1"]) == 0
+    )
+    resumed = extended("train", "resume=run", "weights=[3,4]")
+    assert (resumed["weights"], resumed["threshold"]) == ([3, 4], 0.1)
+    assert extended("predict", "checkpoint=run", "threshold=0.2")["threshold"] == 0.2
+    assert extended("check", "recipe=face", "weights=a,b.pt")["weights"] == str(cwd / "a,b.pt")
+
+
+def test_a_new_command_asks_for_its_keys_and_is_in_the_help(extended, capsys):
+    assert extended("sample", "count=2")["seeds"] == []
+    assert "This command needs count" in refusal(capsys, "sample", "data.num_workers=0")
+    assert main([]) == 0 and "Draw 100% new rows." in capsys.readouterr().out
+
+
 def test_a_broken_package_is_named_and_a_second_of_one_name_refused(monkeypatch, caplog):
     entries = [
         EntryPoint("broken", "no_such_module:SPEC", "fulgurite.recipes"),
@@ -103,8 +147,13 @@ def test_a_broken_package_is_named_and_a_second_of_one_name_refused(monkeypatch,
     monkeypatch.setattr(registry, "entry_points", lambda group: entries)
     assert list(registry.recipes()) == ["face"] and "no_such_module" in caplog.text
 
-    monkeypatch.setattr(sys.modules[__name__], "TWIN", replace(registry.recipe("face")), raising=False)
+    face = registry.recipe("face")
+    monkeypatch.setattr(sys.modules[__name__], "TWIN", replace(face, configs="not_packaged"), raising=False)
     entries.append(EntryPoint("twin", f"{__name__}:TWIN", "fulgurite.recipes"))
+    forget_what_is_installed()
+    assert list(registry.recipes()) == ["face"] and "not_packaged" in caplog.text
+
+    monkeypatch.setattr(sys.modules[__name__], "TWIN", replace(face))
     forget_what_is_installed()
     with pytest.raises(UserError, match="Two packages have a recipe called face"):
         registry.recipes()
