@@ -13,7 +13,7 @@ import numpy as np
 
 @dataclass(frozen=True, slots=True, eq=False)
 class GroundTruth:
-    """A photo's annotated objects, for evaluation alone.
+    """A photo's annotated objects.
 
     Attributes:
         boxes: float32 ``[K, 4]``.
@@ -38,7 +38,9 @@ class Photo:
         id: What proposal and result files call it: COCO's image id, VOC's stem, or else ``name``.
         size: Height and width.
         tags: The classes present, sorted; none for an empty scene.
-        truth: None if its boxes are not known.
+        truth: For evaluation alone. None if its boxes are not known.
+        drawn: Its boxes from ``data.boxes``, the only ones that training reads. Of each class among them,
+            they are all that the photo has.
     """
 
     path: Path
@@ -47,6 +49,7 @@ class Photo:
     size: tuple[int, int]
     tags: tuple[int, ...] = ()
     truth: GroundTruth | None = None
+    drawn: GroundTruth | None = None
 
     def without_difficult_tags(self) -> Self:
         """The photo without the tags of classes whose objects in it are all difficult."""
