@@ -45,6 +45,7 @@ class Plan:
         overrides: What the plan came of.
         own_classes: Each section whose ``_target_`` is the user's own, with that target.
         to_repeat: The overrides that name the user's code or config files, which no checkpoint carries.
+        weights: The file of starting weights, if planning had to read it.
     """
 
     command: str
@@ -55,6 +56,7 @@ class Plan:
     overrides: Sequence[str] = ()
     own_classes: dict[str, str] = field(default_factory=dict)
     to_repeat: Sequence[str] = ()
+    weights: "Checkpoint | None" = None
 
     @property
     def spec(self) -> RecipeSpec:
@@ -64,7 +66,7 @@ class Plan:
     @cached_property
     def source(self) -> "Checkpoint | None":
         """Where the weights come from: the checkpoint, or the file that ``weights`` names."""
-        return self.checkpoint or _starting_weights(self.config)
+        return self.checkpoint or self.weights or _starting_weights(self.config)
 
     def saved(self) -> dict[str, Any]:
         """The settings as a checkpoint carries them: option names, and plain values under dotted keys."""
@@ -112,7 +114,9 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
     command_keys = own_keys(command).keys() - (types_of(specs[0].settings) if len(specs) == 1 else ())
     of_command = [override for override in overrides if override.partition("=")[0] in command_keys]
     of_recipe = [override for override in overrides if override not in of_command]
-    config, defaults = inherit(command, of_recipe, checkpoint) if checkpoint else _new_run(command, of_recipe)
+    config, defaults, weights = (
+        (*inherit(command, of_recipe, checkpoint), None) if checkpoint else _new_run(command, of_recipe)
+    )
     spec = registry.recipe(config["recipe"])
     if command not in ("train", "eval", *spec.commands):
         raise UserError(f"recipe={spec.name} has no {command} command.\nSee: fulgurite {command} --help")
@@ -133,6 +137,7 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
         tuple(overrides),
         own_classes,
         [*defaults.users_own, *(override for override in overrides if "._" in key_of(override))],
+        weights,
     )
 
 
@@ -180,8 +185,8 @@ def _starting_weights(config: dict[str, Any]) -> "Checkpoint | None":
     return None
 
 
-def _new_run(command: str, overrides: Sequence[str]) -> tuple[dict[str, Any], Defaults]:
-    """The settings of a job without a checkpoint, with its implied recipe, demo preset and options."""
+def _new_run(command: str, overrides: Sequence[str]) -> tuple[dict[str, Any], Defaults, "Checkpoint | None"]:
+    """A new job's settings, with its implied recipe, demo preset and options, and its starting weights."""
     typed = {key_of(override): override.partition("=")[2] for override in overrides}
     providers = registry.providers(command)
     needs = {key: words for own in providers.values() for key, words in own.needs.items()}
@@ -204,8 +209,8 @@ def _new_run(command: str, overrides: Sequence[str]) -> tuple[dict[str, Any], De
     defaults = defaults_of(overrides)
     config = resolved(compose(overrides, defaults))
     if command == "train" and (source := _starting_weights(config)):
-        return with_pretrained_backbone(overrides, source)
-    return config, defaults
+        return *with_pretrained_backbone(overrides, source), source
+    return config, defaults, None
 
 
 def _refuse_others_options(spec: RecipeSpec, choices: dict[str, str]) -> None:

@@ -116,3 +116,13 @@ def test_a_change_to_one_plan_reaches_no_other():
     second = plan("train", "recipe=face", "data.root=a")
     assert second.config["verification"]["fars"] and second.config["verification"]["ranks"] == [1, 5, 10]
     assert second.choices["margin"] == "cosface"
+
+
+def test_starting_weights_are_read_once(monkeypatch):
+    saved, reads = plan("train", "recipe=face", "data.root=old").saved(), []
+    weights = Checkpoint(Path("old.ckpt"), "face", [], saved["choices"], saved["values"], {})
+    monkeypatch.setattr(
+        "fulgurite.recipes.checkpoints.checkpoint.read_checkpoint", lambda path: reads.append(path) or weights
+    )
+    assert plan("train", "recipe=face", "data.root=new", "weights=old.ckpt").source is weights
+    assert len(reads) == 1
