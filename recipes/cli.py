@@ -9,7 +9,7 @@ from importlib import metadata
 
 from omegaconf import OmegaConf
 
-from .commands.dispatch import carry_out
+from .commands.dispatch import carry_out, quick_first_import
 from .commands.help import epilog, summaries
 from .commands.multirun import Sweep
 from .config import overrides, planning
@@ -61,7 +61,7 @@ def _say(words: str) -> None:
 def _run(arguments: argparse.Namespace, rest: Sequence[str]) -> int:
     typed = overrides.parse([*arguments.overrides, *rest], multirun=arguments.multirun)
     sweep = Sweep(arguments.command, typed) if arguments.multirun else None
-    plans = [planning.plan(arguments.command, job) for job in (sweep.jobs if sweep else [typed])]
+    plans = [_plan(arguments.command, job) for job in (sweep.jobs if sweep else [typed])]
     if arguments.cfg:
         print(*(OmegaConf.to_yaml(plan.config) for plan in plans), sep="---\n", end="")
         return 0
@@ -71,6 +71,11 @@ def _run(arguments: argparse.Namespace, rest: Sequence[str]) -> int:
         return sweep.run(plans)
     carry_out(plans[0])
     return 0
+
+
+def _plan(command: str, job: Sequence[str]) -> planning.Plan:
+    with quick_first_import():  # reading a checkpoint imports Lightning
+        return planning.plan(command, job)
 
 
 def _version() -> str:

@@ -14,7 +14,7 @@ from ..system import out_of_memory
 def carry_out(plan: Plan) -> None:
     """Running out of memory or disk space is the user's to cure."""
     try:
-        with _quick_first_import():
+        with quick_first_import():
             from .runner import run, threads
 
         if plan.command in ("train", "eval"):
@@ -31,7 +31,7 @@ def carry_out(plan: Plan) -> None:
 
 
 @contextmanager
-def _quick_first_import() -> Iterator[None]:
+def quick_first_import() -> Iterator[None]:
     """Keep the garbage collector away from what torch and Lightning load, which stays to the end."""
     if "lightning" in sys.modules or not gc.isenabled():
         yield
@@ -40,5 +40,6 @@ def _quick_first_import() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
+        if "lightning" in sys.modules:  # else it would keep the garbage of a sweep's many plans
+            gc.freeze()
         gc.enable()

@@ -1,3 +1,4 @@
+import gc
 import math
 import shlex
 import sys
@@ -181,3 +182,20 @@ def test_a_diverging_run_stops_with_the_cure(faces, capsys):
     overrides = ["optimizer.lr=1e30", "trainer.gradient_clip_val=null", "trainer.log_every_n_steps=1"]
     message = refusal(capsys, "train", *TINY, f"data.root={faces}", *overrides)
     assert f"The loss is {math.nan}" in message and "optimizer.lr" in message
+
+
+@pytest.mark.parametrize("imports_lightning", [False, True])
+def test_no_garbage_is_collected_while_planning_imports_lightning(imports_lightning, monkeypatch):
+    seen = []
+
+    def plan(*_):
+        seen.append(gc.isenabled())
+        if imports_lightning:
+            monkeypatch.setitem(sys.modules, "lightning", object())
+        raise KeyboardInterrupt
+
+    monkeypatch.delitem(sys.modules, "lightning", raising=False)
+    monkeypatch.setattr("fulgurite.recipes.config.planning.plan", plan)
+    monkeypatch.setattr(gc, "freeze", lambda: seen.append("frozen"))
+    assert main(["eval", "checkpoint=run"]) == 130
+    assert seen == [False, *["frozen"] * imports_lightning] and gc.isenabled()
