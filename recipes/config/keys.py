@@ -107,7 +107,9 @@ def refuse_unread(command: str, spec: RecipeSpec, overrides: Sequence[str]) -> N
             continue
         if command == "eval" and key.endswith(TARGET):  # a script may repeat all of a run's classes
             continue
-        if (readers := readers_of(key, spec)) is not None and command not in readers and key != "checkpoint":
+        if key == "checkpoint":  # refuse_foreign's to judge: Embedder loads recipes that have no predict
+            continue
+        if (readers := readers_of(key, spec)) is not None and command not in readers:
             raise _ignored(command, key, readers)
         of_other_recipes = own_keys(command).keys() - own_keys(command, spec) - types_of(spec.settings).keys()
         if override.startswith(key) and key in of_other_recipes:
