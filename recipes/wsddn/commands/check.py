@@ -87,6 +87,7 @@ def _note_proposals(
     if (covered := recall(photos, proposals)) is not None:
         report.metrics["proposal_recall"] = covered
         note += f", with a recall of {covered:.1%} at IoU 0.5"
+        note += f" and {recall(photos, proposals, 0.75):.1%} at 0.75"
     report.notes.append(f"{note}.")
     if not any(map(len, proposals)):
         report.add_fatal(

@@ -17,15 +17,15 @@ from ..proposals.npz import is_our_npz, write_npz
 from ..proposals.source import proposals_for
 
 
-def recall(photos: Sequence[Photo], proposals: Sequence[np.ndarray]) -> float | None:
-    """Proposal recall at IoU 0.5, difficult objects aside; None without objects."""
+def recall(photos: Sequence[Photo], proposals: Sequence[np.ndarray], iou: float = 0.5) -> float | None:
+    """The share of objects with a proposal at this IoU, difficult ones aside; None without objects."""
     covered = total = 0
     for photo, boxes in zip(photos, proposals, strict=True):
         if photo.truth is None:
             continue
         objects = photo.truth.boxes[~photo.truth.difficult]
         total += len(objects)
-        covered += int((box_iou(torch.tensor(objects), torch.tensor(boxes)) >= 0.5).any(dim=1).sum())
+        covered += int((box_iou(torch.tensor(objects), torch.tensor(boxes)) >= iou).any(dim=1).sum())
     return covered / total if total else None
 
 
@@ -40,8 +40,9 @@ def propose(plan: Plan) -> None:
     path = _write(Path(config["output_dir"] or new_folder("wsddn-proposals")), photos, proposals)
     average = np.mean([len(boxes) for boxes in proposals])
     summary = f"{len(photos):,} photos, with {average:,.0f} proposals each on average."
-    covered = recall(photos, proposals)
-    print(summary if covered is None else f"{summary} Recall at IoU 0.5: {covered:.1%}.")
+    if (covered := recall(photos, proposals)) is not None:
+        summary += f" Recall at IoU 0.5: {covered:.1%}, and at 0.75: {recall(photos, proposals, 0.75):.1%}."
+    print(summary)
     print(path)
 
 

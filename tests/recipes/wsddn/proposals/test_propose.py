@@ -25,6 +25,8 @@ def test_recall():
     annotated = dataclasses.replace(photo("a.jpg"), truth=truth)
     boxes = np.array([[0, 0, 10, 5], [20, 0, 30, 4.9], [40, 0, 50, 10]], np.float32)
     assert recall([annotated, annotated, photo("b.jpg")], [boxes, boxes[:0], boxes]) == 1 / 4
+    boxes[1, 3] = 7.5
+    assert [recall([annotated], [boxes], iou) for iou in (0.5, 0.75, 0.76)] == [1, 0.5, 0]
     assert recall([photo("b.jpg")], [boxes]) is None
 
 
@@ -56,7 +58,7 @@ def test_a_data_set_with_boxes_and_a_file_that_is_not_ours(tmp_path, capsys):
     np.savez(theirs := tmp_path / "proposals.npz", a=BOXES)
     for _ in range(2):
         run(tmp_path / "set/instances.json", f"output_dir='{tmp_path}'")
-    assert "Recall at IoU 0.5: 100.0%" in capsys.readouterr().out
+    assert "Recall at IoU 0.5: 100.0%, and at 0.75: " in capsys.readouterr().out
     assert {file.name: sorted(np.load(file)) for file in tmp_path.glob("*.npz")} == {
         theirs.name: ["a"],
         "proposals-2.npz": list("123456"),
