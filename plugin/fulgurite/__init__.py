@@ -21,7 +21,14 @@ if TYPE_CHECKING:
         SmoothL1Loss,
         SVMLoss,
     )
-    from .metrics import CorLoc, RetrievalMetrics, TARAtFAR, VerificationAccuracy, VOCAveragePrecision
+    from .metrics import (
+        COCOAveragePrecision,
+        CorLoc,
+        RetrievalMetrics,
+        TARAtFAR,
+        VerificationAccuracy,
+        VOCAveragePrecision,
+    )
     from .ops.augment_params import AugmentParams
     from .optim import CenterAdamW, CenterSGD
 
@@ -29,6 +36,7 @@ __all__ = [
     "AdaFaceLoss",
     "Augment",
     "AugmentParams",
+    "COCOAveragePrecision",
     "CSCMLoss",
     "CSCMWeighting",
     "CUDAGraphs",

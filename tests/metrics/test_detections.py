@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torchmetrics import MetricCollection
 
-from fulgurite import CorLoc, VOCAveragePrecision
+from fulgurite import COCOAveragePrecision, CorLoc, VOCAveragePrecision
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAN, FAR = math.nan, [900, 900, 903, 907]
 
 
-@pytest.fixture(params=[VOCAveragePrecision, CorLoc])
+@pytest.fixture(params=[VOCAveragePrecision, COCOAveragePrecision, CorLoc])
 def make(request):
     return request.param
 
@@ -117,6 +117,7 @@ def test_a_recall_of_exactly_some_tenths_reaches_that_point(right):
     assert result == pytest.approx(((right + 1) / 11 if right else 0, right / 10))
 
 
+@pytest.mark.parametrize("make", [VOCAveragePrecision, CorLoc])
 @pytest.mark.parametrize(("width", "expected"), [(5.0, 0), (5.001, 1)])
 def test_the_overlap_must_be_above_a_half(make, width, expected):
     assert make(1)([found([[0, 3, width, 10]])], [truth([spot(0)])])["mean"] == expected
@@ -195,11 +196,14 @@ def test_one_class_keeps_its_dimension_and_no_images_give_nan(make):
     assert_close(make(1).compute(), expected, equal_nan=True)
 
 
-def test_both_work_in_one_collection_whose_first_batch_is_empty():
-    both = MetricCollection({"ap": VOCAveragePrecision(3), "corloc": CorLoc(3)})
-    both.update([found([])], [truth([])])
-    both.update(*make_images(17))
-    result = both.compute()
+def test_all_work_in_one_collection_whose_first_batch_is_empty():
+    every = MetricCollection(
+        {"ap": VOCAveragePrecision(3), "coco": COCOAveragePrecision(3), "corloc": CorLoc(3)}
+    )
+    every.update([found([])], [truth([])])
+    every.update(*make_images(17))
+    result = every.compute()
+    assert result["coco_mean"] == COCOAveragePrecision(3)(*make_images(17))["mean"] > 0
     assert result["ap_mean"] == VOCAveragePrecision(3)(*make_images(17))["mean"]
     assert result["corloc_mean"] == CorLoc(3)(*make_images(17))["mean"] != result["ap_mean"]
 
@@ -246,7 +250,7 @@ def check_on_ranks(rank):
         (torch.arange(21).split([4, 17])[rank], False),  # a rank with images, but no detections
         (torch.arange(21).split([21, 0])[rank], True),
     ]
-    for make in (VOCAveragePrecision, CorLoc):
+    for make in (VOCAveragePrecision, COCOAveragePrecision, CorLoc):
         for share, indexed in shares:
             metric = make(3).to(torch.bfloat16)  # as a "bf16-true" Trainer does
             for part in share.split(5) if len(share) else ():

@@ -1,9 +1,17 @@
 """Evaluation protocols as torchmetrics."""
 
+from .coco_average_precision import COCOAveragePrecision
 from .corloc import CorLoc
 from .retrieval import RetrievalMetrics
 from .tar_at_far import TARAtFAR
 from .verification_accuracy import VerificationAccuracy
 from .voc_average_precision import VOCAveragePrecision
 
-__all__ = ["CorLoc", "RetrievalMetrics", "TARAtFAR", "VOCAveragePrecision", "VerificationAccuracy"]
+__all__ = [
+    "COCOAveragePrecision",
+    "CorLoc",
+    "RetrievalMetrics",
+    "TARAtFAR",
+    "VOCAveragePrecision",
+    "VerificationAccuracy",
+]

@@ -23,7 +23,7 @@ Entry = Mapping[str, Any]
 class DetectionMetric(GatheredMetric):
     """A metric for each class, from rows of label, score and kind. No box is kept.
 
-    Both metrics record the same rows, since a ``MetricCollection`` may let them share one state.
+    VOC's mAP and CorLoc record the same rows, since a ``MetricCollection`` may let them share one state.
     """
 
     _state_dtypes: ClassVar = {
@@ -62,8 +62,8 @@ class DetectionMetric(GatheredMetric):
                 f" but is {positions.dtype.name} of shape {list(positions.shape)}."
             )
         images = [
-            _match_boxes(
-                _read_entry(found, f"preds[{place}]", ("scores",), self.num_classes),
+            self._match(
+                _best_first(_read_entry(found, f"preds[{place}]", ("scores",), self.num_classes)),
                 _read_entry(truth, f"target[{place}]", _FLAGS, self.num_classes),
             )
             for place, (found, truth) in enumerate(zip(preds, target, strict=True))
@@ -95,15 +95,43 @@ class DetectionMetric(GatheredMetric):
                 raise ValueError(
                     f"only {len(index)} of {len(lengths)} images have an index. Give one to all or none."
                 )
-            keep = torch.from_numpy(_is_first(index.numpy())).repeat_interleave(lengths)
+            keep = torch.from_numpy(_is_first(index.numpy())).repeat_interleave(lengths).nonzero()[:, 0]
+            keep = keep[index.repeat_interleave(lengths)[keep].argsort(stable=True)]
             labels, scores, kinds = labels[keep], scores[keep], kinds[keep]
         per_class = self._per_class(labels, scores, kinds)
         result = {"mean": per_class.nanmean(), "per_class": per_class}
         return {name: value.float().to(self.device) for name, value in result.items()}
 
+    def _match(self, found: tuple[np.ndarray, ...], truth: tuple[np.ndarray, ...]) -> np.ndarray:
+        """One image's rows, as float64 ``[3, rows]``: label, score and kind. ``found`` comes best first."""
+        return _match_as_voc(found, truth)
+
+    def _ranked(self, labels: Tensor, scores: Tensor, kinds: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+        """For each class, the kinds of these ``rows`` by falling score. Ties keep their order."""
+        for key in (-scores, labels):
+            rows = rows[key[rows].argsort(stable=True)]
+        return kinds[rows].split(labels[rows].bincount(minlength=self.num_classes).tolist())
+
     @abstractmethod
     def _per_class(self, labels: Tensor, scores: Tensor, kinds: Tensor) -> Tensor:
         """Give float64 ``[num_classes]`` for the rows of all images, which are on the CPU."""
+
+
+def precision_envelope(right: Tensor, objects: int) -> Tensor:
+    """The best precision on or after finding the first, second, … object. ``right`` is by falling score."""
+    ranks = right.nonzero()[:, 0] + 1
+    precision = torch.zeros(objects, dtype=torch.float64)
+    precision[: len(ranks)] = torch.arange(1, len(ranks) + 1, dtype=torch.float64) / ranks
+    return precision.flip(0).cummax(0).values.flip(0)
+
+
+def shared_areas(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """``[N, K]``: the area of each pair's intersection."""
+    starts, ends = (
+        np.maximum(boxes[:, None, :2], others[:, :2]),
+        np.minimum(boxes[:, None, 2:], others[:, 2:]),
+    )
+    return (ends - starts).clip(0).prod(2)
 
 
 def _read_entry(
@@ -144,10 +172,13 @@ def _read_entry(
     return boxes, labels, *columns
 
 
-def _match_boxes(found: tuple[np.ndarray, ...], truth: tuple[np.ndarray, ...]) -> np.ndarray:
-    """One image's rows, as float64 ``[3, rows]``: label, score and kind."""
+def _best_first(found: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
     order = np.argsort(-found[2], kind="stable")
-    (boxes, labels, scores), (objects, classes, difficult, iscrowd) = (part[order] for part in found), truth
+    return tuple(part[order] for part in found)
+
+
+def _match_as_voc(found: tuple[np.ndarray, ...], truth: tuple[np.ndarray, ...]) -> np.ndarray:
+    (boxes, labels, scores), (objects, classes, difficult, iscrowd) = found, truth
     crowd, same_class = iscrowd != 0, labels[:, None] == classes
     overlaps = box_iou(torch.from_numpy(boxes), torch.from_numpy(objects[~crowd])).numpy()
     overlaps = np.where((overlaps > _OVERLAP) & same_class[:, ~crowd], overlaps, 0)
@@ -173,11 +204,7 @@ def _match_boxes(found: tuple[np.ndarray, ...], truth: tuple[np.ndarray, ...]) -
 
 def _lies_in(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
     """``[N, K]``: whether at least half of each box's own area is inside each region."""
-    starts, ends = (
-        np.maximum(boxes[:, None, :2], regions[:, :2]),
-        np.minimum(boxes[:, None, 2:], regions[:, 2:]),
-    )
-    shared, areas = (ends - starts).clip(0).prod(2), (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    shared, areas = shared_areas(boxes, regions), (boxes[:, 2:] - boxes[:, :2]).prod(1)
     return (shared > 0) & (shared >= _OVERLAP * areas[:, None])
 
 

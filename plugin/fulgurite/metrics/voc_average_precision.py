@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .detections import OBJECT, RIGHT, DetectionMetric
+from .detections import OBJECT, RIGHT, WRONG, DetectionMetric, precision_envelope
 
 
 class VOCAveragePrecision(DetectionMetric):
-    """PASCAL VOC's mAP, at IoU above 0.5. torchmetrics' ``map_50`` follows COCO's rule, and differs.
+    """PASCAL VOC's mAP, at IoU above 0.5. COCO's AP at 0.5 has other rules, and differs.
 
     By falling score, a detection takes the object of its class that it overlaps most, claimed or not. It is
     ignored if that is difficult, right if that is unclaimed, and else wrong. Detections of one score count
@@ -34,19 +34,14 @@ class VOCAveragePrecision(DetectionMetric):
 
     def _per_class(self, labels: Tensor, scores: Tensor, kinds: Tensor) -> Tensor:
         objects = labels[kinds == OBJECT].bincount(minlength=self.num_classes).tolist()
-        order = (kinds <= RIGHT).nonzero()[:, 0]
-        for key in (kinds, -scores, labels):  # by class, then by falling score, then the wrong ones first
-            order = order[key[order].argsort(stable=True)]
-        verdicts = (kinds[order] == RIGHT).split(labels[order].bincount(minlength=self.num_classes).tolist())
+        wrong_first = torch.cat([(kinds == kind).nonzero()[:, 0] for kind in (WRONG, RIGHT)])
+        verdicts = self._ranked(labels, scores, kinds == RIGHT, wrong_first)
         return torch.stack(list(map(self._average_precision, verdicts, objects)))
 
     def _average_precision(self, right: Tensor, objects: int) -> Tensor:
         if objects == 0:
             return torch.tensor(torch.nan, dtype=torch.float64)
-        ranks = right.nonzero()[:, 0] + 1
-        precision = torch.zeros(objects, dtype=torch.float64)  # on finding the first, second, … object
-        precision[: len(ranks)] = torch.arange(1, len(ranks) + 1, dtype=torch.float64) / ranks
-        envelope = precision.flip(0).cummax(0).values.flip(0)
+        envelope = precision_envelope(right, objects)
         if not self.eleven_point:
             return envelope.mean()
         needed = (torch.arange(11) * objects + 9) // 10  # in integers, as 3 × 0.1 is above 3 / 10 in floats

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fulgurite import CorLoc, VOCAveragePrecision
+from fulgurite import COCOAveragePrecision, CorLoc, VOCAveragePrecision
 
 from ...tracking.report import TRAIN_SET, Report
 from ..photos import Detections, Photo
@@ -56,6 +56,7 @@ def evaluate(
     top_boxes = [_top_boxes_of(each) for each in found_in_train]
     per_class = {
         "map": _measure(average_precision, val, found),
+        "coco_map": _measure(COCOAveragePrecision(classes, sync_on_compute=False), *_by_id(val, found)),
         _CORLOC: _measure(CorLoc(classes, sync_on_compute=False), train, top_boxes),
         "tag_f1": _tag_f1(predicted, tagged),
         "tag_map": np.array(list(map(_tag_average_precision, scores.T, tagged.T))),
@@ -78,6 +79,7 @@ def evaluate(
             "class": name,
             "photos": int(tagged[:, label].sum()),
             "AP": _cell(per_class["map"][label]),
+            "COCO AP": _cell(per_class["coco_map"][label]),
             "CorLoc": _cell(per_class[_CORLOC][label]),
             "tag F1": _cell(per_class["tag_f1"][label]),
             "threshold": float(str(limits[label])),  # float32's own digits
@@ -88,7 +90,9 @@ def evaluate(
 
 
 def _measure(
-    metric: VOCAveragePrecision | CorLoc, photos: Sequence[Photo], found: Sequence[Detections]
+    metric: VOCAveragePrecision | COCOAveragePrecision | CorLoc,
+    photos: Sequence[Photo],
+    found: Sequence[Detections],
 ) -> np.ndarray:
     """Compute the metric for each class, on the photos whose boxes are known."""
     known = [(each, photo.truth) for photo, each in zip(photos, found, strict=True) if photo.truth]
@@ -99,6 +103,13 @@ def _measure(
         for _, each in known
     ]
     return metric(preds, target)["per_class"].numpy()
+
+
+def _by_id(photos: Sequence[Photo], found: Sequence[Detections]) -> tuple[list[Photo], list[Detections]]:
+    """In the order of COCO's image ids, where they have them, which settles ties in pycocotools."""
+    ids = [photo.id if isinstance(photo.id, int) else 0 for photo in photos]
+    order = sorted(range(len(ids)), key=ids.__getitem__)
+    return [photos[place] for place in order], [found[place] for place in order]
 
 
 def _top_boxes_of(found: Detections) -> Detections:
@@ -127,7 +138,10 @@ def _box_lines(report: Report, val: Sequence[Photo], train: Sequence[Photo], ele
     if "map" in report.metrics:
         rule = "VOC07's 11 points" if eleven_point else "VOC's area"
         value = report.beside_chance("map")
-        lines = [f"mAP {value} by {rule}, on {with_val:,} validation photos with known boxes"]
+        lines = [
+            f"mAP {value} by {rule}, on {with_val:,} validation photos with known boxes",
+            f"COCO's mAP {report.metrics['coco_map']:.4f}, the mean over IoU 0.5 to 0.95",
+        ]
     if _CORLOC in report.metrics:
         value = report.beside_chance(_CORLOC)
         lines.append(f"CorLoc {value}, on {with_train:,} training photos with known boxes")

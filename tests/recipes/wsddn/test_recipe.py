@@ -98,6 +98,7 @@ def test_the_demo_learns_to_localise(cwd):
 def test_a_run_leaves_its_figures_pictures_and_table(run):
     assert {
         "val/map",
+        "val/coco_map",
         "train_set/corloc",
         "train/cscm_foreground",
         "train/cscm_invalid",

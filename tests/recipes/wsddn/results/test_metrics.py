@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -23,23 +25,32 @@ def test_a_report_worked_out_on_paper():
     report, thresholds = evaluate(NAMES, BOXED, FOUND, train, in_train)
     # Without the dog's photo, the cat's threshold is 0.3125, and without the second cat's it is 0.625.
     tags = {"tag_f1": pytest.approx((2 / 4 + 1) / 2), "tag_map": 1, "tag_accuracy": 0.5}
-    assert report.metrics == {"map": 0.5, "train_set/corloc": 0.75} | tags
-    assert report.chance.keys() == report.metrics.keys()
+    assert report.metrics == {"map": 0.5, "coco_map": 0.5, "train_set/corloc": 0.75} | tags
+    assert report.chance.keys() == report.metrics.keys() - {"coco_map"}
     assert thresholds.tolist() == [0.5, 0.4375, 0.46875]
-    assert report.tables["classes"] == [
-        {"class": "cat", "photos": 2, "AP": 1, "CorLoc": 0.5, "tag F1": 0.5, "threshold": 0.5},
-        {"class": "dog", "photos": 1, "AP": 0, "CorLoc": 1, "tag F1": 1, "threshold": 0.4375},
-        {"class": "eel", "photos": 0, "AP": None, "CorLoc": None, "tag F1": None, "threshold": 0.46875},
+    columns = ("class", "photos", "AP", "COCO AP", "CorLoc", "tag F1", "threshold")
+    rows = [
+        ("cat", 2, 1, 1, 0.5, 0.5, 0.5),
+        ("dog", 1, 0, 0, 1, 1, 0.4375),
+        ("eel", 0, None, None, None, None, 0.46875),
     ]
+    assert report.tables["classes"] == [dict(zip(columns, row, strict=True)) for row in rows]
     text = "\n".join(report.lines)
     assert all(words in text for words in ("on 3 validation", "on 2 training", "cross-validated", "'eel'"))
+
+
+@pytest.mark.parametrize(("ids", "expected"), [((3, 7), 0.5), ((7, 3), 0.25)])
+def test_cocos_map_wants_tight_boxes_and_settles_ties_by_image_id(ids, expected):
+    val = [replace(each, id=own) for each, own in zip((BOXED[0], BOXED[3]), ids, strict=True)]
+    report, _ = evaluate(NAMES, val, [detections((0, 0.5, [3, 5, 33, 19.5]))] * 2)  # at IoU 0.725
+    assert report.metrics["coco_map"] == expected and f"COCO's mAP {expected:.4f}" in report.lines[1]
 
 
 def test_boxes_play_no_part_in_the_thresholds_or_tag_figures():
     with_boxes, expected = evaluate(NAMES, BOXED, FOUND)
     report, thresholds = evaluate(NAMES, [photo(each.tags) for each in BOXED], FOUND)
     assert thresholds.tolist() == expected.tolist()
-    assert report.metrics | {"map": 0.5} == with_boxes.metrics != report.metrics
+    assert report.metrics | {"map": 0.5, "coco_map": 0.5} == with_boxes.metrics != report.metrics
     assert "No mAP" in report.lines[0]
 
 
