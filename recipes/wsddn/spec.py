@@ -91,6 +91,7 @@ class WsddnSettings(ImageRecipeSettings):
 @dataclass
 class _Predict(PredictSettings):
     tags: str | None = setting(None, path=True)
+    format: Literal["coco", "yolo", "voc", "all"] | None = setting(None)
     threshold: float | None = setting(None, at_least=0, at_most=1)
     draw: int | None = setting(None, at_least=0)
 
@@ -105,10 +106,12 @@ fulgurite train recipe=wsddn preset=voc07_fast data.root=VOCdevkit
 data.images  data.proposals  data.group_by  data.negative_tags  data.scales""",
     "predict": """
 fulgurite predict checkpoint=outputs/RUN input=photos threshold=0.3 draw=50 output_dir=found
-fulgurite predict checkpoint=outputs/RUN input=photos tags=tags.csv  # also a COCO set to train on
+fulgurite predict checkpoint=outputs/RUN input=photos tags=tags.csv  # also COCO, YOLO and VOC sets
+fulgurite predict checkpoint=outputs/RUN input=photos format=yolo    # a set from untagged photos
 
 data.proposals
 tags       the photos' tags, in any form that data.root takes
+format     of the model-labelled set: coco, yolo, voc or all; by default all with tags, else none
 threshold  one score for all classes; by default each has its own, chosen on held-out tags
 draw       how many photos to draw; by default all""",
     "check": """

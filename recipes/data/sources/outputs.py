@@ -13,12 +13,16 @@ from pathlib import Path
 from ...system.output_folder import CHECKPOINTS, CONFIG, HISTORY, METRICS, PICTURES, START, TABLES, UNDONE
 from ..images.decode import UnreadableImageError, upright_size
 
+MODEL_LABELLED = "model-labelled.json"  # in each folder of photos with a model's boxes
+DEVKIT = "VOCdevkit"  # in such a folder, links to its other folders
+
 _RUN_RECORDS = {HISTORY, METRICS, START, UNDONE}
 _RUN_FOLDERS = {CHECKPOINTS, "wandb", "tensorboard"}
 _RUN_PLOT_OR_TABLE = re.compile(  # a set's name may stand in front
     r"(.*_)?((augmented|roc|scores|confusion|mistakes|detections|class_maps|cscm_weights)\.png|classes\.csv)"
 )
 _DETECTIONS = {"detections.json", "detections.csv"}
+_LABELLED_SET = re.compile(r"yolo|voc|review(-\d+)?")
 _PREDICTIONS = {"predict.json", "classes.csv", "unreadable.csv", "embeddings.npy", "names.npy"}
 _PREVIEW = re.compile(r"preview(-\d+)?\.png")
 _PREVIEW_WIDTH = 1480
@@ -48,6 +52,11 @@ def our_names(folder: Path, names: Set[str]) -> Set[str]:
         ours |= _DETECTIONS | ({"coco"} if _names_in(folder / "coco") == {"annotations.json"} else set())
     if "detections.json" in names:
         ours.add("drawn")
+    if is_run or "detections.json" in names:
+        sets = filter(_LABELLED_SET.fullmatch, names)
+        ours |= {name for name in sets if MODEL_LABELLED in _names_in(folder / name)}
+    if MODEL_LABELLED in names:  # a set that is asked for by its own path is data
+        ours |= {MODEL_LABELLED} | ({DEVKIT} if "Annotations" in names else set())
     return ours
 
 

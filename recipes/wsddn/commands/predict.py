@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ from ..builder import build_model
 from ..photos import Detections, Photo
 from ..proposals.source import proposals_in_chunks
 from ..results.drawing import draw_boxes, scale_boxes, thumbnail
+from ..results.formats.common import DESCRIPTION
+from ..results.labelled_sets import FORMATS, LabelledSets
 from ..results.thresholds import above_thresholds, without_nested
 from ..results.writers import COLUMNS, CocoWriter, image_ids, shortest_floats, table_rows
 
@@ -71,7 +74,8 @@ def predict(plan: Plan) -> None:
     """Detect, write and draw a chunk of photos at a time. Mistakes are refused before the slow steps."""
     config, data = plan.config, plan.config["data"]
     threshold, draw, workers = config["threshold"], config["draw"], count_workers(data["num_workers"])
-    with incremental_results(plan, (DRAWN, COCO_SET, TABLE, DETECTIONS)) as draft, ExitStack() as stack:
+    outputs = (DRAWN, *(name for name in _formats(plan) if name in FORMATS), COCO_SET, TABLE, DETECTIONS)
+    with incremental_results(plan, outputs) as draft, ExitStack() as stack:
         predictor = Predictor(plan)
         names, thresholds = predictor.class_names, predictor.thresholds
         if threshold is not None:
@@ -95,6 +99,7 @@ def predict(plan: Plan) -> None:
                     bar.update()
             finally:  # a chunk that is cut short is written too
                 exported = [files.add(chunk[index], found[index]) for index in sorted(found)]
+            files.sets.add(list(filter(None, exported)), workers)
             shown = list(filter(None, exported))[:undrawn]
             undrawn -= len(shown)
             for failure in filter(None, map_images(drawing, shown, workers, "Drawing")):
@@ -104,16 +109,22 @@ def predict(plan: Plan) -> None:
         files.print_summary()
 
 
+def _formats(plan: Plan) -> list[str]:
+    """Of the model-labelled sets to write."""
+    asked = plan.config["format"] or (plan.config["tags"] and "all")
+    return [name for name in ("coco", *FORMATS) if asked in (name, "all")]
+
+
 class _Writers:
-    """The JSON and CSV files, which ``stack`` closes."""
+    """The JSON and CSV files, which ``stack`` closes, and the ``sets`` that hold copies of the photos."""
 
     def __init__(
         self, plan: Plan, draft: Draft, stack: ExitStack, predictor: Predictor, photos: Sequence[Photo]
     ) -> None:
         source, names, ids = Path(plan.config["input"]), predictor.class_names, image_ids(photos)
 
-        def coco(name: str, description: str) -> CocoWriter:
-            info = {
+        def info(description: str) -> dict[str, Any]:
+            return {
                 "description": description,
                 "model_labelled": True,
                 "image_folder": str(source if source.is_dir() else source.parent),
@@ -121,8 +132,10 @@ class _Writers:
                 "checkpoint": str(plan.checkpoint and plan.checkpoint.path),
                 "thresholds": dict(zip(names, shortest_floats(predictor.thresholds), strict=True)),
             }
+
+        def coco(name: str, description: str) -> CocoWriter:
             return stack.enter_context(
-                CocoWriter(draft.folder / name, ids, names, predictor.category_ids, info)
+                CocoWriter(draft.folder / name, ids, names, predictor.category_ids, info(description))
             )
 
         self._draft, self._predictor, self._empty, self._lacking = draft, predictor, 0, list[Photo]()
@@ -131,38 +144,44 @@ class _Writers:
         self._detections = coco(
             DETECTIONS, "Boxes found by a detector that Fulgurite trained from image tags."
         )
-        description = "Model-labelled boxes for each photo's tags, by Fulgurite. No person has checked them."
-        self._labelled = coco(COCO_SET, description) if plan.config["tags"] else None
+        self._has_tags, self._formats, self._boxes = bool(plan.config["tags"]), _formats(plan), 0
+        self._coco = coco(COCO_SET, DESCRIPTION) if "coco" in self._formats else None
+        with_images = [name for name in self._formats if name in FORMATS]
+        self.sets = LabelledSets(draft.folder, with_images, photos, names, info(DESCRIPTION))
 
     def add(self, photo: Photo, found: Detections) -> Result | None:
-        """Write a photo's boxes, and give those to draw: with tags, the ones that are meant for training.
+        """Write a photo's boxes, and give those to draw and to train on: with tags, only some.
 
-        That set leaves out a photo if a tag has no box, since its object would be taught as background.
+        A set leaves out a photo if a tag has no box, since its object would be taught as background.
         """
         self._table.write(csv_rows(table_rows(photo, found, self._predictor.class_names)))
         self._table.flush()
         self._detections.add(photo, found)
         self._draft.images += 1
         self._empty += not len(found.boxes)
-        if self._labelled:
+        if self._has_tags:
             found = without_nested(above_thresholds(found, self._predictor.thresholds, photo.tags))
             if set(photo.tags) != set(found.labels.tolist()):
                 self._lacking.append(photo)
                 return None
-            self._labelled.add(photo, found)
+        if self._coco:
+            self._coco.add(photo, found)
+        self._boxes += len(found.boxes)
         return photo, found
 
     def print_summary(self) -> None:
         if self._lacking:
             log.warning(
-                "%s leaves out %d tagged photos that have no proposals, such as %s.",
-                *(COCO_SET, len(self._lacking), self._lacking[0].name),
+                "The model-labelled set leaves out %d tagged photos that have no proposals, such as %s.",
+                *(len(self._lacking), self._lacking[0].name),
             )
         photos, boxes, _ = self._detections.written
         tqdm.write(f"{boxes:,} boxes in {photos:,} photos; nothing was found in {self._empty:,}.")
-        if self._labelled:
-            photos, boxes, _ = self._labelled.written
-            tqdm.write(f"{COCO_SET} has {boxes:,} model-labelled boxes in {photos:,} photos.")
+        if self._formats:
+            photos, folders = photos - len(self._lacking), ", ".join(f"{name}/" for name in self._formats)
+            tqdm.write(f"{self._boxes:,} model-labelled boxes in {photos:,} photos: {folders}")
+        else:
+            tqdm.write("For a set to train on, add format=yolo, voc or coco.")
 
 
 def _draw(folder: Path, class_names: Sequence[str], result: Result) -> str | None:

@@ -90,7 +90,8 @@ def test_boxes_above_the_thresholds_reach_the_json_the_csv_and_the_pictures(phot
             ["b/é, 2.jpg", *[""] * 6],
         ]
     drawn = {path.relative_to(out / "drawn").as_posix() for path in contents(out / "drawn")}
-    assert drawn == {"a/1.jpg", "a/1.png.jpg", "b/1.jpg", "b/é, 2.jpg"} and not (out / "coco").exists()
+    assert drawn == {"a/1.jpg", "a/1.png.jpg", "b/1.jpg", "b/é, 2.jpg"}
+    assert {path.name for path in out.iterdir()} == {"detections.json", "detections.csv", "drawn"}
     with Image.open(out / "drawn/b/1.jpg") as picture:
         left, _, right, bottom = picture.convert("L").point(lambda value: value > 70).getbbox()
         assert (picture.size, left, right, bottom) == ((1280, 700), 500, 1000, 650)
@@ -111,6 +112,22 @@ def test_tags_give_a_set_to_train_on(photos, capsys):
     assert "leaves out 1 tagged" in capsys.readouterr().out
     info = json.loads(file.read_bytes())["info"]
     assert "Model-labelled" in info["description"] and info["image_folder"] == str(photos)
+    assert yolo_classes(Path("out")) == {"a__1": ["0", "2"], "a__1.png": ["0"], "b__1": []}
+    assert Path("out/voc/ImageSets/Main/trainval.txt").read_text().split() == ["a__1", "a__1.png", "b__1"]
+
+
+def yolo_classes(out):
+    return {file.stem: file.read_text().split()[::5] for file in out.glob("yolo/labels/*/*.txt")}
+
+
+def test_a_format_gives_a_set_of_the_boxes_above_the_thresholds_without_tags():
+    Path("out/voc").mkdir(parents=True)  # the user's, and in nobody's way
+    out = predict("format=yolo", "draw=0")
+    assert yolo_classes(out) == {"a__1": ["0", "1"], "a__1.png": [], "b__1": ["1"], "é, 2": []}
+    assert not (out / "coco").exists() and not any((out / "voc").iterdir())
+    out = predict("format=coco", "draw=0", folder="other")
+    assert boxes_in(out / "coco/annotations.json") == boxes_in(out / "detections.json")
+    assert not (out / "yolo").exists()
 
 
 @pytest.fixture
@@ -158,7 +175,7 @@ def test_what_is_done_is_kept_when_a_signal_comes(cwd, monkeypatch, capfd):
 
     with monkeypatch.context() as patch:
         patch.setattr(Answering, "detect", detect)
-        assert main(["predict", "checkpoint=run", "input=photos", "output_dir=out"]) == 143
+        assert main(["predict", "checkpoint=run", "input=photos", "output_dir=out", "format=yolo"]) == 143
     kept = cwd / "out/incomplete"
     assert f"3 images are kept in {kept}" in capfd.readouterr().err
     assert list(kept.parent.iterdir()) == [kept]
@@ -167,6 +184,7 @@ def test_what_is_done_is_kept_when_a_signal_comes(cwd, monkeypatch, capfd):
         "a/1.png": [],
         "b/1.jpg": [(17, 0.375)],
     }
+    assert yolo_classes(kept).keys() == {"a__1", "a__1.png", "b__1"} and (kept / "yolo/data.yaml").exists()
     before = contents(kept)
     assert (predict() / "detections.csv").read_bytes().startswith(before[kept / "detections.csv"])
     assert contents(kept) == before and not (cwd / "out/incomplete-2").exists()
@@ -210,18 +228,19 @@ def test_memory_does_not_grow_with_the_boxes(photos, monkeypatch):
 
 
 def test_earlier_pictures_are_no_input():
-    first, second = predict("draw=1", folder="photos"), predict("draw=0", folder="photos/again")
+    first, second = predict("draw=1", "format=all", folder="photos"), predict("draw=0", folder="photos/again")
     assert boxes_in(first / "detections.json") == boxes_in(second / "detections.json")
 
 
 @pytest.mark.parametrize(
-    "name", ["detections.json", "detections.csv", "drawn/x.jpg", "coco/annotations.json"]
+    "name", ["detections.json", "detections.csv", "drawn/x.jpg", "coco/annotations.json", "yolo/x", "voc/x"]
 )
 def test_nothing_is_overwritten(name, cwd, capsys):
     (cwd / name).parent.mkdir(exist_ok=True)
     (cwd / name).write_text("mine")
     before = contents(cwd)
-    assert "already holds" in refusal(capsys, "predict", "checkpoint=run", "input=photos", "output_dir=.")
+    line = ("predict", "checkpoint=run", "input=photos", "output_dir=.", "format=all")
+    assert "already holds" in refusal(capsys, *line)
     assert contents(cwd) == before
 
 
@@ -230,6 +249,7 @@ def test_nothing_is_overwritten(name, cwd, capsys):
     [
         ("threshold=30", "at most 1"),
         ("threshold=nan", "must be a number"),
+        ("format=darknet", "one of coco, yolo, voc, all"),
         ("draw=true", "draw=True must be"),
         ("data.num_workers=-1", "data.num_workers"),
         ("input=nowhere", "does not exist"),

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
+from fulgurite.recipes.data.images.decode import upright_size
 from fulgurite.recipes.wsddn.photos import Detections, GroundTruth, Photo
 
 
@@ -24,3 +26,12 @@ def detections(*rows, classes=3, cap=100):
     return Detections(
         np.float32(boxes).reshape(-1, 4), np.float32(scores), np.int64(labels), top_boxes, top_scores
     )
+
+
+def saved_photo(folder, name, size=(60, 90), mode="RGB", **options):
+    """Black, with a white top left quarter as it is stored."""
+    image = Image.new("L", size[::-1])
+    image.paste(255, (0, 0, size[1] // 2, size[0] // 2))
+    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    image.convert(mode).save(path, **options)
+    return Photo(path, name, name, upright_size(path))

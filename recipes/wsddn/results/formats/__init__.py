@@ -1,0 +1,1 @@
+"""Write photos and their boxes in the forms that other programs read."""
