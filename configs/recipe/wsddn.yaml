@@ -18,6 +18,7 @@ data:
   root: null  # VOC, COCO JSON, a CSV of tags or a folder a class; null: built-in scenes, with preset=wsddn_demo
   val_root: null
   images: null  # the folder that the annotations' file names start from; null: found beside them
+  boxes: null  # drawn boxes for a few training photos: a file or folder in any form that root takes
   train_split: null  # a VOC or COCO split's name; null: the usual ones
   val_split: null
   holdout: 0.2

@@ -24,6 +24,7 @@ _DETECTING = (*MEASURING, "predict")
 @dataclass
 class _Data(ImageDataSettings):
     images: str | None = setting(path=True, with_root=True)
+    boxes: str | None = setting(read_by=TRAINING, path=True, with_root=True)
     train_split: str | int | None = setting(with_root=True)
     val_split: str | int | None = setting(with_root=True)
     holdout: float | None = setting()
