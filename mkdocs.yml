@@ -26,6 +26,7 @@ nav:
       - Detection from tags:
           - Training: wsddn.md
           - Data: detection-data.md
+          - Drawn boxes: drawn-boxes.md
           - Region proposals: proposals.md
       - Your data:
           - Formats and limits: formats.md

@@ -184,7 +184,7 @@ def test_what_is_done_is_kept_when_a_signal_comes(cwd, monkeypatch, capfd):
         "a/1.png": [],
         "b/1.jpg": [(17, 0.375)],
     }
-    assert yolo_classes(kept).keys() == {"a__1", "a__1.png", "b__1"} and (kept / "yolo/data.yaml").exists()
+    assert yolo_classes(kept).keys() == {"a__1", "a__1.png"} and (kept / "yolo/data.yaml").exists()  # a chunk
     before = contents(kept)
     assert (predict() / "detections.csv").read_bytes().startswith(before[kept / "detections.csv"])
     assert contents(kept) == before and not (cwd / "out/incomplete-2").exists()

@@ -3,6 +3,7 @@
 They are never linked: some trainers repair a JPEG in place, which would alter the user's original.
 """
 
+import os
 import re
 import shutil
 import unicodedata
@@ -18,9 +19,9 @@ from ....data.images.rgb8 import needs_opencv
 from ...photos import Photo
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
-_MAX_BYTES = 200  # of a stem
+_MAX_BYTES = 200  # of a stem, which keeps its end
 # What would hide a file, or break a line of a list or an XML file.
-_UNFIT = re.compile(r'[\x00-\x1f\x7f-\x9f\\"?\u2028\u2029\ufffe\uffff]|^[\s.,;|#]|[\s,;|]$')
+_UNFIT = re.compile(r'[\x00-\x1f\x85\\\u2028\u2029\ud800-\udfff\ufffe\uffff]|^[\s.,;|"]|^#(?= |$)|[\s,;|"]$')
 
 
 def copy_names(photos: Sequence[Photo]) -> dict[Photo, PurePosixPath]:
@@ -48,9 +49,7 @@ def _stems(photo: Photo) -> list[str]:
     name = PurePosixPath(photo.name)
     path = "".join(f"{part}__" for part in name.parent.parts if part not in ("/", "..")) + name.stem
     stems = (name.stem, path, path if name.suffix == ".jpg" else path + name.suffix)
-    return [
-        _UNFIT.sub("_", each.encode(errors="replace")[-_MAX_BYTES:].decode(errors="ignore")) for each in stems
-    ]
+    return [_UNFIT.sub("_", os.fsdecode(os.fsencode(stem)[-_MAX_BYTES:])) for stem in stems]
 
 
 def _key(stem: str) -> str:

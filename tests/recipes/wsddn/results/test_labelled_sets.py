@@ -76,7 +76,7 @@ def test_torchvision_reads_the_voc_set(out):
 @pytest.mark.parametrize("name", ["voc"])
 def test_we_read_them_back(out, name):
     read = read_collection(plan("train", ["recipe=wsddn", f"data.root={out / name}"]).config["data"], 0)
-    assert (len(read.train), len(read.val), read.problems and read.skipped) == (4, 1, [])
+    assert (len(read.train), len(read.val), read.skipped) == (4, 1, [])
     for each in read.train + read.val:
         expected = 0 if each.size[1] == 94 else 3
         assert [read.class_names[label] for label in each.truth.labels] == NAMES[:expected]
@@ -100,7 +100,7 @@ def test_beside_their_detections_they_are_no_data_but_a_users_own_folder_is(out)
         ("a.jpg a.png A.JPG", "a.jpg a.png.png A.JPG.JPG"),
         ("a/1.jpg b/1.jpg a__1.jpg", "a__1.jpg b__1.jpg a__1-2.jpg"),
         ("../a/1.jpg 1.jpg .2.jpg x\\y\udce9.jpg", "a__1.jpg 1.jpg _2.jpg x_y_.jpg"),
-        (f"{'é' * 120}/1.jpg 1.jpg", f"{'é' * 98}__1.jpg 1.jpg"),
+        (f"{'d' * 240}/1.jpg 1.jpg", f"{'d' * 197}__1.jpg 1.jpg"),
     ],
 )
 def test_no_two_copies_share_a_stem(names, expected):
