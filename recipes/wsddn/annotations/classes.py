@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...data.tables.spellings import fold, match_classes, merge_spellings
 from ...errors import UserError, did_you_mean, quote_some
 from ..photos import Photo
-from .entries import Entry, Listing, Problems
+from .entries import Listing, Problems
 
 log = logging.getLogger(__name__)
 
@@ -81,16 +81,17 @@ def number_classes(
     labels = {name: label for label, name in enumerate(names)}
     for listing in listings:
         _unify_spellings(listing, names, problems)
-    unknown: dict[str, list[Entry]] = {}
+    unknown: dict[str, list[str]] = {}
     for entry in (entry for listing in listings for entry in listing.entries):
         if others := set(entry.tags) - labels.keys():
             for name in sorted(others):
-                unknown.setdefault(name, []).append(entry)
+                place = next(each.place for each in entry.annotations if each.name == name)
+                unknown.setdefault(name, []).append(place or entry.place)
             entry.annotations = [each for each in entry.annotations if each.name not in others]
     for name, (first, *more) in unknown.items():
         also = f" (as do {len(more):,} more photos)" if more else ""
         problems.refuse(
-            f"{first.place} has the class {name!r}{also}, which {whose} lacks.{did_you_mean(name, names)}\n"
+            f"{first} has the class {name!r}{also}, which {whose} lacks.{did_you_mean(name, names)}\n"
             f"Its classes are {quote_some(names)}.\n"
             "Rename this one, remove its photos, or add it to data.negative_tags to ignore it."
         )
@@ -110,9 +111,4 @@ def warn_of_unlearnable(names: list[str], train: Sequence[Photo], problems: Prob
     if absent := [name for label, name in enumerate(names) if not counts[label]]:
         problems.warn(
             f"No training photo has {quote_some(absent)}, so that cannot be learned. Add photos of it."
-        )
-    if everywhere := [names[label] for label, count in sorted(counts.items()) if count == len(train)]:
-        problems.warn(
-            f"Every training photo has {quote_some(everywhere)}, so that cannot be learned. "
-            "Add photos without it."
         )

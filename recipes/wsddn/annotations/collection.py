@@ -18,6 +18,7 @@ from ...data.tables.cells import is_image
 from ...errors import UserError, quote_some
 from ..photos import Photo
 from .classes import category_ids, drop_negatives, find_class_names, number_classes, warn_of_unlearnable
+from .drawn import NO_USABLE_BOX, Drawn, read_drawn, report_unused
 from .entries import Problems, UnlabelledError
 from .inputs import read_input
 from .partition import Partition
@@ -68,7 +69,8 @@ def read_collection(
         seed: Chooses the hold-out, unless ``checkpoint`` has one.
         checkpoint: The run that is resumed or evaluated, which fixes the classes.
         command: ``"train"``, ``"eval"``, ``"check"``, which lists problems where those raise, or
-            ``"propose"``, which does so too and keeps the photos that are on both sides.
+            ``"propose"``, which does so too and keeps the photos that are on both sides. Only ``"train"``
+            and ``"check"`` read ``data.boxes``.
     """
     problems = Problems(only_collects=command in ("check", "propose"))
     evaluated = checkpoint if command == "eval" else None
@@ -80,21 +82,34 @@ def read_collection(
     names = checkpoint.class_names if checkpoint else find_class_names(listings[0], problems)
     whose = "the checkpoint" if checkpoint else "the training split"
     labels = number_classes(listings, names, whose, problems)
+    drawn: Drawn = {}
+    has_boxes = data.get("boxes") is not None and command in ("train", "check")
+    if has_boxes:
+        try:
+            drawn = read_drawn(data, splits, labels, problems)
+        except UserError as error:
+            problems.refuse(str(error))
 
     settings = {f"data.{key}": value for key, value in data.items()} | {"seed": seed}
-    parts = Partition(splits, settings, checkpoint, problems, is_eval=bool(evaluated))
+    parts = Partition(splits, settings, checkpoint, problems, is_eval=bool(evaluated), drawn=drawn)
     overlap = Overlap(_trained_on(checkpoint, data, parts), 0)
     if parts.val and command != "propose":
         parts.separate(overlap)
     parts.make_names_unique()
 
     problems.unreadable.total = len(parts.train) + len(parts.val) + len(parts.val_trained_on)
-    train = build_photos(parts.train, listings[0], labels, problems)
+    train = build_photos(parts.train, listings[0], labels, problems, drawn)
     val = build_photos(parts.val, listings[-1], labels, problems)
     val_trained_on = build_photos(parts.val_trained_on, listings[-1], labels, problems)
     for entries, photos in ((parts.train, train), (parts.val, val)):
         if entries and not photos:
             problems.refuse(f"No image of the split with {entries[0].path} can be read. Replace them.")
+    report_unused(drawn, parts.train, problems)
+    if has_boxes and not any(photo.drawn for photo in train):
+        problems.refuse(
+            f"data.boxes={data['boxes']} {NO_USABLE_BOX}.\n"
+            "Give boxes as COCO, VOC, YOLO, LabelMe, CVAT, Label Studio or CSV files, or leave the key out."
+        )
     if train and not evaluated:
         warn_of_unlearnable(names, train, problems)
     problems.log_totals()

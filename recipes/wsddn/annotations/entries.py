@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ...data.loading.unreadable import UnreadableTally
-from ...data.sources.image_names import ImageFinder
 from ...data.tables.spellings import fold
 from ...errors import UserError
+from .names import AsWritten, PhotoFinder
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,16 @@ class UnlabelledError(UserError):
 
 @dataclass(frozen=True, slots=True)
 class Annotation:
-    """A tag or an object. Its box is 0-based x1, y1, x2, y2, or ``NOT_A_BOX`` if that was not legible."""
+    """A tag or an object. Its box is 0-based x1, y1, x2, y2, or ``NOT_A_BOX`` if that was not legible.
+
+    ``place`` is the file and the line or element, where the entry's own place does not lead to it.
+    """
 
     name: str
     box: Box | None = None
     difficult: bool = False
     crowd: bool = False
+    place: str = field(default="", compare=False)
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +50,7 @@ class Entry:
         not_found: Why no file was found for it.
         is_normalized: Whether its boxes run from 0 to 1, and are not in pixels.
         split: The split that a column or key of its file puts it in.
+        other_names: What the photo may be called, if none is called ``name``.
     """
 
     folder: Path
@@ -58,6 +63,11 @@ class Entry:
     not_found: str | None = None
     is_normalized: bool = False
     split: str = ""
+    other_names: Sequence[str] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.other_names]
 
     @property
     def path(self) -> Path:
@@ -88,6 +98,7 @@ class Listing:
 
     With ``of_folders`` the tags are folders' names, and so distinct however alike they are spelt.
     ``whole_file`` has the entries of all splits, where a column or key of one file parts them.
+    ``class_numbers`` names YOLO's numbers. It is empty if no file does, and None for other formats.
     """
 
     source: Path
@@ -95,6 +106,7 @@ class Listing:
     categories: dict[str, int | None] = field(default_factory=dict)
     of_folders: bool = False
     whole_file: list[Entry] = field(default_factory=list)
+    class_numbers: dict[int, str] | None = None
 
     def part(self, split: str) -> "Listing":
         entries = [entry for entry in self.entries if entry.split == split]
@@ -102,6 +114,15 @@ class Listing:
 
 
 Reader = Callable[[], Listing]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set in ``folder``: a reader for each named split, and one for all of it if there can be one."""
+
+    folder: Path
+    splits: dict[str, Reader] = field(default_factory=dict)
+    whole: Reader | None = None
 
 
 class Problems:
@@ -147,6 +168,8 @@ class ReadOptions:
         images: ``data.images``.
         images_first: Whether to look there before looking beside the annotations.
         proposals: ``data.proposals``, which may look like annotations and lie among them.
+        boxes: ``data.boxes``, where it lies among the set's files and is not the source of its tags.
+        as_written: Whether to leave the photos' names as they are, without looking for the files.
     """
 
     problems: Problems
@@ -154,9 +177,17 @@ class ReadOptions:
     images_first: bool = True
     group_by: str | None = None
     proposals: Path | None = None
+    boxes: Path | None = None
+    as_written: bool = False
 
-    def image_finder(self, names: Sequence[str], source: Path, split: str = "") -> ImageFinder:
-        return ImageFinder(names, source, split, self.images, self.images_first)
+    def image_finder(self, names: Sequence[str], source: Path, split: str = "") -> PhotoFinder | AsWritten:
+        if self.as_written:
+            return AsWritten(source)
+        return PhotoFinder(names, source, split, self.images, self.images_first)
+
+    def is_set_aside(self, path: Path) -> bool:
+        """Whether it belongs to ``data.boxes``, and so not to the set."""
+        return self.boxes is not None and path.resolve().is_relative_to(self.boxes)
 
 
 def split_name(file: Path) -> str:

@@ -16,6 +16,8 @@ from ..photos import Photo
 from .classes import drop_negatives, number_classes
 from .entries import Entry, Listing, Problems, ReadOptions, UnlabelledError
 from .formats.discovery import find_source
+from .formats.loose_files import read_loose_files
+from .matching import Matcher
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +70,11 @@ def _tagged(entries: list[Entry], tags: Path) -> Listing:
         if pairs:
             break
     else:
+        pairs = _by_name(entries, tags)
+    if not pairs:
         raise UserError(f"{tags} names none of the images, such as {entries[0].path}. Give their own tags.")
-    if others := [entry.name for entry, file in zip(entries, files, strict=True) if file not in known]:
+    named = {entry for entry, _ in pairs}
+    if others := [entry.name for entry in entries if entry not in named]:
         log.warning("Leaving out %d images that %s does not name, such as %s.", len(others), tags, others[0])
     own_ids = len({said.id for _, said in pairs}) == len(pairs)  # two splits may both count from 0
     for entry, said in pairs:
@@ -77,7 +82,16 @@ def _tagged(entries: list[Entry], tags: Path) -> Listing:
         if own_ids and said.id != said.name:
             entry.id = said.id
     tagged = [entry for entry, _ in pairs]
-    return Listing(tags, tagged, of_folders=all(listing.of_folders for listing in listings))
+    return Listing(tags, tagged, of_folders=bool(listings) and all(each.of_folders for each in listings))
+
+
+def _by_name(entries: list[Entry], tags: Path) -> list[tuple[Entry, Entry]]:
+    """For a tool's export that has copies of the photos, under names of its own."""
+    matcher, known = Matcher(entries), {}
+    for said in (entry for listing in read_loose_files(tags, Problems()) for entry in listing.entries):
+        if len(found := matcher.match(said)) == 1:
+            known[found[0]] = said
+    return [(entry, known[entry]) for entry in entries if entry in known]
 
 
 def _annotated(tags: Path, options: ReadOptions) -> list[Listing]:

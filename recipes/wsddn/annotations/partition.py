@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ...checkpoints.checkpoint import Checkpoint
 from ...data.loading.parallel import count_workers
 from ...data.sources.files import ImageFiles
 from ...data.sources.image_names import ANNOTATION_FOLDERS, subfolder
-from ...data.splits.digests import digests_of
+from ...data.splits.digests import are_among, digests_of
 from ...data.splits.draw import choose_groups
 from ...data.splits.holdout import SPLIT_FILE, Holdout, restore_holdout
 from ...data.splits.overlap import HashedImages, Overlap
@@ -37,6 +36,7 @@ class Partition:
         settings: ``seed`` and the ``data`` settings, under dotted keys as a checkpoint's are.
         checkpoint: The run that is resumed or evaluated. Its hold-out is restored.
         is_eval: Whether it is evaluated.
+        drawn: The photos with drawn boxes. A new hold-out and ``data.limit`` leave them in training.
 
     Attributes:
         has_holdout: Whether photos were taken out of the training split.
@@ -52,6 +52,7 @@ class Partition:
         problems: Problems,
         *,
         is_eval: bool,
+        drawn: Collection[Entry] = (),
     ) -> None:
         self.splits, self.is_eval, self.problems = splits, is_eval, problems
         self.workers = count_workers(settings.get("data.num_workers"))
@@ -67,13 +68,15 @@ class Partition:
             _check_groups(splits.train, group_by, problems)
         self.has_holdout = bool(train) and (self._run_held_out(train, settings) if is_eval else not val)
         if self.has_holdout:
-            held = self._hold_out(train)
+            held = self._hold_out(train, drawn)
             if not val and held.any():
                 val, self.holdout = list(compress(train, held)), Holdout.of(_by_name(train), held)
             train = list(compress(train, ~held))
         elif not val:
             train, val = [], train
-        self.train, self.val = train[: settings.get("data.limit")], val[: settings.get("data.limit")]
+        limit = settings.get("data.limit")
+        self.train = [entry for i, entry in enumerate(train) if limit is None or i < limit or entry in drawn]
+        self.val = val[:limit]
 
     def hashed(self, entries: Sequence[Entry]) -> HashedImages:
         """The photos by path, with their digests. Each is read once, however often it is asked for."""
@@ -94,7 +97,7 @@ class Partition:
             self.train = [entry for entry in self.train if str(entry.path) in kept]
         self.val, self.val_trained_on = (list(compress(self.val, mask)) for mask in masks)
         # Checkpoints hold this hash, so it takes the values without their fields' names.
-        texts = (repr(list(map(astuple, entry.annotations))) for entry in self.val)
+        texts = (repr([(a.name, a.box, a.difficult, a.crowd) for a in e.annotations]) for e in self.val)
         overlap.hash_validation(name_digests(texts))
 
     def make_names_unique(self) -> None:
@@ -129,7 +132,7 @@ class Partition:
             return file is not None or not (self.splits.val or record)
         return not record and file is not None and Holdout.load(file).describes(_by_name(entries))
 
-    def _hold_out(self, entries: list[Entry]) -> np.ndarray:
+    def _hold_out(self, entries: list[Entry], drawn: Collection[Entry]) -> np.ndarray:
         """The mask of the held-out entries: the run's own, or else a new draw."""
         group_by, record = as_text(self._run.get("data.group_by")), self._record or TrainedOn()
         groups, digests = [entry.group(group_by) for entry in entries], self._digests_to_restore(entries)
@@ -138,8 +141,7 @@ class Partition:
             apart = {fold(group) for group in compress(groups, held) if group is not None}
             held |= np.array([group is not None and fold(group) in apart for group in groups])  # added since
         else:
-            tags = [frozenset(map(fold, entry.tags)) for entry in entries]
-            held = choose_groups(tags, groups, self._run["data.holdout"], self._run["seed"])
+            held = self._draw(entries, groups, drawn)
         if held.any():
             log.info("Holding out %s of %s photos for validation.", f"{held.sum():,}", f"{len(held):,}")
         else:
@@ -150,6 +152,27 @@ class Partition:
                 f"Add photos, or set data.val_root{' or another data.group_by' if any(groups) else ''}."
             )
         return held
+
+    def _draw(self, entries: list[Entry], groups: list[str | None], drawn: Collection[Entry]) -> np.ndarray:
+        """The draw of a run without drawn boxes if that spares them all, so that the two runs compare.
+
+        Otherwise it is among the other photos, unless those have nothing to validate on.
+        """
+        share, seed = self._run["data.holdout"], self._run["seed"]
+        tags = [frozenset(map(fold, entry.tags)) for entry in entries]
+        held = choose_groups(tags, groups, share, seed)
+        kept = np.array([entry in drawn for entry in entries])
+        if kept.any():  # and their copies and groups
+            digests = self.hashed(entries).digests
+            kept |= are_among(digests, digests[kept])
+            together = {fold(group) for group in compress(groups, kept) if group is not None}
+            kept |= np.array([group is not None and fold(group) in together for group in groups])
+        if not (held & kept).any() or kept.all():
+            return held
+        free, others = ~kept, np.zeros_like(held)
+        share = float(min(share / free.mean(), max(share, 0.5)))
+        others[free] = choose_groups(list(compress(tags, free)), list(compress(groups, free)), share, seed)
+        return others if any(compress(tags, others)) else held
 
     def _digests_to_restore(self, entries: list[Entry]) -> np.ndarray:
         """The photos are read only if the checkpoint has held-out digests to compare them with."""

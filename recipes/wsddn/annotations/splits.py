@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from ...checkpoints.checkpoint import Checkpoint
 from ...data.sources.layouts import existing_path, folder_inside
 from ...data.tables.split_columns import ROLES, role_of
 from ...errors import UserError, did_you_mean, quote_some
-from .entries import Listing, Problems, ReadOptions, UnlabelledError, as_text
-from .formats.discovery import Source, find_source
+from .entries import Listing, Problems, ReadOptions, Source, UnlabelledError, as_text
+from .formats.discovery import find_source
+from .formats.yolo import is_names_file
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,9 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
     same = {key for key in keys if evaluated and evaluated.values.get(f"data.{key}") == data.get(key)}
     inherited = set() if {"root", "val_root"} <= same else same
     options = _read_options(data, inherited, problems)
+    boxes = data.get("boxes") or (evaluated and evaluated.values.get("data.boxes"))
+    if boxes and data["root"]:
+        options = _without_boxes(Path(data["root"]).expanduser(), Path(boxes).expanduser().resolve(), options)
 
     def wanted(key: str, source: Source) -> str | None:
         name = as_text(data.get(key))
@@ -47,7 +52,7 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
     val = val_root = None
     if data.get("val_root") is not None:
         val_root = existing_path(data["val_root"], "data.val_root")
-        source = find_source(val_root, replace(options, images_first=False))
+        source = find_source(val_root, replace(options, images_first=False, boxes=None))
         train_name, val_name = _choose_splits(source.splits, None, wanted("val_split", source), source.folder)
         val = _read(source, val_name or (None if source.whole else train_name))
         if evaluated and not (data["root"] and Path(data["root"]).expanduser().exists()):
@@ -72,6 +77,19 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
                 raise
             log.warning("The split %s of %s has no tags, so it is not used.", val_name, folder)
     return Splits(folder, train, val)
+
+
+def _without_boxes(root: Path, boxes: Path, options: ReadOptions) -> ReadOptions:
+    """Set ``data.boxes`` aside if it lies in ``root``, unless the training photos get their tags from it."""
+    if root.is_dir() and boxes.is_relative_to(root.resolve()) and boxes.exists():
+        if boxes.suffix.lower() in (".yaml", ".yml") or is_names_file(boxes):  # it stands for its folder
+            boxes = boxes.parent
+        with suppress(UserError):
+            source = find_source(root.absolute(), replace(options, problems=Problems(True), boxes=boxes))
+            train, val = _choose_splits(source.splits, None, None, source.folder)
+            if (train or not val) and _read(source, train):
+                return replace(options, boxes=boxes)
+    return options
 
 
 def _split_called(wanted: str, names: Collection[str], key: str, folder: Path) -> str | None:

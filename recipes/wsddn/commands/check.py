@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from ...config.planning import Plan
-from ...errors import UserError
+from ...errors import UserError, quote_some
 from ...inspection.dataset_report import DatasetReport, reporting
 from ..annotations.collection import Collection, read_collection
+from ..annotations.drawn import NO_USABLE_BOX
 from ..photos import Photo
 from ..proposals.source import discover, proposals_for
 from ..synthetic import built_in_scenes
@@ -26,6 +27,7 @@ def check(plan: Plan) -> None:
             return
         collection = read_collection(plan.config["data"], plan.config["seed"], command="check")
         photos = _read_photos(report, collection)
+        _note_drawn(report, collection)
         try:
             _check_proposals(report, plan, photos, collection.folder)
         except UserError as error:
@@ -46,6 +48,19 @@ def _read_photos(report: DatasetReport, collection: Collection) -> list[Photo]:
         f"{untagged:,} have no tag, and {boxed:,} have boxes."
     )
     return photos
+
+
+def _note_drawn(report: DatasetReport, collection: Collection) -> None:
+    """Count what ``data.boxes`` gives to train on, and fail it if that is nothing."""
+    report.fatal += [problem for problem in collection.problems if NO_USABLE_BOX in problem]
+    if not (drawn := [photo.drawn.labels.tolist() for photo in collection.train if photo.drawn]):
+        return
+    boxed = {label for labels in drawn for label in labels}
+    report.metrics |= {"drawn_photos": len(drawn), "drawn_boxes": sum(map(len, drawn))}
+    note = f"data.boxes gives {sum(map(len, drawn)):,} boxes in {len(drawn):,} training photos."
+    if others := [name for label, name in enumerate(collection.class_names) if label not in boxed]:
+        note += f" None is of {quote_some(others)}."
+    report.notes.append(note)
 
 
 def _require_usable(report: DatasetReport, collection: Collection) -> None:

@@ -103,6 +103,18 @@ def test_a_set_that_is_only_for_evaluation_passes_with_a_broken_photo(cwd):
     assert check(cwd, "recipe=wsddn", "data.root=set")["images"] == 2
 
 
+def test_drawn_boxes_are_counted_and_none_fail(photos, cwd, capsys):
+    rows = "file,class,x1,y1,x2,y2\n0.jpg,cat,0,0,30,20\n0.jpg,cat,9,9,30,20\ngone.jpg,cat,0,0,30,20"
+    (cwd / "boxes.csv").write_text(rows)
+    record = check(cwd, "recipe=wsddn", "data.root=set", "data.boxes=boxes.csv")
+    assert (record["drawn_photos"], record["drawn_boxes"]) == (1, 2)
+    assert "boxes.csv, line 4" in record["problems"][0] and "None is of 'dog'" in capsys.readouterr().out
+    (cwd / "boxes.csv").write_text(rows.replace("0.jpg", "x.jpg"))
+    assert "no usable box" in refusal(
+        capsys, "check", "recipe=wsddn", "data.root=set", "data.boxes=boxes.csv"
+    )
+
+
 def test_the_built_in_scenes(cwd):
     record = check(cwd, "recipe=wsddn")
     assert record["problems"] == [] and record["images"] > record["classes"] > 1

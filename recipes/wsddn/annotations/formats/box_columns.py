@@ -37,9 +37,9 @@ class BoxColumns:
     crowd: int | None
     photo_size: tuple[int | None, int | None]
 
-    def annotation(self, name: str, cells: list[str]) -> Annotation:
+    def annotation(self, name: str, cells: list[str], place: str) -> Annotation:
         difficult, crowd = (bool(parse_flag(cell_at(cells, i))) for i in (self.difficult, self.crowd))
-        return Annotation(name, self._box([cell_at(cells, i) for i in self.columns]), difficult, crowd)
+        return Annotation(name, self._box([cell_at(cells, i) for i in self.columns]), difficult, crowd, place)
 
     def _box(self, cells: list[str]) -> Box | None:
         if not any(cells):

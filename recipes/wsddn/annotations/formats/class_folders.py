@@ -26,10 +26,14 @@ def read_class_folders(root: Path, files: list[str]) -> Listing:
             loose.append(name)
     folders = {tag.lower() for tag in classes}
     if folders <= _NO_CLASSES or folders & {"images", "jpegimages"}:
+        cure = "Give a folder for each class, a CSV of files and tags, or annotations in COCO, VOC, YOLO, "
+        cure += "LabelMe, CVAT or Label Studio form."
+        if not (classes or loose):
+            raise UnlabelledError(f"{root} holds no images.\n{cure}")
         raise UnlabelledError(
-            f"{root} holds {'images without tags' if classes or loose else 'no images'}.\n"
-            f"Give a folder a class, such as {root / 'cat' / '001.jpg'}, a CSV of files and tags, "
-            "a COCO JSON file or a VOC folder."
+            f"{root} holds images without tags.\n{cure}\n"
+            "If all show one kind of object, one folder is enough: "
+            f"move them into a folder that is named after it, such as {root / 'cat'}."
         )
     if loose:
         log.warning("%d images in %s are in no class's folder, such as %s.", len(loose), root, loose[0])

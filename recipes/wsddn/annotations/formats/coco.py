@@ -1,13 +1,9 @@
 """Read COCO JSON, and COCO Camera Traps, whose ids are text and whose annotations need no box."""
 
-import json
-import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from ....data.tables.reader import open_bytes
 from ....data.tables.spellings import fold
 from ....data.tables.split_columns import role_of
 from ....errors import UserError, quote_some
@@ -23,20 +19,16 @@ from ..entries import (
     split_name,
     stated_size,
 )
+from .parsing import Record, as_label, holds, json_starts_with, parse_json
 
-Record = dict[str, Any]
-MAX_BYTES = 2 * 2**30
 _FORM = 'COCO annotations are an object with the lists "images", "annotations" and "categories".'
 
 
 def is_coco_file(file: Path) -> bool:
     """Whether it looks like COCO JSON. It is not parsed, so one that is cut short is reported as broken."""
-    try:
-        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            is_object = re.match(rb"(\xef\xbb\xbf)?\s*\{", text[:1024])
-            return bool(is_object and re.search(rb'"(annotations|categories|file_name)"', text))
-    except (OSError, ValueError):
+    if file.name == "notes.json" and not holds(file, b'"images"'):  # in Label Studio's export for YOLO
         return False
+    return json_starts_with(file, rb"\{") and holds(file, rb'"(annotations|categories|file_name)"')
 
 
 def read_coco(file: Path, options: ReadOptions) -> Listing:
@@ -62,7 +54,7 @@ def read_coco(file: Path, options: ReadOptions) -> Listing:
             crowd = annotation.get("iscrowd") in (1, "1")
             difficult = any(annotation.get(key) in (1, "1") for key in ("ignore", "difficult"))
             name = categories[category]["name"]
-            entries[image].annotations.append(Annotation(name, _box(annotation), difficult, crowd))
+            entries[image].annotations.append(Annotation(name, _box(annotation), difficult, crowd, place))
     finder = options.image_finder([entry.name for entry in entries.values()], file, split_name(file))
     photos: dict[str, Entry] = {}
     for entry in entries.values():
@@ -83,16 +75,7 @@ def splits_of_images(listing: Listing) -> list[str]:
 
 
 def _parse(file: Path) -> Record:
-    try:
-        with open_bytes(file, MAX_BYTES) as stream:
-            content = json.load(stream, object_hook=_without_masks)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{file}, line {error.lineno}, column {error.colno}: {error.msg}.\n"
-            "Repair the JSON there, or export it again if it is cut short."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{file} is not JSON in UTF-8: {str(error)[:200]}. Export it again.") from None
+    content = parse_json(file, _without_masks)
     if not isinstance(content, dict) or not isinstance(content.get("images"), list):
         raise UserError(f'{file} has no list "images".\n{_FORM} Export the set in that form.')
     for key in ("annotations", "categories"):
@@ -139,8 +122,7 @@ def _by_id(content: Record, section: str, name: str, file: Path, problems: Probl
     """The records that have an id of their own and some text under ``name``."""
     records = {}
     for place, record in _records(content, section, file, problems):
-        key, text = _key(record.get("id")), record.get(name)
-        record[name] = str(text).strip() if isinstance(text, str | int) else ""
+        key, record[name] = _key(record.get("id")), as_label(record.get(name))
         if not key or not record[name]:
             problems.refuse(f'{place} needs an "id" and a "{name}". Add them, or remove it.')
         elif key in records:

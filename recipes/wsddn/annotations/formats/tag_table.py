@@ -4,13 +4,13 @@ import re
 from functools import cache, partial
 from pathlib import Path
 
-from ....data.sources.image_names import ImageFinder
 from ....data.tables.cells import cell_at, is_image, parse_flag, parse_number
-from ....data.tables.reader import ANY_DELIMITER, Table, read_table
+from ....data.tables.reader import ANY_DELIMITER, Table, is_image_table, read_table
 from ....data.tables.spellings import fold
 from ....data.tables.split_columns import ROLES, role_of, table_splits
 from ....errors import UserError, quote_some
 from ..entries import Annotation, Entry, Listing, Reader, ReadOptions, split_name, stated_size
+from ..names import AsWritten, PhotoFinder
 from .box_columns import find_box_columns
 from .tag_columns import FORM, find_tag_columns, tags_in
 from .voc import complete_from_xml
@@ -76,7 +76,7 @@ class TagTable:
                 in_two_splits.add(name)
             if flags or not _says_absent(cell_at(cells, self._confidence)):
                 entries[name].annotations += [
-                    self.boxes.annotation(t, cells) if self.boxes else Annotation(t) for t in tags
+                    self.boxes.annotation(t, cells, place) if self.boxes else Annotation(t) for t in tags
                 ]
         if in_two_splits:
             problems.warn(
@@ -85,7 +85,8 @@ class TagTable:
             )
         if not (flags or parted or self.boxes):
             _refuse_run_together(list(entries.values()), self.options)
-        complete_from_xml(list(entries.values()))
+        if not self.options.as_written:
+            complete_from_xml(list(entries.values()))
         return Listing(table.file, list(entries.values()), {table.header[i]: None for i in columns if flags})
 
     def _add_fields(self, entry: Entry, cells: list[str]) -> None:
@@ -95,7 +96,16 @@ class TagTable:
             entry.size = stated_size(*(parse_number(cell_at(cells, i)) for i in self.boxes.photo_size))
 
 
-def _find(finder: ImageFinder, written: str, split: str) -> tuple[str, str | None]:
+def is_table_of_boxes(file: Path) -> bool:
+    try:
+        return is_image_table(file) and find_box_columns(read_table(file)) is not None
+    except UserError:
+        if file.suffix.lower() == ".txt":  # any note may name a photo
+            return False
+        raise
+
+
+def _find(finder: PhotoFinder | AsWritten, written: str, split: str) -> tuple[str, str | None]:
     """The folders of two splits may each have a photo of this name."""
     found = finder.find(written)
     if not (found[1] and split):
@@ -117,6 +127,8 @@ def _fault(table: Table, cells: list[str], name: str, tags: list[str], columns: 
             f"has {len(cells)} cells, and the header {len(table.header)}.\n"
             "Put quotes around a cell that holds several tags, or give every column a title."
         )
+    if any(re.match(r'\[?\{"\w+":', cells[i]) for i in columns if i < len(cells)):
+        return "has JSON in place of tags, as Label Studio's CSV does. Export the project as JSON."
     if images := list(filter(is_image, tags)):
         return f"has the image {images[0]!r} among its tags. Give each photo a row, and check the quotes."
     return None

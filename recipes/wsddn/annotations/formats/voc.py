@@ -9,20 +9,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element
 
 from tqdm import tqdm
 
 from ....data.lfs import is_lfs_pointer
 from ....data.sources.image_names import ANNOTATION_FOLDERS, subfolder
 from ....data.sources.listing import files_below, visible_entries
-from ....data.tables.cells import is_image
 from ....data.tables.lists import Row, read_rows
-from ....data.tables.reader import open_bytes
 from ....data.tables.spellings import fold
 from ....errors import UserError
 from ..entries import NOT_A_BOX, Annotation, Entry, Listing, ReadOptions, stated_size
+from .locating import warn_of_unannotated
+from .parsing import parse_xml
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +48,9 @@ class VocFolder:
     def _files(self) -> dict[str, str]:
         return {name[:-4]: name for name in files_below(self.xml_folder) if name.lower().endswith(".xml")}
 
+    def read_file(self, file: Path) -> Listing:
+        return self._read([file.name[:-4]], file)
+
     def split_lists(self) -> dict[str, Path]:
         """The lists by name, less a test list whose annotations were withheld."""
         sets = subfolder(self.root, "ImageSets")
@@ -61,12 +63,7 @@ class VocFolder:
     def read_all(self) -> Listing:
         listing = self._read(self._files, self.xml_folder)
         if listing.entries[0].folder == self.xml_folder:
-            annotated = {entry.name for entry in listing.entries}
-            if others := [n for n in files_below(self.xml_folder) if is_image(n) and n not in annotated]:
-                self.options.problems.warn(
-                    f"{len(others):,} images in {self.xml_folder} have no XML file and are left out, "
-                    f"such as {others[0]}. Give an empty scene a file without objects."
-                )
+            warn_of_unannotated(listing.entries, self.xml_folder, "XML", self.options)
         return listing
 
     def read_split(self, file: Path) -> Listing:
@@ -93,7 +90,7 @@ class VocFolder:
         entries = []
         for stem in tqdm(stems, desc=f"Reading {source.name}", unit="file", delay=1, leave=False):
             try:
-                entries.append(_read_entry(self.xml_folder / self._files[stem], stem))
+                entries.append(read_voc_file(self.xml_folder / self._files[stem], stem))
             except UserError as error:
                 self.options.problems.refuse(str(error))
         if not entries:
@@ -134,7 +131,7 @@ def complete_from_xml(entries: Sequence[Entry]) -> None:
         files = (folder / f"{path.stem}.xml" for folder in (path.parent, *shared))
         if file := next(filter(is_voc_file, files), None):
             with suppress(UserError):
-                own = _read_entry(file, entry.name)
+                own = read_voc_file(file, entry.name)
                 boxed = entry.has_boxes
                 ours = {(fold(each.name), boxed and each.box) for each in entry.annotations}
                 theirs = {(fold(each.name), boxed and each.box) for each in own.annotations}
@@ -142,8 +139,8 @@ def complete_from_xml(entries: Sequence[Entry]) -> None:
                     entry.annotations, entry.size, entry.is_normalized = own.annotations, own.size, False
 
 
-def _read_entry(file: Path, stem: str) -> Entry:
-    root = _parse(file)
+def read_voc_file(file: Path, stem: str) -> Entry:
+    root = parse_xml(file, MAX_BYTES)
     if root.tag != "annotation":
         raise UserError(f"{file} starts with <{root.tag}>, and a VOC file with <annotation>. Move it away.")
     objects = root.findall("object") + root.findall("objects/object")
@@ -151,7 +148,10 @@ def _read_entry(file: Path, stem: str) -> Entry:
     about = (leaf for child in root if child.tag not in ("object", "objects") for leaf in child.iter())
     fields = {leaf.tag: text for leaf in about if (text := (leaf.text or "").strip())}
     size = stated_size(root.findtext("size/height"), root.findtext("size/width"))
-    return Entry(file.parent, stem, stem, str(file), annotations, size, fields)
+    others = [fields[key] for key in ("path", "filename") if key in fields]
+    if "folder" in fields:
+        others.append(f"{fields['folder']}/{stem}")
+    return Entry(file.parent, stem, stem, str(file), annotations, size, fields, other_names=others)
 
 
 def _read_object(element: Element, place: str) -> Annotation:
@@ -166,28 +166,3 @@ def _read_object(element: Element, place: str) -> Annotation:
     except ValueError:
         return Annotation(name, NOT_A_BOX, difficult)
     return Annotation(name, (x1 - 1, y1 - 1, x2, y2), difficult)
-
-
-def _parse(file: Path) -> Element:
-    """The tree, with names in lower case. Expat is called directly, to stop at the first entity."""
-
-    def refuse_entity(*_: object) -> None:
-        raise UserError(f"{file}, line {parser.CurrentLineNumber} declares an entity. Remove the DOCTYPE.")
-
-    builder, parser = TreeBuilder(), expat.ParserCreate()
-    parser.buffer_text = True
-    parser.StartElementHandler = lambda tag, _: builder.start(tag.rpartition(":")[2].lower(), {})
-    parser.EndElementHandler = builder.end
-    parser.CharacterDataHandler = builder.data
-    parser.EntityDeclHandler = refuse_entity
-    try:
-        with open_bytes(file, MAX_BYTES) as stream:
-            parser.Parse(stream.read(), True)
-    except expat.ExpatError as error:
-        raise UserError(
-            f"{file}, line {error.lineno}, column {error.offset + 1}: {expat.ErrorString(error.code)}.\n"
-            "Repair the XML there (it is UTF-8, with & written as &amp;), or export the file again."
-        ) from None
-    except (ValueError, LookupError) as error:
-        raise UserError(f"{file}, line 1: {error}. Save it as UTF-8.") from None
-    return builder.close()

@@ -110,9 +110,11 @@ def test_a_limit_of_no_photos_is_refused(tmp_path):
         plan("train", ["recipe=wsddn", f"data.root={tmp_path}", "data.limit=0"])
 
 
-def test_a_class_in_every_photo_gets_a_warning(tmp_path, caplog):
-    read(write_voc(tmp_path / "a", train={"a": TRAIN["a"], "d": TRAIN["d"]}, val={"f": []}))
-    assert "Every training photo has 'cat', so" in caplog.text
+def test_one_class_folder_is_a_set(tmp_path):
+    with pytest.raises(UserError, match="one folder is enough"):
+        read(write_images(tmp_path / "raccoon", map(str, range(10))))
+    found = read(tmp_path)
+    assert (found.class_names, len(found.train), len(found.val), found.problems) == (["raccoon"], 8, 2, [])
 
 
 def test_photos_in_both_splits_are_not_trained_on(tmp_path, caplog):
