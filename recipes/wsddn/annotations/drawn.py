@@ -29,7 +29,7 @@ Drawn = dict[Entry, GroundTruth]
 def read_drawn(data: Mapping[str, Any], splits: Splits, labels: dict[str, int], problems: Problems) -> Drawn:
     """The usable boxes of each of the set's photos that has some, whichever split it is in."""
     path = existing_path(data["boxes"], "data.boxes")
-    listings = read_loose_files(path, problems)
+    listings = read_loose_files(path, problems, only_drawn=True)
     matcher = Matcher([entry for listing in splits.listings for entry in listing.entries])
     training = set(splits.listings[0].entries)
     pairs = []

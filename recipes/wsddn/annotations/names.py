@@ -55,7 +55,9 @@ def _parts(path: str) -> tuple[list[str], str, str]:
     """The folders that tell photos apart, the stem and the suffix, all folded."""
     *folders, last = map(fold, path.split("/"))
     telling = [ROLES.get(name, name) for name in folders if name not in (*IMAGE_FOLDERS, *ANNOTATION_FOLDERS)]
-    return telling, *split_suffix(last)
+    stem, suffix = split_suffix(last)
+    stem, inner = split_suffix(stem)  # our copy of an a.png beside a.jpg is a.png.png
+    return telling, stem, inner or suffix
 
 
 def _as_uploaded(stem: str) -> str:
@@ -65,7 +67,7 @@ def _as_uploaded(stem: str) -> str:
 
 def _spellings(path: str) -> list[list[str]]:
     """The stems that may mean the photo at ``path``, by how closely."""
-    parts = fold(split_suffix(path)[0]).split("/")
+    parts = [*map(fold, path.split("/")[:-1]), _parts(path)[1]]
     flattened = ["__".join(parts[-depth:]) for depth in range(2, min(len(parts), _MAX_FLATTENED) + 1)]
     loose = {unpadded(parts[-1]), *map(_as_uploaded, (parts[-1], *flattened))}
     return [parts[-1:], flattened, sorted(loose - {""})]
