@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...data.sources.layouts import existing_path, folder_inside
+from ...data.tables.spellings import fold
 from ...data.tables.split_columns import ROLES, role_of
 from ...errors import UserError, did_you_mean, quote_some
 from .entries import Listing, Problems, ReadOptions, Source, UnlabelledError, as_text
@@ -81,15 +82,23 @@ def read_splits(data: Mapping[str, Any], problems: Problems, evaluated: Checkpoi
 
 def _without_boxes(root: Path, boxes: Path, options: ReadOptions) -> ReadOptions:
     """Set ``data.boxes`` aside if it lies in ``root``, unless the training photos get their tags from it."""
-    if root.is_dir() and boxes.is_relative_to(root.resolve()) and boxes.exists():
-        if boxes.suffix.lower() in (".yaml", ".yml") or is_names_file(boxes):  # it stands for its folder
-            boxes = boxes.parent
+    if not (root.is_dir() and boxes.is_relative_to(root.resolve()) and boxes.exists()):
+        return options
+    if boxes.suffix.lower() in (".yaml", ".yml") or is_names_file(boxes):  # it stands for its folder
+        boxes = boxes.parent
+
+    def training(aside: Path | None) -> Listing | None:
         with suppress(UserError):
-            source = find_source(root.absolute(), replace(options, problems=Problems(True), boxes=boxes))
+            source = find_source(root.absolute(), replace(options, problems=Problems(True), boxes=aside))
             train, val = _choose_splits(source.splits, None, None, source.folder)
-            if (train or not val) and _read(source, train):
-                return replace(options, boxes=boxes)
-    return options
+            return _read(source, train) if train or not val else None
+        return None
+
+    if (rest := training(boxes)) and rest.of_folders and (whole := training(None)):
+        folders, tags = ({fold(tag) for e in each.entries for tag in e.tags} for each in (rest, whole))
+        if folders.isdisjoint(tags) and 2 * sum(e.has_boxes for e in whole.entries) > len(rest.entries):
+            return options  # most photos have boxes, and the folders are batches or cameras
+    return replace(options, boxes=boxes) if rest else options
 
 
 def _split_called(wanted: str, names: Collection[str], key: str, folder: Path) -> str | None:

@@ -41,6 +41,11 @@ class BoxColumns:
         difficult, crowd = (bool(parse_flag(cell_at(cells, i))) for i in (self.difficult, self.crowd))
         return Annotation(name, self._box([cell_at(cells, i) for i in self.columns]), difficult, crowd, place)
 
+    def has_area(self, cells: list[str]) -> bool:
+        """An empty scene's row may have zeros for a box."""
+        x1, y1, x2, y2 = self._box([cell_at(cells, i) for i in self.columns]) or NOT_A_BOX
+        return min(x2 - x1, y2 - y1) > self.origin
+
     def _box(self, cells: list[str]) -> Box | None:
         if not any(cells):
             return None

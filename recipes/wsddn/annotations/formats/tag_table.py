@@ -65,6 +65,9 @@ class TagTable:
             if fault := _fault(table, cells, written, tags, columns):
                 problems.refuse(f"{place} {fault}")
                 continue
+            if not (tags or flags) and self.boxes and self.boxes.has_area(cells):
+                problems.refuse(f"{place} has a box and no class. Fill in the cell, or remove the row.")
+                continue
             name, not_found = _find(finder, written, split)
             if not_found and not (entries or table.header or is_image(written)):
                 problems.warn(f"{place} names no image, so it is taken as a title: {quote_some(cells)}.")

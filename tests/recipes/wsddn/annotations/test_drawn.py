@@ -122,6 +122,13 @@ def test_a_table_of_tags_in_the_folder_of_the_boxes(tmp_path):
     assert (found.class_names, drawn(found)) == (["cat", "dog"], {"p000": CAT})
 
 
+def test_a_boxed_set_in_batches_may_be_its_own_boxes(tmp_path):
+    photos = {f"batch{i % 2}/{stem}": own for i, (stem, own) in enumerate(herd(12).items())}
+    found = read(write_beside(tmp_path, photos), boxes=tmp_path)
+    assert found.class_names == ["cat", "dog"] and any(photo.tags for photo in found.val)
+    assert drawn(found) == {stem: own for stem, own in objects(found, found.train).items() if own}
+
+
 def test_boxes_drawn_on_a_resized_copy(root, tmp_path):
     folder = write_images(tmp_path / "boxes", ["cat1"], (46, 82))
     write(folder / "x.csv", "file,class,x1,y1,x2,y2\ncat1.jpg,cat,6,4,42,34")
@@ -165,6 +172,7 @@ def test_a_bad_box_costs_its_class_in_that_photo(root, tmp_path):
             lambda f: write_box_table(f / "x.csv", {"cat1": [*CAT, ("dgo", BOX)]}),
             "line 3 has the class 'dgo'",
         ),
+        (lambda f: write_box_table(f / "x.csv", {"cat1": [*CAT, ("", BOX)]}), "line 3 has a box and no"),
         (lambda f: write_xml(f, {"cat1": []}), "no usable box"),
         (lambda f: write_xml(f, {"fox": CAT}), "no usable box"),
         (lambda f: write_csv(f / "x.csv", f, DRAWN), "no usable box"),
