@@ -15,7 +15,7 @@ defaults:
 recipe: wsddn
 
 data:
-  root: null  # VOC, COCO JSON, a CSV of tags or a folder a class; null: built-in scenes, with preset=wsddn_demo
+  root: null  # a folder a class, a CSV of tags, or annotations; null: built-in scenes, with preset=wsddn_demo
   val_root: null
   images: null  # the folder that the annotations' file names start from; null: found beside them
   boxes: null  # drawn boxes for a few training photos: a file or folder in any form that root takes

@@ -101,10 +101,10 @@ _CHOOSING_PHOTOS = ("root", "val_root", "images", "train_split", "val_split", "h
 _HELP = {
     "train": """
 fulgurite train recipe=wsddn                      # a detector from tags alone, on generated scenes
-fulgurite train recipe=wsddn data.root=photos     # tagged photos: a CSV, a folder a class, COCO or VOC
+fulgurite train recipe=wsddn data.root=photos     # a folder a class, a CSV of tags, COCO, VOC, YOLO and more
 fulgurite train recipe=wsddn preset=voc07_fast data.root=VOCdevkit
 
-data.images  data.proposals  data.group_by  data.negative_tags  data.scales""",
+data.boxes  data.images  data.proposals  data.group_by  data.negative_tags  data.scales""",
     "predict": """
 fulgurite predict checkpoint=outputs/RUN input=photos threshold=0.3 draw=50 output_dir=found
 fulgurite predict checkpoint=outputs/RUN input=photos tags=tags.csv  # also COCO, YOLO and VOC sets
@@ -118,7 +118,7 @@ draw       how many photos to draw; by default all""",
     "check": """
 fulgurite check recipe=wsddn data.root=VOCdevkit data.proposals=boxes.mat  # with the proposals' recall
 
-data.images  data.proposals""",
+data.boxes  data.images  data.proposals""",
     "propose": """
 fulgurite propose data.root=photos  # train and predict do this too, where there are none
 fulgurite propose data.root=photos propose.max_side=500 data.num_workers=4
