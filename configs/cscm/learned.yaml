@@ -7,7 +7,8 @@ fg_threshold: 0.15
 context_scale: 2.2
 area_sqrt: true
 map_size: 256
-top_share: 0.015
+top_share: 0.03
 bottom_share: 0.4
-smoothing: 0.12
-lr_factor: 10.0  # times optimizer.lr
+smoothing: 0.0
+foreground: true  # if the backbone has attention
+lr_factor: 25.0  # times optimizer.lr

@@ -39,6 +39,12 @@ solver:
   bias_lr_factor: 2.0
   bias_decay: false
 
+student:
+  share: 0.0
+
+propose:
+  method: selective_search
+
 optimizer:
   lr: 1.0e-3
 

@@ -22,15 +22,19 @@ cscm:
   start_batch: 30
   context_scale: 1.8
   map_size: 64
-  smoothing: 0.0
   lr_factor: 3.0
 
 refinement:
   start_batch: 30
 
+student:
+  share: 0.7
+  lr_factor: 1.0
+
 optimizer:
   lr: 5.0e-3
 
 trainer:
-  max_epochs: 4
+  max_epochs: 10
+  check_val_every_n_epoch: 3
   num_sanity_val_steps: -1

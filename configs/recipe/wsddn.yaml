@@ -33,7 +33,7 @@ data:
   max_side: 1120
   batch_size: 8  # per process
   num_workers: null
-  cache_gib: 2.0  # on the device, for a frozen backbone's features
+  cache_gib: 2.0  # on the device, for a frozen backbone's features and the student's photos
 
 model:
   pooling: align  # or max, as published
@@ -48,12 +48,23 @@ solver:
   bias_lr_factor: 1.0  # times the rate of the layer's weight
   bias_decay: true
 
+student:
+  share: 0.75  # of the run's epochs; 0: the first stage alone
+  rounds: 3  # times that the photos are labelled
+  size: null  # null: 8/9 of the first scale on a GPU, and else 5/9
+  views: null  # mosaics a photo and step; null: 2 on a GPU, and else 1
+  frozen: null  # its backbone; null: false on a GPU, and else as backbone.frozen
+  lr_factor: 5.0  # times optimizer.lr; for its backbone, times backbone.lr_factor too
+  nms: 0.5
+
 test:
   scales: null  # null: data.scales
   flip: true
   nms: 0.3
   detections: 100
   eleven_point: true
+  monitor: proxy_score  # chooses best.ckpt; or tag_map, or with annotated boxes map or coco_map
+  stage: auto  # eval, predict and export: auto, first or student
 
 augment:
   mean: auto  # the backbone's own
@@ -63,9 +74,12 @@ schedule:
   warmup_epochs: 0.2
 
 trainer:
-  max_epochs: auto  # enough for 800 steps, from 6 to 100
+  max_epochs: auto  # enough for 1,600 steps on a GPU and else 800, from 20 to 400
   benchmark: false  # sizes vary
   num_sanity_val_steps: 0
 
 propose:
-  max_side: 320  # photos are reduced to this for selective search
+  method: auto  # sam or selective_search; auto: sam, except with backbone=tiny
+  name: facebook/sam2.1-hiera-tiny  # on the Hugging Face Hub, or a local folder in its layout
+  max_side: null  # that photos are resized to; null: for sam 768 on a GPU and else 384, for the search 320
+  points: null  # a side of sam's grid; null: 16 on a GPU, and else 12

@@ -6,6 +6,7 @@ start_batch: 100
 top_share: 0.15
 floor: 0.8
 guided: true
+objectness: true
 balanced: true
 near_miss_weight: 4.0
 regression: 1.0

@@ -108,6 +108,7 @@ def run(plan: Plan) -> None:
                 if claim:
                     atomic_copy(plan.checkpoint.path, folder / CHECKPOINTS / LAST)
             reporter.save_metrics()
+            written = parts.finish(folder) if parts.finish and plan.command == "train" else []
         except BaseException as error:
             status = _signal_status(error)
             logger.close(_KILLED_IN_WANDB if status else 1)
@@ -122,7 +123,7 @@ def run(plan: Plan) -> None:
     task = parts.task
     score = checkpoints.best if plan.command == "train" else logger.metrics.get(task.monitor)
     report_score(task.monitor, task.monitor_mode, score)
-    lines = [*checks.stopping_reasons(), *reporter.summary(), f"Results in {folder}"]
+    lines = [*checks.stopping_reasons(), *reporter.summary(), *written, f"Results in {folder}"]
     print(f"\nDone in {time.perf_counter() - started:.0f} s", *lines, sep="\n  ")
 
 

@@ -48,13 +48,16 @@ class ImageTask(Task):
     def lr_factors(self) -> dict[nn.Module, float]:
         return {self._finetuning.part: self._finetuning.lr_factor} if self._finetuning else {}
 
+    def clipped_backbone(self) -> nn.Module:
+        return self.backbone
+
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
     ) -> None:
         if gradient_clip_val and gradient_clip_algorithm == "value":
-            nn.utils.clip_grad_value_(self.backbone.parameters(), gradient_clip_val)
+            nn.utils.clip_grad_value_(self.clipped_backbone().parameters(), gradient_clip_val)
         elif gradient_clip_val:
-            nn.utils.clip_grad_norm_(self.backbone.parameters(), gradient_clip_val)
+            nn.utils.clip_grad_norm_(self.clipped_backbone().parameters(), gradient_clip_val)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

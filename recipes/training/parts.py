@@ -21,6 +21,7 @@ class Parts:
         class_names: Checkpoints hold them, and refuse data with other classes.
         description: A line on the data, printed at the start.
         save: Writes the recipe's own files into the output folder, before the first step.
+        finish: Writes those that follow from training, and gives lines for the summary.
         unreadable: Names the images skipped so far.
         trained_on: What the run's checkpoints remember of its data.
         validation: Changes whenever the data behind the ``val/`` metrics does.
@@ -33,6 +34,7 @@ class Parts:
     class_names: list[str] = field(default_factory=list)
     description: str = ""
     save: Callable[[Path], None] | None = None
+    finish: Callable[[Path], list[str]] | None = None
     unreadable: Callable[[], list[str]] | None = None
     trained_on: TrainedOn = field(default_factory=TrainedOn)
     validation: str = ""

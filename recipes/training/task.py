@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from PIL.Image import Image
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fulgurite._compat.lightning import count_training_batches, is_stopping, reposition
 
@@ -37,6 +38,8 @@ class Task(LightningModule):
     Attributes:
         monitor: The logged metric that chooses ``best.ckpt``, and that early stopping watches.
         monitor_mode: Whether its highest or its lowest value is best.
+        headline: The metric that is printed after each validation. None takes the monitor.
+        stage: Raise it when another model takes over. No earlier stage's checkpoint then stays the best.
         sample_name: As in ``train/samples_per_second``.
         report: The latest that was logged.
         current_step: The optimizer step, from 1, that this batch belongs to.
@@ -45,6 +48,8 @@ class Task(LightningModule):
 
     monitor: str = "val/accuracy"
     monitor_mode: Literal["max", "min"] = "max"
+    headline: str | None = None
+    stage: int = 0
     sample_name: str = "samples"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -111,6 +116,14 @@ class Task(LightningModule):
             options["fused"] = True
         return self._optimizer(groups, **options)
 
+    def build_scheduler(
+        self, optimizer: Optimizer, total_steps: int, steps_per_epoch: int, first_step: int
+    ) -> LRScheduler:
+        """Build the ``schedule`` of the settings, for a run that has taken ``first_step`` steps."""
+        return self._schedule(
+            optimizer, total_steps=total_steps, steps_per_epoch=steps_per_epoch, first_step=first_step
+        )
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
         trainer, optimizer = self.trainer, self.build_optimizer(self._parameter_groups())
         self._scale_lr(optimizer)
@@ -123,9 +136,7 @@ class Task(LightningModule):
             first_step = epochs * per_epoch + math.ceil(batches / accumulated)
             if total_steps == trainer.max_steps:  # which counts steps of the old size too
                 total_steps += first_step - resumed["global_step"]
-        scheduler = self._schedule(
-            optimizer, total_steps=total_steps, steps_per_epoch=per_epoch, first_step=first_step
-        )
+        scheduler = self.build_scheduler(optimizer, total_steps, per_epoch, first_step)
         # Lightning restores only the moments: rate, decay and momentum come from this run's settings.
         for saved in resumed["optimizer_states"] if resumed else ():
             saved["param_groups"] = optimizer.state_dict()["param_groups"]

@@ -1,9 +1,9 @@
-"""Scale photos and pad their proposals into batches. The annotated boxes never come this way."""
+"""Scale photos and pad their proposals into batches. Of annotated boxes, only drawn ones come this way."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from ..system.signals import block_signals_in_worker
 from .model.regions import Regions, Tags
 from .photos import Photo
 
-_WHOLE_IMAGE = (0, 0, 1, 1)
+_PADDING = (0, 0, 1, 1, 1, -1)  # the whole image, fully confident and not drawn
 
 Sizes = dict[Path, list[tuple[int, int]]]
 
@@ -27,6 +27,23 @@ class View(NamedTuple):
     path: Path
     size: tuple[int, int]
     mirrored: bool
+    student: bool = False
+
+
+class ViewCache(dict[View, Tensor]):
+    """The first stage's features and the student's pixels, in so many bytes. The first to come stay."""
+
+    def __init__(self, room: float = 0) -> None:
+        self._room = self._free = room
+
+    def keep(self, view: View, value: Tensor) -> None:
+        if view not in self and value.nbytes <= self._free:
+            self[view] = value.clone()
+            self._free -= value.nbytes
+
+    def clear(self) -> None:
+        super().clear()
+        self._free = self._room
 
 
 @dataclass(frozen=True)
@@ -73,14 +90,17 @@ class Batch(NamedTuple):
     tags: Tags
     failures: dict[str, str]
 
+    @property
+    def is_students(self) -> bool:
+        return self.rounds[0][0].student
+
     def to(self, device: torch.device) -> "Batch":
-        pixels, boxes, valid, *tags = (
-            x.to(device, non_blocking=device.type == "cuda")
-            for x in (self.pixels, *self.regions[:2], *self.tags)
-        )
-        return self._replace(
-            pixels=pixels, regions=Regions(boxes, valid, self.regions.counts), tags=Tags(*tags)
-        )
+        def moved(parts: Iterable[Any]) -> list[Any]:
+            options: dict[str, Any] = {"device": device, "non_blocking": device.type == "cuda"}
+            return [x.to(**options) if isinstance(x, Tensor) else x for x in parts]
+
+        regions, tags = Regions(*moved(self.regions)), Tags(*moved(self.tags))
+        return self._replace(pixels=moved([self.pixels])[0], regions=regions, tags=tags)
 
     def images(self) -> dict[tuple[Path, tuple[int, int]], Tensor]:
         """Split ``pixels`` into a ``[1, 3, H, W]`` for each file and size."""
@@ -91,20 +111,23 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class PhotoReader:
-    """Loads batches of ``photos``, each of which has its ``proposals`` in its own pixels.
+    """Loads batches of ``photos``.
 
     Attributes:
-        cached_views: Views whose features are at hand, so that their pixels are not needed.
-        whole_image_fallback: A photo without proposals gets one of its own size, so that its tags train.
+        proposals: Each photo's in its own pixels, ``[R, 4]``, or ``[R, 5]`` with their confidence.
+        cached_views: Views that are at hand, so that they need no decoding.
+        needs_pixels: The first stage's are decoded even so.
+        training: A photo also gets its drawn boxes or, if it has no box at all, one of its own size.
     """
 
     photos: Sequence[Photo]
-    proposals: Sequence[np.ndarray]
+    proposals: Sequence[np.ndarray] | None
     num_classes: int
     cached_views: Container[View] = ()
     workers: int = 0
     pin: bool = False
-    whole_image_fallback: bool = False
+    needs_pixels: bool = False
+    training: bool = False
 
     def read(self, requests: Sequence[BatchRequest]) -> Iterator[Batch]:
         needed = [self._sizes_needed(request) for request in requests]
@@ -121,24 +144,45 @@ class PhotoReader:
             labels = torch.zeros(len(request.indices), self.num_classes)
             for row, index in zip(labels, request.indices, strict=True):
                 row[list(self.photos[index].tags)] = float(str(self.photos[index].path) not in failures)
-            yield Batch(*request, sizes, pixels, self._regions(request.indices), Tags.of(labels), failures)
+            yield Batch(*request, sizes, pixels, self._regions(request), Tags.of(labels), failures)
 
     def _sizes_needed(self, request: BatchRequest) -> Sizes:
         sizes: Sizes = {}
-        for view in (view for views in request.rounds for view in views if view not in self.cached_views):
-            if view.size not in sizes.setdefault(view.path, []):
+        for view in (view for views in request.rounds for view in views):
+            is_at_hand = view in self.cached_views and (view.student or not self.needs_pixels)
+            if not is_at_hand and view.size not in sizes.setdefault(view.path, []):
                 sizes[view.path].append(view.size)
         return sizes
 
-    def _regions(self, indices: Sequence[int]) -> Regions:
-        real = [len(self.proposals[index]) for index in indices]
+    def _regions(self, request: BatchRequest) -> Regions:
+        listed = None if request.rounds[0][0].student else self.proposals
+        proposals = [np.zeros((0, 4)) if listed is None else listed[index] for index in request.indices]
+        photos = [self.photos[index] for index in request.indices]
+        tables = [self._table(photo, own) for photo, own in zip(photos, proposals, strict=True)]
+        real = list(map(len, tables))
         counts = [max(1, count) for count in real]
-        boxes = np.tile(np.array(_WHOLE_IMAGE, np.float32), (len(indices), max(counts), 1))
-        for row, index in zip(boxes, indices, strict=True):
-            own = self.proposals[index]
-            row[: len(own)] = own / np.array(self.photos[index].size[::-1] * 2, np.float32)
-        valid = np.arange(max(counts)) < np.array(counts if self.whole_image_fallback else real)[:, None]
-        return Regions(torch.from_numpy(boxes), torch.from_numpy(valid), counts)
+        padded = np.tile(np.array(_PADDING, np.float32), (len(tables), max(counts), 1))
+        for row, table in zip(padded, tables, strict=True):
+            row[: len(table)] = table
+        valid = np.arange(max(counts)) < np.array(counts if self.training else real)[:, None]
+        boxes, confidence, drawn = (x.contiguous() for x in torch.from_numpy(padded).split([4, 1, 1], 2))
+        return Regions(
+            boxes,
+            torch.from_numpy(valid),
+            counts,
+            confidence[..., 0] if any(own.shape[1] > 4 for own in proposals) else None,
+            drawn[..., 0].long() if drawn.max() >= 0 else None,
+        )
+
+    def _table(self, photo: Photo, proposals: np.ndarray) -> np.ndarray:
+        """Rows of a box as fractions, its confidence, and the class that it was drawn for."""
+        table = np.tile(np.array(_PADDING, np.float32), (len(proposals), 1))
+        table[:, : proposals.shape[1]] = proposals
+        if self.training and (drawn := photo.drawn):
+            rows = np.column_stack([drawn.boxes, np.ones(len(drawn.boxes)), drawn.labels])
+            table = np.concatenate([rows[~drawn.difficult], table], dtype=np.float32)
+        table[:, :4] /= np.array(photo.size[::-1] * 2, np.float32)
+        return table
 
 
 class _Decoder(Dataset):

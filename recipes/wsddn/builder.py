@@ -1,11 +1,14 @@
-"""Build the backbone, detector and image scales from the settings, for training and ``predict``."""
+"""Build both stages and their image scales from the settings, for training and ``predict``."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from fulgurite import Augment
 
 from ..config.planning import Plan
 from ..config.targets import import_target
@@ -13,13 +16,16 @@ from ..config.validation import checked
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from ..training.components import build_augment, build_backbone, output_shape
-from .batches import Batch, Scales
+from .batches import Batch, BatchRequest, Scales, ViewCache
 from .features import FeatureExtractor
 from .inference import InferenceSettings
 from .model.detector import Detector
 from .model.dinov2 import Dinov2
 from .model.trunk import Trunk, WrappedTrunk
 from .photos import Detections, Photo
+from .student.network import Student
+from .student.stage import StudentStage
+from .student.training import saved_state
 
 _DISTORTIONS = (
     "degrees",
@@ -32,20 +38,64 @@ _DISTORTIONS = (
 )
 
 
+# What student.size, views and frozen are on a GPU and elsewhere. The size is a share of the first scale.
+_GPU_STUDENT, _CPU_STUDENT, _SMALL_SIDE = (8 / 9, 2, False), (5 / 9, 1, True), 224
+
+
 class Model(NamedTuple):
-    """The detector's parts. ``distorts`` says whether training does more than resize and mirror."""
+    """The first stage's parts, and the student if the run has one.
+
+    ``distorts`` says whether the first stage's training does more than resize and mirror.
+    """
 
     extractor: FeatureExtractor
     detector: Detector
     scales: Scales
     inference: InferenceSettings
     distorts: bool
+    student: StudentStage | None = None
 
-    def detect(self, batch: Batch, photos: Sequence[Photo]) -> dict[int, Detections]:
-        return dict(self.inference.detect(batch, photos, self.extractor, self.detector))
+    @property
+    def thresholds(self) -> Tensor:
+        return self.detector.thresholds
+
+    def modules(self) -> nn.ModuleDict:
+        """Under their names in a checkpoint."""
+        first_stage = {"backbone": self.extractor.trunk, "detector": self.detector}
+        return nn.ModuleDict(first_stage | ({"student": self.student.network} if self.student else {}))
+
+    def requests(self, photos: Sequence[Photo], batch_size: int) -> list[BatchRequest]:
+        return self.inference.requests(photos, batch_size)
+
+    def detect(
+        self, batch: Batch, photos: Sequence[Photo], *, compare: bool = True, use_tags: bool = False
+    ) -> dict[int, Detections]:
+        """With the first stage, which has its views to ``compare`` anyway."""
+        return dict(self.inference.detect(batch, photos, self.extractor, self.detector, use_tags=use_tags))
 
 
-def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
+Stage = Model | StudentStage
+
+
+def answering_stage(plan: Plan, model: Model) -> Stage:
+    """The stage of the plan's checkpoint that ``test.stage`` asks for: by default the latest that trained."""
+    assert plan.checkpoint
+    asked, has_trained = plan.config["test"]["stage"], saved_state(plan.checkpoint.about) is not None
+    has_own_proposals = any(each.startswith("data.proposals=") for each in plan.overrides)
+    has_own_proposals = has_own_proposals and plan.config["data"]["proposals"] is not None
+    if asked == "student" and not has_trained:
+        raise UserError(f"{plan.checkpoint.path} has no trained student. Leave test.stage out.")
+    if asked == "student" and has_own_proposals:
+        raise UserError("The student takes no proposals. Leave out data.proposals or test.stage.")
+    return (
+        model.student
+        if model.student and has_trained and asked != "first" and not has_own_proposals
+        else model
+    )
+
+
+def build_model(plan: Plan, num_classes: int, precision: str, device: torch.device | None = None) -> Model:
+    """``device`` is that of a new run, which decides the student's defaults."""
     config, data = plan.config, plan.config["data"]
     if precision != "32-true" and not precision.endswith("-mixed"):
         raise UserError(
@@ -56,15 +106,40 @@ def build_model(plan: Plan, num_classes: int, precision: str) -> Model:
     trunk = _build_trunk(plan)
     scales = Scales(_sides(config, "data"), data["max_side"], trunk.stride)
     test_sides = scales.sides if config["test"]["scales"] is None else _sides(config, "test")
-    inference = InferenceSettings(**config["test"] | {"scales": replace(scales, sides=test_sides)})
+    test = config["test"]
+    inference = InferenceSettings(
+        replace(scales, sides=test_sides), test["flip"], test["nms"], test["detections"]
+    )
 
     augment = build_augment(plan, image_sizes_of(plan), precision, trunk)
     augment.flip = 0  # views are mirrored before they reach it, so that the cache can tell them apart
     strengths = [getattr(augment, name) for name in _DISTORTIONS]
     distorts = any(x not in (0, (0, 0)) for x in strengths) or augment.max_zoom != (1, 1) or augment.crop_area
-    cache_bytes = data["cache_gib"] * 2**30 if trunk.frozen and plan.command == "train" else 0
-    extractor = FeatureExtractor(trunk, augment, cache_bytes)
-    return Model(extractor, Detector(config, trunk, num_classes), scales, inference, bool(distorts))
+    extractor = FeatureExtractor(
+        trunk, augment, ViewCache(data["cache_gib"] * 2**30 * (plan.command == "train"))
+    )
+    model = Model(extractor, Detector(config, trunk, num_classes), scales, inference, bool(distorts))
+    return (
+        model._replace(student=_build_student(plan, model, device)) if config["student"]["share"] else model
+    )
+
+
+def _build_student(plan: Plan, model: Model, device: torch.device | None) -> StudentStage:
+    """Settings that are null get their values, in the plan too, so that checkpoints keep them."""
+    node, trunk, first = plan.config["student"], model.extractor.trunk, model.extractor.augment
+    share, views, frozen = _GPU_STUDENT if device and device.type == "cuda" else _CPU_STUDENT
+    size = max(round(model.scales.sides[0] * share), min(model.scales.sides[0], _SMALL_SIDE))
+    defaults = {"size": size, "views": views, "frozen": frozen and trunk.frozen}
+    node |= {key: value for key, value in defaults.items() if node[key] is None}
+    side = max(1, round(node["size"] / trunk.stride)) * trunk.stride
+    return StudentStage(
+        Student(trunk, len(model.thresholds), frozen=node["frozen"]),
+        side,
+        Augment(size=side, mean=first.mean, std=first.std, dtype=first.dtype).eval(),
+        node["nms"],
+        model.inference.detections,
+        model.extractor.cache,
+    )
 
 
 def image_sizes_of(plan: Plan) -> ImageSizes:

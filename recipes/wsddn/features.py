@@ -10,7 +10,7 @@ from torch import Tensor
 from fulgurite import Augment
 from fulgurite.seeding import seeded_generator
 
-from .batches import Batch, View
+from .batches import Batch, View, ViewCache
 from .model.regions import Regions, mirrored
 from .model.trunk import Trunk
 
@@ -29,21 +29,17 @@ class FeatureExtractor:
     Args:
         trunk: The backbone.
         augment: Normalises and, in training, distorts. It does not mirror: views do.
-        cache_bytes: Room on the device for features. The first to come stay.
-
-    Attributes:
-        cache: The features of undistorted views.
+        cache: For a frozen backbone's features of undistorted views.
     """
 
-    def __init__(self, trunk: Trunk, augment: Augment, cache_bytes: float = 0) -> None:
-        self.trunk, self.augment, self._free_bytes = trunk, augment, cache_bytes
-        self.cache: dict[View, Tensor] = {}
+    def __init__(self, trunk: Trunk, augment: Augment, cache: ViewCache) -> None:
+        self.trunk, self.augment, self.cache = trunk, augment, cache
 
     def __call__(
         self, batch: Batch, views: Sequence[View], *, distort: bool = False, trace: bool = False
     ) -> ViewFeatures:
         """Extract the features of one round of ``views``. With ``trace``, the images get a gradient."""
-        reuse = not (distort or trace)
+        reuse = self.trunk.frozen and not (distort or trace)
         features = {
             place: self.cache[view] for place, view in enumerate(views) if reuse and view in self.cache
         }
@@ -59,9 +55,8 @@ class FeatureExtractor:
             outputs = self.trunk(inputs.contiguous(memory_format=torch.channels_last)).to(inputs.dtype)
             for place, x in zip(places, outputs, strict=True):
                 features[place] = x
-                if reuse and x.nbytes <= self._free_bytes and str(views[place].path) not in batch.failures:
-                    self.cache[views[place]] = x.clone()
-                    self._free_bytes -= x.nbytes
+                if reuse and str(views[place].path) not in batch.failures:
+                    self.cache.keep(views[place], x)
         return ViewFeatures([features[place] for place in range(len(views))], images, regions)
 
     def prepare(
@@ -69,7 +64,7 @@ class FeatureExtractor:
     ) -> tuple[dict[int, Tensor], Regions]:
         """Give the normalised images, but for the places in ``skip``, and the boxes moved with them."""
         self.augment.train(distort)
-        boxes, valid, counts = batch.regions
+        boxes, valid = batch.regions[:2]
         boxes = mirror_as(boxes.clone() if distort else boxes, views)
         pixels, images = batch.images(), {}
         for place, view in enumerate(views):
@@ -91,7 +86,7 @@ class FeatureExtractor:
         if distort:
             remains = (boxes[..., 2:] - boxes[..., :2] > 1e-4).all(2)
             boxes, valid = boxes.where(remains[..., None], batch.regions.boxes), valid & remains
-        return images, Regions(boxes, valid, counts)
+        return images, batch.regions._replace(boxes=boxes, valid=valid)
 
 
 def mirror_as(boxes: Tensor, views: Sequence[View]) -> Tensor:

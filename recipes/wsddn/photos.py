@@ -57,6 +57,7 @@ class Photo:
             return self
         labels, difficult = self.truth.labels, self.truth.difficult
         dropped = np.setdiff1d(labels[difficult], labels[~difficult])
+        dropped = dropped if self.drawn is None else np.setdiff1d(dropped, self.drawn.labels)
         return replace(self, tags=tuple(tag for tag in self.tags if tag not in dropped))
 
 
@@ -70,6 +71,7 @@ class Detections:
         labels: int64 ``[N]``.
         top_boxes: Each class's best box, even if it is not among those N, or zeros: float32 ``[C, 4]``.
         top_scores: Their scores, float32 ``[C]``.
+        agreement: The IoU of each class's best boxes in several views of the photo, ``[C]``, if there were.
     """
 
     boxes: np.ndarray
@@ -77,3 +79,4 @@ class Detections:
     labels: np.ndarray
     top_boxes: np.ndarray
     top_scores: np.ndarray
+    agreement: np.ndarray | None = None

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from lightning import Trainer
 
-from fulgurite._compat.lightning import set_max_epochs
+from fulgurite._compat.lightning import find_unused_parameters, set_max_epochs
 
 from ..config.planning import Plan
+from ..errors import UserError
 from ..training.parts import Parts
 from .annotations.collection import read_collection
-from .builder import Model, build_model
+from .builder import Model, answering_stage, build_model
 from .data import DetectionData
 from .proposals.source import proposals_for
 from .synthetic import built_in_scenes
@@ -21,8 +22,9 @@ from .task import DetectionTask
 
 log = logging.getLogger(__name__)
 
-_AUTO_STEPS, _AUTO_EPOCHS = 800, (6, 100)  # at least so many steps, within that range of epochs
-_AUTO_VALIDATIONS = 6
+# trainer.max_epochs=auto gives the first stage so many steps, within that range of epochs.
+_GPU_STEPS, _CPU_STEPS, _AUTO_EPOCHS = 400, 200, (5, 100)
+_AUTO_VALIDATIONS = 4
 
 
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
@@ -33,6 +35,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     config, training = plan.config, plan.command == "train"
     proposals = None
     if config["data"]["root"] is None:
+        if config["data"]["boxes"] and training:
+            raise UserError("data.boxes needs data.root: the photos that they are drawn in, and the others.")
         collection, proposals = built_in_scenes()
     else:
         collection = read_collection(config["data"], config["seed"], plan.checkpoint, command=plan.command)
@@ -40,30 +44,44 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         collection = replace(collection, train=[])
     if not config["data"]["difficult_tags"]:
         collection = replace(collection, train=[photo.without_difficult_tags() for photo in collection.train])
-    model = build_model(plan, len(collection.class_names), trainer.precision)
+    device = trainer.strategy.root_device
+    model = build_model(plan, len(collection.class_names), trainer.precision, device)
     model.detector.category_ids.copy_(torch.tensor(collection.category_ids))
-    photos = [*collection.train, *collection.val]
-    proposals = proposals or proposals_for(photos, config, near=collection.folder)
+    evaluated = None if training else answering_stage(plan, model)
+    if model.student:
+        find_unused_parameters(trainer)
+    if evaluated and evaluated is model.student:
+        proposals = None
+    elif proposals is None:
+        photos = [*collection.train, *collection.val]
+        proposals = proposals_for(photos, config, near=collection.folder, device=device)
     data = DetectionData(config, collection, proposals, model)
     data.trainer = trainer
     batches_per_epoch = len(data.shuffled(len(collection.train)))
     _resolve_auto_epochs(plan, trainer, math.ceil(batches_per_epoch / trainer.accumulate_grad_batches))
 
     description = f"Validating on {len(collection.val):,} photos."
+    if model.student:
+        description = f"{description[:-1]}, with the {'first stage' if evaluated is model else 'student'}."
     if training:
-        _warn_if_too_short(trainer, model, batches_per_epoch)
+        _warn_if_too_short(trainer, model, batches_per_epoch, config["student"]["share"])
+        drawn = sum(photo.drawn is not None for photo in collection.train)
+        with_drawn = f", {drawn:,} with drawn boxes" if drawn else ""
         description = (
-            f"Training on the tags of {len(collection.train):,} photos. "
+            f"Training on the tags of {len(collection.train):,} photos{with_drawn}. "
             f"Classes: {len(collection.class_names):,}. "
-            f"Proposals a photo: {np.mean(list(map(len, proposals))):,.0f}. {description}"
+            f"Proposals a photo: {np.mean(list(map(len, proposals or ()))):,.0f}. "
+            f"Validating on {len(collection.val):,} photos."
         )
+    task = DetectionTask(config, model, data, plan.checkpoint, evaluated)
     return Parts(
-        task=DetectionTask(config, model, data, plan.checkpoint),
+        task=task,
         data=data,
         callbacks=[],
         class_names=collection.class_names,
         description=description,
         save=collection.save,
+        finish=task.write_review,
         unreadable=lambda: data.unreadable,
         trained_on=collection.trained_on,
         validation=f"{collection.validation} eleven_point={config['test']['eleven_point']}",
@@ -75,24 +93,32 @@ def _resolve_auto_epochs(plan: Plan, trainer: Trainer, steps_per_epoch: int) -> 
     node = plan.config["trainer"]
     if node["max_epochs"] != "auto":
         return
-    epochs = int(np.clip(math.ceil(_AUTO_STEPS / steps_per_epoch), *_AUTO_EPOCHS))
+    share, steps = plan.config["student"]["share"], _GPU_STEPS
+    if trainer.strategy.root_device.type != "cuda":
+        steps = _CPU_STEPS
+    first = np.clip(math.ceil(steps * (1 if share else 2) / steps_per_epoch), *_AUTO_EPOCHS)
+    epochs = round(first / (1 - share))
     node["max_epochs"] = epochs if trainer.max_steps == -1 else -1
     set_max_epochs(trainer, node["max_epochs"])
     if node["check_val_every_n_epoch"] == 1:
         node["check_val_every_n_epoch"] = trainer.check_val_every_n_epoch = epochs // _AUTO_VALIDATIONS
 
 
-def _warn_if_too_short(trainer: Trainer, model: Model, batches_per_epoch: int) -> None:
-    epochs = trainer.max_epochs or -1
-    limits = [epochs * batches_per_epoch, trainer.max_steps * trainer.accumulate_grad_batches]
-    batches, detector = min(limit for limit in limits if limit > 0), model.detector
+def _warn_if_too_short(trainer: Trainer, model: Model, batches_per_epoch: int, share: float) -> None:
+    by_epochs = (trainer.max_epochs or -1) * batches_per_epoch
+    by_steps, detector = trainer.max_steps * trainer.accumulate_grad_batches, model.detector
+    batches = round((by_epochs if by_epochs > 0 else by_steps) * (1 - share))
+    if 0 < by_steps <= batches:
+        batches = by_steps
+        if share:
+            log.warning("trainer.max_steps ends the run before the student starts. Lower trainer.max_epochs.")
     starts = {
         "cscm": detector.context.weighting.start_batch * (detector.context.source != "none"),
         "refinement": detector.refinement.start_batch * (detector.refinement.heads > 0),
     }
     if late := [f"{group}.start_batch={start}" for group, start in starts.items() if start >= batches]:
         log.warning(
-            "The run ends after %d batches, before %s, so its boxes will be poor.",
+            "The first stage ends after %d batches, before %s, so its boxes will be poor.",
             batches,
             " and ".join(late),
         )

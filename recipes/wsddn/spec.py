@@ -63,11 +63,27 @@ class _Test:
     nms: float = setting(at_least=0, at_most=1)
     detections: int = setting(at_least=1)
     eleven_point: bool = setting(read_by=MEASURING)
+    monitor: Literal["proxy_score", "tag_map", "map", "coco_map"] = setting(read_by=TRAINING)
+    stage: Literal["auto", "first", "student"] = setting(read_by=("eval", "predict", "export"), saved=False)
 
 
 @dataclass
 class _Propose:
-    max_side: int = setting(at_least=32, at_most=2048)
+    method: Literal["auto", "sam", "selective_search"] = setting(formerly="selective_search")
+    name: str = setting()
+    max_side: int | None = setting(at_least=32, at_most=2048)
+    points: int | None = setting(at_least=1, at_most=128)
+
+
+@dataclass
+class _Student:
+    share: float = setting(at_least=0, at_most=0.95, fixed=True, formerly=0.0)
+    rounds: int = setting(at_least=1)
+    size: int | None = setting(read_by=RUNNING, at_least=1, at_most=MAX_IMAGE_SIDE)
+    views: int | None = setting(at_least=1, at_most=16)
+    frozen: bool | None = setting(fixed=True)
+    lr_factor: float = setting(above=0)
+    nms: float = setting(read_by=RUNNING, at_least=0, at_most=1)
 
 
 @dataclass
@@ -78,14 +94,22 @@ class WsddnSettings(ImageRecipeSettings):
     backbone: Component = setting(within=dict.fromkeys(("frozen", "lr_factor"), Marks(read_by=TRAINING)))
     model: _Model = setting(read_by=RUNNING)
     solver: _Solver = setting()
+    student: _Student = setting()
     test: _Test = setting(read_by=RUNNING)
     propose: _Propose = setting(read_by=_DETECTING)
     # eval reads them for the plots of the maps and weights.
     cscm: Component = setting(
-        read_by=MEASURING, within=dict.fromkeys(("=", "source"), Marks(read_by=RUNNING))
+        read_by=MEASURING,
+        within={
+            **dict.fromkeys(("=", "source"), Marks(read_by=RUNNING)),
+            "foreground": Marks(formerly=False),
+        },
     )
     refinement: Component = setting(
-        within=dict.fromkeys(("=", "heads", "start_batch", "regression"), Marks(read_by=RUNNING))
+        within={
+            **dict.fromkeys(("=", "heads", "start_batch", "regression"), Marks(read_by=RUNNING)),
+            "objectness": Marks(formerly=False),
+        }
     )
 
 
@@ -121,9 +145,9 @@ fulgurite check recipe=wsddn data.root=VOCdevkit data.proposals=boxes.mat  # wit
 data.boxes  data.images  data.proposals""",
     "propose": """
 fulgurite propose data.root=photos  # train and predict do this too, where there are none
-fulgurite propose data.root=photos propose.max_side=500 data.num_workers=4
+fulgurite propose data.root=photos propose.method=selective_search propose.max_side=500
 
-data.root  data.images  data.num_workers  propose.max_side  output_dir""",
+data.root  data.images  data.num_workers  propose.method  propose.name  propose.points  output_dir""",
 }
 
 SPEC = RecipeSpec(
@@ -145,14 +169,22 @@ SPEC = RecipeSpec(
             reads=(
                 *(f"data.{name}" for name in _CHOOSING_PHOTOS),
                 *("seed", "data.negative_tags", "data.max_proposals", "propose"),
+                *("trainer=", "trainer.accelerator"),
             ),
             needs={"data.root": "data.root=PATH: a folder of photos, or a data set"},
-            summary="Make region proposals for wsddn by selective search. Repeat it to continue.",
+            summary="Make region proposals for wsddn. Repeat it to continue.",
         ),
     },
     demo_preset="wsddn_demo",
     help=_HELP,
     own_options={"backbone": ("dinov2", "resnet", "vgg16", "tiny")},
-    headline_metrics=("val/corloc", "val/tag_map"),
-    memory_keys=("data.batch_size", "data.scales", "test.scales", "data.max_proposals", "data.cache_gib"),
+    headline_metrics=("val/map", "val/tag_map"),
+    memory_keys=(
+        "data.batch_size",
+        "data.scales",
+        "test.scales",
+        "student.size",
+        "data.max_proposals",
+        "data.cache_gib",
+    ),
 )

@@ -1,8 +1,9 @@
-"""Train the detector on tags, and measure what it finds."""
+"""Train the first stage on tags and the student on its boxes, and measure what they find."""
 
 import functools
-from collections.abc import Mapping
-from itertools import compress, groupby
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,52 +12,84 @@ import torch
 import torch.distributed as dist
 from PIL.Image import Image
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, SequentialLR
 from tqdm import tqdm
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..data.sources.files import ImageFiles
-from ..data.splits.digests import are_among, read_digests
-from ..tracking.report import TRAIN_SET, Report
+from ..errors import UserError
+from ..tracking.report import Report
 from ..training.image_task import ImageTask
 from .batches import Batch
-from .builder import Model
+from .builder import Model, Stage
 from .data import DetectionData
-from .photos import Detections, Photo
+from .photos import Detections
 from .results import visualize
-from .results.metrics import evaluate
+from .results.diagnosis import most_worth_correcting
+from .results.review import write_review
+from .student.training import ENTRY, SelfTraining, saved_state
+from .validation import CHOSEN_ON, Found, Validation
 
-_CHOSEN_ON = "thresholds_chosen_on"
+_FOREGROUND_PHOTOS = 64
+_MIN_WARMUP_EPOCH = 250  # steps that the student's warm-up counts as an epoch, however small the set
+_FIRST_STAGE_METRICS = ("map", "coco_map", "tag_map")
 
 
 class DetectionTask(ImageTask):
-    """The checkpoint's weights are ``backbone.*`` and ``detector.*``.
+    """The checkpoint's weights are ``backbone.*`` and ``detector.*`` for the first stage, and ``student.*``.
 
-    It also has the digests of the photos that the thresholds were chosen on, so that those are never
-    judged by them. Where it does not say, that may be any photo.
+    Args:
+        evaluated: The stage that ``eval`` measures. None while training, which measures the one it is in.
     """
 
     def __init__(
-        self, config: Mapping[str, Any], model: Model, data: DetectionData, checkpoint: Checkpoint | None
+        self,
+        config: Mapping[str, Any],
+        model: Model,
+        data: DetectionData,
+        checkpoint: Checkpoint | None,
+        evaluated: Stage | None = None,
     ) -> None:
         super().__init__(config, model.extractor.trunk)
-        self.detector, self.parts, self.data = model.detector, model, data
+        self.detector, self.parts, self.data, self._evaluated = model.detector, model, data, evaluated
+        self.student = model.student and model.student.network
+        saved = saved_state(checkpoint.about) if checkpoint else None
+        self.teaching = model.student and SelfTraining(
+            model.student, config["student"], data.photos["train"], saved
+        )
+        self.stage = int(bool(saved))
         has_boxes = any(photo.truth and not photo.truth.difficult.all() for photo in data.photos["val"])
-        self.monitor = "val/map" if has_boxes else "val/tag_map"
-        self._found: dict[int, Detections] = {}
-        self._has_corloc = False
-        chosen_on = checkpoint.about.get(_CHOSEN_ON) if checkpoint else torch.empty(0, dtype=torch.int64)
-        self._chosen_on = chosen_on.numpy().copy() if isinstance(chosen_on, Tensor) else None
+        self.monitor, self.headline = f"val/{config['test']['monitor']}", f"val/{'tag_' * (not has_boxes)}map"
+        if self.monitor in ("val/map", "val/coco_map") and not has_boxes and not evaluated:
+            raise UserError(
+                f"test.monitor={config['test']['monitor']} needs validation photos with boxes.\n"
+                "Leave it out, or give data.val_root with boxes."
+            )
+        self._validation = Validation(data, checkpoint, config["test"]["eleven_point"])
+        self._in_val: dict[int, Detections] = {}
+        self._in_train: Found | None = None
+        self._validated_step: int | None = None
+
+    @property
+    def current_stage(self) -> Stage:
+        return self._evaluated or (self.teaching.stage if self.teaching and self.stage else self.parts)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        if self._chosen_on is not None:
-            checkpoint["fulgurite"][_CHOSEN_ON] = torch.from_numpy(self._chosen_on)
+        if self._validation.chosen_on is not None:
+            checkpoint["fulgurite"][CHOSEN_ON] = torch.from_numpy(self._validation.chosen_on)
+        if self.teaching and self.stage:
+            checkpoint["fulgurite"][ENTRY] = self.teaching.state_dict()
 
     def lr_factors(self) -> dict[torch.nn.Module, float]:
         trunk = self.parts.extractor.trunk
-        return {trunk: trunk.lr_factor, **self.detector.lr_factors()}
+        factors = {trunk: trunk.lr_factor, **self.detector.lr_factors()}
+        if self.student:
+            factor = self.config["student"]["lr_factor"]
+            factors |= {self.student.backbone: factor * trunk.lr_factor, self.student.head: factor}
+        return factors
 
-    def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    def build_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
         """Give the biases groups of their own, in place: checkpoints hold moments by position."""
         solver = self.config["solver"]
         if solver["bias_lr_factor"] == 1 and solver["bias_decay"]:
@@ -72,14 +105,60 @@ class DetectionTask(ImageTask):
                 split.append(group | {"params": list(run)} | (for_biases if is_bias else {}))
         return super().build_optimizer(split)
 
+    def build_scheduler(
+        self, optimizer: Optimizer, total_steps: int, steps_per_epoch: int, first_step: int
+    ) -> LRScheduler:
+        """Each stage follows the schedule from its start to its end."""
+        schedule = functools.partial(super().build_scheduler, optimizer)
+        if not self.teaching:
+            return schedule(total_steps, steps_per_epoch, first_step)
+        epochs = self.trainer.max_epochs or -1
+        start = self.teaching.place(
+            epochs if epochs > 0 else total_steps / steps_per_epoch, steps_per_epoch, first_step
+        )
+        self.data.student_start, later = self.teaching.start, max(steps_per_epoch, _MIN_WARMUP_EPOCH)
+        if first_step >= start:
+            return schedule(total_steps - start, later, first_step - start)
+        stages = [
+            schedule(min(start, total_steps), steps_per_epoch, first_step),
+            schedule(total_steps - start, later, 0),
+        ]
+        return SequentialLR(optimizer, stages, [start - first_step])
+
     def trained_parameters(self) -> list[torch.nn.Parameter]:
         places = {p: place for place, part in enumerate(self.lr_factors()) for p in part.parameters()}
         return sorted(super().trained_parameters(), key=lambda parameter: places.get(parameter, -1))
 
-    def plot_batch(self, batch: Batch) -> Image:
-        return visualize.augmented_sheet(self.parts, batch)
+    def clipped_backbone(self) -> torch.nn.Module:
+        return self.student.backbone if self.student and self.stage else self.backbone
 
-    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+    def plot_batch(self, batch: Batch) -> Image | None:
+        return None if batch.is_students else visualize.augmented_sheet(self.parts, batch)
+
+    def on_train_start(self) -> None:
+        if (learned := self.detector.context.learned) and learned.foreground and self.global_step == 0:
+            with torch.no_grad(), self.trainer.precision_plugin.forward_context():
+                learned.foreground.fit(self._attended())
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self._in_train, time = None, batch.epoch + batch_idx / self.trainer.num_training_batches
+        if self.teaching and batch.is_students and (number := self.teaching.round_due(time)):
+            self.eval()
+            if self.stage:
+                found = self._detect_in("train", self.teaching.stage.detect, "Labelling")
+            else:
+                found = self._detect_in(
+                    "train", functools.partial(self.parts.detect, use_tags=True), "Labelling"
+                )
+                self._end_first_stage(self.teaching)
+            self.teaching.label(found, number)
+            self.train()
+        super().on_train_batch_start(batch, batch_idx)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        if self.teaching and batch.is_students:
+            rng = np.random.default_rng([self.config["seed"], self.global_rank, batch.epoch, batch_idx])
+            return self.teaching.step(batch, rng, self.data.flip)
         trace = self.detector.context.needs_image_gradient
         seen = self.parts.extractor(batch, batch.rounds[0], distort=self.parts.distorts, trace=trace)
         images = list(seen.images.values())
@@ -88,89 +167,113 @@ class DetectionTask(ImageTask):
         )
 
     def on_validation_epoch_start(self) -> None:
-        self._found = {}
+        self._in_val = {}
 
     def validation_step(self, batch: Batch) -> None:
-        self._found.update(self.parts.detect(batch, self.data.photos["val"]))
+        self._in_val |= self.current_stage.detect(batch, self.data.photos["val"], compare=True)
 
     def on_validation_epoch_end(self) -> None:
-        # CorLoc takes a pass over the training photos, so a run measures it at its end only.
-        self._has_corloc = self.trainer.state.fn != "fit" or self.is_last_step()
-        self.log_report(self._evaluate())
+        self._in_val, self._validated_step = self._gather(self._in_val), self.global_step
+        if self.teaching and not self.stage:
+            self._restart_early_stopping()
+        # A pass over the training photos takes long, so a run makes it at its end only.
+        self.log_report(self._evaluate(is_last=self.trainer.state.fn != "fit" or self.is_last_step()))
 
     def complete_report(self) -> None:
-        if not self._has_corloc:
-            self._has_corloc = True
-            self.report = self._evaluate()
+        if self._in_train is None:
+            self.report = self._evaluate(is_last=True)
 
-    def _evaluate(self) -> Report:
-        val, found = self._gather(self._found, "val")
-        if not all(np.isfinite(each.top_scores).all() for each in found):
-            return Report.not_finite("scores")
-        fitting = self.trainer.state.fn == "fit"
-        train, found_in_train = self._gather(self._detect_in_train(), "train")
-        score = functools.partial(
-            evaluate,
-            self.data.collection.class_names,
-            eleven_point=self.parts.inference.eleven_point,
-            thresholds=None if fitting else self.detector.thresholds.cpu().numpy(),
-            chosen_here=self._chosen_on is None or bool(are_among(self._val_digests, self._chosen_on).any()),
-            proposals={
-                photo: boxes
-                for split, photos in self.data.photos.items()
-                for photo, boxes in zip(photos, self.data.proposals[split], strict=True)
-            },
+    def on_train_end(self) -> None:
+        if self.current_step:
+            self.eval()
+            self._found_in_train()
+
+    def write_review(self, folder: Path) -> list[str]:
+        """Write the photos that are most worth correcting, and say where."""
+        photos, found = self._validation.in_order(self._in_train or {}, "train")
+        if not (chosen := most_worth_correcting(photos, found, self.current_stage.thresholds.cpu().numpy())):
+            return []
+        among = [*self.data.photos["train"], *self.data.photos["val"]]
+        path = write_review(folder / "review", chosen, self.data.collection.class_names, among)
+        return [f"The {len(chosen)} photos most worth correcting, for Label Studio or CVAT: {path}"]
+
+    def _evaluate(self, *, is_last: bool) -> Report:
+        stage, in_train = self.current_stage, self._found_in_train() if is_last else {}
+        report = self._validation.report(
+            stage, self._in_val, in_train, fitting=not self._evaluated, is_last=is_last
         )
-        is_trained_on = np.array([photo in self.data.collection.val_trained_on for photo in val])
-        held_out = list(compress(val, ~is_trained_on)), list(compress(found, ~is_trained_on))
-        report, thresholds = score(*held_out, train, found_in_train)
-        if is_trained_on.any():
-            train_report, on_train_set = score(
-                list(compress(val, is_trained_on)), list(compress(found, is_trained_on))
-            )
-            if is_trained_on.all():
-                corloc = {name: value for name, value in report.metrics.items() if TRAIN_SET in name}
-                lines = [line for line in report.lines if line.startswith("CorLoc")]
-                report, thresholds = Report(corloc, lines, chance=report.chance), on_train_set
-            report.include(train_report, TRAIN_SET)
-        self.detector.thresholds.copy_(torch.from_numpy(thresholds))
-        if fitting:
-            self._chosen_on = self._val_digests
-        if self.detector.context.source != "none" and any(photo.tags for photo in val):
+        if self.teaching and stage is self.teaching.stage and not self._evaluated and report.is_finite:
+            first = self.teaching.first_stage
+            report.metrics |= {f"first_stage/{name}": value for name, value in first.items()}
+            if "map" in first:
+                report.lines.insert(
+                    1, f"The first stage, from which this student learned, had mAP {first['map']:.4f}"
+                )
+        has_maps = self.detector.context.source != "none" and self.data.has_proposals
+        if has_maps and report.is_finite and any(photo.tags for photo in self.data.photos["val"]):
             sheets = functools.cache(self._cscm_sheets)
             report.plots["class_maps"] = lambda: sheets()[0]
             report.plots["cscm_weights"] = lambda: sheets()[1]
         return report
 
-    @functools.cached_property
-    def _val_digests(self) -> np.ndarray:
-        files = ImageFiles(Path(), ((str(photo.path), "") for photo in self.data.photos["val"]))
-        return read_digests(files, np.ones(len(files), bool), workers=0)
+    def _end_first_stage(self, teaching: SelfTraining) -> None:
+        """Give it thresholds for its last weights, free what its training took, and start the student."""
+        if self.trainer.enable_validation:
+            if self._validated_step != self.global_step:
+                self._in_val = self._detect_in("val", self.parts.detect, "Validating")
+                self.report = self._evaluate(is_last=False)
+            metrics = self.report.metrics
+            teaching.first_stage = {name: metrics[name] for name in _FIRST_STAGE_METRICS if name in metrics}
+        for parameter in [*self.backbone.parameters(), *self.detector.parameters()]:
+            parameter.grad = None
+            self.trainer.optimizers[0].state.pop(parameter, None)
+        self.parts.extractor.cache.clear()
+        teaching.stage.network.backbone.load_state_dict(self.backbone.state_dict())
+        self._restart_early_stopping()
+        self.stage = 1
 
-    def _detect_in_train(self) -> dict[int, Detections]:
-        photos, found = self.data.photos["train"], dict[int, Detections]()
-        if not self._has_corloc or not any(photo.truth and len(photo.truth.labels) for photo in photos):
-            return found
+    def _restart_early_stopping(self) -> None:
+        """Only the student's metrics can end a run that has one."""
+        for stopper in self.trainer.early_stopping_callbacks:
+            stopper.wait_count, stopper.best_score = (
+                0,
+                torch.tensor(math.inf if stopper.mode == "min" else -math.inf),
+            )
+
+    def _found_in_train(self) -> Found:
+        if self._in_train is None:
+            detect = functools.partial(self.current_stage.detect, compare=True)
+            self._in_train = (
+                self._detect_in("train", detect, "Training photos") if self.data.photos["train"] else {}
+            )
+        return self._in_train
+
+    def _detect_in(self, split: str, detect: Callable[..., Found], label: str) -> dict[int, Detections]:
+        """What all ranks find in the split, with the stage that the run is in."""
+        found, loader = dict[int, Detections](), self.data.test_loader(split, self.current_stage)
         shown = self.trainer.is_global_zero and self.config["trainer"].get("enable_progress_bar", True)
         options: dict[str, Any] = {"unit": "batch", "delay": 2, "mininterval": 2, "leave": False}
-        for batch in tqdm(
-            self.data.test_loader("train"), "CorLoc", disable=None if shown else True, **options
-        ):
+        for batch in tqdm(loader, label, disable=None if shown else True, **options):
             with self.trainer.precision_plugin.forward_context():
-                found |= self.parts.detect(batch.to(self.device), photos)
-        return found
+                found |= detect(batch.to(self.device), self.data.photos[split])
+        return self._gather(found)
 
-    def _gather(self, own: dict[int, Detections], split: str) -> tuple[list[Photo], list[Detections]]:
-        """All ranks' photos in the set's order, each once."""
+    def _gather(self, own: dict[int, Detections]) -> dict[int, Detections]:
         shares: list[Any] = [own] * self.trainer.world_size
         if self.trainer.world_size > 1:
             dist.all_gather_object(shares, own)
-        found = {index: each for share in shares for index, each in share.items()}
-        order = sorted(found)
-        return [self.data.photos[split][index] for index in order], [found[index] for index in order]
+        return {index: each for share in shares for index, each in share.items()}
+
+    def _attended(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The features and attention of evenly spaced tagged photos, the same on every rank."""
+        for batch in self.data.tagged_sample("train", _FOREGROUND_PHOTOS):
+            if not batch.failures:
+                image = self.parts.extractor.prepare(batch.to(self.device), batch.rounds[0], False, set())[0][
+                    0
+                ]
+                features, attention = self.parts.extractor.trunk.with_attention(image)
+                yield features[0], attention[0]
 
     def _cscm_sheets(self) -> tuple[Image, Image]:
         with self.trainer.precision_plugin.forward_context():
-            return visualize.cscm_sheets(
-                self.parts, self.data.reader("val"), self.data.collection.class_names, self.device
-            )
+            return visualize.cscm_sheets(self.parts, self.data, self.device)

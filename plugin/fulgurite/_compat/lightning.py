@@ -147,6 +147,12 @@ def build_ddp_on_current_stream(trainer: Trainer) -> None:
         strategy._setup_model = wrap  # type: ignore[method-assign]
 
 
+def find_unused_parameters(trainer: Trainer) -> None:
+    """Let a step leave some parameters without a gradient, if Lightning has chosen DDP by name."""
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
+
+
 def set_process_group_timeout(trainer: Any, timeout: timedelta) -> None:
     """For whichever strategy Lightning has chosen by name."""
     trainer.strategy._timeout = timeout

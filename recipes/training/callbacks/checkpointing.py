@@ -66,6 +66,7 @@ class RunCheckpoints(Checkpoint):
         }
         self._minutes, self._since = plan.config["checkpoint_minutes"], time.monotonic()
         self.best: float | None = None
+        self._best_stage = 0
         self._outdated: str | None = None  # the name to keep best.ckpt by, if other data chose it
         self._validation_due = False  # at this step, and not yet done
         self._save_due = False  # after a validation in mid-accumulation
@@ -74,7 +75,7 @@ class RunCheckpoints(Checkpoint):
         call_after_step_logging(trainer, lambda: self._after_batch(trainer, task))
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
-        state = {"best": self.best, "validation_due": self._validation_due}
+        state = {"best": self.best, "best_stage": self._best_stage, "validation_due": self._validation_due}
         checkpoint["fulgurite"] = state | self._logger.state_dict()
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
@@ -85,7 +86,7 @@ class RunCheckpoints(Checkpoint):
             except UserError:
                 log.warning("%s is damaged, and will be replaced.", best)
             else:
-                self.best = saved.about.get("best")
+                self.best, self._best_stage = saved.about.get("best"), saved.about.get("best_stage", 0)
                 if self.best is not None and saved.about.get("validation") != self._validation:
                     self.best, self._outdated = None, f"best-step{saved.step}.ckpt"
         if checkpoint["fulgurite"].get("validation_due"):
@@ -142,10 +143,11 @@ class RunCheckpoints(Checkpoint):
                 f"{task.monitor} is not logged, so {BEST} is the latest. Set the task's monitor.",
                 stacklevel=1,
             )
+        if task.stage > self._best_stage:
+            self.best, self._best_stage = None, task.stage
         sign = 1 if task.monitor_mode == "max" else -1
-        is_best = trainer.is_global_zero and (
-            self.best is None or (score is not None and sign * score >= sign * self.best)
-        )
+        is_better = self.best is None or (score is not None and sign * score >= sign * self.best)
+        is_best = trainer.is_global_zero and is_better and task.stage == self._best_stage
         if is_best:
             self.best = score
         if is_last or not task.is_accumulating:

@@ -31,7 +31,8 @@ class Reporter(Callback):
     def __init__(self, parts: Parts, logger: RunLogger, *, same_validation: bool) -> None:
         self.has_trained = False
         self._task, self._unreadable, self._logger = parts.task, parts.unreadable, logger
-        self._name = self._task.monitor.removeprefix("val/")
+        self._headline = self._task.headline or self._task.monitor
+        self._name = self._headline.removeprefix("val/")
         self._same_validation = same_validation
         self._lines: list[str] = []
         self._logged_step: int | None = None
@@ -73,10 +74,10 @@ class Reporter(Callback):
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         self._lines, report = task.report.lines, task.report
         if trainer.sanity_checking:
-            if (untrained := trainer.callback_metrics.get(task.monitor)) is not None:
+            if (untrained := trainer.callback_metrics.get(self._headline)) is not None:
                 self._logger.log_metrics({f"untrained/{self._name}": float(untrained)})
             return
-        self._validated_step, score = trainer.global_step, self._logger.metrics.get(task.monitor)
+        self._validated_step, score = trainer.global_step, self._logger.metrics.get(self._headline)
         fitting = trainer.state.fn == "fit"
         if fitting and trainer.is_global_zero and score is not None and not signals.received():
             shown = report.beside_chance(self._name) if self._name in report.chance else f"{score:.4f}"
@@ -105,7 +106,7 @@ class Reporter(Callback):
         if speed := metrics.get(f"train/{samples}_per_second"):
             loss, step = metrics["train/loss"], self._logged_step or metrics["step"]
             lines.append(f"Training loss {loss:.3f} at step {step}, {speed:,.0f} {samples} a second")
-        before, after = metrics.get(f"untrained/{self._name}"), metrics.get(self._task.monitor)
+        before, after = metrics.get(f"untrained/{self._name}"), metrics.get(self._headline)
         if before is not None and after is not None:
             lines.append(f"Validation {self._name} {before:.4f} before training, {after:.4f} after")
         lines += self._lines or [f"{name} {x:.4f}" for name, x in metrics.items() if name.startswith("val/")]

@@ -11,7 +11,7 @@ from ...inspection.dataset_report import DatasetReport, reporting
 from ..annotations.collection import Collection, read_collection
 from ..annotations.drawn import NO_USABLE_BOX
 from ..photos import Photo
-from ..proposals.source import discover, proposals_for
+from ..proposals.source import discover, method_of, proposals_for
 from ..synthetic import built_in_scenes
 from .propose import recall
 
@@ -91,7 +91,10 @@ def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo],
     if photos:
         proposals = proposals_for(photos, plan.config, None if searching else near, report.problems)
         _note_proposals(
-            report, photos, proposals, "Selective search on a sample" if searching else "Proposals"
+            report,
+            photos,
+            proposals,
+            f"Made by {method_of(plan.config).name} for a sample" if searching else "Proposals",
         )
 
 

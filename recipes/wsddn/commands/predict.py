@@ -22,7 +22,7 @@ from ...system.output_folder import new_file
 from ...system.spreadsheet import csv_rows
 from ..annotations.inputs import read_input
 from ..batches import PhotoReader
-from ..builder import build_model
+from ..builder import answering_stage, build_model
 from ..photos import Detections, Photo
 from ..proposals.source import proposals_in_chunks
 from ..results.drawing import draw_boxes, scale_boxes, thumbnail
@@ -49,10 +49,10 @@ class Predictor:
         trainer = one_device_trainer(plan.config["trainer"])
         self._device, self._autocast = trainer.strategy.root_device, trainer.precision_plugin.forward_context
         self.class_names = plan.checkpoint.class_names
-        self._model = model = build_model(plan, len(self.class_names), trainer.precision)
-        modules = torch.nn.ModuleDict({"backbone": model.extractor.trunk, "detector": model.detector})
-        plan.checkpoint.load_into(modules)
-        self.thresholds: np.ndarray = model.detector.thresholds.numpy().copy()
+        model = build_model(plan, len(self.class_names), trainer.precision)
+        plan.checkpoint.load_into(modules := model.modules())
+        self.stage = answering_stage(plan, model)
+        self.thresholds: np.ndarray = self.stage.thresholds.numpy().copy()
         self.category_ids: list[int] = model.detector.category_ids.tolist()
         modules.eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -62,11 +62,11 @@ class Predictor:
         """Give each readable photo's index and detections, in no particular order."""
         workers, pin = count_workers(self._data["num_workers"]), self._device.type == "cuda"
         reader = PhotoReader(photos, proposals, len(self.class_names), workers=workers, pin=pin)
-        for batch in reader.read(self._model.inference.requests(photos, self._data["batch_size"])):
+        for batch in reader.read(self.stage.requests(photos, self._data["batch_size"])):
             for path, reason in batch.failures.items():
                 log.warning("Skipping %s: %s.", path, reason)
             with self._autocast():
-                found = self._model.detect(batch.to(self._device), photos)
+                found = self.stage.detect(batch.to(self._device), photos)
             yield from found.items()
 
 

@@ -1,4 +1,4 @@
-"""``fulgurite propose``: run selective search on a data set, and write the boxes to one file."""
+"""``fulgurite propose``: make a data set's proposals, and write them to one file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ def recall(photos: Sequence[Photo], proposals: Sequence[np.ndarray], iou: float 
             continue
         objects = photo.truth.boxes[~photo.truth.difficult]
         total += len(objects)
-        covered += int((box_iou(torch.tensor(objects), torch.tensor(boxes)) >= iou).any(dim=1).sum())
+        covered += int((box_iou(torch.tensor(objects), torch.tensor(boxes[:, :4])) >= iou).any(dim=1).sum())
     return covered / total if total else None
 
 

@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .regions import Tags
+from .foreground import Foreground
+from .objectness import overlap_with_cells
+from .regions import Regions, Tags
 
 _GRID = 40  # cells a side on which the learned map is trained and smoothed
 
@@ -23,12 +25,21 @@ class LearnedMap(nn.Module):
         top_share: The mean of this share of the cells, the highest, must tell whether a class is present.
         bottom_share: That of the lowest must say no even if it is, which keeps a map from filling the image.
         smoothing: Temperature at which cells of like features share their logits; 0 for none.
+        foreground: Those shares are chosen with a prior for the foreground, which must be fitted. Tags
+            alone cannot tell an object from a backdrop that all of its photos have.
     """
 
     def __init__(
-        self, channels: int, num_classes: int, top_share: float, bottom_share: float, smoothing: float
+        self,
+        channels: int,
+        num_classes: int,
+        top_share: float,
+        bottom_share: float,
+        smoothing: float,
+        foreground: bool = False,
     ) -> None:
         super().__init__()
+        self.foreground = Foreground(channels) if foreground else None
         self.top, self.bottom = (math.ceil(share * _GRID**2) for share in (top_share, bottom_share))
         self.smoothing = smoothing
         self.linear = nn.Linear(channels, num_classes)
@@ -39,14 +50,32 @@ class LearnedMap(nn.Module):
         """Logits ``[B, C, cells]``."""
         return _on_grid([self.linear(x.permute(1, 2, 0)).permute(2, 0, 1) for x in features])
 
-    def loss(self, logits: Tensor, tags: Tags) -> Tensor:
-        """Binary cross-entropy on the tags, summed over classes and averaged over images."""
-        highest = logits.topk(self.top, sorted=False).values.mean(2)
-        loss = F.binary_cross_entropy_with_logits(highest, tags.labels, reduction="sum")
+    def loss(self, logits: Tensor, features: Sequence[Tensor], regions: Regions, tags: Tags) -> Tensor:
+        """Binary cross-entropy on the tags and drawn boxes, summed over classes and averaged over images."""
+        ranked = logits.detach()
+        if self.foreground:
+            prior = F.logsigmoid(_on_grid([self.foreground(x.detach()) for x in features]))
+            ranked = ranked + prior * tags.labels[..., None]
+        highest = logits.gather(2, ranked.topk(self.top, sorted=False).indices).mean(2)
+        losses = F.binary_cross_entropy_with_logits(highest, tags.labels, reduction="none")
+        absent = (losses * (1 - tags.labels)).sum()
+        logits, ranked = (tags.select(x.mT).mT for x in (logits, ranked))
+        present = losses.gather(1, tags.classes)
         if self.bottom:
-            lowest = tags.select(logits.mT).mT.topk(self.bottom, largest=False, sorted=False).values.mean(2)
-            loss = loss + (F.softplus(lowest) * tags.present).sum()
-        return loss / len(logits)
+            lowest = logits.gather(2, ranked.topk(self.bottom, largest=False, sorted=False).indices)
+            present = present + F.softplus(lowest.mean(2))
+        if (drawn := regions.drawn_for(tags)) is not None:
+            present = self._drawn_loss(logits, regions.boxes, drawn).where(drawn.any(1), present)
+        return (absent + (present * tags.present).sum()) / len(logits)
+
+    def _drawn_loss(self, logits: Tensor, boxes: Tensor, drawn: Tensor) -> Tensor:
+        """``[B, K]``: the cells in a class's drawn boxes must say yes, and the highest outside them no."""
+        columns, rows = (overlap_with_cells(boxes[..., :2], boxes[..., 2:], _GRID) * _GRID).unbind(2)
+        inside = (
+            torch.einsum("brk,brh,brw->bkhw", drawn.float(), rows, columns).flatten(2).float().clamp_max(1)
+        )
+        found = (F.softplus(-logits) * inside).sum(2) / inside.sum(2).clamp_min(1e-6)
+        return found + (F.softplus(logits) * (inside == 0)).topk(self.top, sorted=False).values.mean(2)
 
     @torch.no_grad()
     def maps(self, logits: Tensor, features: Sequence[Tensor], tags: Tags, size: int) -> Tensor:

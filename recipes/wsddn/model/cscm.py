@@ -36,6 +36,7 @@ class CSCMHead(nn.Module):
         self,
         channels: int,
         num_classes: int,
+        has_attention: bool = False,
         *,
         source: Literal["learned", "gradient", "none"] = "learned",
         start_batch: int = 0,
@@ -47,6 +48,7 @@ class CSCMHead(nn.Module):
         top_share: float = 0.02,
         bottom_share: float = 0.0,
         smoothing: float = 0.0,
+        foreground: bool = False,
         lr_factor: float = 1.0,
     ) -> None:
         super().__init__()
@@ -64,7 +66,7 @@ class CSCMHead(nn.Module):
             context_scale=context_scale,
             area_sqrt=area_sqrt,
         )
-        shape = channels, num_classes, top_share, bottom_share, smoothing
+        shape = channels, num_classes, top_share, bottom_share, smoothing, foreground and has_attention
         self.learned = LearnedMap(*shape) if source == "learned" else None
         self.cross_entropy = CSCMLoss()
 
@@ -92,7 +94,7 @@ class CSCMHead(nn.Module):
         probabilities = scores.sum(1).gather(1, tags.classes)
         if self.learned:
             logits = self.learned(features)
-            losses["map_loss"] = self.learned.loss(logits, tags)
+            losses["map_loss"] = self.learned.loss(logits, features, regions, tags)
             maps = self.learned.maps(logits, features, tags, self.map_size) if active else None
         elif active:
             maps = gradient_maps(probabilities, images, self.map_size)

@@ -13,6 +13,8 @@ from .regions import Regions, Tags, decode_boxes
 from .streams import Outputs, SplitLinear, TwoStreams
 from .trunk import Trunk
 
+_HEADS = 0.5  # the exponent of the heads' scores beside the guidance
+
 
 class Detector(nn.Module):
     """WSDDN, CSCM and refinement, from the ``model``, ``cscm``, ``refinement`` and ``solver`` settings.
@@ -35,7 +37,12 @@ class Detector(nn.Module):
                 config["model"], trunk, num_classes, self.refinement.heads, split_output
             )
         self.context: CSCMHead = build(
-            "cscm", config["cscm"], CSCMHead, channels=trunk.channels, num_classes=num_classes
+            "cscm",
+            config["cscm"],
+            CSCMHead,
+            channels=trunk.channels,
+            num_classes=num_classes,
+            has_attention=trunk.has_attention,
         )
         self.register_buffer("thresholds", torch.full((num_classes,), 0.5))
         self.register_buffer("category_ids", torch.arange(1, num_classes + 1))
@@ -67,7 +74,7 @@ class Detector(nn.Module):
         if self.solver["tag_loss"] == "mean":
             losses["tag_loss"] = losses["tag_loss"] / self.streams.num_classes
         if self.is_refined:  # the count now includes this batch
-            losses |= self.refinement.losses(outputs, cscm.values if cscm else None, regions, tags)
+            losses |= self.refinement.losses(outputs, cscm, regions, tags)
         metrics = {"loss": torch.stack(list(losses.values())).sum()}
         metrics |= {name: part.detach() for name, part in losses.items()}
         if with_diagnostics and cscm:
@@ -77,6 +84,19 @@ class Detector(nn.Module):
     def score(self, features: Sequence[Tensor], regions: Regions) -> tuple[Tensor, Tensor]:
         """Give the scores ``[B, R, C]`` and the regressed boxes ``[B, R, 4]``, averaged over the heads."""
         return self.postprocess(self.streams(features, regions), regions)
+
+    def score_tagged(self, features: Sequence[Tensor], regions: Regions, tags: Tags) -> tuple[Tensor, Tensor]:
+        """As ``score``, for the present classes alone and with the guidance that chooses pseudo-boxes.
+
+        Proposals that have a confidence are a segmenter's, and tighter than their regression.
+        """
+        scores, boxes = self.score(features, regions)
+        scores = scores * tags.labels[:, None]
+        cscm = self.context.inspect(scores, features, (), regions, tags) if self.context.learned else None
+        if (guidance := self.refinement.guidance(cscm, regions, tags)) is not None:
+            guided = tags.select(scores) ** _HEADS * guidance
+            scores = scores.scatter(2, tags.classes[:, None].expand_as(guided), guided)
+        return scores, boxes if regions.confidence is None else regions.boxes
 
     def postprocess(self, outputs: Outputs, regions: Regions) -> tuple[Tensor, Tensor]:
         """Average the refinement heads' scores, and decode their boxes."""

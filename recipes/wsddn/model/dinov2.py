@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...config.overrides import expand_home
-from ...errors import UserError
+from .hub import CONFIG, WEIGHTS, loading, model_file
 from .trunk import Trunk
 
 _HEAD_WIDTH = 64
@@ -38,6 +36,8 @@ class Dinov2(Trunk):
         name: A model on the Hub, or a folder with its ``config.json`` and ``model.safetensors``.
         weights: The state of an earlier instance's ``vit``. With it nothing is read or downloaded.
     """
+
+    has_attention = True
 
     def __init__(
         self,
@@ -84,6 +84,14 @@ class Dinov2(Trunk):
             tokens = vit.norm(vit.blocks(torch.cat([first, patches.flatten(2).mT], 1)))
         return (tokens[:, 1:] / _FEATURE_STD).mT.unflatten(2, grid)
 
+    def with_attention(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        projections = []
+        with self.vit.blocks[-1].attn.qkv.register_forward_hook(lambda *call: projections.append(call[2])):
+            features = self(images)
+        queries, keys, _ = projections[0].float().unflatten(2, (3, -1, _HEAD_WIDTH)).unbind(2)
+        attention = ((queries[:, :1] * keys).sum(3) / _HEAD_WIDTH**0.5).softmax(1)[:, 1:].mean(2)
+        return features, attention.unflatten(1, features.shape[2:])
+
 
 def _bicubic(before: int, after: int, like: Tensor) -> Tensor:
     """The ``[after, before]`` matrix that resizes one axis."""
@@ -95,18 +103,12 @@ def _published(name: str) -> dict[str, Tensor]:
     """Load the Hub's weights under timm's names, which unlike those of ``transformers`` are stable."""
     from safetensors.torch import load_file
 
-    try:
-        config = json.loads(_find(name, "config.json").read_bytes())
+    with loading("backbone.name", name):
+        config = json.loads(model_file(name, CONFIG).read_bytes())
         suits = config["model_type"] == "dinov2" and not config.get("use_swiglu_ffn")
         if not suits or config["hidden_size"] != config["num_attention_heads"] * _HEAD_WIDTH:
             raise ValueError("it is not DINOv2 small, base or large, without registers")
-        published = load_file(_find(name, "model.safetensors"))
-    except Exception as error:  # a download fails with the types of whichever HTTP client the Hub uses
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Cannot load backbone.name={name}: {reason}\nGive a model on the Hugging Face Hub, which needs "
-            "the network once, or a folder with its config.json and model.safetensors."
-        ) from error
+        published = load_file(model_file(name, WEIGHTS))
     state = {}
     for key, weight in published.items():
         key = key.removeprefix("dinov2.")
@@ -117,10 +119,3 @@ def _published(name: str) -> dict[str, Tensor]:
         parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
         state[key.replace("attention.attention.query", "attn.qkv")] = torch.cat(parts)
     return {key: x for key, x in state.items() if not key.startswith(("embeddings.", "classifier."))}
-
-
-def _find(name: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    folder = expand_home(name)
-    return folder / file if folder.is_dir() else Path(hf_hub_download(name, file))

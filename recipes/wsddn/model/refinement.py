@@ -9,6 +9,8 @@ from torchvision.ops import box_iou
 
 from fulgurite.functional import smooth_l1_loss
 
+from .cscm import CSCMOutput
+from .objectness import objectness
 from .regions import Regions, Tags, encode_boxes
 from .streams import Outputs
 
@@ -16,6 +18,7 @@ DELTA_STD = 0.25  # of the regression's outputs, in box sizes
 _FOREGROUND_IOU, _NEAR_MISS_IOU = 0.5, 0.2  # IoU with a pseudo-box
 _NMS_IOU = 0.2  # IoU between two pseudo-boxes
 _MAX_PSEUDO_BOXES = 16  # a class and image
+_CSCM, _CONFIDENCE = 0.1, 0.75  # their exponents beside objectness
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,7 @@ class Refinement:
     top_share: float = 0.0
     floor: float = 0.0
     guided: bool = False
+    objectness: bool = False
     balanced: bool = False
     near_miss_weight: float = 1.0
     regression: float = 0.0
@@ -39,11 +43,14 @@ class Refinement:
             raise ValueError(f"top_share={self.top_share} and floor={self.floor} must be from 0 to 1.")
 
     def losses(
-        self, outputs: Outputs, cscm: Tensor | None, regions: Regions, tags: Tags
+        self, outputs: Outputs, cscm: CSCMOutput | None, regions: Regions, tags: Tags
     ) -> dict[str, Tensor]:
-        """Give the losses by name. ``cscm`` has CSCM's weights ``[B, R, K]``, if it is at work."""
+        """Give the losses by name. ``cscm`` is None unless it is at work."""
         with torch.no_grad():
-            boxes, scores = self._pseudo_boxes(self._teacher_scores(outputs, cscm, tags), regions, tags)
+            teacher = self._teacher_scores(outputs, self.guidance(cscm, regions, tags), tags)
+            if (drawn := regions.drawn_for(tags)) is not None:
+                teacher = drawn.mT[:, None].float().where(drawn.any(1)[:, None, :, None], teacher)
+            boxes, scores = self._pseudo_boxes(teacher, regions, tags)
             per_class = scores.shape[3]
             boxes, scores = boxes.flatten(2, 3), scores.flatten(2)
             overlaps = box_iou(boxes, regions.boxes[:, None]).masked_fill(scores[..., None] < 0, -1)
@@ -65,6 +72,15 @@ class Refinement:
             )
         return losses
 
+    def guidance(self, cscm: CSCMOutput | None, regions: Regions, tags: Tags) -> Tensor | None:
+        """What multiplies the scores when pseudo-boxes are chosen, ``[B, R, K]``, if anything does."""
+        if not self.guided or cscm is None:
+            return None
+        if not self.objectness:
+            return cscm.values.clamp_min(0) + 1e-3
+        fit = objectness(cscm.maps, regions.boxes, tags.present) * (cscm.values.clamp_min(0) + 0.05) ** _CSCM
+        return fit if regions.confidence is None else fit * regions.confidence[..., None] ** _CONFIDENCE
+
     def _pseudo_boxes(self, scores: Tensor, regions: Regions, tags: Tags) -> tuple[Tensor, Tensor]:
         """Choose up to M pseudo-boxes for each head and class, by ``scores`` ``[B, H, K, R]`` of 0 or more.
 
@@ -78,19 +94,19 @@ class Refinement:
         if best.shape[3] == 1:
             return boxes, best
         quota = (self.top_share * regions.valid.sum(1)).long().clamp_min(1)[:, None, None, None]
-        kept = best >= self.floor * best[..., :1]
+        kept = (best >= self.floor * best[..., :1]) & (best > 0)
         kept &= torch.arange(best.shape[3], device=best.device) < quota
         kept &= (box_iou(boxes, boxes).triu(1) < _NMS_IOU).all(-2)
         best, places = _stable_topk(best.where(kept, -1), _MAX_PSEUDO_BOXES)
         return regions.boxes[images, order.gather(3, places)], best
 
-    def _teacher_scores(self, outputs: Outputs, cscm: Tensor | None, tags: Tags) -> Tensor:
+    def _teacher_scores(self, outputs: Outputs, guidance: Tensor | None, tags: Tags) -> Tensor:
         """The scores from which each head's pseudo-boxes come, ``[B, H, K, R]``."""
         stages = torch.cat([outputs.scores[:, None], outputs.logits[:, :-1].softmax(3)[..., :-1]], 1)
         scores = tags.select(stages.flatten(1, 2)).unflatten(1, stages.shape[1:3])
-        if self.guided and cscm is not None:
+        if guidance is not None:
             scores[:, 0] = 1 + 1e-3 * scores[:, 0]  # they only break ties, as where all weights are 1
-            scores *= cscm.clamp_min(0)[:, None] + 1e-3
+            scores *= guidance[:, None]
         return scores.mT
 
     def _weights(self, overlap: Tensor, scores: Tensor, foreground: Tensor, valid: Tensor) -> Tensor:

@@ -16,11 +16,21 @@ class Regions(NamedTuple):
         boxes: x1, y1, x2, y2 as fractions of the image, ``[B, R, 4]``. All have an area.
         valid: False for padding, and for what augmentation moved off the image, ``[B, R]``.
         counts: How many boxes each image has before its padding.
+        confidence: From 0 to 1, ``[B, R]``, if the proposals have any.
+        drawn: The class of each box that a person drew, and else −1, ``[B, R]``, if there is any.
     """
 
     boxes: Tensor
     valid: Tensor
     counts: list[int]
+    confidence: Tensor | None = None
+    drawn: Tensor | None = None
+
+    def drawn_for(self, tags: "Tags") -> Tensor | None:
+        """Whether each box was drawn for each present class, ``[B, R, K]``."""
+        if self.drawn is None:
+            return None
+        return (self.drawn[..., None] == tags.classes[:, None]) & self.valid[..., None]
 
 
 class Tags(NamedTuple):

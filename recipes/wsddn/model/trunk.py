@@ -1,5 +1,6 @@
 """The base class of detection backbones, and a tiny one."""
 
+from collections.abc import Callable
 from typing import Self
 
 from torch import Tensor, nn
@@ -14,11 +15,15 @@ class Trunk(nn.Module):
         lr_factor: Otherwise, the trunk's learning rate over the heads'.
         mean, std: The normalisation that the weights were trained with.
         architecture: timm's name for it, if its weights came from a folder or file.
+        has_attention: Whether it has ``with_attention``.
     """
 
     channels: int
     stride: int
     architecture: str | None = None
+    has_attention = False
+    with_attention: Callable[[Tensor], tuple[Tensor, Tensor]]
+    """Gives the features, and the class token's attention to each cell, ``[N, h, w]``."""
     mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's
 
     def __init__(self, *, frozen: bool, lr_factor: float) -> None:

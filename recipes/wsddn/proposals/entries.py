@@ -20,10 +20,12 @@ class Boxes(NamedTuple):
     Attributes:
         corners: Continuous and 0-based, with the axes in the file's order: float32 ``[R, 4]``.
         scores: float64 ``[R]``, if the file has any.
+        is_confidence: They say from 0 to 1 how likely a box is one whole object, and guide training.
     """
 
     corners: np.ndarray
     scores: np.ndarray | None = None
+    is_confidence: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)

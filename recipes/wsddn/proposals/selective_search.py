@@ -1,81 +1,38 @@
-"""Make proposals with OpenCV's selective search on all cores, and cache them photo by photo."""
+"""Make proposals with OpenCV's selective search, on all cores."""
 
-import hashlib
-import logging
-import os
-import random
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from fulgurite.cache import UserCache
-
-from ...data.images.decode import UnreadableImageError, decode_upright
-from ...data.loading.parallel import count_workers, map_images
+from ...data.images.decode import decode_upright
+from ...data.loading.parallel import map_images
 from ...errors import UserError
 from ..photos import Photo
+from .cache import Cached, Made
 
-log = logging.getLogger(__name__)
-
-_CACHE = "proposals/v1"  # the version of the files and of the search itself
+_MAX_SIDE = 320
 _SEGMENT_SCALE = 80  # OpenCV's k. Its default of 150 merges small objects away at these sizes.
 
 
-def search_all(
-    photos: Sequence[Photo], max_side: int, workers: int | None
-) -> tuple[list[np.ndarray], dict[int, str]]:
-    """Take each photo's boxes from the cache, or search it and cache them.
+class SelectiveSearch:
+    """Searches copies no longer than ``max_side``, in so many threads."""
 
-    Returns:
-        int32 ``[R, 4]`` a photo, and by index, why those that got no boxes are unreadable.
-    """
-    cache = UserCache(_CACHE, "proposals")
-    found, waiting, unreadable = [np.zeros((0, 4), np.int32)] * len(photos), {}, {}
-    for index, photo in enumerate(photos):
-        try:
-            name = _cache_name(photo, max_side)
-        except OSError as error:
-            unreadable[index] = error.strerror or str(error)
-            continue
-        if (boxes := cache.load(name)) is None:
-            waiting[index] = name
-        else:
-            found[index] = boxes
-    if not waiting:
-        log.info("Proposals: selective search, kept from an earlier run in %s.", cache.folder)
-        return found, unreadable
-    _segmentation()  # fails before the search is announced
-    done = len(photos) - len(waiting)
-    log.info(
-        "Proposals: selective search on %s photos%s. They are kept in %s, so a stopped run continues.",
-        *(f"{len(waiting):,}", f" ({done:,} more are done)" if done else "", cache.folder),
-    )
+    name = "selective search"
 
-    def search(index: int) -> np.ndarray:
-        if (boxes := cache.load(waiting[index])) is None:
-            cache.save(waiting[index], boxes := search_photo(photos[index], max_side))
-        return boxes
+    def __init__(self, max_side: int | None, workers: int) -> None:
+        self._max_side, self._workers = max_side or _MAX_SIDE, workers
+        self.settings = str(self._max_side)
 
-    # Processes that run at once go in different orders, and so find each other's results in the cache.
-    order = random.SystemRandom().sample(list(waiting), len(waiting))
-    with closing(map_images(search, order, count_workers(workers), "Proposing", threads=True)) as results:
-        for index, result in zip(order, results, strict=True):
-            if isinstance(result, UnreadableImageError):
-                unreadable[index] = str(result)
-            else:
-                found[index] = result
-    return found, unreadable
+    def prepare(self) -> None:
+        _segmentation()
 
+    def propose(self, photos: Sequence[Photo], cached: Cached) -> Generator[Made]:
+        def search(photo: Photo) -> np.ndarray:
+            return search_photo(photo, self._max_side) if (boxes := cached(photo)) is None else boxes
 
-def _cache_name(photo: Photo, max_side: int) -> str:
-    """A hash of the file's path, length and time of change, and of the setting. Raises ``OSError``."""
-    status = photo.path.stat()
-    facts = f"\0{status.st_size} {status.st_mtime_ns} {max_side}"
-    digest = hashlib.sha256(os.fsencode(photo.path.resolve()) + facts.encode()).hexdigest()
-    return f"{digest[:2]}/{digest[2:32]}.npy"
+        return map_images(search, photos, self._workers, "Proposing", threads=True)
 
 
 def search_photo(photo: Photo, max_side: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Get every photo's proposals: from the file given, from one found near the data, or by searching."""
+"""Get every photo's proposals: from the file given, from one found near the data, or by making them."""
 
 import itertools
 import logging
@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
+from ...data.loading.parallel import count_workers
 from ...data.sources.layouts import existing_path
 from ...errors import UserError
 from ..photos import Photo
+from .cache import Method, make_proposals
 from .checks import BoxExtent, check_extents
 from .entries import Entry
 from .files import candidates, read_entries
 from .matching import match
-from .selective_search import search_all
+from .sam import SegmentAnything
+from .selective_search import SelectiveSearch
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +36,10 @@ def proposals_for(
     config: Mapping[str, Any],
     near: Path | None = None,
     problems: list[str] | None = None,
+    device: torch.device | None = None,
 ) -> list[np.ndarray]:
     """All photos' proposals at once: see :func:`proposals_in_chunks`."""
-    return next(proposals_in_chunks(photos, len(photos), config, near, problems), [])
+    return next(proposals_in_chunks(photos, len(photos), config, near, problems, device), [])
 
 
 def proposals_in_chunks(
@@ -43,15 +48,18 @@ def proposals_in_chunks(
     config: Mapping[str, Any],
     near: Path | None = None,
     problems: list[str] | None = None,
+    device: torch.device | None = None,
 ) -> Iterator[list[np.ndarray]]:
     """Yield each photo's proposals, read or made for up to ``size`` photos at a time.
 
     Args:
         near: Without ``data.proposals``, files are looked for in and beside this folder.
         problems: Each warning is added to it.
+        device: For Segment Anything. None takes a GPU if there is one and the ``trainer`` settings allow it.
 
     Yields:
         float32 ``[R, 4]`` a photo: inside it, none empty or repeated, and R at most ``data.max_proposals``.
+        Where the boxes have a confidence, it is a fifth column.
     """
     if not photos:
         return
@@ -67,10 +75,11 @@ def proposals_in_chunks(
             )
     elif near is not None:
         matches = discover(photos, near.absolute())
+    method = method_of(config, device)
     count = math.ceil(len(photos) / size)  # of even sizes, as a few photos say little of how a file fits
     for start, stop in itertools.pairwise(len(photos) * place // count for place in range(count + 1)):
         if matches is None:
-            proposals, notes = _search(photos[start:stop], config)
+            proposals, notes = _make(photos[start:stop], method, data["max_proposals"])
         else:
             proposals, notes = _load(photos[start:stop], matches[start:stop], data)
         for note in notes:
@@ -124,11 +133,25 @@ def discover(photos: Sequence[Photo], near: Path) -> Matches | None:
     return None
 
 
-def _search(photos: Sequence[Photo], config: Mapping[str, Any]) -> tuple[list[np.ndarray], list[str]]:
+def method_of(config: Mapping[str, Any], device: torch.device | None = None) -> Method:
+    """The way to make proposals that the ``propose`` settings choose. It loads nothing yet."""
+    node, workers = config["propose"], count_workers(config["data"]["num_workers"])
+    is_tiny = config["backbone"]["_target_"].endswith(".TinyTrunk")  # which is for runs that download nothing
+    if node["method"] == "selective_search" or (node["method"] == "auto" and is_tiny):
+        return SelectiveSearch(node["max_side"], workers)
+    if device is None:
+        on_gpu = config["trainer"]["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+        device = torch.device("cuda" if on_gpu else "cpu")
+    return SegmentAnything(node["name"], node["max_side"], node["points"], device, workers)
+
+
+def _make(photos: Sequence[Photo], method: Method, most: int) -> tuple[list[np.ndarray], list[str]]:
     """The photos' proposals, and warnings."""
-    found, unreadable = search_all(photos, config["propose"]["max_side"], config["data"]["num_workers"])
-    most = config["data"]["max_proposals"]
-    proposals = [select(boxes, None, photo.size, most) for photo, boxes in zip(photos, found, strict=True)]
+    found, unreadable = make_proposals(photos, method)
+    proposals = [
+        select(rows[:, :4], rows[:, 4] if rows.shape[1] > 4 else None, photo.size, most, rows.shape[1] > 4)
+        for photo, rows in zip(photos, found, strict=True)
+    ]
     return proposals, [f"{photos[i].path} has no proposals: {why}." for i, why in sorted(unreadable.items())]
 
 
@@ -146,7 +169,7 @@ def _load(
         if entry is None:
             proposals.append(np.zeros((0, 4), np.float32))
             continue
-        corners, scores = entry.load()
+        corners, scores, is_confidence = entry.load()
         if not np.isfinite(corners).all():
             undefined.append(photo.name)
             finite = np.isfinite(corners).all(axis=1)
@@ -155,7 +178,7 @@ def _load(
             corners = corners[:, [1, 0, 3, 2]]
         if len(corners):
             extents[entry.source].append(BoxExtent(photo, entry, corners))
-        proposals.append(select(corners, scores, photo.size, max_boxes))
+        proposals.append(select(corners, scores, photo.size, max_boxes, is_confidence))
     misfits = (check_extents(some, _order_of(some[0].entry, order)) for some in extents.values())
     notes = list(filter(None, misfits))
     if undefined:
@@ -176,7 +199,11 @@ def _order_of(entry: Entry, order: str) -> str:
 
 
 def select(
-    corners: np.ndarray, scores: np.ndarray | None, size: tuple[int, int], max_boxes: int
+    corners: np.ndarray,
+    scores: np.ndarray | None,
+    size: tuple[int, int],
+    max_boxes: int,
+    is_confidence: bool = False,
 ) -> np.ndarray:
     """Clip the boxes, drop empty and repeated ones, and keep the best ``max_boxes``.
 
@@ -187,6 +214,7 @@ def select(
         corners: x1, y1, x2, y2, ``[N, 4]``.
         scores: ``[N]``; NaN counts as the worst.
         size: The photo's height and width.
+        is_confidence: The scores are kept, as a fifth column.
 
     Returns:
         float32 ``[R, 4]``, sorted by x1, then y1, x2 and y2.
@@ -199,4 +227,6 @@ def select(
     if len(kept) > max_boxes:
         shuffle = np.random.RandomState(0).permutation(len(kept))  # the same in every release of NumPy
         kept = kept[np.sort(np.lexsort((shuffle, cost[kept]))[:max_boxes])]
-    return boxes[kept]
+    return (
+        np.column_stack([boxes, -cost.clip(-1, 0)]).astype(np.float32)[kept] if is_confidence else boxes[kept]
+    )

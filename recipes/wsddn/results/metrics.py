@@ -12,6 +12,7 @@ from fulgurite import COCOAveragePrecision, CorLoc, VOCAveragePrecision
 from ...tracking.report import TRAIN_SET, Report
 from ..photos import Detections, Photo
 from .chance import Proposals, corloc_chance, map_chance, tag_chances
+from .diagnosis import consistency
 from .drawing import detection_sheet, examples
 from .thresholds import choose_thresholds, counts_by_threshold, cross_validated
 
@@ -29,6 +30,7 @@ def evaluate(
     thresholds: np.ndarray | None = None,
     chosen_here: bool = False,
     proposals: Proposals | None = None,
+    is_calibrated: bool = False,
 ) -> tuple[Report, np.ndarray]:
     """Score the detections of all ranks' photos. Nothing is exchanged with other ranks.
 
@@ -40,6 +42,7 @@ def evaluate(
         chosen_here: The given ones may have been chosen on some of ``val``. Then, as with None, each photo
             is judged by thresholds that are chosen on the others.
         proposals: Each photo's, for what a random one of them would score.
+        is_calibrated: See :func:`choose_thresholds`.
 
     Returns:
         The report, and the thresholds for new photos, float32 ``[C]``.
@@ -49,8 +52,12 @@ def evaluate(
     for row, (photo, detections) in enumerate(zip(val, found, strict=True)):
         scores[row], tagged[row, list(photo.tags)] = detections.top_scores, True
     chosen_here = chosen_here or thresholds is None
-    limits = choose_thresholds(scores, tagged) if thresholds is None else np.asarray(thresholds, np.float32)
-    predicted = cross_validated(scores, tagged) if chosen_here else scores > limits
+    limits = (
+        choose_thresholds(scores, tagged, is_calibrated)
+        if thresholds is None
+        else np.asarray(thresholds, np.float32)
+    )
+    predicted = cross_validated(scores, tagged, is_calibrated) if chosen_here else scores > limits
 
     average_precision = VOCAveragePrecision(classes, eleven_point=eleven_point, sync_on_compute=False)
     top_boxes = [_top_boxes_of(each) for each in found_in_train]
@@ -64,6 +71,10 @@ def evaluate(
     metrics = {name: float(np.nanmean(each)) for name, each in per_class.items() if not np.isnan(each).all()}
     if val:
         metrics["tag_accuracy"] = float((predicted == tagged).all(1).mean())
+    if (agreed := consistency(val, found)) is not None:
+        metrics["consistency"] = agreed
+    if "tag_map" in metrics:
+        metrics["proxy_score"] = metrics["tag_map"] * metrics.get("consistency", 1)
 
     report = Report(metrics, chance=tag_chances(tagged))
     if "map" in metrics:

@@ -9,9 +9,10 @@ from ..photos import Detections
 
 _DEFAULT_THRESHOLD = 0.5
 _FOLDS = 10
+_CALIBRATED_FLOOR = 0.4
 
 
-def choose_thresholds(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
+def choose_thresholds(scores: np.ndarray, tagged: np.ndarray, is_calibrated: bool = False) -> np.ndarray:
     """Give each class the threshold at which "its top box scores above it" has the best F1 against the tags.
 
     It lies halfway between the last photo accepted and the next, or 0 if all are accepted. Of equally good
@@ -21,6 +22,8 @@ def choose_thresholds(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
     Args:
         scores: Each photo's top score for each class, float32 ``[N, C]``.
         tagged: bool ``[N, C]``.
+        is_calibrated: Scores tell how good a box is, as the student's do. No threshold is then under 0.4 of
+            its class's median score, since tags say nothing against a low one if every photo has the class.
 
     Returns:
         float32 ``[C]``.
@@ -29,12 +32,15 @@ def choose_thresholds(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
     thresholds = np.empty(scores.shape[1], np.float32)
     for label in np.flatnonzero(known):
         thresholds[label] = _best_threshold(scores[:, label], tagged[:, label])
+        if is_calibrated:
+            floor = _CALIBRATED_FLOOR * np.median(scores[tagged[:, label], label])
+            thresholds[label] = max(thresholds[label], floor)
     usual = np.median(thresholds[known]) if known.any() else _DEFAULT_THRESHOLD
     thresholds[~known] = scores[:, ~known].max(0, initial=usual)
     return thresholds
 
 
-def cross_validated(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
+def cross_validated(scores: np.ndarray, tagged: np.ndarray, is_calibrated: bool = False) -> np.ndarray:
     """Each photo's predicted tags, bool ``[N, C]``, at thresholds chosen on the nine folds that it is not in.
 
     The photos are dealt out to the folds in turn, since many sets are sorted by class.
@@ -42,7 +48,7 @@ def cross_validated(scores: np.ndarray, tagged: np.ndarray) -> np.ndarray:
     predicted, folds = np.zeros_like(tagged), np.arange(len(scores)) % _FOLDS
     for fold in np.unique(folds):
         held = folds == fold
-        predicted[held] = scores[held] > choose_thresholds(scores[~held], tagged[~held])
+        predicted[held] = scores[held] > choose_thresholds(scores[~held], tagged[~held], is_calibrated)
     return predicted
 
 

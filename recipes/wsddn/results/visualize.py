@@ -1,15 +1,14 @@
 """Plot what training works with: the augmented photos, the class maps and CSCM's weights."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from PIL.Image import Image, fromarray
 from torch import Tensor
 
 from ...tracking.plots import captioned_sheet, to_pixels
-from ..batches import Batch, BatchRequest, PhotoReader
+from ..batches import Batch
 from ..builder import Model
+from ..data import DetectionData
 from .drawing import WHITE, draw_outline, map_tile, sheet, weight_tile
 
 _PHOTOS, _PROPOSALS, _CLASSES_A_PHOTO = 12, 4, 2
@@ -31,24 +30,16 @@ def augmented_sheet(model: Model, batch: Batch) -> Image:
     return captioned_sheet("Training photos and some of their proposals", tiles, captions, columns=4)
 
 
-def cscm_sheets(
-    model: Model, reader: PhotoReader, class_names: list[str], device: torch.device
-) -> tuple[Image, Image]:
-    """Plot the class maps and the weights of evenly spaced tagged photos."""
-    tagged = [index for index, photo in enumerate(reader.photos) if photo.tags]
-    places = np.linspace(0, len(tagged), min(len(tagged), _PHOTOS), endpoint=False, dtype=int)
-    side = model.scales.sides[len(model.scales.sides) // 2]
-    requests = [
-        BatchRequest([index], [[model.scales.view(reader.photos[index], side, False)]])
-        for index in (tagged[place] for place in places)
-    ]
+def cscm_sheets(model: Model, data: DetectionData, device: torch.device) -> tuple[Image, Image]:
+    """Plot the class maps and the weights of some tagged validation photos."""
+    class_names = data.collection.class_names
     maps, weights, captions = [], [], []
     with torch.inference_mode(False), torch.enable_grad():  # for the gradient map
-        for batch in replace(reader, cached_views=(), workers=0).read(requests):
+        for batch in data.tagged_sample("val", _PHOTOS):
             batch = batch.to(device)
             seen = model.extractor(batch, batch.rounds[0], trace=True)
             scores = model.detector.streams(seen.features, seen.regions).scores
-            image, photo = seen.images[0], reader.photos[batch.indices[0]]
+            image, photo = seen.images[0], data.photos["val"][batch.indices[0]]
             cscm = model.detector.context.inspect(scores, seen.features, [image], seen.regions, batch.tags)
             shown, boxes = _to_pil(model, image.detach()), _in_pixels(seen.regions.boxes[0], image).numpy()
             for slot, label in enumerate(() if batch.failures else photo.tags[:_CLASSES_A_PHOTO]):

@@ -1,0 +1,50 @@
+"""Choose the boxes that the student learns from: pseudo-boxes of a photo's tags, or those that were drawn."""
+
+import numpy as np
+
+from ..photos import Detections, Photo
+
+_NESTED = 0.7  # the share of the smaller box that lies in the other
+_SAME_IOU = 0.7
+
+
+def pseudo_boxes(photo: Photo, found: Detections, sure: float, doubtful: float) -> np.ndarray:
+    """Rows of x1, y1, x2, y2 as fractions, the class, and 1 for an object or 0 for what may be one.
+
+    Boxes are taken best first. One is an object if it scores ``sure`` times its class's best, lies neither
+    in nor around another of its class, and is not already another class's. Every tag gets an object, if it
+    has any box. Other boxes that score ``doubtful`` times the best are not to be taught as background.
+    """
+    tagged = np.isin(found.labels, photo.tags)
+    lacking = [tag for tag in photo.tags if tag not in found.labels and found.top_scores[tag] > 0]
+    boxes = np.concatenate([found.boxes[tagged], found.top_boxes[lacking]]) / (photo.size[::-1] * 2)
+    labels = np.concatenate([found.labels[tagged], lacking]).astype(int)
+    scores = np.concatenate([found.scores[tagged], found.top_scores[lacking]])
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    shared = (
+        np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2])
+    ).clip(0)
+    shared = shared.prod(2)
+    clashes = np.where(
+        labels[:, None] == labels,
+        shared > _NESTED * np.minimum(areas[:, None], areas),
+        shared > _SAME_IOU * (areas[:, None] + areas - shared),
+    )
+    relative = scores / found.top_scores[labels]
+    is_object, covered = np.zeros(len(boxes), bool), set()
+    for place in np.flatnonzero(relative >= doubtful):
+        if (relative[place] >= sure or labels[place] not in covered) and not clashes[place, is_object].any():
+            is_object[place] = True
+            covered.add(labels[place])
+    for label in set(labels) - covered:  # its only likely box is another class's too
+        is_object[np.argmax(labels == label)] = True
+    rows = np.column_stack([boxes, labels, is_object]).astype(np.float32)
+    return rows[(relative >= doubtful) & (areas > 0)]
+
+
+def with_drawn(photo: Photo, rows: np.ndarray) -> np.ndarray:
+    """Put the drawn boxes in place of the pseudo-boxes of their classes. Difficult ones may be objects."""
+    if (drawn := photo.drawn) is None:
+        return rows
+    own = np.column_stack([drawn.boxes / (photo.size[::-1] * 2), drawn.labels, ~drawn.difficult])
+    return np.concatenate([own.astype(np.float32), rows[~np.isin(rows[:, 4], drawn.labels)]])
