@@ -24,7 +24,8 @@ _GPU_SIDE, _CPU_SIDE = 768, 384
 _GPU_GRID, _CPU_GRID = 16, 12  # points a side
 _GPU_BATCH = 8  # photos that go through the image encoder together
 _SIDE_STEP = 32  # the encoder's windows must tile the image
-_PIXELS_A_CALL = 256 * 768**2  # of all the prompts that go through the mask decoder together
+# Prompts that go through the mask decoder together, at the default sides. A CPU's must fit in its caches.
+_GPU_PROMPTS, _CPU_PROMPTS = 256, 12
 _MIN_BOX, _MIN_CONFIDENCE, _DUPLICATE_IOU = 0.012, 0.03, 0.9
 
 
@@ -46,6 +47,8 @@ class SegmentAnything:
         on_gpu = device.type == "cuda"
         self._side = max(1, round((side or (_GPU_SIDE if on_gpu else _CPU_SIDE)) / _SIDE_STEP)) * _SIDE_STEP
         self._grid = grid or (_GPU_GRID if on_gpu else _CPU_GRID)
+        pixels = _GPU_PROMPTS * _GPU_SIDE**2 if on_gpu else _CPU_PROMPTS * _CPU_SIDE**2
+        self._prompts = max(1, pixels // self._side**2)
         self._model, self._workers, self._batch_size = model, max(1, workers), _GPU_BATCH if on_gpu else 1
         self._device, self._dtype = device if on_gpu else torch.device("cpu"), torch.float32
         if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False):
@@ -100,7 +103,7 @@ class SegmentAnything:
         rows = []
         for place in range(len(images)):
             embeddings = [level[place, None].contiguous() for level in levels]
-            for some in points.split(max(1, _PIXELS_A_CALL // self._side**2), 1):
+            for some in points.split(self._prompts, 1):
                 output = self._sam(image_embeddings=embeddings, input_points=some, multimask_output=True)
                 rows.append(boxes_of_masks(output.pred_masks[0].flatten(0, 1), output.iou_scores.flatten()))
         return list(torch.cat(rows).cpu().chunk(len(images)))

@@ -6,9 +6,10 @@ from ..photos import Detections, Photo
 
 _NESTED = 0.7  # the share of the smaller box that lies in the other
 _SAME_IOU = 0.7
+_STUDENT_FLOORS, _MIN_STUDENT_SCORE = (0.6, 0.2), 0.35
 
 
-def pseudo_boxes(photo: Photo, found: Detections, sure: float, doubtful: float) -> np.ndarray:
+def pseudo_boxes(photo: Photo, found: Detections, sure: float = 0.75, doubtful: float = 0.25) -> np.ndarray:
     """Rows of x1, y1, x2, y2 as fractions, the class, and 1 for an object or 0 for what may be one.
 
     Boxes are taken best first. One is an object if it scores ``sure`` times its class's best, lies neither
@@ -40,6 +41,15 @@ def pseudo_boxes(photo: Photo, found: Detections, sure: float, doubtful: float) 
         is_object[np.argmax(labels == label)] = True
     rows = np.column_stack([boxes, labels, is_object]).astype(np.float32)
     return rows[(relative >= doubtful) & (areas > 0)]
+
+
+def relabelled(photo: Photo, found: Detections, before: np.ndarray) -> np.ndarray:
+    """The student's own pseudo-boxes. A tag that it has not found with any confidence keeps those ``before``."""
+    rows = pseudo_boxes(photo, found, *_STUDENT_FLOORS)
+    is_found = found.top_scores >= _MIN_STUDENT_SCORE
+    return np.concatenate(
+        [rows[is_found[rows[:, 4].astype(int)]], before[~is_found[before[:, 4].astype(int)]]]
+    )
 
 
 def with_drawn(photo: Photo, rows: np.ndarray) -> np.ndarray:

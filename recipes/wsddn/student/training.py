@@ -13,7 +13,7 @@ from torch import Tensor
 from ...errors import UserError
 from ..batches import Batch
 from ..photos import Detections, Photo
-from .labels import pseudo_boxes, with_drawn
+from .labels import pseudo_boxes, relabelled, with_drawn
 from .loss import student_losses
 from .mosaic import mosaics
 from .stage import StudentStage
@@ -21,8 +21,6 @@ from .stage import StudentStage
 log = logging.getLogger(__name__)
 
 ENTRY, _VERSION = "student", 1  # in a checkpoint's "fulgurite", from the student's first step on
-# Times a class's best score in the photo, what an object scores and what may be one: see pseudo_boxes.
-_FIRST_STAGE_FLOORS, _STUDENT_FLOORS = (0.75, 0.25), (0.6, 0.2)
 _MIN_BACKGROUND = 0.1
 _NO_BOXES = np.zeros((0, 6), np.float32)
 
@@ -93,11 +91,15 @@ class SelfTraining:
 
     def label(self, found: Mapping[int, Detections], number: int) -> None:
         """Take the boxes for round ``number`` from what the latest detector found in the photos."""
-        floors = _STUDENT_FLOORS if self.round else _FIRST_STAGE_FLOORS
-        self._rows = [
-            pseudo_boxes(photo, found[index], *floors) if index in found else _NO_BOXES
-            for index, photo in enumerate(self._photos)
-        ]
+        rows = []
+        for index, photo in enumerate(self._photos):
+            if index not in found:
+                rows.append(_NO_BOXES)
+            elif self._rows is None:
+                rows.append(pseudo_boxes(photo, found[index]))
+            else:
+                rows.append(relabelled(photo, found[index], self._rows[index]))
+        self._rows = rows
         log.info(
             "Round %d of %d: the student learns from %s boxes, which %s found in %s photos.",
             *(number, self._settings["rounds"], f"{sum(int(rows[:, 5].sum()) for rows in self._rows):,}"),
