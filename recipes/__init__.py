@@ -1,4 +1,4 @@
-"""The command line, its recipes, :class:`Embedder`, and what a recipe of your own is made of."""
+"""The command line, its recipes, :class:`Embedder`, :class:`Detector`, and the parts of your own recipe."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from .tracking.report import Report
     from .training.parts import Parts
     from .training.task import Task
+    from .wsddn.detector import Detector
 
 __all__ = [
     "Command",
     "Component",
     "DataSettings",
+    "Detector",
     "Embedder",
     "Parts",
     "Plan",
@@ -36,6 +38,7 @@ __all__ = [
     "setting",
 ]
 _MODULES = {
+    "Detector": ".wsddn.detector",
     "Embedder": ".inference.embedder",
     "Parts": ".training.parts",
     "Plan": ".config.planning",

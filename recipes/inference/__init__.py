@@ -1,1 +1,1 @@
-"""What ``predict``, ``export`` and ``Embedder`` share across the recipes."""
+"""What ``predict``, ``export``, ``Embedder`` and ``Detector`` share across the recipes."""

@@ -1,6 +1,5 @@
 """Embeddings from Python."""
 
-import io
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -10,11 +9,10 @@ import numpy as np
 import torch
 
 from ..config import planning
-from ..config.keys import key_of, refuse_unread
-from ..config.overrides import parse, quote
+from ..config.keys import refuse_unread
 from ..data.images.convert import AnyImage, to_rgb_array
-from ..data.images.decode import UnreadableImageError
 from ..errors import UserError
+from .arguments import device_or_default, each_image, is_one, job_of, naming_unreadable, typed_keys
 from .network import Network
 
 
@@ -50,20 +48,20 @@ class Embedder:
         Raises:
             UserError: The file or a setting cannot be used.
         """
-        job = parse([f"checkpoint={quote(os.fspath(checkpoint))}", *overrides])
+        job = job_of(checkpoint, overrides)
         plan = planning.plan("eval", job)
         if not plan.spec.has_embeddings:
             raise UserError(
-                f"{checkpoint} is of recipe={plan.spec.name}, which has no embeddings. Use predict."
+                f"{checkpoint} is of recipe={plan.spec.name}, which has no embeddings.\n"
+                "For boxes, use fulgurite.recipes.Detector. Otherwise use predict."
             )
         refuse_unread("predict", plan.spec, job)
         network = Network(plan)
         network.mirror = network.mirror if mirror is None else mirror
-        if any(key_of(override).split(".")[0] == "trainer" for override in job):
+        if typed_keys(plan, "trainer"):
             network.place(plan.config["trainer"])
             device = network.device if device is None else device
-        device = device if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
-        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(device_or_default(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
         return cls(network, plan.config["data"]["batch_size"])
 
     @property
@@ -97,39 +95,27 @@ class Embedder:
         Raises:
             UserError: An image or its landmarks cannot be used.
         """
-        is_one = _is_one(images)
-        many: Any = [images] if is_one else images
-        pixels = self._read(many, None if landmarks is None else _checked_points(landmarks), bgr)
+        pixels = self._read(
+            each_image(images), None if landmarks is None else _checked_points(landmarks), bgr
+        )
         rows = [np.empty((0, self.embedding_size), np.float32)]
         while batch := list(itertools.islice(pixels, self._batch_size)):
             rows.append(self._network.embed(np.stack(batch)))
-        return rows[1][0] if is_one else np.concatenate(rows)
+        return rows[1][0] if is_one(images) else np.concatenate(rows)
 
     def _read(self, images: Iterable[AnyImage], points: np.ndarray | None, bgr: bool) -> Iterator[np.ndarray]:
         count = 0
         for count, image in enumerate(images, 1):
             if points is not None and count > len(points):
                 break
-            if isinstance(image, io.IOBase):
-                image = image.read()
-            try:
-                yield to_rgb_array(
+            with naming_unreadable("embed", image, count - 1):
+                pixels = to_rgb_array(
                     image, self._network.image_sizes, None if points is None else points[count - 1], bgr
                 )
-            except UnreadableImageError as error:
-                name = image if isinstance(image, str | os.PathLike) else f"the image at index {count - 1}"
-                raise UserError(f"Cannot embed {name}: {error}.") from None
+            yield pixels
         if points is not None and count != len(points):
             amount = "more" if count > len(points) else "fewer"
             raise UserError(f"There are {amount} images than the {len(points)} faces of landmarks.")
-
-
-def _is_one(images: object) -> bool:
-    if isinstance(images, np.ndarray) and images.dtype.kind in "UO":  # of paths, or of images
-        return False
-    if isinstance(images, np.ndarray | torch.Tensor):
-        return images.ndim != 4
-    return isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable)
 
 
 def _checked_points(landmarks: Any) -> np.ndarray:

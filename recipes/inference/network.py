@@ -37,7 +37,7 @@ class Network(nn.Module):
         self.augment: Augment = build_augment(plan, self.image_sizes, backbone=self.backbone)
         self.embedding_size: int = plan.config["backbone"]["embedding_size"]
         self.mirror: bool = plan.config.get("mirror", False)
-        self._autocast: torch.dtype | None = None
+        self._precision = "32-true"
         self.eval().requires_grad_(False)
 
     @property
@@ -49,13 +49,13 @@ class Network(nn.Module):
         trainer = one_device_trainer({**node, "precision": node["precision"] or "32-true"})
         if trainer.precision not in _AUTOCAST:
             raise UserError(f"trainer.precision={node['precision']} must be one of {', '.join(_AUTOCAST)}.")
-        self._autocast = _AUTOCAST[trainer.precision]
+        self._precision = trainer.precision
         self.to(trainer.strategy.root_device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pixels: Tensor, mirror: bool = False) -> Tensor:
         """Embed to float32 ``[N, D]`` on the network's device. With ``mirror``, the mirror's is added."""
         images = self.augment(pixels.to(self.device))
-        with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
+        with autocast(self.device, self._precision):
             embeddings = self.backbone(images).float()
             return embeddings + self.backbone(images.flip(3)).float() if mirror else embeddings
 
@@ -69,6 +69,11 @@ class Network(nn.Module):
         then = None if decoded == size else "resize" if self.augment.resize else "center"
         sizes = {"fit": self.image_sizes.fit, "fit_size": list(decoded), "then": then, "size": list(size)}
         return sizes | normalization(self.augment)
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    dtype = _AUTOCAST[precision]
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def one_device_trainer(node: Mapping[str, Any]) -> Trainer:

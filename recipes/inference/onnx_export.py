@@ -6,17 +6,18 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnxruntime
 import torch
+from onnx.utils import Extractor
 from torch import Tensor, nn
 
 from ..config.planning import Plan
 from ..errors import UserError
-from .onnx_roi_ops import TRANSLATIONS
+from . import onnx_detection_ops, onnx_roi_ops
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,25 @@ _UNCHANGED = {"Add", "BatchNormalization", "Conv", "Flatten", "Gemm", "MatMul", 
 _LATER_ATTRIBUTES = ("training_mode", "allowzero")
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 _TOLERANCE = 1e-3  # of an output's largest value; float32's rounding comes to about 1e-5
+_CANNOT_RUN = "onnxruntime cannot run the exported model"
 
 ExampleInputs = Sequence[Tensor]
+
+
+class Part(NamedTuple):
+    """A graph from some of its values to others, and what it must give.
+
+    Attributes:
+        examples: Inputs, which should differ on every free axis.
+        reference: Gives the outputs that it must reproduce.
+        tolerance: Of an output's largest value.
+    """
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    examples: Sequence[ExampleInputs]
+    reference: Callable[..., Sequence[Tensor]]
+    tolerance: float = _TOLERANCE
 
 
 def checked_opset(plan: Plan) -> int | None:
@@ -44,9 +62,8 @@ def export_images_model(
     """Export a module of normalised images ``[batch, 3, H, W]``, with one output."""
     generator = torch.Generator().manual_seed(0)
     examples = [[torch.rand(batch, 3, *size, generator=generator) * 2 - 1] for batch in (2, 1, 5)]
-    return export_model(
-        module, file, opset, {"data": {0: "batch"}}, [output], examples, lambda x: [module(x)]
-    )
+    whole = Part(["data"], [output], examples, lambda x: [module(x)])
+    return export_model(module, file, opset, {"data": {0: "batch"}}, [output], [whole])
 
 
 @torch.no_grad()
@@ -56,39 +73,36 @@ def export_model(
     opset: int | None,
     inputs: Mapping[str, Mapping[int, str]],
     outputs: Sequence[str],
-    examples: Sequence[ExampleInputs],
-    reference: Callable[..., Sequence[Tensor]],
+    parts: Sequence[Part],
 ) -> dict[str, Any]:
     """Write and check the file, and describe it.
 
     Args:
-        module: On the CPU, in float32.
+        module: On the CPU, in float32. It gives the ``outputs``, and then the parts' other ones.
         file: To write.
         opset: None takes the oldest that the graph is sure to suit.
         inputs: Each input's name, and the names of its free axes.
         outputs: Their names.
-        examples: Inputs. The first is traced, and the others should differ from it on every free axis.
-        reference: Gives the outputs that the file must reproduce.
+        parts: To check: the whole graph, or its pieces in order. The first example is traced.
     """
     if (size := sum(weight.nbytes for weight in module.state_dict().values())) > _MAX_BYTES:
         raise UserError(f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds under 2.")
     log.info("Translating to ONNX.")
-    model = _translate(module.eval(), examples[0], inputs, outputs, opset or _TORCH_OPSET)
+    examples, cuts = parts[0].examples, [name for part in parts[:-1] for name in part.outputs]
+    model = _translate(module.eval(), examples[0], inputs, [*outputs, *cuts], opset or _TORCH_OPSET)
     opset = _make_portable(model, opset)
+    model.graph.value_info.extend(model.graph.output[len(outputs) :])
+    del model.graph.output[len(outputs) :]
+    pieces = [_piece(model, part) for part in parts] if cuts else []
     onnx.save(model, file)
     about = {"file": file.name, "opset": opset, "ir_version": model.ir_version}
     del model
-    with _as_user_error("onnxruntime cannot run the exported model"):
+    with _as_user_error(_CANNOT_RUN):
         session = _session(file)
-        answers = [
-            session.run(None, {name: x.numpy() for name, x in zip(inputs, example, strict=True)})
-            for example in examples
-        ]
-    error = max(
-        _difference(name, given, wanted.numpy(), example)
-        for example, answer in zip(examples, answers, strict=True)
-        for name, given, wanted in zip(outputs, answer, reference(*example), strict=True)
-    )
+        sessions = [_session(piece) for piece in pieces] or [session]
+        if cuts:  # the pieces must run together too
+            _run(session, inputs, examples[-1])
+    error = max(_check(*pair) for pair in zip(sessions, parts, strict=True))
     batches = sorted({len(example[0]) for example in examples})
     log.info(
         "%s has opset %d. At batch sizes %s, onnxruntime differs from torch by %.1e.",
@@ -116,7 +130,7 @@ def _translate(
             output_names=list(outputs),
             dynamic_shapes=tuple(dict(axes) for axes in inputs.values()),
             opset_version=max(opset, _TORCH_OPSET),
-            custom_translation_table=TRANSLATIONS,
+            custom_translation_table=onnx_roi_ops.TRANSLATIONS | onnx_detection_ops.TRANSLATIONS,
             dynamo=True,
             verbose=False,
         )
@@ -151,13 +165,35 @@ def _make_portable(model: onnx.ModelProto, opset: int | None) -> int:
     return standard.version
 
 
-def _session(file: Path) -> Any:
+def _piece(model: onnx.ModelProto, part: Part) -> bytes:
+    """The nodes and weights between the part's inputs and its outputs, as a model."""
+    return Extractor(model).extract_model(list(part.inputs), list(part.outputs)).SerializeToString()
+
+
+def _session(model: Path | bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _difference(name: str, given: np.ndarray, wanted: np.ndarray, example: ExampleInputs) -> float:
+def _run(session: Any, inputs: Iterable[str], example: ExampleInputs) -> list[np.ndarray]:
+    return session.run(None, {name: x.numpy() for name, x in zip(inputs, example, strict=True)})
+
+
+def _check(session: Any, part: Part) -> float:
+    """The largest error of any output, on any example."""
+    with _as_user_error(_CANNOT_RUN):
+        answers = [_run(session, part.inputs, example) for example in part.examples]
+    return max(
+        _difference(name, given, wanted.double().numpy(), example, part.tolerance)
+        for example, answer in zip(part.examples, answers, strict=True)
+        for name, given, wanted in zip(part.outputs, answer, part.reference(*example), strict=True)
+    )
+
+
+def _difference(
+    name: str, given: np.ndarray, wanted: np.ndarray, example: ExampleInputs, tolerance: float
+) -> float:
     """The largest error, relative to the largest value. Refuses one above the tolerance."""
     if not np.isfinite(wanted).all():
         raise UserError(
@@ -166,10 +202,10 @@ def _difference(name: str, given: np.ndarray, wanted: np.ndarray, example: Examp
     error = np.inf
     if given.shape == wanted.shape:
         error = float(abs(given - wanted).max()) / (float(abs(wanted).max()) or 1)
-    if not error <= _TOLERANCE:
+    if not error <= tolerance:
         raise UserError(
             f"For an input of {list(example[0].shape)}, onnxruntime's {name} differs from torch's by "
-            f"{error:.1e} of its largest value, where {_TOLERANCE} is allowed.\nNothing was written."
+            f"{error:.1e} of its largest value, where {tolerance} is allowed.\nNothing was written."
         )
     return error
 

@@ -134,7 +134,7 @@ fulgurite predict checkpoint=outputs/RUN input=photos threshold=0.3 draw=50 outp
 fulgurite predict checkpoint=outputs/RUN input=photos tags=tags.csv  # also COCO, YOLO and VOC sets
 fulgurite predict checkpoint=outputs/RUN input=photos format=yolo    # a set from untagged photos
 
-data.proposals
+data.proposals  test.stage
 tags       the photos' tags, in any form that data.root takes
 format     of the model-labelled set: coco, yolo, voc or all; by default all with tags, else none
 threshold  one score for all classes; by default each has its own, chosen on held-out tags

@@ -1,18 +1,28 @@
-"""``fulgurite export``: a detector as ONNX, which scores the proposals that it is given."""
+"""``fulgurite export``: the student as ONNX, or the first stage, which scores the proposals it is given."""
+
+import logging
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...config.planning import Plan
 from ...inference.network import normalization
-from ...inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_model
+from ...inference.onnx_export import DESCRIPTION, MODEL, Part, checked_opset, export_model
 from ...inference.results import results, write_description
-from ..builder import build_model
+from ..builder import Model
 from ..model.detector import Detector
 from ..model.regions import Regions
 from ..model.trunk import Trunk
+from ..predictor import STAGE_WORDS, load_stage
 from ..results.writers import shortest_floats
+from ..student.stage import StudentStage
+from .export_student import export_student
 
+log = logging.getLogger(__name__)
+
+_OUTPUTS = ["scores", "boxes"]
 _FREE_AXES = {"data": {0: "batch", 2: "height", 3: "width"}, "proposals": {0: "batch", 1: "boxes"}}
 # Images, their height and width in steps of two cells, and boxes. The first is traced.
 _EXAMPLE_SHAPES = ((2, 3, 5, 7), (1, 6, 4, 40), (3, 2, 3, 11), (1, 1, 1, 1))
@@ -50,34 +60,44 @@ class BatchDetector(nn.Module):
 
 def export(plan: Plan) -> None:
     assert plan.checkpoint
-    opset, names = checked_opset(plan), plan.checkpoint.class_names
+    opset = checked_opset(plan)
     with results(plan, (MODEL, DESCRIPTION)) as folder:
-        model = build_model(plan, len(names), "32-true")
-        module = BatchDetector(model.extractor.trunk, model.detector).eval().requires_grad_(False)
-        plan.checkpoint.load_into(module)
-        inference, step = model.inference, 2 * model.extractor.trunk.stride
-        cases = [
-            _example_inputs(batch, rows * step, columns * step, boxes)
-            for batch, rows, columns, boxes in _EXAMPLE_SHAPES
-        ]
-        sizes = {
-            "short_sides": list(inference.scales.sides),
-            "max_side": inference.scales.longest,
-            "multiple_of": step,
-            "mirror": inference.flip,
-        }
-        about = {
-            "onnx": export_model(
-                module, folder / MODEL, opset, _FREE_AXES, ["scores", "boxes"], cases, module.reference
-            ),
-            "preprocessing": sizes | normalization(model.extractor.augment),
-            "class_names": names,
+        model, stage = load_stage(plan, "32-true")
+        name = "first" if stage is model else "student"
+        log.info("Exporting %s.", STAGE_WORDS[name])
+        if isinstance(stage, StudentStage):
+            about = export_student(stage, folder, opset)
+        else:
+            about = _export_first_stage(stage, folder, opset)
+        classes = {
+            "class_names": plan.checkpoint.class_names,
             "category_ids": model.detector.category_ids.tolist(),
-            "thresholds": shortest_floats(model.detector.thresholds.numpy()),
-            "nms": inference.nms,
-            "detections": inference.detections,
+            "thresholds": shortest_floats(stage.thresholds.numpy()),
         }
-        write_description(folder / DESCRIPTION, plan, about)
+        write_description(folder / DESCRIPTION, plan, {"stage": name} | about | classes)
+
+
+def _export_first_stage(model: Model, folder: Path, opset: int | None) -> dict[str, Any]:
+    """Write the file, and give its description."""
+    module = BatchDetector(model.extractor.trunk, model.detector)
+    inference, step = model.inference, 2 * model.extractor.trunk.stride
+    cases = [
+        _example_inputs(batch, rows * step, columns * step, boxes)
+        for batch, rows, columns, boxes in _EXAMPLE_SHAPES
+    ]
+    whole = Part(list(_FREE_AXES), _OUTPUTS, cases, module.reference)
+    sizes = {
+        "short_sides": list(inference.scales.sides),
+        "max_side": inference.scales.longest,
+        "multiple_of": step,
+        "mirror": inference.flip,
+    }
+    return {
+        "onnx": export_model(module, folder / MODEL, opset, _FREE_AXES, _OUTPUTS, [whole]),
+        "preprocessing": sizes | normalization(model.extractor.augment),
+        "nms": inference.nms,
+        "detections": inference.detections,
+    }
 
 
 def _extent(images: Tensor) -> Tensor:

@@ -3,13 +3,12 @@
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from ...config.planning import Plan
@@ -21,14 +20,13 @@ from ...inference.results import Draft, incremental_results
 from ...system.output_folder import new_file
 from ...system.spreadsheet import csv_rows
 from ..annotations.inputs import read_input
-from ..batches import PhotoReader
-from ..builder import answering_stage, build_model
 from ..photos import Detections, Photo
+from ..predictor import STAGE_WORDS, Predictor
 from ..proposals.source import proposals_in_chunks
 from ..results.drawing import draw_boxes, scale_boxes, thumbnail
 from ..results.formats.common import DESCRIPTION
 from ..results.labelled_sets import FORMATS, LabelledSets
-from ..results.thresholds import above_thresholds, without_nested
+from ..results.thresholds import NESTED, above_thresholds, without_nested
 from ..results.writers import COLUMNS, CocoWriter, image_ids, shortest_floats, table_rows
 
 log = logging.getLogger(__name__)
@@ -36,77 +34,65 @@ log = logging.getLogger(__name__)
 DETECTIONS, TABLE, DRAWN, COCO_SET = "detections.json", "detections.csv", "drawn", "coco/annotations.json"
 _DRAWN_SIDE = 1280
 _CHUNK = 512  # photos whose proposals and boxes are in memory together
+# The student answers in the photos' order, so its are written so many at a time, or a hundredth of those that
+# are done: the sets' lists are written anew each time.
+_STUDENTS_PART = 16
+_NESTED = {"first": 0.5, "student": NESTED}  # only the first stage boxes many parts and groups
 
 Result = tuple[Photo, Detections]
-
-
-class Predictor:
-    """A checkpoint's detector, on the one device that the ``trainer`` settings choose."""
-
-    def __init__(self, plan: Plan) -> None:
-        assert plan.checkpoint
-        self._data = plan.config["data"]
-        trainer = one_device_trainer(plan.config["trainer"])
-        self._device, self._autocast = trainer.strategy.root_device, trainer.precision_plugin.forward_context
-        self.class_names = plan.checkpoint.class_names
-        model = build_model(plan, len(self.class_names), trainer.precision)
-        plan.checkpoint.load_into(modules := model.modules())
-        self.stage = answering_stage(plan, model)
-        self.thresholds: np.ndarray = self.stage.thresholds.numpy().copy()
-        self.category_ids: list[int] = model.detector.category_ids.tolist()
-        modules.eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def detect(
-        self, photos: Sequence[Photo], proposals: list[np.ndarray]
-    ) -> Iterator[tuple[int, Detections]]:
-        """Give each readable photo's index and detections, in no particular order."""
-        workers, pin = count_workers(self._data["num_workers"]), self._device.type == "cuda"
-        reader = PhotoReader(photos, proposals, len(self.class_names), workers=workers, pin=pin)
-        for batch in reader.read(self.stage.requests(photos, self._data["batch_size"])):
-            for path, reason in batch.failures.items():
-                log.warning("Skipping %s: %s.", path, reason)
-            with self._autocast():
-                found = self.stage.detect(batch.to(self._device), photos)
-            yield from found.items()
 
 
 def predict(plan: Plan) -> None:
     """Detect, write and draw a chunk of photos at a time. Mistakes are refused before the slow steps."""
     config, data = plan.config, plan.config["data"]
-    threshold, draw, workers = config["threshold"], config["draw"], count_workers(data["num_workers"])
+    draw, workers = config["draw"], count_workers(data["num_workers"])
     outputs = (DRAWN, *(name for name in _formats(plan) if name in FORMATS), COCO_SET, TABLE, DETECTIONS)
     with incremental_results(plan, outputs) as draft, ExitStack() as stack:
-        predictor = Predictor(plan)
+        trainer = one_device_trainer(config["trainer"])
+        predictor = Predictor(plan, trainer.strategy.root_device, trainer.precision)
         names, thresholds = predictor.class_names, predictor.thresholds
-        if threshold is not None:
-            thresholds[:] = threshold
         tags = config["tags"] and Path(config["tags"])
         photos = read_input(
             Path(config["input"]), tags=tags, class_names=names, negative_tags=data["negative_tags"]
         )
+        log.info("Detecting with %s.", STAGE_WORDS[predictor.stage_name])
         files = _Writers(plan, draft, stack, predictor, photos)
         drawing = functools.partial(_draw, draft.folder / DRAWN, names)
         undrawn = len(photos) if draw is None else draw
         bar = stack.enter_context(
             tqdm(total=len(photos), desc="Detecting", unit="photo", delay=1, leave=False)
         )
-        waiting = iter(photos)
-        for proposals in proposals_in_chunks(photos, _CHUNK, config):
-            chunk, found = list(itertools.islice(waiting, len(proposals))), {}
-            try:
-                for index, detections in predictor.detect(chunk, proposals):
-                    found[index] = above_thresholds(detections, thresholds)
-                    bar.update()
-            finally:  # a chunk that is cut short is written too
-                exported = [files.add(chunk[index], found[index]) for index in sorted(found)]
-            files.sets.add(list(filter(None, exported)), workers)
-            shown = list(filter(None, exported))[:undrawn]
+        for chunk, proposals in _chunks(photos, predictor, config):
+            answers, shown = iter(predictor.detect(chunk, proposals)), list[Result]()
+            part = max(_STUDENTS_PART, draft.images // 100) if proposals is None else len(chunk)
+            for _ in range(0, len(chunk), part):
+                found = {}
+                try:
+                    for index, detections in itertools.islice(answers, part):
+                        found[index] = above_thresholds(detections, thresholds)
+                        bar.update()
+                finally:  # a part that is cut short is written too
+                    exported = [each for i in sorted(found) if (each := files.add(chunk[i], found[i]))]
+                files.sets.add(exported, workers)
+                shown += exported[: undrawn - len(shown)]
             undrawn -= len(shown)
             for failure in filter(None, map_images(drawing, shown, workers, "Drawing")):
                 log.warning("%s", failure)
         if not draft.images:
             raise UserError(f"No image in {config['input']} can be read. Replace them.")
         files.print_summary()
+
+
+def _chunks(
+    photos: Sequence[Photo], predictor: Predictor, config: Mapping[str, Any]
+) -> Iterator[tuple[Sequence[Photo], list[np.ndarray] | None]]:
+    """Some of the photos at a time, with their proposals if the stage takes any."""
+    if predictor.stage_name == "student":
+        yield from ((photos[start : start + _CHUNK], None) for start in range(0, len(photos), _CHUNK))
+        return
+    waiting = iter(photos)
+    for proposals in proposals_in_chunks(photos, _CHUNK, config, device=predictor.device):
+        yield list(itertools.islice(waiting, len(proposals))), proposals
 
 
 def _formats(plan: Plan) -> list[str]:
@@ -130,6 +116,7 @@ class _Writers:
                 "image_folder": str(source if source.is_dir() else source.parent),
                 "coordinates": "Pixels of each photo once it is turned upright as its EXIF tag says.",
                 "checkpoint": str(plan.checkpoint and plan.checkpoint.path),
+                "stage": predictor.stage_name,
                 "thresholds": dict(zip(names, shortest_floats(predictor.thresholds), strict=True)),
             }
 
@@ -160,7 +147,8 @@ class _Writers:
         self._draft.images += 1
         self._empty += not len(found.boxes)
         if self._has_tags:
-            found = without_nested(above_thresholds(found, self._predictor.thresholds, photo.tags))
+            found = above_thresholds(found, self._predictor.thresholds, photo.tags)
+            found = without_nested(found, _NESTED[self._predictor.stage_name])
             if set(photo.tags) != set(found.labels.tolist()):
                 self._lacking.append(photo)
                 return None

@@ -79,7 +79,7 @@ class Dinov2(Trunk):
         columns = _bicubic(positions.shape[3], grid[1], positions)
         with torch.autocast(images.device.type, enabled=False):
             patches = patches + rows @ positions @ columns.T
-        first = (vit.cls_token + vit.pos_embed[:, :1]).expand(len(images), -1, -1)
+        first = (vit.cls_token + vit.pos_embed[:, :1]).expand(images.shape[0], -1, -1)
         with sdpa_kernel(_ATTENTION):
             tokens = vit.norm(vit.blocks(torch.cat([first, patches.flatten(2).mT], 1)))
         return (tokens[:, 1:] / _FEATURE_STD).mT.unflatten(2, grid)

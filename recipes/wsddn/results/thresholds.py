@@ -10,6 +10,7 @@ from ..photos import Detections
 _DEFAULT_THRESHOLD = 0.5
 _FOLDS = 10
 _CALIBRATED_FLOOR = 0.4
+NESTED = 0.7  # the share of the smaller box that lies in the other, which touching objects stay under
 
 
 def choose_thresholds(scores: np.ndarray, tagged: np.ndarray, is_calibrated: bool = False) -> np.ndarray:
@@ -86,16 +87,21 @@ def above_thresholds(
     return Detections(boxes[order], scores[order], labels[order], found.top_boxes, found.top_scores)
 
 
-def without_nested(found: Detections) -> Detections:
-    """Drop each box that shares over half of its area, or of the other's, with a better one of its class.
+def without_nested(found: Detections, share: float) -> Detections:
+    """Drop each box that has over ``share`` of its area, or of the other's, in a better one of its class.
 
     NMS lets those pass, and most are a part of the same object or a group around it.
     """
-    boxes, kept = found.boxes, list[int]()
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
-    for place, box in enumerate(boxes):
-        shared = (np.minimum(box[2:], boxes[kept, 2:]) - np.maximum(box[:2], boxes[kept, :2])).clip(0).prod(1)
-        nested = shared > np.minimum(areas[place], areas[kept]) / 2
-        if not (nested & (found.labels[kept] == found.labels[place])).any():
+    boxes, kept, shared = found.boxes, list[int](), shared_areas(found.boxes)
+    areas = shared.diagonal()
+    nested = (shared > share * np.minimum(areas[:, None], areas)) & (found.labels[:, None] == found.labels)
+    for place, others in enumerate(nested):
+        if not others[kept].any():
             kept.append(place)
     return replace(found, boxes=boxes[kept], scores=found.scores[kept], labels=found.labels[kept])
+
+
+def shared_areas(boxes: np.ndarray) -> np.ndarray:
+    """The area that each two of the boxes have in common, ``[N, N]``. Their own are on the diagonal."""
+    sides = np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2])
+    return sides.clip(0).prod(2)

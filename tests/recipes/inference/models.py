@@ -11,6 +11,7 @@ from torch import nn
 from fulgurite.recipes.backbones import SmallConvNet
 from fulgurite.recipes.cli import main
 
+from ... import manual
 from ..running import checkpoint
 
 FACE = np.array([[21.0, 26], [43, 24], [33, 38], [24, 50], [42, 48]])
@@ -60,3 +61,8 @@ def run(command, source, folder, *overrides):
 def answers(folder, **inputs):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     return session.run(None, {name: np.asarray(x, np.float32) for name, x in inputs.items()})
+
+
+def docs_examples(page):
+    """The last is a detector's."""
+    return manual.blocks(f"docs/{page}", "python")

@@ -1,7 +1,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import hydra
 import numpy as np
@@ -16,9 +15,7 @@ from fulgurite.recipes import Embedder, UserError
 from fulgurite.recipes.data.images.decode import decode_aligned
 
 from ..running import checkpoint
-from .models import FACE, backbone_of, noise, reference, run
-
-DOCS = Path(__file__).parents[3] / "docs"
+from .models import FACE, backbone_of, docs_examples, noise, reference, run
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +130,7 @@ def test_the_docs_examples_run(trained, cwd, monkeypatch):
         Image.fromarray(noise(250, 250, 3)).save(f"{name}.jpg")
     run("predict", trained, cwd / "embedded", "input=a.jpg")
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", (DOCS / "predict.md").read_text("utf-8"), re.DOTALL):
+    for code in docs_examples("predict.md")[:-1]:
         exec(code, names)
     close(names["first"], names["embeddings"][0])
     assert names["names"].tolist() == ["a.jpg"]

@@ -1,5 +1,4 @@
 import copy
-import re
 import shutil
 
 import numpy as np
@@ -15,8 +14,7 @@ from fulgurite.recipes.face.validation.bins import write_bin
 from fulgurite.recipes.inference import onnx_export
 
 from ..running import checkpoint, contents, refusal, write_faces
-from .models import answers, backbone_of, noise, normalised, reference, run, settled
-from .test_embedder import DOCS
+from .models import answers, backbone_of, docs_examples, noise, normalised, reference, run, settled
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +147,7 @@ def test_a_mistake_is_named_and_changes_no_file(trained, cwd, capsys, mistake, w
 
 def docs_example(page):
     """Run it, and give its variables."""
-    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+    example, _ = docs_examples(page)
     exec(example, names := {})
     return names
 

@@ -29,9 +29,12 @@ ANSWERS = {
 
 
 class Answering:
-    def __init__(self, plan):
+    stage_name = "first"
+
+    def __init__(self, plan, device, precision):
+        self.device, threshold = device, plan.config["threshold"]
         self.class_names, self.category_ids = NAMES, [3, 17, 90]
-        self.thresholds = np.float32([0.5, 0.25, 0.5])
+        self.thresholds = np.float32([0.5, 0.25, 0.5] if threshold is None else [threshold] * 3)
 
     def detect(self, photos, proposals):
         return reversed([(index, ANSWERS[photo.name]) for index, photo in enumerate(photos)])
@@ -45,7 +48,7 @@ def photos(cwd, monkeypatch):
     monkeypatch.setattr("fulgurite.recipes.wsddn.commands.predict.Predictor", Answering)
     monkeypatch.setattr("fulgurite.recipes.wsddn.commands.predict._CHUNK", 3)
     monkeypatch.setattr(
-        "fulgurite.recipes.wsddn.proposals.source.search_all",
+        "fulgurite.recipes.wsddn.proposals.source.make_proposals",
         lambda photos, *_: ([np.int32([[0, 0, 9, 9]])] * len(photos), {}),
     )
     for name in ANSWERS:
@@ -188,6 +191,46 @@ def test_what_is_done_is_kept_when_a_signal_comes(cwd, monkeypatch, capfd):
     before = contents(kept)
     assert (predict() / "detections.csv").read_bytes().startswith(before[kept / "detections.csv"])
     assert contents(kept) == before and not (cwd / "out/incomplete-2").exists()
+
+
+def test_the_students_sets_lose_only_a_few_photos_to_a_signal(photos, cwd, monkeypatch):
+    for number in range(40):
+        os.link(photos / "a/1.jpg", photos / f"{number:02}.jpg")
+
+    def detect(_, photos, proposals):
+        assert proposals is None
+        yield from ((index, ANSWERS["a/1.jpg"]) for index in range(35))
+        raise Stopped(143)
+
+    monkeypatch.setattr("fulgurite.recipes.wsddn.commands.predict._CHUNK", 512)
+    monkeypatch.setattr(Answering, "stage_name", "student")
+    monkeypatch.setattr(Answering, "detect", detect)
+    assert main(["predict", "checkpoint=run", "input=photos", "output_dir=out", "format=all"]) == 143
+    kept = cwd / "out/incomplete"
+    assert len(boxes_in(kept / "detections.json")) == 35
+    listed = (kept / "voc/ImageSets/Main/trainval.txt").read_text().split()
+    assert listed == sorted(yolo_classes(kept)) == [f"{number:02}" for number in range(32)]
+
+
+def test_the_student_goes_through_parts_and_chunks_past_an_unreadable_photo(monkeypatch, drawn):
+    def detect(_, photos, proposals):
+        return [(index, ANSWERS[each.name]) for index, each in enumerate(photos) if each.name != "a/1.png"]
+
+    monkeypatch.setattr("fulgurite.recipes.wsddn.commands.predict._STUDENTS_PART", 1)
+    monkeypatch.setattr(Answering, "stage_name", "student")
+    monkeypatch.setattr(Answering, "detect", detect)
+    assert list(boxes_in(predict("draw=1") / "detections.json")) == ["a/1.jpg", "b/1.jpg", "b/é, 2.jpg"]
+    assert drawn == [[0.75, 0.5]]
+
+
+@pytest.mark.parametrize(("stage", "scores"), [("first", [0.9]), ("student", [0.9, 0.8])])
+def test_with_tags_the_student_keeps_touching_objects(stage, scores, photos, monkeypatch):
+    rows = (0, 0.9, [0, 0, 30, 30]), (0, 0.8, [12, 0, 42, 30]), (0, 0.7, [2, 2, 12, 12])
+    monkeypatch.setitem(ANSWERS, "a/1.jpg", detections(*rows))
+    monkeypatch.setattr(Answering, "stage_name", stage)
+    (photos / "tags.csv").write_text("file,tags\na/1.jpg,cat\n")
+    out = predict("tags=photos/tags.csv", "format=coco", "draw=0")
+    assert [score for _, score in boxes_in(out / "coco/annotations.json")["a/1.jpg"]] == scores
 
 
 def test_a_signal_in_the_middle_of_a_photo_leaves_a_whole_set(cwd, monkeypatch):

@@ -60,5 +60,5 @@ def test_parts_and_groups_of_a_better_box_of_the_class_are_dropped():
     whole, part, group, beside = [10, 10, 30, 50], [12, 10, 20, 20], [0, 0, 90, 60], [25, 10, 45, 50]
     boxes = np.array([whole, part, part, group, beside], np.float32)
     scores, labels = np.linspace(1, 0.5, 5, dtype=np.float32), np.array([0, 0, 1, 0, 0])
-    kept = without_nested(Detections(boxes, scores, labels, boxes[:2], scores[:2]))
+    kept = without_nested(Detections(boxes, scores, labels, boxes[:2], scores[:2]), 0.5)
     assert (kept.boxes.tolist(), kept.labels.tolist()) == ([whole, part, beside], [0, 1, 0])

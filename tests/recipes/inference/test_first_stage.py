@@ -6,15 +6,14 @@ from torchvision.ops import batched_nms
 
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.wsddn.builder import build_model
-from fulgurite.recipes.wsddn.commands.predict import Predictor
 from fulgurite.recipes.wsddn.photos import Photo
+from fulgurite.recipes.wsddn.predictor import Predictor
 
 from ..running import refusal
 from ..wsddn.model.samples import random_boxes
 from ..wsddn.model.test_trunks import write_dinov2
+from .detectors import SMALL
 from .models import answers, noise, run, save_checkpoint
-
-SMALL = ("recipe=wsddn", "data.root=x", "model.pool_size=3", "model.hidden=11", "data.scales=[56]")
 
 
 @pytest.mark.parametrize(
@@ -31,8 +30,12 @@ def test_the_exported_files_suffice_to_find_what_predict_does(overrides, cwd):
     model.detector.context.weighting.batches_seen = 10**6
     for parameter in model.detector.streams.output.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    save_checkpoint("a.ckpt", plan, list("abc"), backbone=model.extractor.trunk, detector=model.detector)
-    about = run("export", "a.ckpt", cwd / "out")
+    save_checkpoint("a.ckpt", plan, list("abc"), **model.modules())
+    content = torch.load("a.ckpt")
+    content["fulgurite"]["student"] = {"version": 1}  # it has trained
+    torch.save(content, "a.ckpt")
+    about = run("export", "a.ckpt", cwd / "out", "test.stage=first")
+    assert about["stage"] == "first"
     assert about["onnx"]["inputs"] == {
         "data": ["batch", 3, "height", "width"],
         "proposals": ["batch", "boxes", 4],
@@ -40,7 +43,9 @@ def test_the_exported_files_suffice_to_find_what_predict_does(overrides, cwd):
 
     Image.fromarray(pixels := noise(56, 112, 3)).save("a.png")
     proposals = random_boxes(19).numpy() * np.float32([112, 56, 112, 56])
-    predictor = Predictor(planning.plan("predict", ["checkpoint=a.ckpt", "input=a.png", "trainer=cpu"]))
+    predictor = Predictor(
+        planning.plan("predict", ["checkpoint=a.ckpt", "test.stage=first"]), torch.device("cpu"), "32-true"
+    )
     ((_, wanted),) = predictor.detect([Photo(cwd / "a.png", "a.png", 1, (56, 112))], [proposals])
 
     image = ((pixels - about["preprocessing"]["mean"]) / about["preprocessing"]["std"]).transpose(2, 0, 1)
