@@ -74,7 +74,7 @@ schedule:
   warmup_epochs: 0.2
 
 trainer:
-  max_epochs: auto  # enough for 1,600 steps on a GPU and else 800, from 20 to 400
+  max_epochs: auto  # enough for 1,280 steps on a GPU and else 800, from 16 to 400
   benchmark: false  # sizes vary
   num_sanity_val_steps: 0
 

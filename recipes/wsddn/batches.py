@@ -166,12 +166,13 @@ class PhotoReader:
             row[: len(table)] = table
         valid = np.arange(max(counts)) < np.array(counts if self.training else real)[:, None]
         boxes, confidence, drawn = (x.contiguous() for x in torch.from_numpy(padded).split([4, 1, 1], 2))
+        most_drawn = int((drawn >= 0).sum(1).max())
         return Regions(
             boxes,
             torch.from_numpy(valid),
             counts,
             confidence[..., 0] if any(own.shape[1] > 4 for own in proposals) else None,
-            drawn[..., 0].long() if drawn.max() >= 0 else None,
+            drawn[:, :most_drawn, 0].long() if most_drawn else None,
         )
 
     def _table(self, photo: Photo, proposals: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import itertools
 import numbers
 import os
 import tempfile
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -140,8 +139,7 @@ class Detector:
     def _with_first_stage(self, batch: Numbered, bgr: bool) -> list[Detections]:
         """It reads files, so other images are written for the while. No proposals are cached."""
         photos, proposals = [], []
-        # Decoding changes the warnings' filters, which threads restore out of turn.
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        with tempfile.TemporaryDirectory() as folder:
             for index, image in batch:
                 with naming_unreadable(_VERB, image, index):
                     path = _as_file(image, Path(folder, str(index)), bgr)

@@ -22,8 +22,8 @@ from .task import DetectionTask
 
 log = logging.getLogger(__name__)
 
-# trainer.max_epochs=auto gives the first stage so many steps, within that range of epochs.
-_GPU_STEPS, _CPU_STEPS, _AUTO_EPOCHS = 400, 200, (5, 100)
+# trainer.max_epochs=auto gives the first stage so many steps, within that range of epochs; alone, twice that.
+_GPU_STEPS, _CPU_STEPS, _AUTO_EPOCHS = 320, 200, (4, 100)
 _AUTO_VALIDATIONS = 4
 
 
@@ -96,8 +96,8 @@ def _resolve_auto_epochs(plan: Plan, trainer: Trainer, steps_per_epoch: int) -> 
     share, steps = plan.config["student"]["share"], _GPU_STEPS
     if trainer.strategy.root_device.type != "cuda":
         steps = _CPU_STEPS
-    first = np.clip(math.ceil(steps * (1 if share else 2) / steps_per_epoch), *_AUTO_EPOCHS)
-    epochs = round(first / (1 - share))
+    first = np.clip(math.ceil(steps / steps_per_epoch), *_AUTO_EPOCHS)
+    epochs = round(first / (1 - share)) if share else 2 * int(first)
     node["max_epochs"] = epochs if trainer.max_steps == -1 else -1
     set_max_epochs(trainer, node["max_epochs"])
     if node["check_val_every_n_epoch"] == 1:

@@ -28,11 +28,10 @@ from .results import visualize
 from .results.diagnosis import most_worth_correcting
 from .results.review import write_review
 from .student.training import ENTRY, SelfTraining, saved_state
-from .validation import CHOSEN_ON, Found, Validation
+from .validation import CHOSEN_ON, Found, Validation, compare_stages
 
 _FOREGROUND_PHOTOS = 64
 _MIN_WARMUP_EPOCH = 250  # steps that the student's warm-up counts as an epoch, however small the set
-_FIRST_STAGE_METRICS = ("map", "coco_map", "tag_map")
 
 
 class DetectionTask(ImageTask):
@@ -203,12 +202,7 @@ class DetectionTask(ImageTask):
             stage, self._in_val, in_train, fitting=not self._evaluated, is_last=is_last
         )
         if self.teaching and stage is self.teaching.stage and not self._evaluated and report.is_finite:
-            first = self.teaching.first_stage
-            report.metrics |= {f"first_stage/{name}": value for name, value in first.items()}
-            if "map" in first:
-                report.lines.insert(
-                    1, f"The first stage, from which this student learned, had mAP {first['map']:.4f}"
-                )
+            compare_stages(report, self.teaching.first_stage)
         has_maps = self.detector.context.source != "none" and self.data.has_proposals
         if has_maps and report.is_finite and any(photo.tags for photo in self.data.photos["val"]):
             sheets = functools.cache(self._cscm_sheets)
@@ -222,8 +216,7 @@ class DetectionTask(ImageTask):
             if self._validated_step != self.global_step:
                 self._in_val = self._detect_in("val", self.parts.detect, "Validating")
                 self.report = self._evaluate(is_last=False)
-            metrics = self.report.metrics
-            teaching.first_stage = {name: metrics[name] for name in _FIRST_STAGE_METRICS if name in metrics}
+            teaching.first_stage = dict(self.report.metrics)
         for parameter in [*self.backbone.parameters(), *self.detector.parameters()]:
             parameter.grad = None
             self.trainer.optimizers[0].state.pop(parameter, None)

@@ -20,6 +20,7 @@ from .results.metrics import evaluate
 from .student.stage import StudentStage
 
 CHOSEN_ON = "thresholds_chosen_on"
+_COMPARED, _FAR_WORSE = ("map", "coco_map", "tag_map", "proxy_score"), 0.6
 
 Found = Mapping[int, Detections]
 
@@ -80,3 +81,18 @@ class Validation:
     def _val_digests(self) -> np.ndarray:
         files = ImageFiles(Path(), ((str(photo.path), "") for photo in self._data.photos["val"]))
         return read_digests(files, np.ones(len(files), bool), workers=0)
+
+
+def compare_stages(report: Report, first_stage: Mapping[str, float]) -> None:
+    """Add to the student's report the metrics that the first stage ended with."""
+    report.metrics |= {f"first_stage/{name}": first_stage[name] for name in _COMPARED if name in first_stage}
+    if "map" in first_stage:
+        report.lines.insert(
+            1, f"The first stage, which taught this student, had mAP {first_stage['map']:.4f}"
+        )
+    own, first = report.metrics.get("proxy_score", 1), first_stage.get("proxy_score", 0)
+    if own < _FAR_WORSE * first:
+        report.lines.append(
+            f"The student's proxy_score is {own:.2f} and the first stage's {first:.2f}. Raise "
+            "trainer.max_epochs, or predict and export with test.stage=first."
+        )

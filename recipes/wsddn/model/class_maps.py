@@ -54,7 +54,7 @@ class LearnedMap(nn.Module):
         """Binary cross-entropy on the tags and drawn boxes, summed over classes and averaged over images."""
         ranked = logits.detach()
         if self.foreground:
-            prior = F.logsigmoid(_on_grid([self.foreground(x.detach()) for x in features]))
+            prior = _on_grid([self.foreground(x.detach()) for x in features])
             ranked = ranked + prior * tags.labels[..., None]
         highest = logits.gather(2, ranked.topk(self.top, sorted=False).indices).mean(2)
         losses = F.binary_cross_entropy_with_logits(highest, tags.labels, reduction="none")
@@ -65,7 +65,9 @@ class LearnedMap(nn.Module):
             lowest = logits.gather(2, ranked.topk(self.bottom, largest=False, sorted=False).indices)
             present = present + F.softplus(lowest.mean(2))
         if (drawn := regions.drawn_for(tags)) is not None:
-            present = self._drawn_loss(logits, regions.boxes, drawn).where(drawn.any(1), present)
+            present = self._drawn_loss(logits, regions.boxes[:, : drawn.shape[1]], drawn).where(
+                drawn.any(1), present
+            )
         return (absent + (present * tags.present).sum()) / len(logits)
 
     def _drawn_loss(self, logits: Tensor, boxes: Tensor, drawn: Tensor) -> Tensor:

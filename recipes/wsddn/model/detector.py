@@ -13,8 +13,6 @@ from .regions import Regions, Tags, decode_boxes
 from .streams import Outputs, SplitLinear, TwoStreams
 from .trunk import Trunk
 
-_HEADS = 0.5  # the exponent of the heads' scores beside the guidance
-
 
 class Detector(nn.Module):
     """WSDDN, CSCM and refinement, from the ``model``, ``cscm``, ``refinement`` and ``solver`` settings.
@@ -94,7 +92,7 @@ class Detector(nn.Module):
         scores = scores * tags.labels[:, None]
         cscm = self.context.inspect(scores, features, (), regions, tags) if self.context.learned else None
         if (guidance := self.refinement.guidance(cscm, regions, tags)) is not None:
-            guided = tags.select(scores) ** _HEADS * guidance
+            guided = tags.select(scores) * guidance
             scores = scores.scatter(2, tags.classes[:, None].expand_as(guided), guided)
         return scores, boxes if regions.confidence is None else regions.boxes
 

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-_MOST_ATTENDED, _LEAST_ATTENDED = 0.025, 0.4  # shares of a photo's cells
-_BACKGROUND_STEP = 8  # every so many of the latter are taken
-_INVERSE_DECAY = 0.1
+_MOST_ATTENDED, _LEAST_ATTENDED = 0.1, 0.5  # shares of a photo's cells
+_CONTRAST = 4.0  # between the logits of the two centroids
 
 
 class Foreground(nn.Module):
-    """A linear probe that tells the cells which a backbone attends to most from those it attends to least.
+    """A nearest-centroid classifier of the cells that a backbone attends to most, against the least.
 
-    Attention alone picks out parts, such as eyes. Fitted to many photos, the probe covers whole objects.
+    Attention alone picks out parts, such as eyes, and whatever else stands out in one photo. Averaged over
+    many photos, it gives whole objects of the kinds that those photos share.
     """
 
     weight: Tensor
@@ -30,20 +30,13 @@ class Foreground(nn.Module):
 
     def fit(self, photos: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Fit it to each photo's features ``[channels, h, w]`` and attention ``[h, w]``."""
-        from sklearn.linear_model import LogisticRegression
-        from threadpoolctl import threadpool_limits
-
-        cells, labels = [], []
+        centroids = []
         for features, attention in photos:
-            ranked = features.flatten(1).T[attention.flatten().argsort(descending=True, stable=True)]
+            ranked = features.flatten(1).T[attention.flatten().argsort(descending=True, stable=True)].float()
             most, least = (max(1, round(share * len(ranked))) for share in (_MOST_ATTENDED, _LEAST_ATTENDED))
-            background = ranked[-least::_BACKGROUND_STEP]
-            cells += [ranked[:most].float().cpu(), background.float().cpu()]
-            labels += [1] * most + [0] * len(background)
-        if not cells:
-            return
-        probe = LogisticRegression(C=_INVERSE_DECAY, class_weight="balanced", max_iter=1000)
-        with threadpool_limits(1):  # quicker at this size, and the same bits on every rank
-            probe.fit(torch.cat(cells).numpy(), labels)
-        self.weight.copy_(torch.from_numpy(probe.coef_[0]))
-        self.bias.fill_(float(probe.intercept_[0]))
+            centroids.append(torch.stack([ranked[:most].mean(0), ranked[-least:].mean(0)]))
+        if centroids:
+            foreground, background = torch.stack(centroids).mean(0)
+            direction = foreground - background
+            self.weight.copy_(_CONTRAST * direction / direction.square().sum().clamp_min(1e-12))
+            self.bias.copy_(-(self.weight * (foreground + background)).sum() / 2)

@@ -48,16 +48,13 @@ class Refinement:
         """Give the losses by name. ``cscm`` is None unless it is at work."""
         with torch.no_grad():
             teacher = self._teacher_scores(outputs, self.guidance(cscm, regions, tags), tags)
-            if (drawn := regions.drawn_for(tags)) is not None:
-                teacher = drawn.mT[:, None].float().where(drawn.any(1)[:, None, :, None], teacher)
-            boxes, scores = self._pseudo_boxes(teacher, regions, tags)
-            per_class = scores.shape[3]
-            boxes, scores = boxes.flatten(2, 3), scores.flatten(2)
+            boxes, scores, classes = _with_drawn(*self._pseudo_boxes(teacher, regions, tags), regions, tags)
             overlaps = box_iou(boxes, regions.boxes[:, None]).masked_fill(scores[..., None] < 0, -1)
             overlap, nearest = overlaps.max(2)  # [B, H, R]
             foreground = (overlap > _FOREGROUND_IOU) & regions.valid[:, None]
-            classes = tags.classes.gather(1, nearest.flatten(1) // per_class).view_as(nearest)
-            labels = classes.where(foreground, tags.labels.shape[1])
+            labels = (
+                classes.gather(1, nearest.flatten(1)).view_as(nearest).where(foreground, tags.labels.shape[1])
+            )
             weights = self._weights(overlap, scores.gather(2, nearest), foreground, regions.valid[:, None])
             weights *= self.weight / len(weights)
 
@@ -114,6 +111,25 @@ class Refinement:
             return scores.abs() * valid / valid.sum(2, keepdim=True).clamp_min(1)
         background = (valid & ~foreground) * torch.where(overlap > _NEAR_MISS_IOU, self.near_miss_weight, 1.0)
         return F.normalize(foreground.float(), p=1, dim=2) + F.normalize(background, p=1, dim=2)
+
+
+def _with_drawn(boxes: Tensor, scores: Tensor, regions: Regions, tags: Tags) -> tuple[Tensor, Tensor, Tensor]:
+    """List the pseudo-boxes ``[B, H, K, M]`` by head, with drawn boxes in place of those of their classes.
+
+    Returns:
+        The boxes ``[B, H, N, 4]``, their scores ``[B, H, N]`` and their classes ``[B, N]``.
+    """
+    classes = tags.classes[..., None].expand(-1, -1, scores.shape[3]).flatten(1)
+    if regions.drawn is None or (drawn := regions.drawn_for(tags)) is None:
+        return boxes.flatten(2, 3), scores.flatten(2), classes
+    scores, heads = scores.masked_fill(drawn.any(1)[:, None, :, None], -1), scores.shape[1]
+    own_boxes = regions.boxes[:, None, : drawn.shape[1]].expand(-1, heads, -1, -1)
+    own_scores = torch.where(drawn.any(2), 1.0, -1.0)[:, None].expand(-1, heads, -1)
+    return (
+        torch.cat([boxes.flatten(2, 3), own_boxes], 2),
+        torch.cat([scores.flatten(2), own_scores], 2),
+        torch.cat([classes, regions.drawn], 1),
+    )
 
 
 def _stable_topk(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

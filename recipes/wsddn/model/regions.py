@@ -17,7 +17,7 @@ class Regions(NamedTuple):
         valid: False for padding, and for what augmentation moved off the image, ``[B, R]``.
         counts: How many boxes each image has before its padding.
         confidence: From 0 to 1, ``[B, R]``, if the proposals have any.
-        drawn: The class of each box that a person drew, and else −1, ``[B, R]``, if there is any.
+        drawn: If a person drew any, those are an image's first boxes. Their classes, or −1, ``[B, D]``.
     """
 
     boxes: Tensor
@@ -27,10 +27,11 @@ class Regions(NamedTuple):
     drawn: Tensor | None = None
 
     def drawn_for(self, tags: "Tags") -> Tensor | None:
-        """Whether each box was drawn for each present class, ``[B, R, K]``."""
+        """Whether each of the first boxes was drawn for each present class, ``[B, D, K]``."""
         if self.drawn is None:
             return None
-        return (self.drawn[..., None] == tags.classes[:, None]) & self.valid[..., None]
+        is_class = (self.drawn[..., None] == tags.classes[:, None]) & tags.present[:, None]
+        return is_class & self.valid[:, : self.drawn.shape[1], None]
 
 
 class Tags(NamedTuple):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -77,7 +78,8 @@ class SegmentAnything:
             photos[start : start + self._batch_size] for start in range(0, len(photos), self._batch_size)
         ]
         progress = tqdm(total=len(photos), desc="Proposing", unit="image", delay=0.5, leave=False)
-        with ThreadPoolExecutor(self._workers) as pool, progress:
+        # Decoding changes the warnings' filters, which threads restore out of turn.
+        with warnings.catch_warnings(), ThreadPoolExecutor(self._workers) as pool, progress:
             # Each is decoded while the one before it is segmented.
             reading = (pool.map(read, batch) for batch in [*batches, []])
             for batch, (ready, _) in zip(batches, itertools.pairwise(reading), strict=True):

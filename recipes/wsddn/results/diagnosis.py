@@ -62,7 +62,14 @@ def unlocated(class_names: Sequence[str], photos: Sequence[Photo], found: Sequen
         for names in together.values()
         if len(names) > 1
     ]
-    return ["The tags may not have located every class:", *lines, f"  {_CURE}"] if lines else []
+    if lines:
+        return ["The tags may not have located every class:", *lines, f"  {_CURE}"]
+    if everywhere := together.get(tuple(range(len(photos)))):
+        return [
+            f"Every photo has {quote_some(everywhere)}, so that was taken to be what stands out in them. If "
+            "pictures/detections.png shows something else, add photos without it, or give data.boxes."
+        ]
+    return []
 
 
 def most_worth_correcting(

@@ -3,13 +3,13 @@
 import numpy as np
 
 from ..photos import Detections, Photo
+from ..results.thresholds import NESTED, shared_areas
 
-_NESTED = 0.7  # the share of the smaller box that lies in the other
 _SAME_IOU = 0.7
-_STUDENT_FLOORS, _MIN_STUDENT_SCORE = (0.6, 0.2), 0.35
+_STUDENT_FLOORS, _MIN_STUDENT_SCORE = (0.8, 0.3), 0.35
 
 
-def pseudo_boxes(photo: Photo, found: Detections, sure: float = 0.75, doubtful: float = 0.25) -> np.ndarray:
+def pseudo_boxes(photo: Photo, found: Detections, sure: float = 0.4, doubtful: float = 0.08) -> np.ndarray:
     """Rows of x1, y1, x2, y2 as fractions, the class, and 1 for an object or 0 for what may be one.
 
     Boxes are taken best first. One is an object if it scores ``sure`` times its class's best, lies neither
@@ -21,14 +21,10 @@ def pseudo_boxes(photo: Photo, found: Detections, sure: float = 0.75, doubtful: 
     boxes = np.concatenate([found.boxes[tagged], found.top_boxes[lacking]]) / (photo.size[::-1] * 2)
     labels = np.concatenate([found.labels[tagged], lacking]).astype(int)
     scores = np.concatenate([found.scores[tagged], found.top_scores[lacking]])
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
-    shared = (
-        np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2])
-    ).clip(0)
-    shared = shared.prod(2)
+    areas = (shared := shared_areas(boxes)).diagonal()
     clashes = np.where(
         labels[:, None] == labels,
-        shared > _NESTED * np.minimum(areas[:, None], areas),
+        shared > NESTED * np.minimum(areas[:, None], areas),
         shared > _SAME_IOU * (areas[:, None] + areas - shared),
     )
     relative = scores / found.top_scores[labels]
@@ -44,7 +40,7 @@ def pseudo_boxes(photo: Photo, found: Detections, sure: float = 0.75, doubtful: 
 
 
 def relabelled(photo: Photo, found: Detections, before: np.ndarray) -> np.ndarray:
-    """The student's own pseudo-boxes. A tag that it has not found with any confidence keeps those ``before``."""
+    """The student's own pseudo-boxes. A tag that it is not yet sure of keeps those it had ``before``."""
     rows = pseudo_boxes(photo, found, *_STUDENT_FLOORS)
     is_found = found.top_scores >= _MIN_STUDENT_SCORE
     return np.concatenate(

@@ -56,7 +56,7 @@ def mosaics(
     count = photos * views
     chosen, main = rng.integers(photos, size=(count, 4)), rng.integers(4, size=count)
     chosen[np.arange(count), main] = np.arange(count) % photos
-    mirrored = rng.random((count, 4)) < flip
+    mirrored: np.ndarray = rng.random((count, 4)) < flip
     zoom = np.exp(rng.uniform(*np.log(_ZOOM), (count, 1)) + rng.uniform(-1, 1, (count, 2)) * np.log(_ASPECT))
     size = np.minimum(1 / zoom, 2)
     centre = _CORNERS[main] + 0.5 + rng.uniform(-_SHIFT, _SHIFT, (count, 2))

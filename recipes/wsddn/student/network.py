@@ -12,7 +12,7 @@ from ..model.trunk import Trunk
 _WIDTHS = (32, 256)  # the head is as wide as the backbone, within these
 _DILATIONS = (1, 2, 4, 8)
 _PRIOR = 0.01  # each class's score before training
-_TYPICAL_DISTANCE = 0.12  # from a cell to its box's sides, as a share of the image
+_TYPICAL_DISTANCE, _MAX_LOG_DISTANCE = 4, 4  # from a cell to its box's sides, in cells, and times that
 
 
 class Student(nn.Module):
@@ -39,8 +39,8 @@ class Student(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Give the logits ``[B, N, C]``, and the boxes ``[B, N, 4]`` as fractions of the image, unclipped."""
         logits, distances = self.head(self.backbone(images))
-        centres = cell_centres(logits.shape[2], images.device)
-        distances = _TYPICAL_DISTANCE * distances.flatten(2).mT.float().clamp_max(3).exp()
+        centres, unit = cell_centres(logits.shape[2], images.device), _TYPICAL_DISTANCE / logits.shape[2]
+        distances = unit * distances.flatten(2).mT.float().clamp_max(_MAX_LOG_DISTANCE).exp()
         boxes = torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], 2)
         return logits.flatten(2).mT.float(), boxes
 
