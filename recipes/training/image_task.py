@@ -41,7 +41,7 @@ class ImageTask(Task):
     def count_samples(self, batch: Any) -> int:
         return len(batch[0])
 
-    def plot_batch(self, batch: Any) -> Image:
+    def plot_batch(self, batch: Any) -> Image | None:
         augment = self.config["augment"]
         return contact_sheet(batch[0], mean=augment["mean"], std=augment["std"])
 

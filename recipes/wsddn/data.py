@@ -111,16 +111,16 @@ class DetectionData(ShardedData):
         own = [requests[place % len(requests)] for place in places]
         return _Loader(self.reader(split), lambda: own, len(own), self.tally.add)
 
-    def tagged_sample(self, split: str, count: int) -> Iterator[Batch]:
-        """Up to ``count`` evenly spaced tagged photos, a batch each, decoded at the middle scale."""
+    def sample(self, split: str, count: int, *, drawn: bool = False) -> Iterator[Batch]:
+        """Up to ``count`` evenly spaced photos with tags or ``drawn`` boxes, a batch each."""
         photos, scales = self.photos[split], self.model.scales
-        tagged = [index for index, photo in enumerate(photos) if photo.tags]
+        tagged = [index for index, photo in enumerate(photos) if (photo.drawn if drawn else photo.tags)]
         places = np.linspace(0, len(tagged), min(len(tagged), count), endpoint=False, dtype=int)
         side = scales.sides[len(scales.sides) // 2]
         requests = [
             BatchRequest([tagged[at]], [[scales.view(photos[tagged[at]], side, False)]]) for at in places
         ]
-        return replace(self.reader(split), needs_pixels=True, workers=0).read(requests)
+        return replace(self.reader(split), needs_pixels=True, training=drawn, workers=0).read(requests)
 
     def reader(self, split: str) -> PhotoReader:
         photos, classes = self.photos[split], len(self.collection.class_names)

@@ -11,13 +11,12 @@ from lightning import Trainer
 from fulgurite._compat.lightning import find_unused_parameters, set_max_epochs
 
 from ..config.planning import Plan
-from ..errors import UserError
 from ..training.parts import Parts
 from .annotations.collection import read_collection
 from .builder import Model, answering_stage, build_model
 from .data import DetectionData
 from .proposals.source import proposals_for
-from .synthetic import built_in_scenes
+from .synthetic import built_in_scenes, refuse_drawn_boxes
 from .task import DetectionTask
 
 log = logging.getLogger(__name__)
@@ -35,8 +34,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     config, training = plan.config, plan.command == "train"
     proposals = None
     if config["data"]["root"] is None:
-        if config["data"]["boxes"] and training:
-            raise UserError("data.boxes needs data.root: the photos that they are drawn in, and the others.")
+        refuse_drawn_boxes(config["data"])
         collection, proposals = built_in_scenes()
     else:
         collection = read_collection(config["data"], config["seed"], plan.checkpoint, command=plan.command)

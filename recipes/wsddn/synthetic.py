@@ -5,11 +5,14 @@ import functools
 import itertools
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from ..errors import UserError
 from .annotations.collection import Collection
 from .photos import GroundTruth, Photo
 
@@ -32,6 +35,11 @@ def built_in_scenes() -> tuple[Collection, list[np.ndarray]]:
         photos.append(Photo(folder / name, name, name, size, tuple(sorted(truth.labels.tolist())), truth))
     collection = Collection(list(_COLOURS), photos[:_TRAIN], photos[_TRAIN:], folder, [1, 2, 3])
     return collection, [sliding_windows(photo.size) for photo in photos]
+
+
+def refuse_drawn_boxes(data: Mapping[str, Any]) -> None:
+    if data["boxes"]:
+        raise UserError("data.boxes needs data.root: the photos that they are drawn in, and the others.")
 
 
 def draw_scene(size: tuple[int, int], rng: np.random.Generator) -> tuple[Image.Image, GroundTruth]:

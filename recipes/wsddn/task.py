@@ -30,7 +30,7 @@ from .results.review import write_review
 from .student.training import ENTRY, SelfTraining, saved_state
 from .validation import CHOSEN_ON, Found, Validation, compare_stages
 
-_FOREGROUND_PHOTOS = 64
+_ATTENDED_PHOTOS, _DRAWN_PHOTOS = 64, 512  # that the foreground is fitted to
 _MIN_WARMUP_EPOCH = 250  # steps that the student's warm-up counts as an epoch, however small the set
 
 
@@ -138,6 +138,7 @@ class DetectionTask(ImageTask):
         if (learned := self.detector.context.learned) and learned.foreground and self.global_step == 0:
             with torch.no_grad(), self.trainer.precision_plugin.forward_context():
                 learned.foreground.fit(self._attended())
+                learned.foreground.fit_drawn(self._drawn())
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         self._in_train, time = None, batch.epoch + batch_idx / self.trainer.num_training_batches
@@ -259,13 +260,20 @@ class DetectionTask(ImageTask):
 
     def _attended(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The features and attention of evenly spaced tagged photos, the same on every rank."""
-        for batch in self.data.tagged_sample("train", _FOREGROUND_PHOTOS):
+        for batch in self.data.sample("train", _ATTENDED_PHOTOS):
             if not batch.failures:
                 image = self.parts.extractor.prepare(batch.to(self.device), batch.rounds[0], False, set())[0][
                     0
                 ]
                 features, attention = self.parts.extractor.trunk.with_attention(image)
                 yield features[0], attention[0]
+
+    def _drawn(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The features of photos with drawn boxes, those boxes and their labels."""
+        for batch in self.data.sample("train", _DRAWN_PHOTOS, drawn=True):
+            (features,), _, regions = self.parts.extractor(batch.to(self.device), batch.rounds[0])
+            if regions.drawn is not None and not batch.failures:
+                yield features, regions.boxes[0, : regions.drawn.shape[1]], regions.drawn[0]
 
     def _cscm_sheets(self) -> tuple[Image, Image]:
         with self.trainer.precision_plugin.forward_context():

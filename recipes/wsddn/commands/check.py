@@ -12,7 +12,7 @@ from ..annotations.collection import Collection, read_collection
 from ..annotations.drawn import NO_USABLE_BOX
 from ..photos import Photo
 from ..proposals.source import discover, method_of, proposals_for
-from ..synthetic import built_in_scenes
+from ..synthetic import built_in_scenes, refuse_drawn_boxes
 from .propose import recall
 
 _MAX_SEARCHED = 50
@@ -22,6 +22,7 @@ _LOST_SPLIT = "No image of the split"  # how the collection reports one in which
 def check(plan: Plan) -> None:
     with reporting(plan) as report:
         if plan.config["data"]["root"] is None:
+            refuse_drawn_boxes(plan.config["data"])
             collection, proposals = built_in_scenes()
             _note_proposals(report, _read_photos(report, collection), proposals)
             return

@@ -39,7 +39,7 @@ class LearnedMap(nn.Module):
         foreground: bool = False,
     ) -> None:
         super().__init__()
-        self.foreground = Foreground(channels) if foreground else None
+        self.foreground = Foreground(channels, num_classes) if foreground else None
         self.top, self.bottom = (math.ceil(share * _GRID**2) for share in (top_share, bottom_share))
         self.smoothing = smoothing
         self.linear = nn.Linear(channels, num_classes)

@@ -14,6 +14,7 @@ from .thresholds import above_thresholds
 
 REVIEWED_PHOTOS = 20
 _MIN_PHOTOS = 5  # of a class, for anything to be said of it
+_MOST = 0.9  # of the photos with either of two tags, that have both
 _BORDER, _FRAME_AREA, _SAME_IOU = 0.02, 0.9, 0.7
 # Each sign, and the share of a class's photos that must show it.
 _SIGNS = {
@@ -54,17 +55,22 @@ def unlocated(class_names: Sequence[str], photos: Sequence[Photo], found: Sequen
                 f"  {names}: in {'at least ' * (len(worst) > 1)}{least:.0%} of photos, its best box {words}."
             )
     drawn = {label for photo in photos if photo.drawn for label in photo.drawn.labels.tolist()}
-    together = defaultdict(list)
-    for tag in sorted(signs.keys() - drawn):
-        together[tuple(tagged[tag])].append(class_names[tag])
-    lines += [
-        f"  {quote_some(names)} are in the very same photos, so tags cannot tell which is which."
-        for names in together.values()
-        if len(names) > 1
-    ]
+    rows = {tag: set(tagged[tag]) for tag in sorted(signs.keys() - drawn)}
+    companions = {pair for photo in photos for pair in itertools.combinations(photo.tags, 2)}
+    inseparable = {
+        class_names[tag]: None
+        for one, other in sorted(companions)
+        if {one, other} <= rows.keys()
+        and len(rows[one] & rows[other]) >= _MOST * len(rows[one] | rows[other])
+        for tag in (one, other)
+    }
+    if inseparable:
+        lines.append(
+            f"  {quote_some(list(inseparable))}: tags that come together cannot tell which is which."
+        )
     if lines:
         return ["The tags may not have located every class:", *lines, f"  {_CURE}"]
-    if everywhere := together.get(tuple(range(len(photos)))):
+    if everywhere := [class_names[tag] for tag in rows if len(rows[tag]) == len(photos)]:
         return [
             f"Every photo has {quote_some(everywhere)}, so that was taken to be what stands out in them. If "
             "pictures/detections.png shows something else, add photos without it, or give data.boxes."

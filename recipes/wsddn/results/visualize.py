@@ -35,7 +35,7 @@ def cscm_sheets(model: Model, data: DetectionData, device: torch.device) -> tupl
     class_names = data.collection.class_names
     maps, weights, captions = [], [], []
     with torch.inference_mode(False), torch.enable_grad():  # for the gradient map
-        for batch in data.tagged_sample("val", _PHOTOS):
+        for batch in data.sample("val", _PHOTOS):
             batch = batch.to(device)
             seen = model.extractor(batch, batch.rounds[0], trace=True)
             scores = model.detector.streams(seen.features, seen.regions).scores

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fulgurite import Augment, AugmentParams
 
-_ZOOM, _ASPECT = (0.5, 1.5), 1.25
+_MIN_ZOOM, _MAX_ZOOM, _ASPECT = 0.5, 1.5, 1.25
 _SHIFT = 0.3  # of the window from its photo's centre, in that photo's sides
 _GAIN, _OFFSET, _TINT = 0.2, 0.06, 0.04  # standard deviations; the last is each channel's own gain
 _MIN_VISIBLE = 0.3  # of an object that the window cuts
@@ -57,7 +57,10 @@ def mosaics(
     chosen, main = rng.integers(photos, size=(count, 4)), rng.integers(4, size=count)
     chosen[np.arange(count), main] = np.arange(count) % photos
     mirrored: np.ndarray = rng.random((count, 4)) < flip
-    zoom = np.exp(rng.uniform(*np.log(_ZOOM), (count, 1)) + rng.uniform(-1, 1, (count, 2)) * np.log(_ASPECT))
+    zoom = np.exp(
+        rng.uniform(np.log(_MIN_ZOOM), np.log(_MAX_ZOOM), (count, 1))
+        + rng.uniform(-1, 1, (count, 2)) * np.log(_ASPECT)
+    )
     size = np.minimum(1 / zoom, 2)
     centre = _CORNERS[main] + 0.5 + rng.uniform(-_SHIFT, _SHIFT, (count, 2))
     low = (centre - size / 2).clip(0, 2 - size)
