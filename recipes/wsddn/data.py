@@ -83,9 +83,11 @@ class DetectionData(ShardedData):
             flips = (rng.random(len(photos)) < self.flip).tolist()
             joining = rng.choice(drawn, (len(batches), world_size, extra))[:, rank].tolist()
             length = self.trainer.num_training_batches if self.trainer else len(batches)
+            summed = self.trainer.accumulate_grad_batches if self.trainer else 1
+            steps = math.ceil(length / summed)  # all of a step's batches are of one stage
             for place, own in enumerate(batches, done):
                 indices = own + joining[place]
-                if student and epoch * length + place + 0.5 > self.student_start * length:
+                if student and epoch * steps + place // summed + 0.5 > self.student_start * steps:
                     views = [student.view(photos[i]) for i in indices]
                 else:
                     views = [scales.view(photos[i], sides[i], flips[i]) for i in indices]
