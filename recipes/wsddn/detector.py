@@ -144,7 +144,7 @@ class Detector:
                 with naming_unreadable(_VERB, image, index):
                     path = _as_file(image, Path(folder, str(index)), bgr)
                     photos.append(Photo(path, path.name, index, upright_size(path)))
-            with closing(self._method.propose(photos, lambda _: None)) as made:
+            with closing(self._method.propose(photos, cached=lambda _: None, keep=lambda *_: None)) as made:
                 for (index, image), photo, rows in zip(batch, photos, made, strict=True):
                     with naming_unreadable(_VERB, image, index):
                         if isinstance(rows, UnreadableImageError):

@@ -21,6 +21,7 @@ _CACHE = "proposals/v1"  # the version of the files and of the methods themselve
 
 Made = np.ndarray | UnreadableImageError
 Cached = Callable[[Photo], np.ndarray | None]
+Keep = Callable[[Photo, np.ndarray], None]
 
 
 class Method(Protocol):
@@ -37,8 +38,11 @@ class Method(Protocol):
     def prepare(self) -> None:
         """Load what it needs, or raise ``UserError``."""
 
-    def propose(self, photos: Sequence[Photo], cached: Cached) -> Generator[Made]:
-        """Yield each photo's proposals in order. ``cached(photo)`` gives those that have been made since."""
+    def propose(self, photos: Sequence[Photo], cached: Cached, keep: Keep) -> Generator[Made]:
+        """Yield each photo's proposals in order, and ``keep`` them as soon as they are made.
+
+        ``cached(photo)`` gives those that another process has made since.
+        """
 
 
 def make_proposals(photos: Sequence[Photo], method: Method) -> tuple[list[np.ndarray], dict[int, str]]:
@@ -70,13 +74,16 @@ def make_proposals(photos: Sequence[Photo], method: Method) -> tuple[list[np.nda
     )
     # Processes that run at once go in different orders, and so find each other's results in the cache.
     random.SystemRandom().shuffle(waiting)
-    made = method.propose([photos[index] for index in waiting], lambda photo: cache.load(names[photo]))
+    made = method.propose(
+        [photos[index] for index in waiting],
+        lambda photo: cache.load(names[photo]),
+        lambda photo, boxes: cache.save(names[photo], boxes),
+    )
     with closing(made):
         for index, result in zip(waiting, made, strict=True):
             if isinstance(result, UnreadableImageError):
                 unreadable[index] = str(result)
             else:
-                cache.save(names[photos[index]], result)
                 found[index] = result
     return found, unreadable
 

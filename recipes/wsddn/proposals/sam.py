@@ -19,7 +19,7 @@ from ...data.images.decode import UnreadableImageError, decode_upright
 from ..model.hub import CONFIG, WEIGHTS, loading, model_file
 from ..model.trunk import Trunk
 from ..photos import Photo
-from .cache import Cached, Made
+from .cache import Cached, Keep, Made
 
 _GPU_SIDE, _CPU_SIDE = 768, 384
 _GPU_GRID, _CPU_GRID = 16, 12  # points a side
@@ -63,7 +63,7 @@ class SegmentAnything:
             with torch.random.fork_rng(devices=[]):  # a run draws the same whether or not the cache has all
                 self._sam = _load(self._model, self._side).to(self._device, self._dtype).eval()
 
-    def propose(self, photos: Sequence[Photo], cached: Cached) -> Generator[Made]:
+    def propose(self, photos: Sequence[Photo], cached: Cached, keep: Keep) -> Generator[Made]:
         def read(photo: Photo) -> np.ndarray | UnreadableImageError:
             """Its proposals if another process has made them, else its pixels."""
             if (boxes := cached(photo)) is not None:
@@ -86,7 +86,8 @@ class SegmentAnything:
                 results = list(ready)
                 places = [at for at, x in enumerate(results) if isinstance(x, np.ndarray) and x.ndim == 3]
                 for place, rows in zip(places, self._segment([results[at] for at in places]), strict=True):
-                    results[place] = _best_boxes(rows, batch[place].size)
+                    results[place] = boxes = _best_boxes(rows, batch[place].size)
+                    keep(batch[place], boxes)
                 progress.update(len(batch))
                 yield from results
 

@@ -10,7 +10,7 @@ from ...data.images.decode import decode_upright
 from ...data.loading.parallel import map_images
 from ...errors import UserError
 from ..photos import Photo
-from .cache import Cached, Made
+from .cache import Cached, Keep, Made
 
 _MAX_SIDE = 320
 _SEGMENT_SCALE = 80  # OpenCV's k. Its default of 150 merges small objects away at these sizes.
@@ -28,9 +28,11 @@ class SelectiveSearch:
     def prepare(self) -> None:
         _segmentation()
 
-    def propose(self, photos: Sequence[Photo], cached: Cached) -> Generator[Made]:
+    def propose(self, photos: Sequence[Photo], cached: Cached, keep: Keep) -> Generator[Made]:
         def search(photo: Photo) -> np.ndarray:
-            return search_photo(photo, self._max_side) if (boxes := cached(photo)) is None else boxes
+            if (boxes := cached(photo)) is None:
+                keep(photo, boxes := search_photo(photo, self._max_side))
+            return boxes
 
         return map_images(search, photos, self._workers, "Proposing", threads=True)
 
