@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from hypothesis import settings
 gc.set_threshold(50_000)  # at the default of 700, collections are a third of the time of imports and tracing
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must precede the first import of Triton
+# No test gets a published model, neither from the network nor from this machine's cache.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path(__file__).parent / "no-models")}
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -161,6 +161,15 @@ def test_ddp_is_built_on_the_current_stream(strategy, options):
     wrapper.assert_called_once_with(model, [1], **options)
 
 
+def test_ddp_is_told_to_find_unused_parameters():
+    compat.find_unused_parameters(make_trainer())  # one process has nothing to be told
+    trainer = make_trainer(devices=2)
+    compat.find_unused_parameters(trainer)
+    with mock.patch("lightning.pytorch.strategies.ddp.DistributedDataParallel") as wrapper:
+        trainer.strategy._setup_model(torch.nn.Linear(1, 1))
+    assert wrapper.call_args.kwargs["find_unused_parameters"] is True
+
+
 def test_the_timeout_reaches_the_process_group():
     trainer = make_trainer(devices=2, strategy="ddp")
     compat.set_process_group_timeout(trainer, timedelta(seconds=7))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fulgurite
+from fulgurite.recipes.config.planning import plan
 
 from . import programs
 
@@ -38,6 +39,13 @@ def test_a_run_folder_gives_the_same_numbers(name, use, tmp_path):
     expected = json.loads((tmp_path / "expected.json").read_text())[use.__name__]
     assert expected
     assert_same(use(tmp_path), expected)
+
+
+def test_a_detector_keeps_selective_search_and_gets_no_student_whatever_its_backbone(tmp_path):
+    shutil.unpack_archive(FILES / "wsddn.zip", tmp_path)
+    config = plan("train", [f"resume={tmp_path / 'run'}"]).config
+    assert (config["propose"]["method"], config["student"]["share"]) == ("selective_search", 0)
+    assert not config["cscm"]["foreground"] and not config["refinement"]["objectness"]
 
 
 def test_resuming_keeps_the_best_checkpoint(tmp_path):

@@ -141,8 +141,9 @@ def test_a_detector_trains_on_any_module_that_gives_maps(cwd, capsys):
     assert "needs one tensor of shape [N, channels" in refusal(capsys, *line, *NET)
     maps = ["backbone._target_=mine.Maps", "+backbone.width=3"]
     assert "maps of 57×113" in refusal(capsys, *line, *maps, "+backbone.padding=2")
-    assert main([*line, *maps, "+backbone.frozen=true", "trainer.max_steps=1", "output_dir=run"]) == 0
-    assert checkpoint(cwd / "run")["state_dict"]["backbone.net.0.weight"].shape == (3, 3, 3, 3)
+    assert main([*line, *maps, "+backbone.frozen=true", *wsddn.BOTH_STAGES, "output_dir=run"]) == 0
+    for name in ("backbone.net.0.weight", "student.backbone.net.0.weight"):
+        assert checkpoint(cwd / "run")["state_dict"][name].shape == (3, 3, 3, 3)
     assert main(["eval", "checkpoint=run", "logger=csv", maps[0]]) == 0
 
 

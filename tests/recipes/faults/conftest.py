@@ -12,7 +12,10 @@ from .saboteur import skip_charts
 
 @pytest.fixture(scope="session")
 def line(faces, tmp_path_factory):
-    """Gives a recipe's command for two epochs, of 5 steps (face) or 3, with several validation batches."""
+    """Gives a recipe's command for two epochs, of 5 steps (face) or 3, with several validation batches.
+
+    The detector's second epoch is its student's.
+    """
     data = tmp_path_factory.mktemp("sets")
     recipes = {
         "face": [*running.TINY, f"data.root={faces}"],
@@ -21,7 +24,7 @@ def line(faces, tmp_path_factory):
             f"data.root={classify.write_photos(data / 'photos')}",
             "data.holdout=0.4",
         ],
-        "wsddn": [*wsddn.TINY, f"data.root={wsddn.write_voc(data / 'voc')}"],
+        "wsddn": [*wsddn.TINY, *wsddn.BOTH_STAGES, f"data.root={wsddn.write_voc(data / 'voc')}"],
     }
     recipes["classify"].append("data.batch_size=7")
 

@@ -1,3 +1,4 @@
+import functools
 import math
 from types import SimpleNamespace
 
@@ -24,8 +25,9 @@ def saved_steps(folder):
 def test_one_nan_between_logging_steps_is_named_and_saves_nothing(recipe, line, folder, monkeypatch, capsys):
     epoch, step = 5 if recipe == "face" else 3, TASKS[recipe].training_step
 
-    def spoilt(task, batch):
-        outputs = step(task, batch)  # the gradient stays finite, so no later step shows it
+    @functools.wraps(step)
+    def spoilt(task, *batch):
+        outputs = step(task, *batch)  # the gradient stays finite, so no later step shows it
         return outputs | {"loss": outputs["loss"] + (math.nan if task.global_step == epoch + 1 else 0)}
 
     monkeypatch.setattr(TASKS[recipe], "training_step", spoilt)

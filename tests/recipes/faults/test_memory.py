@@ -29,10 +29,12 @@ def look_alikes(root, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_ten_times_the_images_cost_a_fraction_of_their_pixels(recipe, line, cwd):
-    size = [] if recipe == "wsddn" else [f"data.image_size=[{SIDE},{SIDE}]"]
+    own = [f"data.image_size=[{SIDE},{SIDE}]"]
+    if recipe == "wsddn":  # which ends with a pass over all its photos
+        own = ["student.share=0", "test.flip=false", "data.batch_size=32"]
     peaks = {}
     for count in (FEW, MANY):
-        data = (f"data.root={look_alikes(cwd / f'set{count}', count)}", "data.cache_gib=0", *size)
+        data = (f"data.root={look_alikes(cwd / f'set{count}', count)}", "data.cache_gib=0", *own)
         brief = ("trainer.max_epochs=1", "trainer.limit_train_batches=3", "data.holdout=0.1")
         status, output = job(line(recipe, cwd / f"run{count}", *data, *brief), at="end", do="print peak")
         assert status == 0, output
@@ -46,12 +48,13 @@ def test_no_tensor_and_next_to_no_object_outlives_its_epoch(recipe, line, folder
     counts = {}
 
     def count(task):
-        if task.current_epoch in (5, 15):
+        if task.current_epoch in (2, 7, 10, 15):
             gc.collect()
             kinds = [type(each) for each in gc.get_objects()]
             counts[task.current_epoch] = (sum(issubclass(kind, torch.Tensor) for kind in kinds), len(kinds))
 
     monkeypatch.setattr(Task, "on_train_epoch_start", count)
     assert main(line(recipe, folder, "trainer.max_epochs=16", "data.cache_gib=0")) == 0
-    assert counts[15][0] <= counts[5][0]
-    assert counts[15][1] - counts[5][1] < 30  # one for each step would be as many
+    for early, late in ((2, 7), (10, 15)):  # the detector's two stages
+        assert counts[late][0] <= counts[early][0]
+        assert counts[late][1] - counts[early][1] < 15  # one for each step would be as many

@@ -15,6 +15,7 @@ from .jobs import RECIPES, assert_same_run, job, printed_command
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(recipe, line, unbroken, folder):
     room = (unbroken(recipe) / "checkpoints" / "last.ckpt").stat().st_size // 2
+    room //= 4 if recipe == "wsddn" else 1  # its checkpoints grow once the student has moments
     status, output = job(line(recipe, folder, "checkpoint_minutes=0"), at="batch", n=2, do=f"limit {room}")
     assert status == 1 and f"error: Cannot write {folder / 'checkpoints' / 'last.ckpt'}: " in output
     assert [file.name for file in (folder / "checkpoints").iterdir()] == ["last.ckpt"]

@@ -15,12 +15,13 @@ WORKERS = ("data.num_workers=2", "data.cache_gib=0")
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "name"), [("face", "INT"), ("classify", "TERM"), ("wsddn", "INT"), ("wsddn", "TERM")]
+    ("recipe", "name", "step"),
+    [("face", "INT", 2), ("classify", "TERM", 2), ("wsddn", "INT", 2), ("wsddn", "TERM", 4)],
 )
-def test_a_signal_to_the_whole_job_saves_first(recipe, name, line, unbroken, folder):
-    status, output = job(line(recipe, folder, *WORKERS), at="batch", n=2, do=f"signal {name} group")
+def test_a_signal_to_the_whole_job_saves_first(recipe, name, step, line, unbroken, folder):
+    status, output = job(line(recipe, folder, *WORKERS), at="batch", n=step, do=f"signal {name} group")
     assert status == STATUS[name], output
-    assert f"Stopped by SIG{name}. last.ckpt holds step 2." in output
+    assert f"Stopped by SIG{name}. last.ckpt holds step {step}." in output
     assert main([*printed_command(output), "data.num_workers=0"]) == 0
     assert_same_run(folder, unbroken(recipe))
 

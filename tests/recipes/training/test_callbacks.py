@@ -105,13 +105,18 @@ def test_early_stopping_ends_the_run_and_resumes_its_count(faces, tmp_path, caps
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "stop", [(*NEVER_BETTER, "callbacks.early_stopping.patience=1"), [own("StopAtEpochEnd")]]
+    ("stop", "step"),
+    [
+        # It waits out the first stage's three epochs, and then counts the student's alone.
+        ((*NEVER_BETTER, "callbacks.early_stopping.patience=1", "student.share=0.667"), 10),
+        ([own("StopAtEpochEnd")], 2),
+    ],
 )
-def test_a_detector_that_is_stopped_early_measures_corloc(stop, tmp_path, monkeypatch, capsys):
+def test_a_detector_that_is_stopped_early_measures_corloc(stop, step, tmp_path, monkeypatch, capsys):
     skip_charts(monkeypatch.setattr)
     line = [*wsddn.TINY, *SHORT, *stop, f"data.root={wsddn.write_voc(tmp_path / 'voc')}"]
     assert main(["train", *line, "trainer.max_epochs=9", f"output_dir={(run := tmp_path / 'run')}"]) == 0
-    assert metrics(run)["step"] == checkpoint(run)["global_step"] <= 4
+    assert metrics(run)["step"] == checkpoint(run)["global_step"] == step
     assert metrics(run, "train_set/") and "CorLoc" in capsys.readouterr().out
     assert sum("val/map" in row for row in rows(run)) == metrics(run)["epoch"]
     assert (run / "pictures/detections.png").exists()

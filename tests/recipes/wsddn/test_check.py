@@ -30,14 +30,14 @@ def photos(cwd):
 
 @pytest.fixture(autouse=True)
 def searched(monkeypatch):
-    """The photos that selective search was asked for. It finds both places of a box."""
+    """The photos whose proposals were to be made. Those are at both places of a box."""
     asked = []
 
     def search(photos, *_):
         asked.extend(photos)
         return [np.float32([[0, 0, 30, 20], [40, 0, 70, 20]])] * len(photos), {}
 
-    monkeypatch.setattr("fulgurite.recipes.wsddn.proposals.source.search_all", search)
+    monkeypatch.setattr("fulgurite.recipes.wsddn.proposals.source.make_proposals", search)
     return asked
 
 
@@ -51,7 +51,7 @@ def test_the_recall_of_proposals_beside_the_data_and_a_second_check_there(photos
 
 def test_without_proposals_a_sample_is_searched(photos, cwd, searched, capsys):
     assert check(cwd, "recipe=wsddn", "data.root=set")["proposal_recall"] == 1
-    assert len(set(searched)) == 50 and "on a sample of 50 photos" in capsys.readouterr().out
+    assert len(set(searched)) == 50 and "for a sample of 50 photos" in capsys.readouterr().out
 
 
 def test_without_boxes_nothing_is_searched(photos, cwd, searched):

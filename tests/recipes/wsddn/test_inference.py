@@ -11,15 +11,15 @@ from torchvision.ops import nms
 
 from fulgurite import Augment
 from fulgurite.recipes.wsddn import inference
-from fulgurite.recipes.wsddn.batches import BatchRequest, PhotoReader, Scales
+from fulgurite.recipes.wsddn.batches import BatchRequest, PhotoReader, Scales, ViewCache
 from fulgurite.recipes.wsddn.features import FeatureExtractor
 from fulgurite.recipes.wsddn.model.trunk import TinyTrunk
-from fulgurite.recipes.wsddn.photos import Photo
+from fulgurite.recipes.wsddn.photos import GroundTruth, Photo
 
 from .model.samples import CHANNELS, CLASSES, detector, random_boxes
 
 SCALES = Scales([40, 56], 90, 4)
-SETTINGS = inference.InferenceSettings(SCALES, flip=True, nms=0.3, detections=100, eleven_point=True)
+SETTINGS = inference.InferenceSettings(SCALES, flip=True, nms=0.3, detections=100)
 BOX = np.array([[20, 10, 70, 50]], np.float32)
 
 
@@ -47,7 +47,7 @@ def test_suppression_equals_nms_class_by_class(seed, count, max_boxes):
     wanted = sorted((each for each in kept if each[0] > 1e-5), reverse=True)[:max_boxes]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inference, "_FIRST_CANDIDATES", 4)
-        found = replace(SETTINGS, detections=max_boxes).apply_nms(boxes, scores)
+        found = inference.apply_nms(boxes, scores, 0.3, max_boxes)
     assert list(zip(found.scores.tolist(), found.labels.tolist(), strict=True)) == [
         each[:2] for each in wanted
     ]
@@ -56,17 +56,19 @@ def test_suppression_equals_nms_class_by_class(seed, count, max_boxes):
 
 
 def test_boxes_of_all_scales_and_mirrors_come_back_in_the_photos_pixels(photo):
-    extractor = FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment())
+    extractor = FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment(), ViewCache())
     (batch,) = PhotoReader([photo], [BOX], CLASSES).read(SETTINGS.requests([photo], 3))
     assert len({views[0] for views in batch.rounds}) == 4
     ((_, found),) = SETTINGS.detect(batch, [photo], extractor, detector().eval())
     np.testing.assert_allclose(found.top_boxes, BOX.repeat(CLASSES, 0), atol=1e-4)
+    np.testing.assert_allclose(found.agreement, 1, atol=1e-4)
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("distort", [False, True])
 def test_proposals_move_with_the_image(photo, mirrored, distort, device):
-    extractor = FeatureExtractor(TinyTrunk().to(device), Augment(max_shift=5, max_zoom=1.3, seed=0))
+    augment = Augment(max_shift=5, max_zoom=1.3, seed=0)
+    extractor = FeatureExtractor(TinyTrunk().to(device), augment, ViewCache())
     (batch,) = PhotoReader([photo], [BOX], CLASSES).read(
         [BatchRequest([0], [[SCALES.view(photo, 56, mirrored)]])]
     )
@@ -80,7 +82,7 @@ def test_proposals_move_with_the_image(photo, mirrored, distort, device):
 
 def test_kept_features_spare_the_pixels_and_stay_within_their_room(photo):
     small, large = (SCALES.view(photo, side, False) for side in (40, 56))
-    extractor = FeatureExtractor(TinyTrunk(frozen=True), Augment(), cache_bytes=16 * 10 * 16 * 4)
+    extractor = FeatureExtractor(TinyTrunk(frozen=True), Augment(), ViewCache(16 * 10 * 16 * 4))
     reader, request = (
         PhotoReader([photo], [BOX], CLASSES, extractor.cache),
         BatchRequest([0], [[small], [large]]),
@@ -94,7 +96,21 @@ def test_kept_features_spare_the_pixels_and_stay_within_their_room(photo):
 
 
 def test_nothing_is_found_in_a_photo_without_proposals(photo):
-    extractor = FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment())
+    extractor = FeatureExtractor(TinyTrunk(channels=CHANNELS), Augment(), ViewCache())
     (batch,) = PhotoReader([photo], [BOX[:0]], CLASSES).read(SETTINGS.requests([photo], 1))
     ((_, found),) = SETTINGS.detect(batch, [photo], extractor, detector().eval())
     assert len(found.boxes) == 0 and not found.top_boxes.any() and not found.top_scores.any()
+
+
+def test_drawn_boxes_lead_a_training_batch_and_confidences_follow_their_boxes(photo):
+    boxes = np.float32([[30, 9, 75, 45], [0, 0, 15, 9]])
+    drawn = GroundTruth(boxes, np.int64([3, 1]), difficult=np.array([False, True]))
+    photos = [replace(photo, drawn=drawn), replace(photo, truth=drawn)]
+    reader = PhotoReader(photos, [np.float32([[15, 18, 60, 90, 0.25]])] * 2, CLASSES)
+    requests = [BatchRequest([0, 1], [[SCALES.view(photo, 40, False)] * 2])]
+    ((trained,), (scored,)) = replace(reader, training=True).read(requests), reader.read(requests)
+    wanted = torch.tensor([[0.2, 0.1, 0.5, 0.5], [0.1, 0.2, 0.4, 1], [0.1, 0.2, 0.4, 1]])
+    torch.testing.assert_close(trained.regions.boxes[trained.regions.valid], wanted)
+    assert trained.regions.confidence[trained.regions.valid].tolist() == [1, 0.25, 0.25]
+    assert trained.regions.drawn.tolist() == [[3], [-1]]
+    assert scored.regions.drawn is None and scored.regions.counts == [1, 1]

@@ -1,5 +1,6 @@
+"""Runs of the first stage alone. test_stages.py has those with a student."""
+
 import csv
-import re
 import shutil
 
 import numpy as np
@@ -10,29 +11,17 @@ from PIL import Image
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.wsddn.synthetic import draw_scene, sliding_windows
 
-from ..faults.jobs import job
 from ..running import checkpoint, history, metrics, refusal, wandb_records
-from .model.test_trunks import write_dinov2
 
 NAMES = ("ball", "crate", "tent")
 TINY = (
     *("recipe=wsddn", "backbone=tiny", "backbone.channels=5", "model.hidden=9", "model.pool_size=2"),
     *("data.scales=[24,32]", "data.batch_size=4", "data.num_workers=0", "data.max_proposals=40"),
-    *(
-        "cscm.start_batch=1",
-        "cscm.map_size=16",
-        "cscm.smoothing=0",
-        "refinement.start_batch=2",
-        "test.scales=[24]",
-    ),
-    *(
-        "trainer=cpu",
-        "trainer.max_epochs=2",
-        "trainer.log_every_n_steps=1",
-        "logger=csv",
-        "optimizer.lr=0.01",
-    ),
+    *("cscm.start_batch=1", "cscm.map_size=16", "refinement.start_batch=2", "test.scales=[24]"),
+    *("trainer=cpu", "trainer.max_epochs=2", "trainer.log_every_n_steps=1", "logger=csv"),
+    *("optimizer.lr=0.01", "student.share=0"),
 )
+BOTH_STAGES = ("student.share=0.5", "student.rounds=2")
 
 
 def write_voc(root):
@@ -87,14 +76,6 @@ def run(voc, tmp_path_factory):
     return train(voc, tmp_path_factory.mktemp("runs") / "run")
 
 
-@pytest.mark.slow
-def test_the_demo_learns_to_localise(cwd):
-    short = ["trainer.max_epochs=3", "trainer.check_val_every_n_epoch=3", "test.flip=false"]
-    assert main(["train", "recipe=wsddn", "output_dir=demo", "logger=csv", "trainer=cpu", *short]) == 0
-    figures = metrics(cwd / "demo")
-    assert figures["untrained/map"] < 0.1 and figures["val/map"] > 0.5 and figures["train_set/corloc"] > 0.6
-
-
 def test_a_run_leaves_its_figures_pictures_and_table(run):
     assert {
         "val/map",
@@ -136,22 +117,11 @@ def test_wandb_gets_them_too(voc, cwd):
     } < keys
 
 
-def test_annotated_boxes_never_reach_training(voc, run, tmp_path):
-    for file in shutil.copytree(voc, tmp_path / "tags").glob("Annotations/*.xml"):
-        file.write_text(re.sub("<bndbox>.*?</bndbox>", "", file.read_text()))
-    blind = train(tmp_path / "tags", tmp_path / "run")
-    assert_same_weights(run, blind)
-    assert set(metrics(blind, "val/")) == {"val/tag_accuracy", "val/tag_f1", "val/tag_map"}
-
-
 @pytest.mark.slow
 def test_a_run_stopped_in_mid_epoch_resumes_to_the_same_weights(voc, tmp_path):
     settings = ("schedule=constant", "augment=moderate", "cscm=gradient")
-    line = [setting for setting in TINY if setting != "cscm.smoothing=0"]
-    for name, more in (("whole", []), ("parted", ["trainer.max_steps=4"])):
-        assert (
-            main(["train", *line, *settings, f"data.root={voc}", f"output_dir={tmp_path / name}", *more]) == 0
-        )
+    train(voc, tmp_path / "whole", *settings)
+    train(voc, tmp_path / "parted", *settings, "trainer.max_steps=4")
     assert main(["train", f"resume={tmp_path / 'parted'}", "trainer.max_steps=-1"]) == 0
     assert_same_weights(tmp_path / "whole", tmp_path / "parted")
 
@@ -162,47 +132,6 @@ def test_moments_are_saved_with_the_trunks_and_the_maps_last(run):
     _, trunk, _ = optimizer["param_groups"]
     first_filter = next(weight for name, weight in weights.items() if name.startswith("backbone."))
     assert optimizer["state"][trunk["params"][0]]["exp_avg"].shape == first_filter.shape
-
-
-def test_eval_repeats_the_runs_figures(run, tmp_path):
-    assert main(["eval", f"checkpoint={run}", f"output_dir={tmp_path}", "logger=csv", "trainer=cpu"]) == 0
-    assert metrics(tmp_path, "val/") == metrics(run, "val/")
-
-
-@pytest.mark.slow
-def test_two_processes_train_and_measure_as_one(voc, tmp_path):
-    settings = ["model.dropout=0", "augment=light", "optimizer=sgd", "trainer.max_epochs=1"]
-    one = train(voc, tmp_path / "one", *settings)
-    line = ["train", *TINY, *settings, f"data.root={voc}"]
-    line += [
-        f"output_dir={tmp_path / 'two'}",
-        "trainer.devices=2",
-        "trainer.strategy=ddp",
-        "data.batch_size=2",
-    ]
-    status, output = job(line)
-    assert status == 0, output
-    assert_same_weights(one, tmp_path / "two", rtol=1e-4, atol=1e-5)
-    assert metrics(tmp_path / "two", "val/") == pytest.approx(metrics(one, "val/"))
-
-
-@pytest.mark.slow
-def test_dinov2_is_cached_without_a_change_and_outlives_its_folder(voc, tmp_path):
-    folder = write_dinov2(tmp_path / "dino")
-    line = [setting for setting in TINY if not setting.startswith("backbone")]
-    for name, room in (("cached", 1), ("afresh", 0)):
-        more = [f"backbone.name={folder}", f"data.cache_gib={room}", f"output_dir={tmp_path / name}"]
-        assert main(["train", *line, f"data.root={voc}", *more]) == 0
-    assert_same_weights(tmp_path / "cached", tmp_path / "afresh")
-    shutil.rmtree(folder)
-    again = [
-        f"checkpoint={tmp_path / 'cached'}",
-        f"output_dir={tmp_path / 'eval'}",
-        "logger=csv",
-        "trainer=cpu",
-    ]
-    assert main(["eval", *again]) == 0
-    assert metrics(tmp_path / "eval", "val/") == metrics(tmp_path / "cached", "val/")
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import box_iou
 
+from fulgurite.recipes.wsddn.model.cscm import CSCMOutput
 from fulgurite.recipes.wsddn.model.refinement import Refinement
 from fulgurite.recipes.wsddn.model.regions import encode_boxes
 from fulgurite.recipes.wsddn.model.streams import Outputs
@@ -86,8 +87,40 @@ def test_guidance_picks_by_cscms_weights(guided, pick):
     outputs = Outputs(
         torch.tensor([0.9, 0.01]).view(1, 2, 1).expand(1, 2, CLASSES), logits, torch.zeros(1, 1, 2, 4)
     )
-    cscm = torch.tensor([0.6, 1.0]).view(1, 2, 1)
+    cscm = CSCMOutput(None, None, torch.tensor([0.6, 1.0]).view(1, 2, 1))
     Refinement(heads=1, guided=guided).losses(outputs, cscm, regions_of([boxes]), tags_of([(2,)]))[
         "refinement_loss"
     ].backward()
     assert logits.grad[0, 0].argmin(1).tolist() == [2 if box == pick else CLASSES for box in range(2)]
+
+
+def taught(module, regions, tags, scores, cscm=None):
+    """The class that one head is taught for each box of each image."""
+    batch, count = regions.valid.shape
+    logits = torch.zeros(batch, 1, count, CLASSES + 1, requires_grad=True)
+    outputs = Outputs(scores, logits, torch.zeros(batch, 1, count, 4))
+    module.losses(outputs, cscm, regions, tags_of(tags))["refinement_loss"].backward()
+    return logits.grad[:, 0].argmin(2).tolist()
+
+
+@pytest.mark.parametrize(("confidence", "pick"), [(None, 1), ([1, 1, 0.2], 1), ([1, 0.2, 1], 2)])
+def test_objectness_picks_a_whole_object_and_of_two_the_surer_proposal(confidence, pick):
+    boxes = torch.tensor([[0.1, 0.1, 0.2, 0.4], [0.1, 0.1, 0.4, 0.6], [0.6, 0.3, 0.9, 0.8]])
+    maps = torch.zeros(1, 1, 10, 10)
+    maps[..., 1:6, 1:4], maps[..., 3:8, 6:9] = 1, 0.8
+    cscm = CSCMOutput(maps, None, torch.tensor([1, 0.5, 0.5]).view(1, 3, 1))  # which prefers the part
+    regions = regions_of([boxes])._replace(confidence=confidence and torch.tensor([confidence]))
+    module = Refinement(heads=1, guided=True, objectness=True)
+    (labels,) = taught(module, regions, [(2,)], torch.ones(1, 3, CLASSES), cscm)
+    assert labels == [2 if box == pick else CLASSES for box in range(3)]
+
+
+@pytest.mark.parametrize("top_share", [0.0, 0.15])
+def test_all_drawn_boxes_replace_the_pseudo_boxes_of_their_class_and_image(top_share):
+    row = [[0.025 * place, 0.1, 0.025 * place + 0.05, 0.3] for place in range(20)]  # neighbours at IoU 1/3
+    boxes = torch.tensor([*row, [0.1, 0.5, 0.3, 0.9], [0.6, 0.5, 0.9, 0.8]])
+    scores = torch.zeros(2, 22, CLASSES)
+    scores[:, 20, 1] = scores[:, 21, 4] = 0.9
+    regions = regions_of([boxes, boxes])._replace(drawn=torch.tensor([[1] * 20, [-1] * 20]))
+    drawn, other = taught(Refinement(heads=1, top_share=top_share), regions, [(1, 4)] * 2, scores)
+    assert drawn == [1] * 20 + [CLASSES, 4] and other == [CLASSES] * 20 + [1, 4]

@@ -31,11 +31,16 @@ def write_dinov2(folder, **changes):
     return str(folder)
 
 
-def test_dinov2_equals_transformers_on_a_non_square_image(tmp_path):
+def test_dinov2_and_its_attention_equal_transformers_on_a_non_square_image(tmp_path):
     transformers = pytest.importorskip("transformers")
     folder, images = write_dinov2(tmp_path), torch.randn(2, 3, 42, 98)
-    wanted = transformers.Dinov2Model.from_pretrained(folder)(images).last_hidden_state[:, 1:]
-    torch.testing.assert_close(3 * Dinov2(folder)(images).flatten(2).mT, wanted, atol=1e-4, rtol=1e-4)
+    theirs = transformers.Dinov2Model.from_pretrained(folder, attn_implementation="eager")
+    trunk, wanted = Dinov2(folder), theirs(images, output_attentions=True)
+    features, attention = trunk.with_attention(images)
+    assert torch.equal(features, trunk(images))
+    tokens, from_class_token = wanted.last_hidden_state[:, 1:], wanted.attentions[-1][:, :, 0, 1:]
+    torch.testing.assert_close(3 * features.flatten(2).mT, tokens, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(attention, from_class_token.mean(1).view(2, 3, 7))
 
 
 def test_dinov2_equals_timm_at_its_own_size_and_is_rebuilt_from_its_state(tmp_path):

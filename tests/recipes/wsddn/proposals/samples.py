@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from fulgurite.recipes.errors import UserError
@@ -20,9 +21,12 @@ def photo(name, id=None, size=(47, 91), folder="/photos"):
     return Photo(Path(folder, name), name, name if id is None else id, size)
 
 
-def get(photos, file=None, *, order="auto", max_boxes=2000, max_side=48, workers=2, **more):
+def get(photos, file=None, *, order="auto", max_boxes=2000, max_side=48, workers=2, sam=None, **more):
+    """By selective search, unless ``sam`` names a model."""
     data = {"proposals": file, "proposal_order": order, "max_proposals": max_boxes, "num_workers": workers}
-    return proposals_for(photos, {"data": data, "propose": {"max_side": max_side}}, **more)
+    propose = {"method": "sam" if sam else "selective_search", "name": sam, "max_side": max_side, "points": 4}
+    config = {"data": data, "propose": propose, "backbone": {"_target_": ""}}
+    return proposals_for(photos, config, device=torch.device("cpu"), **more)
 
 
 def refusal(photos, file=None, **changes):

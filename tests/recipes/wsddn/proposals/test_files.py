@@ -161,7 +161,7 @@ def test_npz_refusals(tmp_path):
     assert "allow_pickle" in refusal(PHOTOS[:1], file)
     assert "array 5: its boxes have the shape [4, 3]" in refusal(PHOTOS[1:2], file)
     with zipfile.ZipFile(file, "a") as zipped:
-        zipped.comment = b"fulgurite proposals 2"
+        zipped.comment = b"fulgurite proposals 3"
     assert "later release" in refusal(PHOTOS, file)
 
 

@@ -16,7 +16,8 @@ from .samples import BOXES, get, paint, photo, same
 
 def run(root, *overrides):
     pytest.importorskip("cv2.ximgproc")
-    propose(plan("propose", ["recipe=wsddn", f"data.root='{root}'", "propose.max_side=48", *overrides]))
+    search = ["propose.method=selective_search", "propose.max_side=48"]
+    propose(plan("propose", ["recipe=wsddn", f"data.root='{root}'", *search, *overrides]))
 
 
 def test_recall():

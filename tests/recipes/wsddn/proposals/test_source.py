@@ -97,7 +97,7 @@ def test_settings(key, value):
 @pytest.fixture
 def near(tmp_path, monkeypatch):
     """A data set's folder. A search gives each photo the last of the boxes."""
-    monkeypatch.setattr(source, "search_all", lambda photos, *_: ([BOXES[2:]] * len(photos), {}))
+    monkeypatch.setattr(source, "make_proposals", lambda photos, *_: ([BOXES[2:]] * len(photos), {}))
     (tmp_path / "set").mkdir()
     return tmp_path / "set"
 

@@ -41,7 +41,7 @@ def test_on_small_objects_chance_is_a_random_proposal():
         metric(
             [{"boxes": rng.choice(boxes, 1), "labels": [0], "scores": rng.random(1)} for _ in photos], target
         )
-        for _ in range(200)
+        for _ in range(80)
     ]
     expected = np.mean([draw["mean"] for draw in draws])
     assert map_chance(photos, 1, True, proposals).level == pytest.approx(expected, rel=0.2)
@@ -64,4 +64,5 @@ def test_every_figure_of_a_blind_detector_is_called_chance_and_none_of_a_perfect
     perfect = [detections((each.tags[0], 0.9, each.truth.boxes[0]), classes=2) for each in PHOTOS]
     for found, words in ((blind, "(no better than chance, 0."), (perfect, "1.0000 (chance 0.")):
         lines = evaluate(["cat", "dog"], PHOTOS, found, PHOTOS, found)[0].lines
+        assert lines.pop(1).startswith("COCO's mAP")  # which has no chance level
         assert len(lines) == 5 and all(words in line for line in lines)

@@ -24,9 +24,9 @@ def test_a_report_worked_out_on_paper():
     in_train = [detections((0, 0.9, HERE), (1, 0.1, THERE), cap=1), *FOUND[:2]]
     report, thresholds = evaluate(NAMES, BOXED, FOUND, train, in_train)
     # Without the dog's photo, the cat's threshold is 0.3125, and without the second cat's it is 0.625.
-    tags = {"tag_f1": pytest.approx((2 / 4 + 1) / 2), "tag_map": 1, "tag_accuracy": 0.5}
+    tags = {"tag_f1": pytest.approx((2 / 4 + 1) / 2), "tag_map": 1, "tag_accuracy": 0.5, "proxy_score": 1}
     assert report.metrics == {"map": 0.5, "coco_map": 0.5, "train_set/corloc": 0.75} | tags
-    assert report.chance.keys() == report.metrics.keys() - {"coco_map"}
+    assert report.chance.keys() == report.metrics.keys() - {"coco_map", "proxy_score"}
     assert thresholds.tolist() == [0.5, 0.4375, 0.46875]
     columns = ("class", "photos", "AP", "COCO AP", "CorLoc", "tag F1", "threshold")
     rows = [
@@ -67,6 +67,7 @@ def test_tag_figures_at_given_thresholds_are_scikit_learns():
         "tag_accuracy": accuracy_score(tagged, scores > given),
         "tag_f1": f1_score(tagged, scores > given, average="macro"),
         "tag_map": average_precision_score(tagged, scores),
+        "proxy_score": average_precision_score(tagged, scores),  # of one view, which nothing disagrees with
     }
     assert report.metrics == pytest.approx(expected) and (thresholds == given).all()
     assert "checkpoint's thresholds" in report.lines[-2]
@@ -96,3 +97,13 @@ def test_no_rank_waits_for_another(monkeypatch):
     expected = evaluate(NAMES, BOXED, FOUND, BOXED, FOUND)[0].metrics
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)  # with no group to gather from
     assert evaluate(NAMES, BOXED, FOUND, BOXED, FOUND)[0].metrics == expected
+
+
+def test_the_proxy_score_is_the_tag_map_times_the_tagged_classes_agreement():
+    agreed = np.float32([[1, 0, 0], [0, 0.25, 0], [0.5, 1, 1], [1, 1, 1]])
+    found = [replace(each, agreement=own) for each, own in zip(FOUND, agreed, strict=True)]
+    val = [photo([0]), photo([1]), photo([0]), photo([])]
+    metrics = evaluate(NAMES, val, found)[0].metrics
+    assert metrics["consistency"] == metrics["proxy_score"] == (0.75 + 0.25) / 2
+    metrics = evaluate(NAMES, val, found[::-1])[0].metrics
+    assert metrics["proxy_score"] == metrics["tag_map"] * metrics["consistency"] < metrics["consistency"]
