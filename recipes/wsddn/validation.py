@@ -91,7 +91,7 @@ def compare_stages(report: Report, first_stage: Mapping[str, float]) -> None:
             1, f"The first stage, which taught this student, had mAP {first_stage['map']:.4f}"
         )
     own, first = report.metrics.get("proxy_score", 1), first_stage.get("proxy_score", 0)
-    if own < _FAR_WORSE * first:
+    if "consistency" in first_stage and own < _FAR_WORSE * first:
         report.lines.append(
             f"The student's proxy_score is {own:.2f} and the first stage's {first:.2f}. Raise "
             "trainer.max_epochs, or predict and export with test.stage=first."

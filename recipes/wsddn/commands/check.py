@@ -11,7 +11,7 @@ from ...inspection.dataset_report import DatasetReport, reporting
 from ..annotations.collection import Collection, read_collection
 from ..annotations.drawn import NO_USABLE_BOX
 from ..photos import Photo
-from ..proposals.source import discover, method_of, proposals_for
+from ..proposals.source import best_near, method_of, proposals_for
 from ..synthetic import built_in_scenes, refuse_drawn_boxes
 from .propose import recall
 
@@ -80,11 +80,11 @@ def _require_usable(report: DatasetReport, collection: Collection) -> None:
 
 def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo], near: Path) -> None:
     """Read the proposals that there are. Making them takes long, so that is done for a sample at most."""
-    data = plan.config["data"]
-    searching = data["proposals"] is None and not (photos and discover(photos, near))
+    data, method, asked = plan.config["data"], method_of(plan.config), plan.config["propose"]["method"]
+    searching = data["proposals"] is None and not (photos and best_near(photos, near, method, asked))
     if searching:
         report.notes.append(
-            "No file has these photos' proposals. Training makes them, as does `fulgurite propose`."
+            "No file's proposals are in use. Training makes them, as does `fulgurite propose`."
         )
         boxed = list(filter(_has_boxes, photos))
         chosen = np.random.default_rng(plan.config["seed"]).permutation(len(boxed))[:_MAX_SEARCHED]
@@ -95,7 +95,7 @@ def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo],
             report,
             photos,
             proposals,
-            f"Made by {method_of(plan.config).name} for a sample" if searching else "Proposals",
+            f"Made by {method.name} for a sample" if searching else "Proposals",
         )
 
 

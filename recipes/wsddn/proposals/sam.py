@@ -45,7 +45,7 @@ class SegmentAnything:
     def __init__(
         self, model: str, side: int | None, grid: int | None, device: torch.device, workers: int
     ) -> None:
-        on_gpu = device.type == "cuda"
+        self.on_gpu = on_gpu = device.type == "cuda"
         self._side = max(1, round((side or (_GPU_SIDE if on_gpu else _CPU_SIDE)) / _SIDE_STEP)) * _SIDE_STEP
         self._grid = grid or (_GPU_GRID if on_gpu else _CPU_GRID)
         pixels = _GPU_PROMPTS * _GPU_SIDE**2 if on_gpu else _CPU_PROMPTS * _CPU_SIDE**2

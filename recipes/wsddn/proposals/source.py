@@ -63,7 +63,7 @@ def proposals_in_chunks(
     """
     if not photos:
         return
-    data, matches = config["data"], None
+    data, matches, method = config["data"], None, method_of(config, device)
     if data["proposals"]:
         path = existing_path(data["proposals"], "data.proposals")
         entries = read_entries(path)
@@ -74,8 +74,7 @@ def proposals_in_chunks(
                 "proposals (a folder may hold a file a split), or to null to have them made."
             )
     elif near is not None:
-        matches = discover(photos, near.absolute())
-    method = method_of(config, device)
+        matches = best_near(photos, near.absolute(), method, config["propose"]["method"])
     count = math.ceil(len(photos) / size)  # of even sizes, as a few photos say little of how a file fits
     for start, stop in itertools.pairwise(len(photos) * place // count for place in range(count + 1)):
         if matches is None:
@@ -106,6 +105,27 @@ def _describe_missing(
         f"{path} has proposals for {matched:,} of {len(photos):,} photos. "
         f"It lacks {missing[0].name} (id {missing[0].id}), and {names}."
     )
+
+
+def best_near(photos: Sequence[Photo], near: Path, method: Method, asked: str) -> Matches | None:
+    """What :func:`discover` finds, unless it is bare boxes and Segment Anything is asked for or quick."""
+    matches = discover(photos, near)
+    if not (matches and isinstance(method, SegmentAnything) and (asked == "sam" or method.on_gpu)):
+        return matches
+    entry = next(filter(None, matches))
+    if entry.load().is_confidence:
+        return matches
+    try:
+        method.prepare()
+    except UserError as error:
+        if asked == "sam":
+            raise
+        log.warning("%s\nTaking the proposals near the data, which are likely to detect less well.", error)
+        return matches
+    log.info(
+        "Segment Anything detects better than %s is likely to. To use that, set data.proposals.", entry.source
+    )
+    return None
 
 
 def discover(photos: Sequence[Photo], near: Path) -> Matches | None:

@@ -9,7 +9,7 @@ from ..photos import Detections
 
 _DEFAULT_THRESHOLD = 0.5
 _FOLDS = 10
-_CALIBRATED_FLOOR = 0.4
+_CALIBRATED_RANGE = np.array([0.4, 0.8])
 NESTED = 0.7  # the share of the smaller box that lies in the other, which touching objects stay under
 
 
@@ -23,8 +23,9 @@ def choose_thresholds(scores: np.ndarray, tagged: np.ndarray, is_calibrated: boo
     Args:
         scores: Each photo's top score for each class, float32 ``[N, C]``.
         tagged: bool ``[N, C]``.
-        is_calibrated: Scores tell how good a box is, as the student's do. No threshold is then under 0.4 of
-            its class's median score, since tags say nothing against a low one if every photo has the class.
+        is_calibrated: Scores tell how good a box is, as the student's do. A threshold then lies from 0.4 to
+            0.8 of its class's median score: tags say nothing against a low one if every photo has the class,
+            nor against a high one that loses a photo's other objects.
 
     Returns:
         float32 ``[C]``.
@@ -34,8 +35,8 @@ def choose_thresholds(scores: np.ndarray, tagged: np.ndarray, is_calibrated: boo
     for label in np.flatnonzero(known):
         thresholds[label] = _best_threshold(scores[:, label], tagged[:, label])
         if is_calibrated:
-            floor = _CALIBRATED_FLOOR * np.median(scores[tagged[:, label], label])
-            thresholds[label] = max(thresholds[label], floor)
+            low, high = _CALIBRATED_RANGE * np.median(scores[tagged[:, label], label])
+            thresholds[label] = np.clip(thresholds[label], low, high)
     usual = np.median(thresholds[known]) if known.any() else _DEFAULT_THRESHOLD
     thresholds[~known] = scores[:, ~known].max(0, initial=usual)
     return thresholds

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.wsddn.proposals import sam
-from fulgurite.recipes.wsddn.proposals.source import method_of
+from fulgurite.recipes.wsddn.proposals.source import best_near, method_of
 
 from .samples import get, paint, photo, refusal
 
@@ -125,3 +125,23 @@ def test_a_folder_of_another_model_is_refused(tmp_path):
 )
 def test_the_default_method(setting, name):
     assert method_of(plan("train", ["recipe=wsddn", "data.root=a", setting]).config).name == name
+
+
+@pytest.mark.parametrize(
+    ("asked", "on_gpu", "loads", "columns", "is_taken"),
+    [
+        ("auto", True, True, 4, False),
+        ("sam", False, True, 4, False),
+        ("auto", False, True, 4, True),
+        ("auto", True, True, 5, True),
+        ("auto", True, False, 4, True),
+    ],
+)
+def test_bare_boxes_near_the_data_give_way_where_sam_is_quick(
+    asked, on_gpu, loads, columns, is_taken, tmp_path
+):
+    photos = [paint(tmp_path, "a.png")]
+    np.savez(tmp_path / "proposals.npz", **{"a.png": np.array([[1, 2, 30, 40, 1]])[:, :columns]})
+    method = sam.SegmentAnything(str(tmp_path), None, None, torch.device("cpu"), 1)
+    method.on_gpu, method._sam = on_gpu, SameColour() if loads else None
+    assert (best_near(photos, tmp_path, method, asked) is not None) == is_taken

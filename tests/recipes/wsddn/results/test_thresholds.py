@@ -64,8 +64,8 @@ def test_parts_and_groups_of_a_better_box_of_the_class_are_dropped():
     assert (kept.boxes.tolist(), kept.labels.tolist()) == ([whole, part, beside], [0, 1, 0])
 
 
-def test_calibrated_scores_get_no_threshold_far_below_their_tagged_photos_median():
+def test_calibrated_scores_get_thresholds_well_below_their_tagged_photos_median_but_not_far():
     scores = np.float32([[0.9, 0.9, 0.9], [0.8, 0.8, 0.1], [0.7, 0.6, 0.05], [0.1, 0.2, 0]])
     tagged = np.array([[1, 1, 0], [1, 1, 1], [1, 0, 1], [1, 0, 0]], bool)
     assert choose_thresholds(scores, tagged) == pytest.approx([0.05, 0.7, 0.025])
-    assert choose_thresholds(scores, tagged, True) == pytest.approx([0.4 * 0.75, 0.7, 0.4 * 0.075])
+    assert choose_thresholds(scores, tagged, True) == pytest.approx([0.4 * 0.75, 0.8 * 0.85, 0.4 * 0.075])
