@@ -33,7 +33,7 @@ class Reporter(Callback):
         self._task, self._unreadable, self._logger = parts.task, parts.unreadable, logger
         self._headline = self._task.headline or self._task.monitor
         self._name = self._headline.removeprefix("val/")
-        self._same_validation = same_validation
+        self._same_validation, self._stage = same_validation, self._task.stage
         self._lines: list[str] = []
         self._logged_step: int | None = None
         self._validated_step: int | None = None
@@ -65,6 +65,9 @@ class Reporter(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
         self.has_trained = True
+        if task.stage != self._stage:  # another model has other losses
+            self._stage = task.stage
+            self._forget("train/")
         if task.is_logging_step():
             self._logged_step = trainer.global_step
 

@@ -89,6 +89,7 @@ def test_both_stages_of_the_demo_learn_to_localise(cwd):
 def test_the_stages_take_turns_and_leave_the_photos_to_correct(run, voc):
     assert list(history(run, "train/tag_loss")) == [1, 2, 3, 4, 5, 6]
     assert list(history(run, "train/box_loss")) == [7, 8, 9, 10, 11, 12]
+    assert "train/box_loss" in metrics(run) and "train/tag_loss" not in metrics(run)
     assert metrics(run)["val/first_stage/map"] == history(run, "val/map")[6]
     tagged = {f"{n}.jpg" for n in range(12) if "<object>" in (voc / f"Annotations/{n}.xml").read_text()}
     assert {path.name for path in (run / "review/images").iterdir()} == tagged
