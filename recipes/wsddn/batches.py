@@ -34,16 +34,15 @@ class ViewCache(dict[View, Tensor]):
     """The first stage's features and the student's pixels, in so many bytes. The first to come stay."""
 
     def __init__(self, room: float = 0) -> None:
-        self._room = self._free = room
+        self._free = room
 
     def keep(self, view: View, value: Tensor) -> None:
         if view not in self and value.nbytes <= self._free:
             self[view] = value.clone()
             self._free -= value.nbytes
 
-    def clear(self) -> None:
-        super().clear()
-        self._free = self._room
+    def drop_features(self) -> None:
+        self._free += sum(self.pop(view).nbytes for view in list(self) if not view.student)
 
 
 @dataclass(frozen=True)

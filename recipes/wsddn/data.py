@@ -99,10 +99,11 @@ class DetectionData(ShardedData):
 
     def val_dataloader(self) -> _Loader:
         """For the stage that the task is in whenever it is read."""
-        loader, task = self.test_loader("val", self.model), self.trainer.lightning_module  # type: ignore[union-attr]
+        task: Any = self.trainer.lightning_module  # type: ignore[union-attr]
+        loader = self.test_loader("val", self.model)
         return replace(loader, requests=lambda: self.test_loader("val", task.current_stage).requests())
 
-    def test_loader(self, split: str, stage: Stage | Any) -> _Loader:
+    def test_loader(self, split: str, stage: Stage) -> _Loader:
         """Shard evaluation by whole batches, so that they are the same on any number of ranks.
 
         The first ones come again until all ranks have as many.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -144,13 +144,13 @@ class DetectionTask(ImageTask):
         self._in_train, time = None, batch.epoch + batch_idx / self.trainer.num_training_batches
         if self.teaching and batch.is_students and (number := self.teaching.round_due(time)):
             self.eval()
-            if self.stage:
-                found = self._detect_in("train", self.teaching.stage.detect, "Labelling")
+            if number > 1:
+                found = self._detect_in("train", self.teaching.stage, "Labelling")
             else:
-                found = self._detect_in(
-                    "train", functools.partial(self.parts.detect, use_tags=True), "Labelling"
-                )
-                self._end_first_stage(self.teaching)
+                found = self._detect_in("train", self.parts, "Labelling", use_tags=True)
+                if not self.stage:
+                    self._end_first_stage(self.teaching)
+                self.parts.extractor.cache.drop_features()
             self.teaching.label(found, number)
             self.train()
         super().on_train_batch_start(batch, batch_idx)
@@ -215,13 +215,12 @@ class DetectionTask(ImageTask):
         """Give it thresholds for its last weights, free what its training took, and start the student."""
         if self.trainer.enable_validation:
             if self._validated_step != self.global_step:
-                self._in_val = self._detect_in("val", self.parts.detect, "Validating")
+                self._in_val = self._detect_in("val", self.parts, "Validating")
                 self.report = self._evaluate(is_last=False)
             teaching.first_stage = dict(self.report.metrics)
         for parameter in [*self.backbone.parameters(), *self.detector.parameters()]:
             parameter.grad = None
             self.trainer.optimizers[0].state.pop(parameter, None)
-        self.parts.extractor.cache.clear()
         teaching.stage.network.backbone.load_state_dict(self.backbone.state_dict())
         self._restart_early_stopping()
         self.stage = 1
@@ -236,20 +235,17 @@ class DetectionTask(ImageTask):
 
     def _found_in_train(self) -> Found:
         if self._in_train is None:
-            detect = functools.partial(self.current_stage.detect, compare=True)
-            self._in_train = (
-                self._detect_in("train", detect, "Training photos") if self.data.photos["train"] else {}
-            )
+            self._in_train = self._detect_in("train", self.current_stage, "Training photos", compare=True)
         return self._in_train
 
-    def _detect_in(self, split: str, detect: Callable[..., Found], label: str) -> dict[int, Detections]:
-        """What all ranks find in the split, with the stage that the run is in."""
-        found, loader = dict[int, Detections](), self.data.test_loader(split, self.current_stage)
+    def _detect_in(self, split: str, stage: Stage, label: str, **how: bool) -> dict[int, Detections]:
+        """What all ranks find in the split. ``how`` is for the stage's ``detect``."""
+        found, loader = dict[int, Detections](), self.data.test_loader(split, stage)
         shown = self.trainer.is_global_zero and self.config["trainer"].get("enable_progress_bar", True)
         options: dict[str, Any] = {"unit": "batch", "delay": 2, "mininterval": 2, "leave": False}
         for batch in tqdm(loader, label, disable=None if shown else True, **options):
             with self.trainer.precision_plugin.forward_context():
-                found |= detect(batch.to(self.device), self.data.photos[split])
+                found |= stage.detect(batch.to(self.device), self.data.photos[split], **how)
         return self._gather(found)
 
     def _gather(self, own: dict[int, Detections]) -> dict[int, Detections]:

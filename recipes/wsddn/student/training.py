@@ -83,11 +83,15 @@ class SelfTraining:
         return round(self.start * steps_per_epoch)
 
     def round_due(self, time: float) -> int | None:
-        """The round that the photos are to be labelled for before the step at this ``time``, if any."""
+        """The round that the photos are to be labelled for before the step at this ``time``, if any.
+
+        Round 1 is the first stage's. It comes again if a resumed run has other photos or tags.
+        """
+        if self._rows is None:
+            return 1
         rounds = self._settings["rounds"]
         due = 1 + int((time - self.start) / max(self.end - self.start, 1e-9) * rounds + 1e-9)
-        due = max(min(due, rounds), self.round, 1)
-        return due if due > self.round or self._rows is None else None
+        return min(due, rounds) if min(due, rounds) > self.round else None
 
     def label(self, found: Mapping[int, Detections], number: int) -> None:
         """Take the boxes for round ``number`` from what the latest detector found in the photos."""
@@ -103,7 +107,7 @@ class SelfTraining:
         log.info(
             "Round %d of %d: the student learns from %s boxes, which %s found in %s photos.",
             *(number, self._settings["rounds"], f"{sum(int(rows[:, 5].sum()) for rows in self._rows):,}"),
-            *("it" if self.round else "the first stage", f"{len(found):,}"),
+            *("it" if number > 1 else "the first stage", f"{len(found):,}"),
         )
         self.round = number
 

@@ -152,6 +152,15 @@ def test_drawn_boxes_change_both_stages_and_map_chooses_if_asked(voc, run, tmp_p
     assert checkpoint(boxed, "best")["fulgurite"]["best"] == metrics(boxed)["val/map"]
 
 
+def test_the_first_stage_labels_again_if_a_resumed_run_has_other_photos(voc, run, tmp_path, capsys):
+    (shutil.copytree(voc, tmp_path / "voc") / "ImageSets/Main/train.txt").write_text("0\n1\n4\n5\n6\n7\n8\n9")
+    longer = shutil.copytree(run, tmp_path / "run")
+    assert main(["train", f"resume={longer}", f"data.root={tmp_path / 'voc'}", "trainer.max_epochs=5"]) == 0
+    said = re.findall(r"Round (\d).* which (.*) found in 8 photos", "".join(capsys.readouterr()))
+    assert said == [("1", "the first stage"), ("2", "it")]
+    torch.testing.assert_close(weights(longer, *FIRST_STAGE), weights(run, *FIRST_STAGE), rtol=0, atol=0)
+
+
 def test_eval_repeats_either_stages_figures_and_the_student_needs_no_proposals(run, tmp_path, monkeypatch):
     first = evaluate(run, tmp_path / "first", "test.stage=first")
     for name in ("map", "coco_map", "tag_map", "proxy_score"):

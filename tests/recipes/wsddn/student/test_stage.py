@@ -97,7 +97,7 @@ def test_saved_boxes_are_taken_for_the_same_photos_and_tags_alone():
     teaching.label({0: detections((0, 0.9, BOX)), 1: detections(), 2: detections((1, 0.9, BOX))}, 2)
     saved = teaching.state_dict()
     same, other = self_training(photos, saved), self_training(photos[::-1], saved)
-    assert same.round_due(2) is None and other.round_due(2) == 2
+    assert same.round_due(2) is None and other.round_due(2) == 1
     assert same.state_dict()["counts"].tolist() == [1, 0, 1]
     assert torch.equal(same.state_dict()["boxes"], saved["boxes"])
     with pytest.raises(UserError, match="Upgrade"):
