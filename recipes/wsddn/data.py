@@ -103,15 +103,18 @@ class DetectionData(ShardedData):
         loader = self.test_loader("val", self.model)
         return replace(loader, requests=lambda: self.test_loader("val", task.current_stage).requests())
 
-    def test_loader(self, split: str, stage: Stage) -> _Loader:
+    def test_loader(self, split: str, stage: Stage, limit: float = 1.0) -> _Loader:
         """Shard evaluation by whole batches, so that they are the same on any number of ranks.
 
-        The first ones come again until all ranks have as many.
+        The first ones come again until all ranks have as many. A ``limit`` keeps the first validation
+        batches, as Lightning does, and evenly spaced training ones, which may be sorted by class.
         """
         rank, world_size = self.shard()
         requests = stage.requests(self.photos[split], self.batch_size)
         places = range(rank, len(requests) + -len(requests) % world_size, world_size)
         own = [requests[place % len(requests)] for place in places]
+        count = limited(len(own), limit)
+        own = own[:count] if split == "val" else [own[n * len(own) // count] for n in range(count)]
         return _Loader(self.reader(split), lambda: own, len(own), self.tally.add)
 
     def sample(self, split: str, count: int, *, drawn: bool = False) -> Iterator[Batch]:
@@ -129,3 +132,8 @@ class DetectionData(ShardedData):
         photos, classes = self.photos[split], len(self.collection.class_names)
         cache, workers = self.model.extractor.cache, self.workers(_MAX_DEFAULT_WORKERS)
         return PhotoReader(photos, self.proposals.get(split), classes, cache, workers, self.pins())
+
+
+def limited(batches: int, limit: float) -> int:
+    """How many are left by a ``trainer.limit_*_batches``, which is a number of them or a share."""
+    return min(batches, limit if isinstance(limit, int) else max(1, int(limit * batches)))

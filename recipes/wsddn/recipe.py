@@ -14,7 +14,7 @@ from ..config.planning import Plan
 from ..training.parts import Parts
 from .annotations.collection import read_collection
 from .builder import Model, answering_stage, build_model
-from .data import DetectionData
+from .data import DetectionData, limited
 from .proposals.source import proposals_for
 from .synthetic import built_in_scenes, refuse_drawn_boxes
 from .task import DetectionTask
@@ -62,6 +62,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     if model.student:
         description = f"{description[:-1]}, with the {'first stage' if evaluated is model else 'student'}."
     if training:
+        batches_per_epoch = limited(batches_per_epoch, trainer.limit_train_batches)
         _warn_if_too_short(trainer, model, batches_per_epoch, config["student"]["share"])
         drawn = sum(photo.drawn is not None for photo in collection.train)
         with_drawn = f", {drawn:,} with drawn boxes" if drawn else ""

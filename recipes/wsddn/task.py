@@ -215,7 +215,9 @@ class DetectionTask(ImageTask):
         """Give it thresholds for its last weights, free what its training took, and start the student."""
         if self.trainer.enable_validation:
             if self._validated_step != self.global_step:
-                self._in_val = self._detect_in("val", self.parts, "Validating")
+                self._in_val = self._detect_in(
+                    "val", self.parts, "Validating", self.trainer.limit_val_batches
+                )
                 self.report = self._evaluate(is_last=False)
             teaching.first_stage = dict(self.report.metrics)
         for parameter in [*self.backbone.parameters(), *self.detector.parameters()]:
@@ -235,12 +237,15 @@ class DetectionTask(ImageTask):
 
     def _found_in_train(self) -> Found:
         if self._in_train is None:
-            self._in_train = self._detect_in("train", self.current_stage, "Training photos", compare=True)
+            stage, limit = self.current_stage, 1.0 if self._evaluated else self.trainer.limit_train_batches
+            self._in_train = self._detect_in("train", stage, "Training photos", limit, compare=True)
         return self._in_train
 
-    def _detect_in(self, split: str, stage: Stage, label: str, **how: bool) -> dict[int, Detections]:
+    def _detect_in(
+        self, split: str, stage: Stage, label: str, limit: float = 1.0, **how: bool
+    ) -> dict[int, Detections]:
         """What all ranks find in the split. ``how`` is for the stage's ``detect``."""
-        found, loader = dict[int, Detections](), self.data.test_loader(split, stage)
+        found, loader = dict[int, Detections](), self.data.test_loader(split, stage, limit)
         shown = self.trainer.is_global_zero and self.config["trainer"].get("enable_progress_bar", True)
         options: dict[str, Any] = {"unit": "batch", "delay": 2, "mininterval": 2, "leave": False}
         for batch in tqdm(loader, label, disable=None if shown else True, **options):

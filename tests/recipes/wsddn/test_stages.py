@@ -161,6 +161,16 @@ def test_the_first_stage_labels_again_if_a_resumed_run_has_other_photos(voc, run
     torch.testing.assert_close(weights(longer, *FIRST_STAGE), weights(run, *FIRST_STAGE), rtol=0, atol=0)
 
 
+def test_limits_on_batches_hold_for_the_passes_that_only_measure(voc, tmp_path, capsys):
+    limits = ("trainer.limit_train_batches=1", "trainer.limit_val_batches=1")
+    first = train(voc, tmp_path / "first", *limits, "trainer.max_epochs=1")
+    both = train(voc, tmp_path / "both", *BOTH_STAGES, *limits, "trainer.check_val_every_n_epoch=2")
+    said = "".join(capsys.readouterr())
+    assert said.count("ends after 1 batches") == said.count("on 4 training photos") == 2
+    assert "found in 12 photos" in said
+    assert metrics(both)["val/first_stage/proxy_score"] == metrics(first)["val/proxy_score"]
+
+
 def test_eval_repeats_either_stages_figures_and_the_student_needs_no_proposals(run, tmp_path, monkeypatch):
     first = evaluate(run, tmp_path / "first", "test.stage=first")
     for name in ("map", "coco_map", "tag_map", "proxy_score"):
