@@ -32,6 +32,7 @@ from .validation import CHOSEN_ON, Found, Validation, compare_stages
 
 _ATTENDED_PHOTOS, _DRAWN_PHOTOS = 64, 512  # that the foreground is fitted to
 _MIN_WARMUP_EPOCH = 250  # steps that the student's warm-up counts as an epoch, however small the set
+_NO_STUDENT = "The run ended before its student started, so this detector needs proposals."
 
 
 class DetectionTask(ImageTask):
@@ -202,8 +203,11 @@ class DetectionTask(ImageTask):
         report = self._validation.report(
             stage, self._in_val, in_train, fitting=not self._evaluated, is_last=is_last
         )
-        if self.teaching and stage is self.teaching.stage and not self._evaluated and report.is_finite:
-            compare_stages(report, self.teaching.first_stage)
+        if self.teaching and not self._evaluated and report.is_finite:
+            if self.stage:
+                compare_stages(report, self.teaching.first_stage)
+            elif is_last:
+                report.lines.append(_NO_STUDENT)
         has_maps = self.detector.context.source != "none" and self.data.has_proposals
         if has_maps and report.is_finite and any(photo.tags for photo in self.data.photos["val"]):
             sheets = functools.cache(self._cscm_sheets)

@@ -171,6 +171,12 @@ def test_limits_on_batches_hold_for_the_passes_that_only_measure(voc, tmp_path, 
     assert metrics(both)["val/first_stage/proxy_score"] == metrics(first)["val/proxy_score"]
 
 
+def test_a_run_that_is_over_before_the_student_says_so(voc, run, tmp_path, capsys):
+    train(voc, tmp_path / "run", *LONGER, "trainer.max_steps=1")
+    assert "ended before its student started" in capsys.readouterr().out
+    assert "ended before" not in str(checkpoint(run)["callbacks"]["Tracker"]["lines"])
+
+
 def test_eval_repeats_either_stages_figures_and_the_student_needs_no_proposals(run, tmp_path, monkeypatch):
     first = evaluate(run, tmp_path / "first", "test.stage=first")
     for name in ("map", "coco_map", "tag_map", "proxy_score"):
