@@ -1,5 +1,6 @@
 """Build both stages and their image scales from the settings, for training and ``predict``."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from ..config.targets import import_target
 from ..config.validation import checked
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
+from ..inference.arguments import typed_keys
 from ..training.components import build_augment, build_backbone, output_shape
 from .batches import Batch, BatchRequest, Scales, ViewCache
 from .features import FeatureExtractor
@@ -27,6 +29,21 @@ from .student.network import Student
 from .student.stage import StudentStage
 from .student.training import saved_state
 
+log = logging.getLogger(__name__)
+
+STAGE_WORDS = {"first": "the first stage", "student": "the student"}
+_OWN_KEYS = {
+    "first": (
+        "test.scales",
+        "test.flip",
+        "test.nms",
+        "data.scales",
+        "data.max_side",
+        "data.max_proposals",
+        "propose",
+    ),
+    "student": ("student.size", "student.nms"),
+}
 _DISTORTIONS = (
     "degrees",
     "max_shift",
@@ -87,11 +104,15 @@ def answering_stage(plan: Plan, model: Model) -> Stage:
         raise UserError(f"{plan.checkpoint.path} has no trained student. Leave test.stage out.")
     if asked == "student" and has_own_proposals:
         raise UserError("The student takes no proposals. Leave out data.proposals or test.stage.")
-    return (
-        model.student
-        if model.student and has_trained and asked != "first" and not has_own_proposals
-        else model
-    )
+    is_students = has_trained and asked != "first" and not has_own_proposals
+    stage = model.student if model.student and is_students else model
+    own, other = ("first", "student") if stage is model else ("student", "first")
+    if ignored := typed_keys(plan, *_OWN_KEYS[other]):
+        log.warning(
+            "Ignoring %s: only %s reads that, and %s answers. test.stage chooses the stage.",
+            *(", ".join(ignored), STAGE_WORDS[other], STAGE_WORDS[own]),
+        )
+    return stage
 
 
 def build_model(plan: Plan, num_classes: int, precision: str, device: torch.device | None = None) -> Model:

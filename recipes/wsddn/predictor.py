@@ -18,19 +18,6 @@ from .student.stage import StudentStage
 
 log = logging.getLogger(__name__)
 
-STAGE_WORDS = {"first": "the first stage", "student": "the student"}
-_OWN_KEYS = {
-    "first": (
-        "test.scales",
-        "test.flip",
-        "test.nms",
-        "data.scales",
-        "data.max_side",
-        "data.max_proposals",
-        "propose",
-    ),
-    "student": ("student.size", "student.nms"),
-}
 _GPU_BATCH = 16  # a GPU runs fewer of the student's images quicker than they are launched
 
 
@@ -40,14 +27,7 @@ def load_stage(plan: Plan, precision: str) -> tuple[Model, Stage]:
     with torch.random.fork_rng(devices=[]):  # the first weights are drawn only to be replaced
         model = build_model(plan, len(plan.checkpoint.class_names), precision)
     plan.checkpoint.load_into(model.modules().eval().requires_grad_(False))
-    stage = answering_stage(plan, model)
-    own, other = ("first", "student") if stage is model else ("student", "first")
-    if ignored := typed_keys(plan, *_OWN_KEYS[other]):
-        log.warning(
-            "Ignoring %s: only %s reads that, and %s answers. test.stage chooses the stage.",
-            *(", ".join(ignored), STAGE_WORDS[other], STAGE_WORDS[own]),
-        )
-    return model, stage
+    return model, answering_stage(plan, model)
 
 
 class Predictor:

@@ -11,11 +11,11 @@ from ...config.planning import Plan
 from ...inference.network import normalization
 from ...inference.onnx_export import DESCRIPTION, MODEL, Part, checked_opset, export_model
 from ...inference.results import results, write_description
-from ..builder import Model
+from ..builder import STAGE_WORDS, Model
 from ..model.detector import Detector
 from ..model.regions import Regions
 from ..model.trunk import Trunk
-from ..predictor import STAGE_WORDS, load_stage
+from ..predictor import load_stage
 from ..results.writers import shortest_floats
 from ..student.stage import StudentStage
 from .export_student import export_student

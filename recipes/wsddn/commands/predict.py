@@ -20,8 +20,9 @@ from ...inference.results import Draft, incremental_results
 from ...system.output_folder import new_file
 from ...system.spreadsheet import csv_rows
 from ..annotations.inputs import read_input
+from ..builder import STAGE_WORDS
 from ..photos import Detections, Photo
-from ..predictor import STAGE_WORDS, Predictor
+from ..predictor import Predictor
 from ..proposals.source import proposals_in_chunks
 from ..results.drawing import draw_boxes, scale_boxes, thumbnail
 from ..results.formats.common import DESCRIPTION

@@ -177,12 +177,15 @@ def test_a_run_that_is_over_before_the_student_says_so(voc, run, tmp_path, capsy
     assert "ended before" not in str(checkpoint(run)["callbacks"]["Tracker"]["lines"])
 
 
-def test_eval_repeats_either_stages_figures_and_the_student_needs_no_proposals(run, tmp_path, monkeypatch):
+def test_eval_repeats_either_stages_figures_and_the_student_needs_no_proposals(
+    run, tmp_path, monkeypatch, caplog
+):
     first = evaluate(run, tmp_path / "first", "test.stage=first")
     for name in ("map", "coco_map", "tag_map", "proxy_score"):
         assert first[f"val/{name}"] == metrics(run)[f"val/first_stage/{name}"]
     monkeypatch.setattr("fulgurite.recipes.wsddn.recipe.proposals_for", None)
-    assert evaluate(run, tmp_path / "student") == students_figures(run) != first
+    assert evaluate(run, tmp_path / "student", "test.nms=0.9") == students_figures(run) != first
+    assert "Ignoring test.nms: only the first stage" in caplog.text
 
 
 @pytest.mark.slow
