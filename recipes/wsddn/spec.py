@@ -128,7 +128,8 @@ fulgurite train recipe=wsddn                      # a detector from tags alone, 
 fulgurite train recipe=wsddn data.root=photos     # a folder a class, a CSV of tags, COCO, VOC, YOLO and more
 fulgurite train recipe=wsddn preset=voc07_fast data.root=VOCdevkit
 
-data.boxes  data.images  data.proposals  data.group_by  data.negative_tags  data.scales""",
+data.boxes  data.images  data.proposals  data.group_by  data.negative_tags  data.scales  student.share""",
+    "eval": "\n\ntest.stage",
     "predict": """
 fulgurite predict checkpoint=outputs/RUN input=photos threshold=0.3 draw=50 output_dir=found
 fulgurite predict checkpoint=outputs/RUN input=photos tags=tags.csv  # also COCO, YOLO and VOC sets
@@ -139,12 +140,16 @@ tags       the photos' tags, in any form that data.root takes
 format     of the model-labelled set: coco, yolo, voc or all; by default all with tags, else none
 threshold  one score for all classes; by default each has its own, chosen on held-out tags
 draw       how many photos to draw; by default all""",
+    "export": """
+fulgurite export checkpoint=outputs/RUN test.stage=first   # a detector's first stage, which takes proposals
+
+test.stage  student.size  student.nms  test.detections""",
     "check": """
 fulgurite check recipe=wsddn data.root=VOCdevkit data.proposals=boxes.mat  # with the proposals' recall
 
 data.boxes  data.images  data.proposals""",
     "propose": """
-fulgurite propose data.root=photos  # train and predict do this too, where there are none
+fulgurite propose data.root=photos  # train does this too, where there are none
 fulgurite propose data.root=photos propose.method=selective_search propose.max_side=500
 
 data.root  data.images  data.num_workers  propose.method  propose.name  propose.points  output_dir""",
