@@ -51,7 +51,7 @@ class Vgg16(Trunk):
     def hidden_layers(self, inputs: int, width: int) -> tuple[nn.Linear, nn.Linear]:
         if inputs != self._hidden[0].in_features:
             raise ValueError("VGG16's fc6 needs pool_size=7.")
-        return self._hidden
+        return vars(self).pop("_hidden")  # else the student would copy their 0.5 GB with the trunk
 
 
 class ResNet(Trunk):

@@ -73,6 +73,7 @@ def test_vgg16_has_stride_8_and_its_own_hidden_layers(dilated):
         [4096, 25088],
         [4096, 4096],
     ]
+    assert not any(isinstance(value, tuple) for value in vars(trunk).values())
 
 
 def test_a_resnet_comes_from_a_folder_and_keeps_its_statistics(tmp_path):
