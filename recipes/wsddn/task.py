@@ -59,7 +59,10 @@ class DetectionTask(ImageTask):
         )
         self.stage = int(bool(saved))
         has_boxes = any(photo.truth and not photo.truth.difficult.all() for photo in data.photos["val"])
-        self.monitor, self.headline = f"val/{config['test']['monitor']}", f"val/{'tag_' * (not has_boxes)}map"
+        self.monitor, self.headline = f"val/{config['test']['monitor']}", "val/map"
+        if not has_boxes:  # tag mAP is always 1 if all photos have the same tags
+            differ = len({photo.tags for photo in data.photos["val"]}) > 1
+            self.headline = "val/tag_map" if differ else "val/proxy_score"
         if self.monitor in ("val/map", "val/coco_map") and not has_boxes and not evaluated:
             raise UserError(
                 f"test.monitor={config['test']['monitor']} needs validation photos with boxes.\n"
