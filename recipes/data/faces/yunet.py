@@ -1,0 +1,90 @@
+"""The face detector YuNet (Wu, Peng and Yu, 2023), as OpenCV runs it, and where its file comes from."""
+
+import functools
+import hashlib
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from ...errors import UserError
+from ..lfs import refuse_lfs_pointer
+
+VARIABLE = "FULGURITE_FACE_DETECTOR"
+REPOSITORY, FILE = "opencv/face_detection_yunet", "face_detection_yunet_2023mar.onnx"
+SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
+_CURE = f"Set {VARIABLE} to a copy of {FILE}, from https://huggingface.co/{REPOSITORY}."
+_MAX_BYTES = 2**26
+_MIN_SCORE = 0.4
+
+
+class YuNet:
+    """The network in ``file``. Each thread has its own copy."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self._local = file, threading.local()
+        try:
+            if file.stat().st_size > _MAX_BYTES:
+                raise UserError(f"{file} is too large to be the face detector.\n{_CURE}")
+            self.checksum = hashlib.sha256(file.read_bytes()).hexdigest()
+        except OSError as error:
+            raise UserError(f"Cannot read the face detector {file}: {error.strerror}.\n{_CURE}") from None
+        refuse_lfs_pointer(file)
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        """A row for each face in RGB ``[H, W, 3]``: x, y, width, height, five points and the score."""
+        try:
+            if not hasattr(self._local, "network"):
+                self._local.network = self._create()
+            self._local.network.setInputSize(pixels.shape[1::-1])
+            rows = self._local.network.detect(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1]
+        except cv2.error as error:
+            if error.code == cv2.Error.StsNoMem:
+                raise MemoryError from error
+            raise UserError(f"{self.file} is damaged, or is not the face detector YuNet.\n{_CURE}") from error
+        return np.empty((0, 15)) if rows is None else rows[np.isfinite(rows).all(1)].astype(np.float64)
+
+    def _create(self) -> Any:
+        log = cv2.utils.logging  # OpenCV 5 warns about a setting of its own
+        level = log.getLogLevel()
+        log.setLogLevel(log.LOG_LEVEL_SILENT)
+        try:
+            return cv2.FaceDetectorYN.create(str(self.file), "", (32, 32), _MIN_SCORE)
+        finally:
+            log.setLogLevel(level)
+
+
+def detector() -> YuNet:
+    """The file that ``FULGURITE_FACE_DETECTOR`` names, or else the Hub's, which is downloaded once."""
+    return _open(os.environ.get(VARIABLE, ""))
+
+
+@functools.cache
+def _open(named: str) -> YuNet:
+    network = YuNet(Path(named).expanduser().absolute() if named else _download())
+    if not named and network.checksum != SHA256:
+        raise UserError(
+            f"The downloaded face detector has the SHA-256 {network.checksum}, not {SHA256}.\n"
+            f"Delete {network.file.resolve()} and try again, or set {VARIABLE} to a good copy."
+        )
+    network(np.zeros((32, 32, 3), np.uint8))  # a wrong file fails here, and not in a worker
+    return network
+
+
+def _download() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with suppress(OSError):
+        return Path(hf_hub_download(REPOSITORY, FILE, local_files_only=True))
+    try:
+        return Path(hf_hub_download(REPOSITORY, FILE))
+    except Exception as error:  # a download fails with the types of whichever HTTP client the Hub uses
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot download the face detector: {reason}\n{_CURE}\n"
+            "To take the images as they are, add data.align=false."
+        ) from error
