@@ -28,7 +28,8 @@ _LARGEST_FACE = 256  # that a scan is trusted with
 _PATCH, _FACE_IN_PATCH, _SURROUNDINGS = 96, 72, 136
 _MIN_SCORE, _MIN_TURNED_SCORE, _SURELY_UPRIGHT = 0.7, 0.87, 0.91
 _TURNS = (90, -90, 180, 45, -45, 135, -135)
-_MAX_TILT, _MAX_STEPS = 6, 4
+_MAX_TILT, _STRIDES = 3, (2, 1.5, 1, 1)
+_BILINEAR = Image.Resampling.BILINEAR
 
 
 class Face(NamedTuple):
@@ -71,15 +72,19 @@ def _cache() -> UserCache:
 
 
 def detect_faces(photo: Image.Image) -> list[Face]:
-    """All faces of an RGB image, the largest first. A photo with no upright face is scanned turned too."""
+    """All faces of an RGB image, the largest first.
+
+    A photo with no upright face is scanned turned too. Faces behind an upright one are taken to be upright.
+    """
     faces: list[Face] = []
     for quarters in (0, 1, 3, 2):
         for centre, side in _scan(photo, quarters):
             if not _is_taken(centre, side, faces):
-                face = _look_closely(photo, centre, side, 90 * quarters)
+                is_behind = faces and _is_upright(faces[0], quarters) and side < centre_and_side(faces[0])[1]
+                face = _look_closely(photo, centre, side, 90 * quarters, () if is_behind else _TURNS)
                 if face and not _is_taken(*centre_and_side(face), faces):
                     faces.append(face)
-        if any(np.cos(np.radians(_tilt(face.points) - 90 * quarters)) > 0.7 for face in faces):
+        if any(_is_upright(face, quarters) for face in faces):
             break
     return sorted(faces, key=lambda face: -centre_and_side(face)[1])
 
@@ -87,6 +92,10 @@ def detect_faces(photo: Image.Image) -> list[Face]:
 def centre_and_side(face: Face) -> tuple[np.ndarray, float]:
     """The middle of the box, and the side of a square of its area."""
     return (face.box[:2] + face.box[2:]) / 2, float(np.prod(face.box[2:] - face.box[:2]) ** 0.5)
+
+
+def _is_upright(face: Face, quarters: int) -> bool:
+    return abs((_tilt(face.points) - 90 * quarters + 180) % 360 - 180) < 45
 
 
 def _is_taken(centre: np.ndarray, side: float, faces: list[Face]) -> bool:
@@ -105,7 +114,7 @@ def _scan(photo: Image.Image, quarters: int) -> Iterator[tuple[np.ndarray, float
     found = []
     while True:
         width, height = (max(1, round(each * side / max(photo.size))) for each in photo.size)
-        reduced = reduced.resize((width, height), Image.Resampling.BOX if side > _MIN_SCAN else _BILINEAR)
+        reduced = reduced.resize((width, height), _BILINEAR)
         for x, y, w, h, *_, score in yunet.detector()(np.ascontiguousarray(np.rot90(reduced, quarters))):
             centre = np.array([x + w / 2, y + h / 2]) / ((height, width) if quarters % 2 else (width, height))
             for _ in range(quarters):
@@ -117,18 +126,16 @@ def _scan(photo: Image.Image, quarters: int) -> Iterator[tuple[np.ndarray, float
     return ((centre, size) for _, centre, size in sorted(found, key=lambda each: -each[0]) if size >= 1)
 
 
-_BILINEAR = Image.Resampling.BILINEAR
-
-
-def _look_closely(photo: Image.Image, centre: np.ndarray, side: float, angle: float) -> Face | None:
-    """The face at that place, if there is one. It is first taken to be tilted by ``angle`` degrees."""
+def _look_closely(photo: Image.Image, centre: np.ndarray, side: float, angle: float, turns: tuple[int, ...]) -> Face | None:
+    """The face at that place, if there is one. It leans by ``angle`` degrees, or by ``turns`` more."""
     reach = max(1, round(side * _SURROUNDINGS / _FACE_IN_PATCH / 2))
     left, top = (round(each) - reach for each in centre)
-    pixels = np.asarray(cut(photo, (left, top, left + 2 * reach, top + 2 * reach), _SURROUNDINGS))
+    region = photo.crop((left, top, left + 2 * reach, top + 2 * reach))
+    pixels = np.asarray(region.resize((_SURROUNDINGS, _SURROUNDINGS), _BILINEAR, reducing_gap=2))
     face = _straighten(pixels, angle)
     score = face.score if face else 0
     if score < _SURELY_UPRIGHT:
-        views = [(view.score, turn) for turn in _TURNS if (view := _view(pixels, angle + turn))]
+        views = [(view.score, turn) for turn in turns if (view := _view(pixels, angle + turn))]
         if views and max(views)[0] > score:
             turned = _straighten(pixels, angle + max(views)[1])
             if turned and turned.score >= max(score + 0.02, _MIN_TURNED_SCORE):
@@ -141,18 +148,13 @@ def _look_closely(photo: Image.Image, centre: np.ndarray, side: float, angle: fl
     return Face(corners.ravel(), points, face.score) if (corners[1] > corners[0]).all() else None
 
 
-def cut(photo: Image.Image, box: tuple[int, int, int, int], side: int) -> Image.Image:
-    """The square ``box``, black outside the photo, smoothly brought to ``side``."""
-    return photo.crop(box).resize((side, side), _BILINEAR, reducing_gap=2)
-
-
 def _straighten(pixels: np.ndarray, angle: float) -> Face | None:
     """Follow the tilt that the detector reports, which falls short of a large one."""
     face = _view(pixels, angle)
-    for _ in range(_MAX_STEPS):
-        if face is None or abs((_tilt(face.points) - angle + 180) % 360 - 180) < _MAX_TILT:
+    for stride in _STRIDES:
+        if face is None or abs(rest := (_tilt(face.points) - angle + 180) % 360 - 180) < _MAX_TILT:
             break
-        better = _view(pixels, angle := _tilt(face.points))
+        better = _view(pixels, angle := angle + stride * rest)
         if better is None or better.score < face.score - 0.02:
             break
         face = better
