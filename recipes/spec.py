@@ -14,6 +14,7 @@ class Command:
         run: ``module:function``. The function takes the :class:`Plan`.
         settings: A dataclass of the keys that only this command has, with their defaults.
         takes_checkpoint: Whether it needs ``checkpoint=``, which then gives the recipe and its settings.
+        may_take_checkpoint: The same, if it works without one too.
         reads: Keys of the recipe that it takes, besides those that are marked as read by it.
         forgets: Keys that it does not take over from the checkpoint.
         needs: It needs one of these keys. Each has the words that ask for it.
@@ -27,6 +28,7 @@ class Command:
     forgets: Sequence[str] = ()
     needs: Mapping[str, str] = field(default_factory=dict)
     summary: str = ""
+    may_take_checkpoint: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,7 @@ data:
   gallery: null
   image_size: [112, 112]  # height, width
   batch_size: 128  # per process
+  photos_per_identity: null  # K: batches of batch_size / K identities, which all come equally often
   num_workers: null
   holdout: null  # the share of identities to validate on; null: 0.1, or none with other validation data
   cache_gib: 2.0
@@ -54,6 +55,7 @@ verification:
   fars: [1.0e-1, 1.0e-2, 1.0e-3, 1.0e-4]
   max_images: 5000  # whose every pair is scored
   ranks: [1, 5, 10]  # the k of Recall@k
+  mistakes: 12  # the pairs or queries in each of eval's pictures of the worst; 0: no such pictures
 
 trainer:
   gradient_clip_val: 5.0  # the backbone's gradient norm; the centres are not clipped

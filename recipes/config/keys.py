@@ -72,6 +72,11 @@ def source_key(command: str) -> str | None:
     return "resume" if command == "train" else "checkpoint" if takes_one else None
 
 
+def optional_checkpoint(command: str) -> list[str]:
+    """The recipes for which a command that needs no checkpoint takes one all the same."""
+    return [name for name, own in registry.providers(command).items() if own.may_take_checkpoint]
+
+
 def readers_of(key: str, spec: RecipeSpec) -> list[str] | None:
     """The commands that read the key. None if the recipe does not know it, as with a user's own groups."""
     if section_of(key) not in marks_of(spec.settings):
@@ -92,6 +97,7 @@ def refuse_foreign(command: str, overrides: Sequence[str]) -> None:
         owners = [other for other in every if override.startswith(key) and key in own_keys(other)]
         if key in ("resume", "checkpoint"):
             owners = [other for other in every if key == source_key(other)]
+            owners += [other for other in every if key == "checkpoint" and optional_checkpoint(other)]
         elif any(key in types_of(spec.settings) for spec in possible_specs(overrides)):
             continue
         if owners and command not in owners:

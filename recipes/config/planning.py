@@ -16,6 +16,7 @@ from .keys import (
     key_of,
     mark,
     marked,
+    optional_checkpoint,
     own_keys,
     possible_specs,
     readers_of,
@@ -120,6 +121,11 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
     spec = registry.recipe(config["recipe"])
     if command not in ("train", "eval", *spec.commands):
         raise UserError(f"recipe={spec.name} has no {command} command.\nSee: fulgurite {command} --help")
+    if checkpoint and not source_key(command) and spec.name not in (takers := optional_checkpoint(command)):
+        raise UserError(
+            f"{command} takes checkpoint= only for recipe={'|'.join(takers)}, and this one is {spec.name}.\n"
+            f"Write recipe={spec.name} in its place."
+        )
     refuse_unread(command, spec, overrides)
     if command in spec.commands and (settings := spec.commands[command].settings):
         config |= _command_settings(settings, of_command)
@@ -164,14 +170,14 @@ def _default(key: Field[Any]) -> Any:
 
 def _checkpoint(command: str, overrides: Sequence[str]) -> tuple["Checkpoint | None", Path | None]:
     """The checkpoint that the command is given. Of a run that has none yet, its settings and its folder."""
-    key = source_key(command)
+    key = source_key(command) or ("checkpoint" if optional_checkpoint(command) else None)
     if key and (path := values_of([each for each in overrides if key_of(each) == key], [key]).get(key)):
         from ..checkpoints.checkpoint import read_checkpoint, read_start
 
         if command == "train" and (start := read_start(Path(path))):
             return start, start.path.parent
         return read_checkpoint(Path(path)), None
-    if key == "checkpoint":
+    if source_key(command) == "checkpoint":
         raise UserError(f"{command} needs checkpoint=PATH: a run's folder or a .ckpt file.")
     return None, None
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from fulgurite import TARAtFAR, VerificationAccuracy
 
 from ..tracking.report import TRAIN_SET, Chance, Report
+from .mistakes import pair_sheet, query_sheet
 from .plots import ScoreHistogram, format_cosine, histogram, roc_curve
 from .validation.ijb import FARS, TemplatePairs
 from .validation.retrieval import Retrieval
@@ -23,10 +24,16 @@ _IMAGES_PER_IDENTITY = 20
 
 
 class Scorer:
-    """Scores the pair list and, where the images have identities, every pair of up to ``max_images``."""
+    """Scores the pair list and, where the images have identities, every pair of up to ``max_images``.
 
-    def __init__(self, *, fars: Sequence[float], max_images: int, ranks: Sequence[int] = (1, 5, 10)) -> None:
-        self.fars, self.max_images, self.ranks = TARAtFAR(fars).fars, max_images, ranks
+    With ``mistakes``, a report can also draw that many of the worst pairs or queries of each set.
+    """
+
+    def __init__(
+        self, *, fars: Sequence[float], max_images: int, ranks: Sequence[int] = (1, 5, 10), mistakes: int = 0
+    ) -> None:
+        self.fars, self.max_images = TARAtFAR(fars).fars, max_images
+        self.ranks, self.mistakes = ranks, mistakes
 
     def score_sets(self, sets: Sequence[ValidationSet], embeddings: Sequence[Tensor]) -> Report:
         """One report of all sets. Without pairs of the run's own, the ``.bin`` files get the plain names."""
@@ -42,6 +49,8 @@ class Scorer:
             else:
                 report = self(rows, protocol)
                 of_bins += [report] if name and not measured.is_trained_on else []
+            if self.mistakes:
+                _add_mistakes(report, measured, rows, self.mistakes)
             (trained if measured.is_trained_on else whole).include(report, name)
         if len(of_bins) == sum(isinstance(each.protocol, Verification) for each in _validating(sets)):
             _add_mean(whole, of_bins)
@@ -71,6 +80,19 @@ class Scorer:
             name, count = list(drawn.items())[-1]
             report.plots["scores"] = partial(histogram, name, count, report.metrics.get("threshold"))
         return report
+
+
+def _add_mistakes(report: Report, measured: ValidationSet, embeddings: Tensor, count: int) -> None:
+    """Templates get no picture, as each stands for many images."""
+    protocol, parts = measured.protocol, measured.parts
+    if isinstance(protocol, Retrieval) and report.metrics:
+        report.plots["worst_queries"] = partial(query_sheet, parts, protocol, embeddings, count)
+    if isinstance(protocol, Verification) and "threshold" in report.metrics:
+        usable = embeddings.any(1).cpu()[protocol.pairs].all(1)
+        draw = partial(pair_sheet, parts, protocol.names, threshold=report.metrics["threshold"], count=count)
+        for name, same in (("false_matches", False), ("misses", True)):
+            pairs = protocol.pairs[usable & (protocol.same == same)]
+            report.plots[name] = partial(draw, pairs, cosines(embeddings, pairs).cpu(), same=same)
 
 
 def _score_templates(templates: Tensor, protocol: TemplatePairs) -> Report:

@@ -29,6 +29,9 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     image_sizes = ImageSizes.of(config)
     data = build_data(plan, trainer, image_sizes, FaceData, **checkpoint_arguments(plan))
     scorer = build("verification", config["verification"], Scorer)
+    if training:
+        data.check_batch_size()
+        scorer.mistakes = 0
     backbone = initial_backbone(plan, image_sizes.model_input)
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
     head_builder = HeadBuilder(plan, trainer)

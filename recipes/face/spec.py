@@ -7,6 +7,7 @@ from ..settings import (
     MARGIN,
     MEASURING,
     RUNNING,
+    TRAINING,
     Component,
     ExportSettings,
     ImageRecipeSettings,
@@ -26,6 +27,7 @@ class _Data(SizedDataSettings):
     query: str | None = setting(path=True, with_root=True, replaces_root=True)
     gallery: str | None = setting(path=True, with_root=True, replaces_root=True)
     holdout: float | None = setting()
+    photos_per_identity: int | None = setting(read_by=TRAINING, at_least=1)
 
 
 @dataclass
@@ -48,6 +50,7 @@ class _Verification:
     fars: list[float] = setting()
     max_images: int = setting(at_least=2)
     ranks: list[int] = setting(at_least=1)
+    mistakes: int = setting(read_by=("eval",), saved=False, at_least=0, at_most=100)
 
 
 @dataclass
@@ -126,7 +129,11 @@ fulgurite pack data.root=photos landmarks=points.csv   # aligned to the 112×112
 fulgurite pack data.val_root=lfw data.pairs=pairs.txt  # a .bin
 
 data.root  data.val_root  data.pairs  data.image_size  data.num_workers  output_dir  landmarks  quality""",
-    "check": "fulgurite check recipe=face data.root=faces\n\ndata.val_root  data.pairs  data.bins",
+    "check": """
+fulgurite check recipe=face data.root=faces
+fulgurite check checkpoint=outputs/RUN data.root=faces  # also wrong labels, and one person in two folders
+
+checkpoint  data.val_root  data.pairs  data.bins""",
     "preview": "fulgurite preview recipe=face data.root=faces augment=strong seed=1\n\ndata.image_size",
 }
 
@@ -139,7 +146,7 @@ SPEC = RecipeSpec(
         "export": Command(
             f"{__package__}.commands.export:export", _Export, takes_checkpoint=True, reads=_FOR_THRESHOLDS
         ),
-        "check": Command(f"{__package__}.commands.check:check"),
+        "check": Command(f"{__package__}.commands.check:check", may_take_checkpoint=True),
         "preview": Command(f"{__package__}.recipe:preview"),
         "pack": Command(
             f"{__package__}.commands.pack:pack",

@@ -25,6 +25,7 @@ class DataCheck(ImageData):
     """Mixed into a recipe's data, it keeps no pixels, and does not stop at unreadable images."""
 
     report: DatasetReport
+    labelled: list[ImageFiles]  # for training, and then for validation
 
     @classmethod
     def of(cls, plan: Plan) -> Any:
@@ -32,17 +33,19 @@ class DataCheck(ImageData):
 
     def check_data(self, report: DatasetReport, prepare: Callable[[], None]) -> None:
         """Read every labelled image, and list whatever else stops ``prepare``, training's first step."""
-        self.report = report
+        self.report, self.labelled = report, []
         root = existing_path(self.root, "data.root") if self.root else None
         val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
         train, val = find_parts(root, val_root)
         for source in filter(None, (train, val)):
             files = training_images(source, val) if folder_inside(source, val) else find_images(source)
             self.load(files)
+            self.labelled.append(files)
             if source.is_dir() and not isinstance(files, RecordImages):
                 self._list_empty_folders(files)
         for dataset in filter(None, (self.dataset, self.val_dataset)):
             self.load(dataset)
+            self.labelled.insert(0 if dataset is self.dataset else len(self.labelled), dataset)
         try:
             prepare()
         except UserError as error:

@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,6 +36,7 @@ class DatasetReport:
         fatal: Those of them that leave nothing to learn or to measure. With any, the check fails.
         notes: Further lines to print.
         metrics: Further entries of ``dataset.json``.
+        files: Further files to write beside it, by name.
     """
 
     def __init__(self, workers: int) -> None:
@@ -45,6 +46,7 @@ class DatasetReport:
         self.fatal: list[str] = []
         self.notes: list[str] = []
         self.metrics: dict[str, float] = {}
+        self.files: dict[str, bytes] = {}
         self.workers = workers
         self._readable: dict[str, bool] = {}
         self._keys: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # of a .rec: the seen, the unreadable
@@ -118,16 +120,19 @@ class DatasetReport:
 
 
 @contextmanager
-def reporting(plan: Plan) -> Iterator[DatasetReport]:
+def reporting(plan: Plan, files: Sequence[str] = ()) -> Iterator[DatasetReport]:
     """Give a report to fill, and then save and print it. Warnings logged meanwhile become its problems.
+
+    ``files`` names those that the report may get.
 
     Raises:
         UserError: No image can be read or, once the findings are saved, one of them is fatal.
     """
     report = DatasetReport(count_workers(plan.config["data"]["num_workers"]))
     asked = plan.config["output_dir"]
-    if asked and Path(asked, DATASET).exists() and not _is_ours(Path(asked, DATASET)):
-        raise UserError(f"check would overwrite {Path(asked, DATASET)}. Choose another output_dir.")
+    for name in (DATASET, *files) if asked else ():
+        if Path(asked, name).exists() and name not in _written_before(Path(asked)):
+            raise UserError(f"check would overwrite {Path(asked, name)}. Choose another output_dir.")
     said: set[str] = set()
 
     def is_printed(record: logging.LogRecord) -> bool:
@@ -149,8 +154,12 @@ def reporting(plan: Plan) -> Iterator[DatasetReport]:
 
     record = {"images": report.images, "classes": len(report.classes), "problems": problems}
     path = Path(asked or new_folder(f"{plan.config['recipe']}-check"), DATASET)
-    with writable(path.parent), atomic_write(path) as file:
-        file.write(json.dumps({"version": VERSION, **record, **report.metrics}, indent=2).encode() + b"\n")
+    if further := sorted({*report.files, *_written_before(path.parent)} - {DATASET}):
+        record["files"] = further
+    text = json.dumps({"version": VERSION, **record, **report.metrics}, indent=2)
+    for name, content in {DATASET: f"{text}\n".encode(), **report.files}.items():
+        with writable(path.parent), atomic_write(path.with_name(name)) as file:
+            file.write(content)
     print(f"{report.images:,} readable images of {len(report.classes):,} classes")
     print(*_class_lines(report.classes), *report.notes, *_problem_lines(problems), sep="\n")
     print(f"Results in {path}")
@@ -166,16 +175,17 @@ def _unreadable(path: str, reason: str) -> str:
     return f"{path} cannot be read: {reason}. Replace or remove it."
 
 
-def _is_ours(file: Path) -> bool:
-    """Whether ``check`` wrote the file. A data set's annotations may well have the same name."""
+def _written_before(folder: Path) -> list[str]:
+    """The files that ``check`` wrote there. A data set's annotations may well be a ``dataset.json`` too."""
     try:
-        record = json.loads(file.read_bytes())
+        record = json.loads((folder / DATASET).read_bytes())
     except (OSError, ValueError):
-        return False
+        return []
     match record:
         case {"version": int(), "images": int(), "classes": int(), "problems": list()}:
-            return True
-    return False
+            listed = record["files"] if isinstance(record.get("files"), list) else []
+            return [DATASET, *(entry.name for entry in folder.iterdir() if entry.name in listed)]
+    return []
 
 
 def _class_lines(classes: Counter[str]) -> list[str]:

@@ -40,13 +40,16 @@ def contact_sheet(images: Tensor, *, mean: Statistic, std: Statistic) -> Image.I
 
 def captioned_sheet(
     title: str,
-    tiles: Sequence[np.ndarray],
+    tiles: Sequence[np.ndarray | None],
     captions: Sequence[Sequence[str]],
     *,
     columns: int,
     side: int = _TILE,
 ) -> Image.Image:
-    """Lay out uint8 ``[H, W, 3]`` tiles row by row, each ``side`` pixels long, above their captions."""
+    """Lay out uint8 ``[H, W, 3]`` tiles row by row, each ``side`` pixels long, above their captions.
+
+    None leaves a place empty.
+    """
     from matplotlib.figure import Figure
 
     lines, style = legible(
@@ -66,11 +69,18 @@ def captioned_sheet(
             figure.text(x / width, 1 - (y + side + number * _LINE) / height, next(texts), size=7.5, **style)
     sheet = _render(figure)
     for (x, y), tile in zip(corners, tiles, strict=True):
+        if tile is None:
+            continue
         scale = side / max(tile.shape[:2])
         size = max(1, round(tile.shape[1] * scale)), max(1, round(tile.shape[0] * scale))
         resampling = Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.BICUBIC
         sheet.paste(Image.fromarray(tile).resize(size, resampling), (x, y + side - size[1]))
     return sheet
+
+
+def name_lines(name: str) -> list[str]:
+    """A file's folder and its own name, as two lines of a caption."""
+    return [part for part in name.rpartition("/")[::2] if part]
 
 
 def chart(draw: Callable[["Axes"], None], inches: tuple[float, float] = (6.4, 4.4)) -> Image.Image:

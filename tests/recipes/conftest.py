@@ -25,3 +25,6 @@ def cwd(tmp_path, monkeypatch):
 def _without_charts(monkeypatch):
     """They take most of a tiny run's time. The ``trained`` run is made first, and has real ones."""
     monkeypatch.setattr("fulgurite.recipes.face.plots.chart", lambda _: Image.new("RGB", (1, 1)))
+    monkeypatch.setattr(
+        "fulgurite.recipes.face.mistakes.captioned_sheet", lambda *_, **__: Image.new("RGB", (1, 1))
+    )

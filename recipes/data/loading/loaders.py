@@ -56,6 +56,43 @@ class ShuffledBatches:
             yield batch.tolist()
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BalancedBatches(ShuffledBatches):
+    """Batches of P identities with K = ``photos`` images each, and as many batches as without balancing.
+
+    Identities take equal turns. A turn takes the next K of the identity's shuffled images, which start over
+    when they run out. An identity has one turn in a step of all ranks, or at least in a rank's batch, as long
+    as there are enough identities for that.
+    """
+
+    labels: np.ndarray
+    photos: int
+
+    def __iter__(self) -> Iterator[list[int]]:
+        epoch, done = self.position()
+        rng = np.random.default_rng([self.seed, epoch])
+        order = rng.permutation(self.images)
+        order = order[self.labels[order].argsort(kind="stable")]
+        _, starts, sizes = np.unique(self.labels[order], return_index=True, return_counts=True)
+        turns = self._turns(len(sizes), rng)
+        by_identity, earlier = turns.argsort(kind="stable"), np.empty_like(turns)
+        earlier[by_identity] = np.arange(len(turns)) - turns[by_identity].searchsorted(turns[by_identity])
+        shape = (len(self), self.world_size, -1, 1)
+        own = (each.reshape(shape)[done:, self.rank] for each in (turns, earlier))
+        for who, turn in zip(*own, strict=True):
+            places = starts[who] + (turn * self.photos + np.arange(self.photos)) % sizes[who]
+            yield order[places].ravel().tolist()
+
+    def _turns(self, identities: int, rng: np.random.Generator) -> np.ndarray:
+        """An epoch's identities, in shuffled rounds that are cut, or repeated, to fill whole batches."""
+        in_batch = self.batch_size // self.photos
+        in_step = in_batch * self.world_size
+        group = in_step if identities >= in_step else in_batch
+        in_round, count = max(1, identities // group) * group, len(self) * in_step
+        rounds = rng.permuted(np.tile(np.arange(identities), (math.ceil(count / in_round), 1)), axis=1)
+        return rounds[:, np.arange(in_round) % identities].ravel()[:count]
+
+
 def ordered_batches(images: int, batch_size: int, rank: int, world_size: int) -> list[list[int]]:
     """One rank's index batches for evaluation. Over all ranks, each image comes exactly once."""
     share = range(rank, images, world_size)

@@ -19,7 +19,7 @@ from ...settings import Fit
 from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 from .image_sets import CachedImages, ImageSet, StreamedImages
-from .loaders import DatasetLoader, ImageLoader, ShuffledBatches, ordered_batches
+from .loaders import BalancedBatches, DatasetLoader, ImageLoader, ShuffledBatches, ordered_batches
 from .parallel import available_cores, find_unreadable, map_images
 from .unreadable import UnreadableTally
 
@@ -105,6 +105,7 @@ class ImageData(ShardedData):
     image_size: tuple[int, int]
     fit: Fit = "stretch"
     batch_size: int
+    photos_per_identity: int | None = None
     num_workers: int | None = None
     cache_gib: float = 2.0
     seed: int = 0
@@ -146,10 +147,23 @@ class ImageData(ShardedData):
         labels = torch.arange(len(kept))
         return StreamedImages(readable, self.image_size, self.fit, labels, self.tally.allowed), kept
 
-    def train_dataloader(self) -> ImageLoader:
-        if self.batch_size < 2:
+    def check_batch_size(self) -> None:
+        """Refuse a size that cannot be trained with."""
+        size, photos = self.batch_size, self.photos_per_identity
+        if size < 2:
             raise UserError("data.batch_size is 1, but BatchNorm cannot train on fewer than 2 images.")
-        return self._loader(self.train_set, self.shuffled(len(self.train_set)))
+        if photos and (size % photos or size == photos):
+            raise UserError(
+                f"data.batch_size={size} is not two or more times data.photos_per_identity={photos}.\n"
+                f"Make it a multiple, such as data.batch_size={max(2, size // photos) * photos}."
+            )
+
+    def train_dataloader(self) -> ImageLoader:
+        self.check_batch_size()
+        batches = self.shuffled(len(self.train_set))
+        if photos := self.photos_per_identity:
+            batches = BalancedBatches(**vars(batches), labels=self.train_set.labels.numpy(), photos=photos)
+        return self._loader(self.train_set, batches)
 
     def val_dataloader(self) -> ImageLoader:
         return self.val_loader(self.val_set)

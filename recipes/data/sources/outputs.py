@@ -19,11 +19,13 @@ DEVKIT = "VOCdevkit"  # in such a folder, links to its other folders
 _RUN_RECORDS = {HISTORY, METRICS, START, UNDONE}
 _RUN_FOLDERS = {CHECKPOINTS, "wandb", "tensorboard"}
 _RUN_PLOT_OR_TABLE = re.compile(  # a set's name may stand in front
-    r"(.*_)?((augmented|roc|scores|confusion|mistakes|detections|class_maps|cscm_weights)\.png|classes\.csv)"
+    r"(.*_)?((augmented|roc|scores|confusion|mistakes|detections|class_maps|cscm_weights"
+    r"|false_matches|misses|worst_queries)\.png|classes\.csv)"
 )
 _DETECTIONS = {"detections.json", "detections.csv"}
 _LABELLED_SET = re.compile(r"yolo|voc|review(-\d+)?")
 _PREDICTIONS = {"predict.json", "classes.csv", "unreadable.csv", "embeddings.npy", "names.npy"}
+_LABEL_CHECK = {"wrong_labels.csv", "wrong_labels.png", "same_identity.csv", "same_identity.png"}
 _PREVIEW = re.compile(r"preview(-\d+)?\.png")
 _PREVIEW_WIDTH = 1480
 _STAMP = re.compile(r"-\d{8}-\d{6}(-\d+)?$")  # ends the name of a default output folder
@@ -48,6 +50,8 @@ def our_names(folder: Path, names: Set[str]) -> Set[str]:
             return names
     if "predict.json" in names:
         ours |= _PREDICTIONS
+    if "dataset.json" in names:
+        ours |= _LABEL_CHECK
     if names >= _DETECTIONS:
         ours |= _DETECTIONS | ({"coco"} if _names_in(folder / "coco") == {"annotations.json"} else set())
     if "detections.json" in names:

@@ -1,4 +1,4 @@
-"""``fulgurite check recipe=face``."""
+"""``fulgurite check recipe=face``, and ``check checkpoint=MODEL``, which judges the labels too."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,12 @@ from ...config.planning import Plan
 from ...data.loading.image_sets import ImageSet
 from ...data.sources.files import ImageFiles
 from ...errors import UserError
+from ...inference.inputs import require_finite
+from ...inference.network import Network
 from ...inspection.data_check import DataCheck
 from ...inspection.dataset_report import DatasetReport, reporting
+from ...inspection.label_report import FILES, LabelCheck
+from ...system.console import console
 from ..data import FaceData
 
 
@@ -37,8 +41,10 @@ class _Data(DataCheck, FaceData):
 
 
 def check(plan: Plan) -> None:
-    data = _Data.of(plan)
-    with reporting(plan) as report:
+    network, data = _network(plan) if plan.checkpoint else None, _Data.of(plan)
+    if network and not data.has_training_data:
+        raise UserError("check needs data.root=PATH beside checkpoint=: the images whose labels it judges.")
+    with reporting(plan, FILES if network else ()) as report:
         training = data.has_training_data or data.trains_on_built_in
         data.check_data(report, lambda: data.prepare(training))
         report.notes += [f"To verify on: {measured.describe()}" for measured in data.sets]
@@ -47,3 +53,22 @@ def check(plan: Plan) -> None:
                 report.count([data.class_names[label]])
             for name in data.verification.names if data.is_built_in else []:
                 report.count([PurePosixPath(name).parent.name])
+        if network and report.images:
+            _check_labels(plan, network, data)
+
+
+def _network(plan: Plan) -> Network:
+    with console():
+        network = Network(plan)
+        network.place(plan.config["trainer"])
+    return network
+
+
+def _check_labels(plan: Plan, network: Network, data: _Data) -> None:
+    def embed(pixels: np.ndarray, names: list[str]) -> np.ndarray:
+        require_finite(embeddings := network.embed(pixels), names)
+        return embeddings
+
+    LabelCheck(data.labelled, network.image_sizes).add_to(data.report, embed, data.batch_size)
+    if plan.checkpoint and data.root and data.root == plan.checkpoint.values.get("data.root"):
+        data.report.notes.append("This model was trained on these labels, so it may agree with wrong ones.")

@@ -90,6 +90,7 @@ class Retrieval:
 
     query: Side
     gallery: Side
+    names: Sequence[str] = ()  # of each row's image
 
     @classmethod
     def of(
@@ -132,13 +133,19 @@ class Retrieval:
                 "Leaving out %d of %d queries, which have no match in the gallery, such as %s.",
                 *(int((~has_match).sum()), len(has_match), example),
             )
-        return cls(queries.take(has_match), candidates)
+        names = [*map(query.files.name, in_query[:start]), *map(gallery.files.name, in_gallery)]
+        return cls(queries.take(has_match), candidates, names)
+
+    def scored_sides(self, embeddings: Tensor) -> tuple[Side, Side]:
+        """The queries and the gallery without zero rows, and without the queries that then have no match."""
+        embedded = embeddings.any(1).cpu()
+        query, gallery = (side.take(embedded[side.rows]) for side in (self.query, self.gallery))
+        return query.take(_count_matches(query, gallery)[0] > 0), gallery
 
     def score(self, embeddings: Tensor, ranks: Sequence[int]) -> Report:
         """Score unit ``embeddings``, ``[N, D]``. Zero rows were not embedded, and are left out."""
-        embedded = embeddings.any(1).cpu()
-        query, gallery = (side.take(embedded[side.rows]) for side in (self.query, self.gallery))
-        if not (count := int(_count_matches(query, gallery)[0].count_nonzero())):
+        query, gallery = self.scored_sides(embeddings)
+        if not (count := len(query.rows)):
             return Report(lines=["No query has a match among the images that were embedded."])
         metric = RetrievalMetrics(ranks, sync_on_compute=False)
         for side in (query, gallery):

@@ -38,7 +38,9 @@ def test_eval_repeats_the_runs_metrics_in_a_folder_of_its_own(trained, cwd):
     assert evaluate(trained) == 0
     (folder,) = cwd.glob("outputs/face-eval-*")
     assert metrics(folder, "val/") == metrics(trained, "val/") != {}
-    assert sorted(path.name for path in (folder / "pictures").iterdir()) == ["roc.png", "scores.png"]
+    drawn = {path.stem for path in (folder / "pictures").iterdir()}
+    assert drawn == {"roc", "scores", "false_matches", "misses"}
+    assert not (trained / "pictures/misses.png").exists()
 
 
 def test_eval_on_other_pairs_matches_a_plain_reference(trained, cwd):
