@@ -13,6 +13,7 @@ from hydra import compose, initialize_config_dir
 from lightning import Trainer
 
 from fulgurite import functional
+from fulgurite.recipes.backbones import MobileFaceNet
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import composition, planning
 
@@ -120,6 +121,8 @@ def checkpoints(tmp_path_factory):
         files.append(tmp_path_factory.mktemp(recipe) / "last.ckpt")
         position = {"global_step": 1, "batches_per_epoch": 1, "loops": {}, "optimizer_states": []}
         torch.save({"state_dict": {}, "fulgurite": about, **position}, files[-1])
+    files.append(tmp_path_factory.mktemp("bare") / "backbone.pt")  # which alone takes preprocess
+    torch.save(MobileFaceNet().state_dict(), files[-1])
     return files
 
 

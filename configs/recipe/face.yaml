@@ -12,13 +12,18 @@ defaults:
 
 recipe: face
 mirror: true  # false: no image is ever mirrored, in training or when it is embedded
-weights: null  # to start from: a backbone.pt, a .ckpt file or a run's folder
+weights: null  # to start from: a run's folder, a model's file or a timm name
 init: torch  # of a backbone without weights; arcface_torch: as that starts IResNet and MobileFaceNet
 fuse: null  # an IResNet's norms, PReLUs and additions; null: on CUDA, unless compile=true
 compile: null  # a backbone that is not fused; null: on CUDA, for runs of 5,000 batches or more
 cuda_graphs: null  # null: for a fused backbone on one GPU
 reference_batch: null  # the images a step that optimizer.lr is meant for; it is then scaled to this run's
 sum_gradients: false  # true: accumulated batches add up, beyond those that fill reference_batch
+
+preprocess:  # of a model from elsewhere; null: as its file or its family says
+  mean: null  # it gets (pixel − mean) / std, for pixels from 0 to 255
+  std: null
+  bgr: null
 
 finetune:  # for the part of the backbone that is pretrained
   frozen_epochs: 0
@@ -34,6 +39,7 @@ data:
   query: null  # with gallery: Recall@k and mAP
   gallery: null
   image_size: [112, 112]  # height, width
+  fit: stretch  # for images of another shape: crop, pad or stretch
   batch_size: 128  # per process
   photos_per_identity: null  # K: batches of batch_size / K identities, which all come equally often
   num_workers: null

@@ -2,8 +2,10 @@
 
 from fulgurite.models import IResNet
 
+from .irnet import IRNet
 from .mobilefacenet import MobileFaceNet
 from .small_convnet import SmallConvNet
 from .timm_embedder import TimmEmbedder
+from .vit import ViT
 
-__all__ = ["IResNet", "MobileFaceNet", "SmallConvNet", "TimmEmbedder"]
+__all__ = ["IRNet", "IResNet", "MobileFaceNet", "SmallConvNet", "TimmEmbedder", "ViT"]

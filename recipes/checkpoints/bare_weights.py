@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fulgurite.models.iresnet import BLOCKS_PER_STAGE
 
-BARE_NAMES = ("backbone.pt", "model.pt")  # arcface_torch has used both
+BARE_NAMES = ("backbone.pt", "model.pt", "model.safetensors", "pretrained_model/model.pt")  # in a folder
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of DDP and torch.compile
 
 

@@ -2,12 +2,14 @@
 
 import json
 import os
+import pickle
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import safetensors.torch
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
@@ -20,6 +22,10 @@ from ..errors import UserError
 from ..system.out_of_memory import is_out_of_memory
 from ..system.output_folder import BEST, CHECKPOINTS, CONFIG, LAST, START, atomic_write
 from .bare_weights import BARE_NAMES, bare_weights, recognise
+from .families import published
+from .preprocess import Preprocess
+from .stand_ins import load_with_stand_ins
+from .thresholds import validated_threshold
 
 FORMAT = 2  # format 1 has the same layout, and lacks some settings
 _NEEDED_TO_RESUME = ("global_step", "loops", "optimizer_states", "batches_per_epoch")
@@ -38,6 +44,10 @@ class Checkpoint:
         about: The ``"fulgurite"`` entry.
         step: The optimizer steps taken. None if the file lacks what resuming needs.
         trained_on: None if the file does not record it.
+        preprocess: Of another family's model. None where the settings say it.
+        network: An ONNX file's, which takes the backbone's place.
+        stored_threshold: The cosine above which two faces are one person, if the model states one.
+        name: What the user called a model that is downloaded.
     """
 
     path: Path
@@ -50,6 +60,10 @@ class Checkpoint:
     about: dict[str, Any] = field(default_factory=dict)
     step: int | None = None
     trained_on: TrainedOn | None = None
+    preprocess: Preprocess | None = None
+    network: torch.nn.Module | None = None
+    stored_threshold: float | None = None
+    name: str | None = None
 
     @property
     def own_folder(self) -> Path | None:
@@ -64,6 +78,16 @@ class Checkpoint:
         """A file that the run left in its folder, if both are there."""
         file = self.path.parent.parent / name
         return file if self.path.parent.name == CHECKPOINTS and file.exists() else None
+
+    def with_reversed_colors(self) -> Self:
+        """A BGR model as the RGB one that it equals, so that nothing else need know of its order."""
+        if self.network is not None:
+            self.network.bgr = True  # type: ignore[assignment]
+            return self
+        stems = [name for name, weight in self.weights.items() if weight.ndim == 4 and weight.shape[1] == 3]
+        if len(stems) != 1:
+            raise UserError(f"preprocess.bgr=true needs one first convolution. {self.path} has {len(stems)}.")
+        return replace(self, weights=self.weights | {stems[0]: self.weights[stems[0]].flip(1)})
 
     def load_backbone(self, backbone: torch.nn.Module) -> None:
         """Copy the backbone's weights, or name the first one that the settings give another shape."""
@@ -101,27 +125,42 @@ class Checkpoint:
         return "Leave out overrides that change the model, such as its backbone, loss, margin or input size."
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Open a ``.ckpt`` file, a run folder's ``last.ckpt`` or bare weights, and run nothing that it names."""
+def bare_checkpoint(
+    path: Path, weights: Mapping[str, torch.Tensor], option: str | None, values: dict[str, Any]
+) -> Checkpoint:
+    """A backbone's state dict, with its option of the ``backbone`` group if that is known."""
+    recipe = next(name for name, spec in registry.recipes().items() if spec.opens_bare_weights)
+    choices = {"recipe": recipe} | ({"backbone": option} if option else {})
+    weights = {f"backbone.{name}": weight for name, weight in weights.items()}
+    return Checkpoint(path, recipe, [], choices, values, weights, is_bare=True)
+
+
+def read_checkpoint(path: Path, *, for_own_class: bool = False) -> Checkpoint:
+    """Open a ``.ckpt`` file, a run folder's ``last.ckpt`` or bare weights, and run nothing that it names.
+
+    Unless they are ``for_own_class``, another family's weights come with the keys of our backbone for it.
+    """
     if path.is_dir():
         usual = path / CHECKPOINTS / LAST
         path = next(filter(Path.exists, [path / LAST, usual, *(path / name for name in BARE_NAMES)]), usual)
     if not path.is_file():
         raise UserError(
-            f"There is no checkpoint at {path}. Give a run's folder, a .ckpt file or a backbone.pt."
+            f"There is no checkpoint at {path}. Give a run's folder, a model's file, sface or a timm name."
         )
     refuse_lfs_pointer(path)
     if kind := _OTHER_MODELS.get(path.suffix.lower()):
         raise UserError(
-            f"{path} is {kind} model, and this command takes PyTorch weights.\n"
-            "Give the backbone.pt, the .ckpt file or the run's folder that it came from."
+            f"{path} is {kind} model, which is not read here.\n"
+            "Give its PyTorch weights or, as checkpoint= or weights=, its ONNX file."
         )
     try:
         is_archive = zipfile.is_zipfile(path)  # torch before 1.6 wrote none, and only those can be mapped
         local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
         if is_archive and local_rank == "0":  # the others read only their share
             _verify(path)
-        content = _load(path, mmap=is_archive)
+        content = _load_any(path, is_archive)
+    except UserError:
+        raise
     except PermissionError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # damage surfaces as any of a dozen types
@@ -131,22 +170,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
         other = path.with_name(BEST if path.name == LAST else LAST)
         if path.name in (LAST, BEST) and other.exists():
             cure = f"Try the run's other checkpoint, {other}"
-        if path.suffix != ".ckpt" and not isinstance(error, zipfile.BadZipFile):
+        if path.suffix == ".safetensors":
+            cure = "Download it again"
+        elif path.suffix != ".ckpt" and not isinstance(error, zipfile.BadZipFile):
             cure = "Save the model's state_dict() rather than the model"
         raise UserError(
             f"{path} is damaged, or is not a checkpoint of plain tensors and values.\n"
             f"{cure}, or copy the file again."
         ) from error
-    if weights := bare_weights(content):
-        recipe = next(name for name, spec in registry.recipes().items() if spec.opens_bare_weights)
-        choices, values, record = {"recipe": recipe}, {}, None
-        if known := recognise(weights):
-            choices["backbone"], values["backbone.embedding_size"] = known
-        match state_dict_metadata(content):
-            case {"fulgurite": {"format": 1, "backbone": str(option), "values": dict(noted)} as notes}:
-                choices["backbone"], values, record = option, noted, _trained_on(notes, path)  # by export
-        weights = {f"backbone.{name}": weight for name, weight in weights.items()}
-        return Checkpoint(path, recipe, [], choices, values, weights, is_bare=True, trained_on=record)
+    if bare := _bare(content, path, for_own_class):
+        return bare
     about: Any = content.get("fulgurite") if isinstance(content, dict) else None
     match about:
         case {"format": int(version)} if version > FORMAT:
@@ -159,12 +192,37 @@ def read_checkpoint(path: Path) -> Checkpoint:
             step = content["global_step"] if all(key in content for key in _NEEDED_TO_RESUME) else None
             weights, record = content["state_dict"], _trained_on(about, path)
             about.pop("trained_on", None)  # mapped, it would keep the file on the disk
-            return Checkpoint(
-                path, recipe, names, choices, values, weights, about=about, step=step, trained_on=record
-            )
+            saved = Checkpoint(path, recipe, names, choices, values, weights, about=about, step=step)
+            return replace(saved, trained_on=record, stored_threshold=validated_threshold(content))
     raise UserError(
         f"{path} was not written by `fulgurite train`. Give a run's {LAST} or {BEST}, or a backbone.pt."
     )
+
+
+def _bare(content: Any, path: Path, for_own_class: bool) -> Checkpoint | None:
+    weights = bare_weights(content) or {}
+    match state_dict_metadata(content):  # by export
+        case {"fulgurite": {"format": 1, "backbone": str(option), "values": dict(values)} as notes}:
+            bare = bare_checkpoint(path, weights, option, values)
+            return replace(bare, trained_on=_trained_on(notes, path), stored_threshold=notes.get("threshold"))
+    if not for_own_class and (model := published(content, path)):
+        bare = bare_checkpoint(path, model.weights, model.option, model.values)
+        return replace(bare, preprocess=model.preprocess)
+    if known := recognise(weights):
+        return bare_checkpoint(path, weights, known[0], {"backbone.embedding_size": known[1]})
+    return bare_checkpoint(path, weights, None, {}) if weights else None
+
+
+def _load_any(path: Path, is_archive: bool) -> Any:
+    """Only a known family's checkpoint may hold more than tensors and plain values, which is passed over."""
+    if path.suffix == ".safetensors":
+        return safetensors.torch.load_file(path)
+    try:
+        return _load(path, mmap=is_archive)
+    except pickle.UnpicklingError:
+        if is_archive and published(content := load_with_stand_ins(path), path):
+            return content
+        raise
 
 
 def read_step(path: Path) -> int | None:

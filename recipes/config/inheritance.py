@@ -77,6 +77,8 @@ def with_pretrained_backbone(
         raise _needs_own_class(source, "backbone")
     composed, spec = compose(overrides, defaults), registry.recipe(defaults.tree["recipe"])
     known = flatten(resolved(composed))
+    if source.recipe != spec.name:  # a classifier's is of other images
+        values.pop("data.fit", None)
     with open_dict(composed):
         for key, value in values.items():
             is_taken = key in known or (is_same_class and section_of(key) == "backbone")
@@ -108,10 +110,11 @@ def _saved_settings(
     named = all(group in groups() and _OPTIONS.fullmatch(str(name)) for group, name in choices.items())
     if not named or not all(is_saved(key, spec) and is_plain(value) for key, value in values.items()):
         raise UserError(f"{checkpoint.path} holds settings that are not plain values, so it was not loaded.")
-    if checkpoint.is_bare and not {"backbone", f"backbone{TARGET}"} & {*choices, *typed}:
+    is_known = checkpoint.network is not None or {"backbone", f"backbone{TARGET}"} & {*choices, *typed}
+    if checkpoint.is_bare and not is_known:
         raise UserError(
-            f"{checkpoint.path} was not written by `fulgurite train`, and holds neither an IResNet nor a "
-            "MobileFaceNet.\nName any other backbone, as in backbone=timm backbone.name=resnet50."
+            f"{checkpoint.path} was not written by `fulgurite train`, and is of no family that is known "
+            "by its keys.\nName its backbone, as in backbone=timm backbone.name=resnet50, or give it as ONNX."
         )
     own = [key.removesuffix(OWN_CLASS) for key in values if key.endswith(OWN_CLASS)]
     return choices, {key: value for key, value in values.items() if not key.endswith(OWN_CLASS)}, own

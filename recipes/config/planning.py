@@ -25,6 +25,8 @@ from .keys import (
     section_of,
     source_key,
 )
+from .preprocessing import settle_input
+from .sources import checkpoint_of, in_rgb, starting_weights, with_named_weights
 from .targets import OWN_CLASS, TARGET, allow_local_imports, import_target, own_targets
 from .validation import validate
 
@@ -67,7 +69,7 @@ class Plan:
     @cached_property
     def source(self) -> "Checkpoint | None":
         """Where the weights come from: the checkpoint, or the file that ``weights`` names."""
-        return self.checkpoint or self.weights or _starting_weights(self.config)
+        return self.checkpoint or self.weights or in_rgb(starting_weights(self.config), self.config)
 
     def saved(self) -> dict[str, Any]:
         """The settings as a checkpoint carries them: option names, and plain values under dotted keys."""
@@ -110,7 +112,7 @@ class Plan:
 def plan(command: str, overrides: Sequence[str]) -> Plan:
     """Work out one job's settings. Nothing is instantiated and nothing is written."""
     refuse_foreign(command, overrides)
-    checkpoint, restarts = _checkpoint(command, overrides)
+    checkpoint, restarts = checkpoint_of(command, overrides)
     specs = [registry.recipe(checkpoint.recipe)] if checkpoint else possible_specs(overrides)
     command_keys = own_keys(command).keys() - (types_of(specs[0].settings) if len(specs) == 1 else ())
     of_command = [override for override in overrides if override.partition("=")[0] in command_keys]
@@ -131,13 +133,21 @@ def plan(command: str, overrides: Sequence[str]) -> Plan:
         config |= _command_settings(settings, of_command)
     validate(config, spec.settings)
     _refuse_others_options(spec, defaults.choices)
+    choices = dict(defaults.choices)
+    if not restarts and (command == "train" or checkpoint):
+        settle_input(config, checkpoint or weights, overrides)
+        checkpoint, weights = in_rgb(checkpoint, config), in_rgb(weights, config)
+    if checkpoint and checkpoint.network is not None:
+        choices["backbone"] = "onnx"
+    if checkpoint and checkpoint.name and config["checkpoint"]:
+        config["checkpoint"] = checkpoint.name
     options = defaults_of(defaults.options) if defaults.users_own else defaults
     if own_classes := own_targets(flatten(config), options.values):
         allow_local_imports()
     return Plan(
         command,
         config,
-        dict(defaults.choices),
+        choices,
         None if restarts else checkpoint,
         restarts,
         tuple(overrides),
@@ -168,29 +178,6 @@ def _default(key: Field[Any]) -> Any:
     )
 
 
-def _checkpoint(command: str, overrides: Sequence[str]) -> tuple["Checkpoint | None", Path | None]:
-    """The checkpoint that the command is given. Of a run that has none yet, its settings and its folder."""
-    key = source_key(command) or ("checkpoint" if optional_checkpoint(command) else None)
-    if key and (path := values_of([each for each in overrides if key_of(each) == key], [key]).get(key)):
-        from ..checkpoints.checkpoint import read_checkpoint, read_start
-
-        if command == "train" and (start := read_start(Path(path))):
-            return start, start.path.parent
-        return read_checkpoint(Path(path)), None
-    if source_key(command) == "checkpoint":
-        raise UserError(f"{command} needs checkpoint=PATH: a run's folder or a .ckpt file.")
-    return None, None
-
-
-def _starting_weights(config: dict[str, Any]) -> "Checkpoint | None":
-    for key in marked(registry.recipe(config["recipe"]), "gives_weights"):
-        if path := flatten(config)[key]:
-            from ..checkpoints.checkpoint import read_checkpoint
-
-            return read_checkpoint(Path(path))
-    return None
-
-
 def _new_run(command: str, overrides: Sequence[str]) -> tuple[dict[str, Any], Defaults, "Checkpoint | None"]:
     """A new job's settings, with its implied recipe, demo preset and options, and its starting weights."""
     typed = {key_of(override): override.partition("=")[2] for override in overrides}
@@ -212,9 +199,10 @@ def _new_run(command: str, overrides: Sequence[str]) -> tuple[dict[str, Any], De
     for group, option in spec.implied_options.items():
         if key_of(option) not in typed and group in map(section_of, typed):
             overrides = [*overrides, option]
+    overrides = with_named_weights(overrides, spec)
     defaults = defaults_of(overrides)
     config = resolved(compose(overrides, defaults))
-    if command == "train" and (source := _starting_weights(config)):
+    if command == "train" and (source := starting_weights(config)):
         return *with_pretrained_backbone(overrides, source), source
     return config, defaults, None
 

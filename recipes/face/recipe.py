@@ -1,16 +1,19 @@
 """Build the face recipe's task and data from its settings."""
 
+import copy
 import logging
 
+import torch
 from lightning import Callback, Trainer
 from torch import nn
 
-from fulgurite import GPUAugmentation, MarginWarmup
+from fulgurite import Augment, GPUAugmentation, MarginWarmup
 
 from ..backbones import IResNet, MobileFaceNet
 from ..config.instantiate import build
 from ..config.planning import Plan
 from ..data.images.sizes import ImageSizes
+from ..data.loading.image_sets import ImageSet
 from ..inspection.preview import draw_preview
 from ..training.components import build_augment, build_backbone, build_data
 from ..training.parts import Parts
@@ -21,6 +24,8 @@ from .synthetic import unseen_faces
 from .task import FaceTask
 
 log = logging.getLogger(__name__)
+
+_IMAGES_TO_UNFOLD = 32
 
 
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
@@ -37,6 +42,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     head_builder = HeadBuilder(plan, trainer)
 
     data.prepare(training, check_num_classes=head_builder.check_memory)
+    if training and plan.source and plan.source.path.suffix.lower() == ".onnx":
+        _unfold_norms(backbone, augment, data.train_set)
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
     is_built_now = not checkpoint and not head_builder.is_large(len(class_names))
     classes = len(class_names) or 1  # bare weights have none
@@ -64,6 +71,16 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         unreadable=lambda: data.unreadable,
         trained_on=data.overlap.after_training(by_identity=True),
         validation=data.overlap.validation,
+    )
+
+
+def _unfold_norms(backbone: nn.Module, augment: Augment, images: ImageSet) -> None:
+    """On images from all over the training set."""
+    from ..checkpoints.onnx_iresnet import unfold_norms  # loads onnx
+
+    chosen = torch.linspace(0, len(images) - 1, min(len(images), _IMAGES_TO_UNFOLD)).long().tolist()
+    unfold_norms(
+        backbone, copy.deepcopy(augment).eval()(images.pixels_at(chosen).permute(0, 3, 1, 2)).float()
     )
 
 

@@ -10,6 +10,7 @@ from ..settings import (
     TRAINING,
     Component,
     ExportSettings,
+    Fit,
     ImageRecipeSettings,
     Marks,
     PredictSettings,
@@ -28,6 +29,14 @@ class _Data(SizedDataSettings):
     gallery: str | None = setting(path=True, with_root=True, replaces_root=True)
     holdout: float | None = setting()
     photos_per_identity: int | None = setting(read_by=TRAINING, at_least=1)
+    fit: Fit = setting(read_by=RUNNING, with_weights=True)
+
+
+@dataclass
+class _Preprocess:
+    mean: float | list[float] | None = setting(at_least=0)
+    std: float | list[float] | None = setting(above=0)
+    bgr: bool | None = setting()
 
 
 @dataclass
@@ -65,6 +74,7 @@ class FaceSettings(ImageRecipeSettings):
     verification: _Verification = setting(read_by=MEASURING)
     mirror: bool = setting(read_by=RUNNING, with_weights=True)
     weights: str | None = setting(path=True, gives_weights="preset=finetune")
+    preprocess: _Preprocess = setting(read_by=RUNNING)
     finetune: _Finetune = setting()
     init: Literal["torch", "arcface_torch"] = setting(formerly="torch", fixed=True)
     reference_batch: int | None = setting(at_least=1)

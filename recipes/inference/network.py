@@ -1,6 +1,10 @@
 """A checkpoint's backbone with its preprocessing, for inference."""
 
+import hashlib
+import itertools
+import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +29,9 @@ class Network(nn.Module):
     """Maps uint8 images ``[N, 3, H, W]`` of ``image_sizes.decoded`` to embeddings, as validation does.
 
     The head is neither built nor read: the checkpoint is mapped, and the centres' pages stay untouched.
+
+    Attributes:
+        stored_threshold: The cosine above which two faces are one person, if the model states one.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -37,12 +44,30 @@ class Network(nn.Module):
         self.augment: Augment = build_augment(plan, self.image_sizes, backbone=self.backbone)
         self.embedding_size: int = plan.config["backbone"]["embedding_size"]
         self.mirror: bool = plan.config.get("mirror", False)
+        self.stored_threshold = plan.checkpoint.stored_threshold
+        # What changes the embeddings, and shows in no weight.
+        self._unseen = [plan.config["backbone"].get("heads"), getattr(self.backbone, "bgr", False)]
         self._precision = "32-true"
         self.eval().requires_grad_(False)
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(itertools.chain(self.parameters(), self.buffers())).device
+
+    @property
+    def fingerprint(self) -> str:
+        """Text that differs whenever the embeddings would, wherever the file lies and the network runs."""
+        steps = {key: value for key, value in self.preprocessing().items() if key != "decoding"}
+        about = json.dumps([self._weights_digest, steps, self.mirror, self._unseen], sort_keys=True)
+        return hashlib.sha256(about.encode()).hexdigest()
+
+    @cached_property
+    def _weights_digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, weight in sorted(self.backbone.state_dict().items()):
+            if not name.endswith("num_batches_tracked"):
+                digest.update(weight.float().numpy(force=True).tobytes())
+        return digest.hexdigest()
 
     def place(self, node: Mapping[str, Any]) -> None:
         """Move to the first device that the ``trainer`` settings choose. No precision means float32."""

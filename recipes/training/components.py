@@ -72,6 +72,8 @@ def build_backbone(
         extra: Arguments that the recipe works out.
     """
     node, source, is_own = plan.config["backbone"], plan.source, "backbone" in plan.own_classes
+    if source and source.network is not None:
+        return source.network
     if source and "pretrained" in node:
         node = node | {"pretrained": False}
     backbone = build("backbone", node, optional=optional if is_own else (), **extra)

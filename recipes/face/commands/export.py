@@ -9,7 +9,9 @@ import torch
 
 from fulgurite._compat.torch import state_dict_metadata
 
+from ...checkpoints.thresholds import exported_threshold
 from ...config.planning import Plan
+from ...errors import UserError
 from ...inference.network import Network
 from ...inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_images_model
 from ...inference.onnx_resize import ExportableResize
@@ -25,6 +27,8 @@ _INSIGHTFACE_LEVELS = [127.5] * 3  # its mean, and its deviation too
 def export(plan: Plan) -> None:
     """Write the ONNX model and the weights. Thresholds come first, so that bad data is told at once."""
     opset = checked_opset(plan)
+    if plan.checkpoint and plan.checkpoint.network is not None:
+        raise UserError(f"{plan.checkpoint.path} is ONNX already. To measure it, use `fulgurite eval`.")
     with results(plan, (MODEL, WEIGHTS, DESCRIPTION)) as folder:
         network = Network(plan)
         thresholds = measure_thresholds(plan, network)
@@ -39,24 +43,27 @@ def export(plan: Plan) -> None:
             "onnx": export_images_model(model, folder / MODEL, opset, size, "embedding"),
             "backbone": plan.choices["backbone"],
             "preprocessing": preprocessing,
+            "mirror": network.mirror,
             "thresholds": thresholds,
         }
-        _save_weights(folder / WEIGHTS, plan, network)
+        _save_weights(folder / WEIGHTS, plan, network, exported_threshold(thresholds))
         write_description(folder / DESCRIPTION, plan, about)
         _warn_where_insightface_differs(preprocessing)
 
 
-def _save_weights(file: Path, plan: Plan, network: Network) -> None:
+def _save_weights(file: Path, plan: Plan, network: Network, threshold: float | None) -> None:
     """Save a state dict. What its shapes cannot tell goes into its metadata, which loaders pass over."""
     values = {key: value for key, value in plan.saved()["values"].items() if key.startswith("backbone.")}
     values |= {
         "mirror": network.mirror,
         "data.image_size": list(network.image_sizes.decoded),
+        "data.fit": network.image_sizes.fit,
         "augment.resize": network.augment.resize,
         **{f"augment.{key}": plan.config["augment"][key] for key in ("size", "mean", "std")},
     }
     state: Any = network.backbone.state_dict()
     notes: dict[str, Any] = {"format": 1, "backbone": plan.choices["backbone"], "values": values}
+    notes["threshold"] = threshold
     if plan.checkpoint and (record := plan.checkpoint.trained_on):  # the file is handed on: no names
         notes["trained_on"] = replace(record, people=record.people[:0]).state()
     state_dict_metadata(state)["fulgurite"] = notes

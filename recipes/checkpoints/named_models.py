@@ -1,0 +1,79 @@
+"""The models that are given by name, and downloaded: OpenCV's SFace, and timm's."""
+
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..backbones.timm_models import create_timm_model
+from ..errors import UserError
+from .checkpoint import Checkpoint, bare_checkpoint
+from .preprocess import Preprocess
+
+log = logging.getLogger(__name__)
+
+SFACE = "sface"
+_SFACE_FILE = ("opencv/face_recognition_sface", "face_recognition_sface_2021dec.onnx")
+_TIMM_NAME = re.compile(r"(timm/)?[a-z]\w+(\.(?!(pt|pth|ckpt|onnx|safetensors)$)[\w-]+)?")
+
+
+def is_model_name(text: str) -> bool:
+    """Whether it names a model to download. A file or folder of that name comes first."""
+    if not _TIMM_NAME.fullmatch(text.lower()) or Path(text).exists():
+        return False
+    if text.lower() == SFACE:
+        return True
+    import timm  # seconds
+
+    return timm.is_model_pretrained(text.removeprefix("timm/"))
+
+
+def open_named_model(name: str) -> Checkpoint:
+    if name.lower() != SFACE:
+        return replace(_timm_model(name), name=name)
+    from .onnx_models import read_onnx  # loads onnx
+
+    return replace(read_onnx(_sface_file(), to_train=False), name=name)
+
+
+def _sface_file() -> Path:
+    """From the Hub's cache, or else from the Hub. Only the file with the known checksum will do."""
+    import huggingface_hub
+
+    from .onnx_models import SFACE_SHA256, sha256_of
+
+    cached = huggingface_hub.try_to_load_from_cache(*_SFACE_FILE)
+    if isinstance(cached, str) and sha256_of(Path(cached)) == SFACE_SHA256:
+        return Path(cached)
+    by_hand = (
+        f"Download {_SFACE_FILE[1]} from huggingface.co/{_SFACE_FILE[0]}, and give its path as checkpoint=."
+    )
+    try:
+        path = Path(huggingface_hub.hf_hub_download(*_SFACE_FILE, force_download=isinstance(cached, str)))
+    except Exception as error:  # a download fails with the types of whichever HTTP client the Hub uses
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"Cannot fetch SFace, which needs the network once: {reason}\n{by_hand}") from error
+    if sha256_of(path) != SFACE_SHA256:
+        raise UserError(f"{path} does not have SFace's checksum, so it was not used.\n{by_hand}")
+    return path
+
+
+def _timm_model(name: str) -> Checkpoint:
+    """Its pooled features are the embedding: the layers that ``TimmEmbedder`` adds start as the identity."""
+    log.warning("%s is no file here, so it is taken as timm's model, which has not learnt faces.", name)
+    with torch.random.fork_rng(devices=[]):
+        trunk = create_timm_model(name, pretrained=True).eval()
+    about = trunk.pretrained_cfg
+    channels, *size = about["input_size"]
+    with torch.no_grad():
+        width = trunk(torch.zeros(1, channels, *size)).shape[1]
+    weights = {f"trunk.{key}": weight for key, weight in trunk.state_dict().items()}
+    weights |= {f"features.{key}": each for key, each in torch.nn.BatchNorm1d(width).state_dict().items()}
+    weights["fc.weight"] = torch.eye(width)
+    values = {"backbone.name": name, "backbone.embedding_size": width, "data.image_size": size}
+    mean, std = ([255 * share for share in about[key]] for key in ("mean", "std"))
+    return replace(
+        bare_checkpoint(Path(name), weights, "timm", values), preprocess=Preprocess(mean, std, False)
+    )

@@ -1,0 +1,116 @@
+"""Settle the input of a model from elsewhere: from ``preprocess``, or else from its file and its family."""
+
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..errors import UserError
+from .keys import is_within, key_of
+
+if TYPE_CHECKING:
+    from ..checkpoints.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_USUAL = {"mean": 127.5, "std": 127.5, "bgr": "false"}
+_MIN_SHARE = 0.02  # a smaller deviation is a factor, such as 1/128
+
+
+def settle_input(config: dict[str, Any], source: "Checkpoint | None", overrides: Sequence[str]) -> None:
+    """Complete ``preprocess``, and put its mean and deviation into ``augment``, which applies them."""
+    given, typed = (
+        config.get("preprocess"),
+        [key_of(each) for each in overrides if not each.endswith("=null")],
+    )
+    if given is None:
+        return
+    if source is None or not source.is_bare:
+        for key in (key for key in typed if is_within(key, ["preprocess"])):
+            raise UserError(
+                f"{key} describes a model from elsewhere. A run of fulgurite takes RGB, normalised by "
+                "augment.mean and augment.std.\nLeave it out."
+            )
+        return
+    if source.network is not None:
+        _settle_onnx(config, source, typed)
+    if config["backbone"].get("heads") == "???":
+        raise UserError(f"{source.path} does not say how many heads its attention has. Add backbone.heads=N.")
+    _as_levels(given)
+    known, wanted = source.preprocess, ["bgr"]
+    for name in ("mean", "std"):
+        if f"augment.{name}" not in typed or config["augment"][name] == "auto":
+            wanted.insert(-1, name)
+        elif given[name] is not None:
+            raise UserError(f"preprocess.{name} and augment.{name} set the same thing. Leave one out.")
+    if known:
+        taken = {name: getattr(known, name) for name in wanted if given[name] is None}
+        if unknown := [name for name in taken if taken[name] is None]:
+            raise _ask(source, unknown)
+        given |= taken
+        if known.family and taken:
+            words = " ".join(f"preprocess.{name}={str(value).lower()}" for name, value in taken.items())
+            log.warning("Taking %s as a model of %s: %s", source.path.name, known.family, words)
+    if known and (known.shift, known.scale) != (0, 1) and len(wanted) < 3:
+        raise UserError(f"{source.path} normalises its own input. Set preprocess, not augment.mean and std.")
+    shift, scale = (known.shift, known.scale) if known else (0, 1)
+    if given["mean"] is not None:
+        pairs = zip(_three(given["mean"]), _three(given["std"] or 1), strict=True)
+        config["augment"]["mean"] = _shares([mean + shift * std for mean, std in pairs])
+    if given["std"] is not None:
+        config["augment"]["std"] = _shares([std / scale for std in _three(given["std"])])
+
+
+def _settle_onnx(config: dict[str, Any], source: "Checkpoint", typed: Sequence[str]) -> None:
+    from ..data.images.sizes import ImageSizes
+
+    network: Any = source.network
+    for key in (key for key in typed if is_within(key, ["backbone"])):
+        raise UserError(f"{source.path} is a whole network, so {key} would be ignored. Leave it out.")
+    if network.size is None and "data.image_size" not in typed:
+        raise UserError(
+            f"{source.path} does not state the size of its input.\n"
+            "Add the size that it was trained on, such as data.image_size=[112,112]."
+        )
+    size = ImageSizes.of(config).model_input
+    if network.size not in (None, size):
+        height, width = network.size
+        raise UserError(f"{source.path} takes {height}×{width} images. Leave data.image_size out.")
+    if network.size is None:
+        network.try_out(size)
+    config["backbone"] = {"embedding_size": network.embedding_size}
+
+
+def _as_levels(given: dict[str, Any]) -> None:
+    """Take numbers for pixels from 0 to 1, such as 0.5 and 0.5, as those for 0 to 255 that they stand for."""
+    mean, std = (None if given[name] is None else _three(given[name], name) for name in ("mean", "std"))
+    small = [max(values) <= 1 for values in (mean, std) if values and any(values)]
+    is_raw = std == [1, 1, 1] and not any(mean or [0])  # 0 and 1: the pixels as they are
+    is_only_shifted = std == [1, 1, 1] and not any(small[:-1])  # as Caffe's models are
+    if is_raw or is_only_shifted or not any(small):
+        return
+    if not all(small) or min(std or [1]) < _MIN_SHARE:
+        raise UserError(
+            f"preprocess.mean={given['mean']} and preprocess.std={given['std']} are on no one scale.\n"
+            "The model gets (pixel − mean) / std, for pixels from 0 to 255: 127.5 and 128, for example."
+        )
+    given |= {name: [255 * x for x in values] for name, values in (("mean", mean), ("std", std)) if values}
+
+
+def _three(levels: float | list[float], name: str = "") -> list[float]:
+    values = levels if isinstance(levels, list) else [levels]
+    if len(values) not in (1, 3):
+        raise UserError(f"preprocess.{name}={levels} must be one number, or three for red, green and blue.")
+    return values * (3 // len(values))
+
+
+def _shares(levels: list[float]) -> float | list[float]:
+    return levels[0] / 255 if len(set(levels)) == 1 else [level / 255 for level in levels]
+
+
+def _ask(source: "Checkpoint", unknown: Sequence[str]) -> UserError:
+    keys = " ".join(f"preprocess.{name}={_USUAL[name]}" for name in unknown)
+    return UserError(
+        f"{source.path} does not say how its input is prepared, and a wrong guess costs accuracy.\n"
+        f"Add what it was trained with, such as: {keys}\n"
+        "It then gets (pixel − mean) / std, for pixels from 0 to 255. AdaFace's models need bgr=true."
+    )
