@@ -40,6 +40,8 @@ data:
   gallery: null
   image_size: [112, 112]  # height, width
   fit: stretch  # for images of another shape: crop, pad or stretch
+  align: auto  # find and align faces: true, false, or auto for sets of photos, but not of crops or other things
+  kind: null  # of the training images, as the run records it: photos, crops or other
   batch_size: 128  # per process
   photos_per_identity: null  # K: batches of batch_size / K identities, which all come equally often
   num_workers: null

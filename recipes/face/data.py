@@ -5,13 +5,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.training_data import trained_on
 from ..config.planning import Plan
+from ..data.faces.choice import Embed
+from ..data.faces.kinds import Alignment, Kind
 from ..data.loading.image_sets import ImageSet
 from ..data.loading.module import ImageData
 from ..data.loading.unreadable import UnreadableTally
@@ -31,7 +33,9 @@ from ..data.splits.holdout import SPLIT_FILE, Holdout, restore_identities
 from ..data.splits.overlap import HashedImages, Overlap
 from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
+from ..inference.inputs import alignment_of
 from . import synthetic
+from .photos import Photos, lazy_model
 from .validation.extra_sets import ExtraSets
 from .validation.own_pairs import images_of_list, own_sets
 from .validation.pair_list import pair_list_for, read_pairs
@@ -46,10 +50,16 @@ _USUAL_HOLDOUT = 0.1
 def checkpoint_arguments(plan: Plan) -> dict[str, Any]:
     """What ``FaceData`` takes from the plan's checkpoint or weights."""
     if not (checkpoint := plan.checkpoint):
-        return {"weights": plan.source}
+        return {"weights": plan.source, "alignment": alignment_of(plan)}
     root = plan.config["data"]["root"]
     is_same_root = root is not None and root == checkpoint.values.get("data.root")
-    return {"weights": checkpoint, "split_file": checkpoint.beside(SPLIT_FILE), "is_trained_on": is_same_root}
+    return {
+        "weights": checkpoint,
+        "split_file": checkpoint.beside(SPLIT_FILE),
+        "is_trained_on": is_same_root,
+        "alignment": alignment_of(plan),
+        "embed": None if is_same_root or plan.command == "train" else lazy_model(plan),  # as the run chose
+    }
 
 
 class _Paths(NamedTuple):
@@ -69,6 +79,7 @@ class FaceData(ImageData):
         weights: What the model starts from, or is.
         split_file: The ``split.json`` of an earlier run, to hold out the same identities and pairs.
         is_trained_on: The model that is evaluated has learnt from ``root``.
+        alignment: In place of ``align`` and ``kind``. ``embed`` chooses among the faces of a photo.
         sets: The validation sets, the run's own pairs first.
         overlap: Keeps them apart from the training images.
     """
@@ -79,6 +90,10 @@ class FaceData(ImageData):
     query: str | None = None
     gallery: str | None = None
     holdout: float | None = None
+    align: bool | Literal["auto"] = "auto"
+    kind: Kind | None = None
+    alignment: Alignment | None = None
+    embed: Embed | None = None
     weights: Checkpoint | None = None
     split_file: Path | None = None
     is_trained_on: bool = False
@@ -89,6 +104,8 @@ class FaceData(ImageData):
         self.class_names: list[str] = []
         self.sets: list[ValidationSet] = []
         self._split: Holdout | None = None
+        alignment = self.alignment or Alignment(self.align, self.image_size, self.kind)
+        self.photos = Photos(alignment, self.workers, self.embed, self.skip)
 
     @property
     def names_validation(self) -> bool:
@@ -137,6 +154,8 @@ class FaceData(ImageData):
         if training or not has_val:
             train_files = training_images(paths.train, paths.val, known) if paths.train else self.dataset
         self.tally = UnreadableTally(self.extra.images + (len(train_files) if train_files else 0))
+        if train_files:
+            self.photos.judge_root(train_files, training=training, is_on_record=self.is_trained_on)
         default_share = 0 if self.extra.replace_holdout else _USUAL_HOLDOUT
         share = default_share if self.holdout is None else self.holdout
         holds_out = not has_val and bool(share or self.split_file)
@@ -154,11 +173,11 @@ class FaceData(ImageData):
             elif not (self.has_training_data or self.extra.replace_holdout):
                 names, identities, images = synthetic.unseen_faces(self.image_size)
                 self.sets = [ValidationSet("", Verification.drawn(names, identities), [Part.plain(images)])]
-        loaded = self.extra.load(self.load_extra, self.overlap)
+        loaded = self.extra.load(self.load_extra, self.photos.loading(self.load_extra), self.overlap)
         self.sets += [each for each in loaded if self._with_train_set or not each.is_trained_on]
 
         if train := self.overlap.train:
-            self.class_names, self.train_set = train.files.class_names, self.load(train.files)
+            self.class_names, self.train_set = train.files.class_names, self.load(self.aligned(train.files))
         elif training:
             self.class_names, self.train_set = synthetic.training_faces(self.image_size)
             check_num_classes(len(self.class_names))
@@ -166,6 +185,10 @@ class FaceData(ImageData):
     def error_handler(self) -> AbstractContextManager[None]:
         """Wraps the work on one set. ``check`` catches errors here, and goes on to the next."""
         return nullcontext()
+
+    def aligned(self, files: ImageFiles) -> ImageFiles:
+        """Of photos, the faces. Other images stay as they are."""
+        return self.photos.align(files) if self.photos.are_in(files) else files
 
     def load_extra(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         return self.load_checked(files)
@@ -176,10 +199,11 @@ class FaceData(ImageData):
         return loaders[0] if len(loaders) == 1 else loaders
 
     def save_split(self, folder: Path) -> None:
-        """Write ``split.json`` and ``pairs.txt``, if identities were held out."""
+        """Write ``split.json`` and ``pairs.txt``, if identities were held out, and ``faceless.csv``."""
         may_hold_out = self.has_training_data and self.verification and not self.names_validation
         if may_hold_out and (folder / "pairs.txt").exists() and not (folder / SPLIT_FILE).exists():
             raise UserError(f"The run could overwrite {folder / 'pairs.txt'}. Choose another output_dir.")
+        self.photos.save(folder)
         if self._split:
             self._split.save(folder)
 
@@ -243,7 +267,8 @@ class FaceData(ImageData):
         self, val: HashedImages, pairs: list[Pair] | None, source: Path, *, labelled: bool = True
     ) -> None:
         options = {"labelled": labelled, "with_train_set": self._with_train_set}
-        self.sets = own_sets(val, pairs, source, self.overlap, self.load_checked, **options)
+        load = self.photos.loading(self.load_checked)
+        self.sets = own_sets(val, pairs, source, self.overlap, load, **options)
 
     def _hold_out(
         self, whole: HashedImages, share: float, training: bool, check_num_classes: Callable[[int], None]

@@ -44,6 +44,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     data.prepare(training, check_num_classes=head_builder.check_memory)
     if training and plan.source and plan.source.path.suffix.lower() == ".onnx":
         _unfold_norms(backbone, augment, data.train_set)
+    if training:
+        config["data"]["kind"] = data.photos.alignment.trained_on  # for the checkpoints
     class_names = checkpoint.class_names if checkpoint and not training else data.class_names
     is_built_now = not checkpoint and not head_builder.is_large(len(class_names))
     classes = len(class_names) or 1  # bare weights have none

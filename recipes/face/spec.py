@@ -29,6 +29,8 @@ class _Data(SizedDataSettings):
     gallery: str | None = setting(path=True, with_root=True, replaces_root=True)
     holdout: float | None = setting()
     photos_per_identity: int | None = setting(read_by=TRAINING, at_least=1)
+    align: Literal["auto"] | bool = setting(read_by=RUNNING)
+    kind: Literal["photos", "crops", "other"] | None = setting(read_by=RUNNING)
     fit: Fit = setting(read_by=RUNNING, with_weights=True)
 
 
@@ -115,7 +117,7 @@ fulgurite train recipe=face data.root=faces margin=adaface head.warmup_epochs=1
 fulgurite train recipe=face data.root=faces trainer=ddp head.sample_rate=0.1  # millions of identities
 fulgurite train -m recipe=face margin=arcface,cosface
 
-data.val_root  data.pairs  data.bins  data.query  data.gallery  data.image_size  mirror  weights
+data.val_root  data.pairs  data.bins  data.query  data.gallery  data.image_size  data.align  mirror  weights
 head.sharded  head.sample_rate  head.warmup_epochs  margin.scale  fuse  compile  cuda_graphs""",
     "eval": """
 fulgurite eval checkpoint=outputs/RUN/checkpoints/best.ckpt data.root=faces data.pairs=pairs.txt
@@ -123,11 +125,12 @@ fulgurite eval checkpoint=backbone.pt data.bins=lfw.bin      # arcface_torch's w
 fulgurite eval checkpoint=outputs/RUN data.ijb=ijb/IJBC
 fulgurite eval checkpoint=outputs/RUN data.query=query data.gallery=gallery  # Recall@k and mAP
 
-data.pairs  data.bins  data.ijb  data.query  data.gallery  mirror""",
+data.pairs  data.bins  data.ijb  data.query  data.gallery  data.align  mirror""",
     "predict": """
 fulgurite predict checkpoint=backbone.pt input=photos landmarks=points.csv
 
-landmarks  a table of five points a face, to align by""",
+data.align  auto, true or false: whether faces are found and aligned
+landmarks   a table of five points a face, to align by instead""",
     "export": """
 fulgurite export checkpoint=backbone.pt data.bins=lfw.bin  # arcface_torch's weights, with thresholds
 
@@ -135,10 +138,11 @@ data.root  data.bins  data.pairs
 measure    false leaves out the cosine thresholds, and needs no validation data""",
     "pack": """
 fulgurite pack data.root=faces output_dir=packed       # train.rec, train.idx and property
-fulgurite pack data.root=photos landmarks=points.csv   # aligned to the 112×112 template
+fulgurite pack data.root=photos landmarks=points.csv   # aligned by your own landmarks
 fulgurite pack data.val_root=lfw data.pairs=pairs.txt  # a .bin
 
-data.root  data.val_root  data.pairs  data.image_size  data.num_workers  output_dir  landmarks  quality""",
+data.root  data.val_root  data.pairs  data.image_size  data.align  data.num_workers
+output_dir  landmarks  quality""",
     "check": """
 fulgurite check recipe=face data.root=faces
 fulgurite check checkpoint=outputs/RUN data.root=faces  # also wrong labels, and one person in two folders
@@ -161,7 +165,7 @@ SPEC = RecipeSpec(
         "pack": Command(
             f"{__package__}.commands.pack:pack",
             _Pack,
-            reads=(*_PACKED, "data.image_size"),
+            reads=(*_PACKED, "data.align", "data.image_size"),
             needs={
                 "data.root": "data.root=PATH (identity folders or a list)",
                 "data.pairs": "data.pairs=PATH",

@@ -10,9 +10,12 @@ import torch
 
 from ..config import planning
 from ..config.keys import refuse_unread
-from ..data.images.convert import AnyImage, to_rgb_array
+from ..data.faces.aligned import prominent_face
+from ..data.faces.kinds import SAMPLE, Alignment
+from ..data.images.convert import AnyImage, encode_image, to_rgb_array
 from ..errors import UserError
 from .arguments import device_or_default, each_image, is_one, job_of, naming_unreadable, typed_keys
+from .inputs import alignment_of
 from .network import Network
 
 
@@ -26,8 +29,8 @@ class Embedder:
         ```
     """
 
-    def __init__(self, network: Network, batch_size: int) -> None:
-        self._network, self._batch_size = network, batch_size
+    def __init__(self, network: Network, batch_size: int, alignment: Alignment) -> None:
+        self._network, self._batch_size, self._alignment = network, batch_size, alignment
 
     @classmethod
     def load(
@@ -62,7 +65,7 @@ class Embedder:
             network.place(plan.config["trainer"])
             device = network.device if device is None else device
         network.to(device_or_default(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return cls(network, plan.config["data"]["batch_size"])
+        return cls(network, plan.config["data"]["batch_size"], alignment_of(plan))
 
     @property
     def embedding_size(self) -> int:
@@ -86,34 +89,55 @@ class Embedder:
             images: Each a path, an open file or its bytes, a PIL image, an array ``[H, W, 3]`` or a tensor
                 ``[3, H, W]``. The last two hold uint8, or floats from 0 to 1, and may be stacked.
             landmarks: Five x, y for each image, ``[5, 2]`` or ``[N, 5, 2]``, by which its face is aligned.
-                Without them the whole image is resized.
+                Without them, ``data.align`` says whether each image's most prominent face is found and
+                aligned, or the whole image resized. Under ``auto``, the first images decide for the call.
             bgr: The arrays and tensors are in OpenCV's order of colours.
 
         Returns:
             Float32 ``[D]`` for one image, and ``[N, D]`` for many.
 
         Raises:
-            UserError: An image or its landmarks cannot be used.
+            UserError: An image or its landmarks cannot be used, or a photo has no face.
         """
-        pixels = self._read(
-            each_image(images), None if landmarks is None else _checked_points(landmarks), bgr
-        )
+        if landmarks is None:
+            pixels = self._read_any(each_image(images), bgr)
+        else:
+            pixels = self._read(each_image(images), _checked_points(landmarks), bgr)
         rows = [np.empty((0, self.embedding_size), np.float32)]
         while batch := list(itertools.islice(pixels, self._batch_size)):
             rows.append(self._network.embed(np.stack(batch)))
         return rows[1][0] if is_one(images) else np.concatenate(rows)
 
-    def _read(self, images: Iterable[AnyImage], points: np.ndarray | None, bgr: bool) -> Iterator[np.ndarray]:
+    def _read_any(self, images: Iterator[AnyImage], bgr: bool) -> Iterator[np.ndarray]:
+        """Each image is converted as it comes: the caller may close it, or fill its array again."""
+        alignment, sizes, numbered = self._alignment, self._network.image_sizes, enumerate(images)
+        are_photos, first = alignment.align is True, []
+        if alignment.align == "auto" and alignment.trained_on != "other":
+            for index, image in itertools.islice(numbered, SAMPLE):
+                with naming_unreadable("embed", image, index):
+                    first.append((image, to_rgb_array(image, sizes, None, bgr), encode_image(image, bgr)))
+            are_photos = alignment.judge([content for *_, content in first]) == "photos"
+        for index, (image, whole, content) in enumerate(first):
+            with naming_unreadable("embed", image, index):
+                pixels = prominent_face(content, sizes.decoded) if are_photos else whole
+            yield pixels
+        for index, image in numbered:
+            with naming_unreadable("embed", image, index):
+                if are_photos:
+                    pixels = prominent_face(encode_image(image, bgr), sizes.decoded)
+                else:
+                    pixels = to_rgb_array(image, sizes, None, bgr)
+            yield pixels
+
+    def _read(self, images: Iterable[AnyImage], points: np.ndarray, bgr: bool) -> Iterator[np.ndarray]:
         count = 0
         for count, image in enumerate(images, 1):
-            if points is not None and count > len(points):
+            if count > len(points):
                 break
             with naming_unreadable("embed", image, count - 1):
-                pixels = to_rgb_array(
-                    image, self._network.image_sizes, None if points is None else points[count - 1], bgr
-                )
+                pixels = to_rgb_array(image, self._network.image_sizes, points[count - 1], bgr)
             yield pixels
-        if points is not None and count != len(points):
+        if count != len(points):
             amount = "more" if count > len(points) else "fewer"
             raise UserError(f"There are {amount} images than the {len(points)} faces of landmarks.")
 

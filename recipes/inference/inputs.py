@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..config.planning import Plan
+from ..data.faces.aligned import NO_FACE, find_and_choose
+from ..data.faces.choice import Embed
+from ..data.faces.kinds import Alignment
 from ..data.images.convert import to_rgb_array
 from ..data.images.decode import UnreadableImageError
 from ..data.images.formats import IMAGE_SUFFIXES
@@ -21,6 +24,7 @@ from ..data.sources.layouts import existing_path, find_images, find_rec
 from ..data.sources.listing import files_below
 from ..errors import UserError
 from ..system.spreadsheet import to_csv
+from .arguments import typed_keys
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +32,24 @@ DESCRIPTION, UNREADABLE = "predict.json", "unreadable.csv"
 _MAX_WARNINGS = 10
 
 
-class Inputs:
-    """The images that ``input`` names, aligned by the table ``landmarks`` if there is one."""
+def alignment_of(plan: Plan) -> Alignment:
+    """``data.align``, with what the model was trained on. A run without that record aligns nothing."""
+    data, checkpoint = plan.config["data"], plan.checkpoint
+    kind = data.get("kind")
+    if checkpoint and not checkpoint.is_bare and "data.kind" not in checkpoint.values:
+        kind = kind or "other"
+    if kind == "other" and typed_keys(plan, "data.align") and not typed_keys(plan, "data.kind"):
+        kind = None
+    return Alignment(data.get("align", False), ImageSizes.of(plan.config).decoded, kind)
 
-    def __init__(self, plan: Plan, landmarks: str | None = None) -> None:
+
+class Inputs:
+    """The images that ``input`` names, aligned by the table ``landmarks``, or else as ``data.align`` says.
+
+    ``embed`` chooses among the faces of a photo in a subfolder, which is taken for a person's.
+    """
+
+    def __init__(self, plan: Plan, landmarks: str | None = None, embed: Embed | None = None) -> None:
         config, data = plan.config, plan.config["data"]
         self._batch_size = data["batch_size"]
         self._workers = count_workers(data["num_workers"])
@@ -43,12 +61,18 @@ class Inputs:
         if landmarks:
             table = Landmarks(existing_path(landmarks, "landmarks"))
             points = table.require(map(files.path, range(len(files))), spare=len(files) - 1)
-        self._decode = partial(_decode, files, ImageSizes.of(config), points)
         self._failures: list[tuple[str, str]] = []
+        self._usable, sizes = files, ImageSizes.of(config)
+        self.are_photos = not landmarks and alignment_of(plan).applies_to(files)
+        if self.are_photos:
+            self._usable = aligned = find_and_choose(_by_folder(files), self._workers, sizes.decoded, embed)
+            for name, reason in (dict.fromkeys(aligned.faceless, NO_FACE) | aligned.unreadable).items():
+                self._skip(name, reason)
+        self._decode = partial(_decode, self._usable, sizes, points)
 
     def batches(self) -> Iterator[tuple[list[str], np.ndarray]]:
         """The readable images in order: their names, and uint8 ``[B, H, W, 3]``."""
-        files, size = self.files, self._batch_size
+        files, size = self._usable, self._batch_size
         decoded = enumerate(
             map_images(
                 self._decode,
@@ -56,7 +80,7 @@ class Inputs:
                 self._workers,
                 "Predicting",
                 prefetch=files.prefetch,
-                chunk_size=size,
+                chunk_size=None if self.are_photos else size,
             )
         )
         while chunk := list(itertools.islice(decoded, size)):
@@ -69,9 +93,10 @@ class Inputs:
                     pixels.append(image)
             if names:
                 yield names, np.stack(pixels)
-        if len(self._failures) == len(files):
+        if len(self._failures) == len(self.files):
             name, reason = self._failures[0]
-            raise UserError(f"No image in {self._source} can be used. The first is {name}: {reason}.")
+            cure = "\nTo take the images as they are, add data.align=false." * (reason == NO_FACE)
+            raise UserError(f"No image in {self._source} can be used. The first is {name}: {reason}.{cure}")
 
     def _skip(self, name: str, reason: str) -> None:
         self._failures.append((name, reason))
@@ -100,6 +125,14 @@ def _decode(files: ImageFiles, sizes: ImageSizes, points: np.ndarray | None, ind
     if points is None:
         return files.read(index, sizes.decoded, sizes.fit)
     return to_rgb_array(files.encoded(index), sizes, points[index])
+
+
+def _by_folder(files: ImageFiles) -> ImageFiles:
+    """Label each image by its folder. One that lies in the input itself stands alone."""
+    if files.packed_in:
+        return files
+    names = map(files.name, range(len(files)))
+    return ImageFiles(files.folder, ((name, name.rpartition("/")[0] or name) for name in names))
 
 
 def _find(source: Path) -> ImageFiles:

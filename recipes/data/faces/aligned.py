@@ -34,7 +34,9 @@ class AlignedFiles(ImageFiles):
         unreadable: Those that cannot be read, with the reasons.
     """
 
-    def __init__(self, source: ImageFiles, indices: np.ndarray, boxes: np.ndarray, points: np.ndarray) -> None:
+    def __init__(
+        self, source: ImageFiles, indices: np.ndarray, boxes: np.ndarray, points: np.ndarray
+    ) -> None:
         self.source, self.indices, self.boxes, self.points = source, indices, boxes, points
         self.folder, self.class_names, self.labels = source.folder, source.class_names, source.labels[indices]
         self.names_are_indices = source.names_are_indices
@@ -61,7 +63,9 @@ class AlignedFiles(ImageFiles):
     def select(self, mask: np.ndarray) -> "AlignedFiles":
         kept = np.zeros(len(self.source), bool)
         kept[self.indices[mask]] = True
-        return AlignedFiles(self.source.select(kept), np.arange(kept.sum()), self.boxes[mask], self.points[mask])
+        return AlignedFiles(
+            self.source.select(kept), np.arange(kept.sum()), self.boxes[mask], self.points[mask]
+        )
 
 
 def find_and_choose(
@@ -151,4 +155,6 @@ def _best_rows(
         photo: Image.Image = decode_upright(io.BytesIO(files.encoded(index)))
         crops.append(np.stack([crop_face(photo, row[4:14].reshape(5, 2), size) for row in rows]))
     gains = agreement(crops, _WITNESSES, embed)
-    return np.array([rows[(rows[:, 14] + gain).argmax()] for (_, rows), gain in zip(photos, gains, strict=True)])
+    return np.array(
+        [rows[(rows[:, 14] + gain).argmax()] for (_, rows), gain in zip(photos, gains, strict=True)]
+    )

@@ -16,7 +16,7 @@ _SPARE = 2  # a face is decoded at no less than this many times its size in the 
 def crop_face(photo: Image.Image, points: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Align the face with ``points`` ``[5, 2]`` to ``size`` = (H, W): uint8 ``[H, W, 3]``.
 
-    A large face is reduced by averaging first. The warp alone would pick a few of its pixels, and their noise.
+    A large face is reduced by averaging first. The warp alone would pick a few pixels, and their noise.
     """
     matrix = estimate_similarity(arcface_template(size), points)
     corners = np.array([[x, y, 1] for x in (0, size[1]) for y in (0, size[0])]) @ matrix.T

@@ -126,7 +126,9 @@ def _scan(photo: Image.Image, quarters: int) -> Iterator[tuple[np.ndarray, float
     return ((centre, size) for _, centre, size in sorted(found, key=lambda each: -each[0]) if size >= 1)
 
 
-def _look_closely(photo: Image.Image, centre: np.ndarray, side: float, angle: float, turns: tuple[int, ...]) -> Face | None:
+def _look_closely(
+    photo: Image.Image, centre: np.ndarray, side: float, angle: float, turns: tuple[int, ...]
+) -> Face | None:
     """The face at that place, if there is one. It leans by ``angle`` degrees, or by ``turns`` more."""
     reach = max(1, round(side * _SURROUNDINGS / _FACE_IN_PATCH / 2))
     left, top = (round(each) - reach for each in centre)

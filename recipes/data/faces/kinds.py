@@ -86,9 +86,13 @@ class Alignment:
         is_ready = 2 * sum(size in (self.size, *_USUAL_CROPS) for size in sizes.values()) > len(sizes)
         if is_small or (is_ready and is_face_model):
             return "crops" if is_face_model else "other"
-        aspect, count = Counter(round(height / width, 2) for height, width in sizes.values()).most_common(1)[0]
+        aspect, count = Counter(round(height / width, 2) for height, width in sizes.values()).most_common(1)[
+            0
+        ]
         may_be_crops = is_ready or (
-            1 <= aspect <= _MAX_CROP_ASPECT and count > 0.75 * len(sizes) and np.median(sides) <= _MAX_CROP_SIDE
+            1 <= aspect <= _MAX_CROP_ASPECT
+            and count > 0.75 * len(sizes)
+            and np.median(sides) <= _MAX_CROP_SIDE
         )
         if is_face_model and not may_be_crops:
             return "photos"
@@ -115,7 +119,7 @@ def _face_shares(sample: list[bytes], sides: Sequence[int]) -> list[float]:
 
 
 def _face_share(photo: Image.Image, sides: Sequence[int]) -> float:
-    """The coarsest look is also taken at the photo turned, and the finer ones only at photos of that detail."""
+    """The share of the largest face, or 0. The coarsest look is also taken at the photo turned."""
     looks = [(side, 0) for side in sides if side == sides[0] or side < 2 * max(photo.size)]
     looks[2:2] = [(sides[0], quarters) for quarters in (1, 3, 2)]
     for side, quarters in looks:
@@ -129,4 +133,6 @@ def _face_share(photo: Image.Image, sides: Sequence[int]) -> float:
 
 @functools.cache
 def _cascade() -> Any:
-    return cv2.CascadeClassifier(str(Path(cv2.__file__).with_name("data") / "haarcascade_frontalface_alt2.xml"))
+    return cv2.CascadeClassifier(
+        str(Path(cv2.__file__).with_name("data") / "haarcascade_frontalface_alt2.xml")
+    )

@@ -32,7 +32,7 @@ def to_rgb_array(
     return decode_aligned(_as_file(image), points, image_sizes.decoded)
 
 
-def encode_image(image: AnyImage) -> bytes:
+def encode_image(image: AnyImage, bgr: bool = False) -> bytes:
     """Convert to a file's bytes: the image's own, or a PPM's, which depend only on the RGB pixels."""
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
@@ -42,7 +42,7 @@ def encode_image(image: AnyImage) -> bytes:
         except OSError as error:
             raise UnreadableImageError(f"{image}: {error.strerror}") from None
     if isinstance(image, np.ndarray | torch.Tensor):
-        image = Image.fromarray(_as_uint8(image, bgr=False))
+        image = Image.fromarray(_as_uint8(image, bgr))
     is_opened_file = isinstance(image, ImageFile.ImageFile)  # which may be damaged, or of more than 8 bits
     if is_opened_file or not isinstance(image, Image.Image) or not _is_plain(image):
         image = decode_upright(_as_file(image))

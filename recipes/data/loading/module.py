@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -47,6 +48,10 @@ class ShardedData(LightningDataModule):
     def unreadable(self) -> list[str]:
         """The paths skipped so far."""
         return list(self.tally.reasons)
+
+    def skip(self, reasons: Mapping[str, str]) -> None:
+        """Count these paths as unreadable."""
+        self.tally.add(reasons)
 
     def shuffled(self, images: int) -> ShuffledBatches:
         return ShuffledBatches(images, self.batch_size, self.seed, *self.shard(), self._position)

@@ -42,7 +42,7 @@ def our_names(folder: Path, names: Set[str]) -> Set[str]:
     if _STAMP.search(folder.name) and (is_run or re.search(r"-(preview|predict|check)-\d", folder.name)):
         return names
     if is_run:
-        ours |= {CONFIG, *_RUN_RECORDS, *_RUN_FOLDERS}
+        ours |= {CONFIG, *_RUN_RECORDS, *_RUN_FOLDERS, "faceless.csv"}
         ours |= {"split.json", "pairs.txt"} if "split.json" in names else set()
     if folder.name in (PICTURES, TABLES) and _is_run(_names_in(folder.parent)):
         ours |= set(filter(_RUN_PLOT_OR_TABLE.fullmatch, names))

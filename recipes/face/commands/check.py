@@ -1,5 +1,6 @@
 """``fulgurite check recipe=face``, and ``check checkpoint=MODEL``, which judges the labels too."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePosixPath
@@ -10,13 +11,14 @@ from ...config.planning import Plan
 from ...data.loading.image_sets import ImageSet
 from ...data.sources.files import ImageFiles
 from ...errors import UserError
-from ...inference.inputs import require_finite
+from ...inference.inputs import alignment_of, require_finite
 from ...inference.network import Network
 from ...inspection.data_check import DataCheck
 from ...inspection.dataset_report import DatasetReport, reporting
 from ...inspection.label_report import FILES, LabelCheck
 from ...system.console import console
 from ..data import FaceData
+from ..photos import Photos
 
 
 class _Data(DataCheck, FaceData):
@@ -44,6 +46,7 @@ def check(plan: Plan) -> None:
     network, data = _network(plan) if plan.checkpoint else None, _Data.of(plan)
     if network and not data.has_training_data:
         raise UserError("check needs data.root=PATH beside checkpoint=: the images whose labels it judges.")
+    data.photos = Photos(alignment_of(plan), data.workers, max_warnings=math.inf)  # each is a problem
     with reporting(plan, FILES if network else ()) as report:
         training = data.has_training_data or data.trains_on_built_in
         data.check_data(report, lambda: data.prepare(training))
@@ -69,6 +72,9 @@ def _check_labels(plan: Plan, network: Network, data: _Data) -> None:
         require_finite(embeddings := network.embed(pixels), names)
         return embeddings
 
-    LabelCheck(data.labelled, network.image_sizes).add_to(data.report, embed, data.batch_size)
+    data.photos.embed = network.embed
+    LabelCheck(list(map(data.aligned, data.labelled)), network.image_sizes).add_to(
+        data.report, embed, data.batch_size
+    )
     if plan.checkpoint and data.root and data.root == plan.checkpoint.values.get("data.root"):
         data.report.notes.append("This model was trained on these labels, so it may agree with wrong ones.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image
 
+from ...data.faces.aligned import AlignedFiles
 from ...data.images.decode import decode_aligned
 from ...data.images.rgb8 import needs_opencv
 from ...data.sources.files import ImageFiles
@@ -33,6 +34,8 @@ class Encoder:
         if points is not None:
             return self._compress(decode_aligned(io.BytesIO(files.encoded(index)), points[index], self.size))
         pixels = files.read(index, self.size, self.fit)  # also of one that is kept: it may be cut short
+        if isinstance(files, AlignedFiles):
+            return self._compress(pixels)
         stored = files.encoded(index)
         return stored if self._needs_no_change(stored) else self._compress(pixels)
 

@@ -12,6 +12,7 @@ from fulgurite._compat.torch import state_dict_metadata
 from ...checkpoints.thresholds import exported_threshold
 from ...config.planning import Plan
 from ...errors import UserError
+from ...inference.inputs import alignment_of
 from ...inference.network import Network
 from ...inference.onnx_export import DESCRIPTION, MODEL, checked_opset, export_images_model
 from ...inference.onnx_resize import ExportableResize
@@ -58,6 +59,8 @@ def _save_weights(file: Path, plan: Plan, network: Network, threshold: float | N
         "mirror": network.mirror,
         "data.image_size": list(network.image_sizes.decoded),
         "data.fit": network.image_sizes.fit,
+        "data.align": plan.config["data"]["align"],
+        "data.kind": alignment_of(plan).trained_on,
         "augment.resize": network.augment.resize,
         **{f"augment.{key}": plan.config["augment"][key] for key in ("size", "mean", "std")},
     }

@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from ...config.planning import Plan
+from ...data.faces.aligned import NO_FACE
+from ...data.faces.kinds import Alignment
 from ...data.images.sizes import ImageSizes
 from ...data.loading.parallel import count_workers, map_images
 from ...data.sources.files import ImageFiles
@@ -26,6 +28,7 @@ from ...errors import UserError
 from ...inference.results import staged_results
 from ...system.console import console
 from ..metrics import FOLDS
+from ..photos import Photos
 from ..validation.bins import write_bin
 from ..validation.own_pairs import images_of_list
 from ..validation.pair_list import pair_list_for, read_pairs
@@ -40,12 +43,16 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class _Part:
-    """Images to pack, from the folder or list ``source``, with their landmarks ``[N, 5, 2]`` if any."""
+    """Images to pack, from the folder or list ``source``, with their landmarks ``[N, 5, 2]`` if any.
+
+    ``left_out`` has the photos that gave no face, with the reasons.
+    """
 
     source: Path
     files: ImageFiles
     pairs: list[Pair] | None = None
     points: np.ndarray | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
 def pack(plan: Plan) -> None:
@@ -60,6 +67,11 @@ def pack(plan: Plan) -> None:
         if config["landmarks"] is not None:
             table = existing_path(config["landmarks"], "landmarks")
             training, validation = _with_landmarks((training, validation), table)
+        else:
+            photos = Photos(Alignment(config["data"]["align"], sizes.decoded), lambda: workers)
+            if training:
+                photos.judge_root(training.files, training=True)
+            training, validation = (part and _with_faces(part, photos) for part in (training, validation))
         bin_name = f"{_stem(validation.source)}.bin" if validation else ""
         names = ([bin_name] if validation else []) + ([IDENTITIES, *reversed(FILES)] if training else [])
         names[:0] = [originals_file(Path(name)).name for name in names if name in (bin_name, FILES[0])]
@@ -120,6 +132,18 @@ def _with_landmarks(parts: tuple[_Part | None, ...], table: Path) -> list[_Part 
     return [part and replace(part, points=next(shares)) for part in parts]
 
 
+def _with_faces(part: _Part, photos: Photos) -> _Part:
+    if not photos.are_in(part.files):
+        return part
+    aligned = photos.align(part.files)
+    for name, reason in aligned.unreadable.items():
+        log.warning("Cannot use %s: %s.", part.files.folder / name, reason)
+    _refuse_if_most(part, aligned.unreadable, len(part.files))
+    return replace(
+        part, files=aligned, left_out=dict.fromkeys(aligned.faceless, NO_FACE) | aligned.unreadable
+    )
+
+
 def _readable(
     part: _Part, encoder: Encoder, indices: np.ndarray, skipped: dict[str, str]
 ) -> Iterator[tuple[int, bytes]]:
@@ -132,11 +156,14 @@ def _readable(
             continue
         skipped[part.files.name(index)] = str(image)
         log.warning("Cannot use %s: %s.", part.files.path(index), image)
-        if part.pairs is None and 2 * len(skipped) > len(indices):
-            raise UserError(
-                f"Most images of {part.source} cannot be used, such as\n{_examples(skipped)}"
-                "Mend or remove them."
-            )
+        _refuse_if_most(part, skipped, len(indices))
+
+
+def _refuse_if_most(part: _Part, skipped: Mapping[str, str], images: int) -> None:
+    if part.pairs is None and 2 * len(skipped) > images:
+        raise UserError(
+            f"Most images of {part.source} cannot be used, such as\n{_examples(skipped)}Mend or remove them."
+        )
 
 
 def _examples(skipped: Mapping[str, str]) -> str:
@@ -154,6 +181,7 @@ def _pack_identities(part: _Part, encoder: Encoder, folder: Path) -> str:
     )
     count = write_records(folder, labelled, encoder.size)
     originals.save(folder / FILES[0])
+    skipped |= part.left_out
     names = [files.class_names[label] for label in labels]
     description = {"version": VERSION, "identities": names, "skipped": skipped}
     (folder / IDENTITIES).write_text(json.dumps(description, indent=1), encoding="ascii")
@@ -165,23 +193,29 @@ def _pack_pairs(part: _Part, encoder: Encoder, path: Path) -> str:
     usable = list(range(len(part.files)))
     if part.pairs is None:  # pairs are drawn among the readable images, and only theirs are then kept
         usable = [index for index, _ in _readable(part, encoder, np.array(usable), {})]
+    else:
+        _refuse_gaps(part, part.left_out)
     chosen = Verification.of_files(part.files, usable, part.pairs, labelled=False)
     chosen.require_both_outcomes(part.source)
     order = _in_contiguous_folds(same := chosen.same.numpy())
     indices = np.array(usable)[chosen.pairs.numpy()[order]].ravel()
     skipped: dict[str, str] = {}
     images = dict(_readable(part, encoder, np.unique(indices), skipped))
-    if skipped:
-        raise UserError(
-            f"{len(skipped):,} of the images in {part.source} cannot be used:\n{_examples(skipped)}"
-            "Without their pairs the folds would shift. Mend them, or take those pairs off the list."
-        )
+    _refuse_gaps(part, skipped)
     write_bin(path, [images[index] for index in indices], same[order].tolist())
     originals = Originals(part.files)
     for index, image in images.items():
         originals.add(index, image)
     originals.save(path)
     return f"{path.name}: {same.sum():,} same and {(~same).sum():,} different pairs."
+
+
+def _refuse_gaps(part: _Part, skipped: Mapping[str, str]) -> None:
+    if skipped:
+        raise UserError(
+            f"{len(skipped):,} of the images in {part.source} cannot be used:\n{_examples(skipped)}"
+            "Without their pairs the folds would shift. Mend them, or take those pairs off the list."
+        )
 
 
 def _in_contiguous_folds(same: np.ndarray) -> np.ndarray:

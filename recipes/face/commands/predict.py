@@ -14,8 +14,8 @@ def predict(plan: Plan) -> None:
     with incremental_results(plan, (EMBEDDINGS, NAMES, UNREADABLE, DESCRIPTION)) as draft:
         folder, network = draft.folder, Network(plan)
         network.place(plan.config["trainer"])
-        inputs = Inputs(plan, plan.config["landmarks"])
-        about = {"mirror": network.mirror, "landmarks": plan.config["landmarks"]}
+        inputs = Inputs(plan, plan.config["landmarks"], network.embed)
+        about = {"mirror": network.mirror, "landmarks": plan.config["landmarks"], "align": inputs.are_photos}
         write_description(folder / DESCRIPTION, plan, {"image_folder": str(inputs.files.folder)} | about)
         longest = max(len(inputs.files.name(index)) for index in range(len(inputs.files)))
         with (

@@ -72,11 +72,12 @@ class ExtraSets:
                 images = len(query.files) + len(gallery.files) * (gallery is not query)
                 self._add("", other, images, partial(retrieval_set, query, gallery))
 
-    def load(self, load: Load, overlap: Overlap) -> list[ValidationSet]:
+    def load(self, load: Load, load_faces: Load, overlap: Overlap) -> list[ValidationSet]:
+        """Query and gallery may be photos, and go to ``load_faces``. Published sets have their crops."""
         sets = []
         for name in list(self._found):
             with self.error_handler():  # popped, so that the encoded images are freed once they are cached
-                sets += self._found.pop(name)[1](load, overlap)
+                sets += self._found.pop(name)[1](load if name else load_faces, overlap)
         return sets
 
     def _add(self, name: str, source: Path, images: int, make: _Maker) -> None:

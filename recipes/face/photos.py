@@ -1,0 +1,100 @@
+"""Apply ``data.align`` to the sets of a run, or of a pack, and keep the list of photos without a face."""
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..config.planning import Plan
+from ..data.faces.aligned import NO_FACE, AlignedFiles, find_and_choose
+from ..data.faces.choice import Embed
+from ..data.faces.kinds import Alignment, Kind
+from ..data.loading.image_sets import ImageSet
+from ..data.sources.files import ImageFiles
+from ..errors import UserError
+from ..inference.network import Network
+from ..system.output_folder import atomic_write
+from ..system.spreadsheet import to_csv
+from .validation.sets import Load
+
+log = logging.getLogger(__name__)
+
+FACELESS = "faceless.csv"
+_MAX_WARNINGS = 10
+
+
+def lazy_model(plan: Plan) -> Embed:
+    """The plan's model on the CPU, which is built only if a photo has faces to choose among."""
+    network = functools.cache(lambda: Network(plan))
+    return lambda crops: network().embed(crops)
+
+
+@dataclass
+class Photos:
+    """Each set is judged once, by the first of its files that is given. Its parts then follow it.
+
+    Attributes:
+        embed: The model that chooses among a photo's faces, if there is one.
+        skip: Is told the paths of unreadable photos, with the reasons.
+        max_warnings: How many photos without a face the log names.
+        faceless: The paths of all of them so far.
+    """
+
+    alignment: Alignment
+    workers: Callable[[], int]
+    embed: Embed | None = None
+    skip: Callable[[dict[str, str]], None] | None = None
+    max_warnings: float = _MAX_WARNINGS
+    faceless: dict[str, None] = field(default_factory=dict)
+    _kinds: dict[Path, Kind | None] = field(default_factory=dict)
+
+    def judge_root(self, files: ImageFiles, *, training: bool, is_on_record: bool = False) -> None:
+        """Judge the set before it is split. A training set's kind is the model's, which the others go by."""
+        known = self.alignment.trained_on if is_on_record and self.alignment.align == "auto" else None
+        kind = self._kinds[files.packed_in or files.folder] = known or self.alignment.kind_of(files)
+        if training:
+            self.alignment = replace(self.alignment, trained_on=kind or self.alignment.trained_on)
+
+    def are_in(self, files: ImageFiles) -> bool:
+        """Whether ``files`` are photos to align."""
+        if (source := files.packed_in or files.folder) not in self._kinds:
+            self._kinds[source] = self.alignment.kind_of(files)
+        return self._kinds[source] == "photos"
+
+    def align(self, files: ImageFiles) -> AlignedFiles:
+        """Find and choose the faces. Photos without one are left out, and so are unreadable ones."""
+        aligned = find_and_choose(files, self.workers(), self.alignment.size, self.embed)
+        if self.skip:
+            self.skip({str(files.folder / name): why for name, why in aligned.unreadable.items()})
+        if len(aligned.faceless) > len(aligned):
+            raise UserError(
+                f"No face was found in {len(aligned.faceless):,} of {len(files):,} images in {files.folder}, "
+                f"such as {aligned.faceless[0]}.\nRemove those, or add data.align=false to align none."
+            )
+        paths = (str(files.folder / name) for name in aligned.faceless)
+        new = [path for path in paths if path not in self.faceless]
+        for path in new:
+            self.faceless[path] = None
+            if len(self.faceless) <= self.max_warnings:
+                log.warning("Skipping %s: %s.", path, NO_FACE)
+        if new and len(self.faceless) > self.max_warnings:
+            log.warning("%s photos without a face are left out.", f"{len(self.faceless):,}")
+        return aligned
+
+    def loading(self, load: Load) -> Load:
+        """As ``load``, but of photos it loads the faces."""
+
+        def load_faces(files: ImageFiles) -> tuple[ImageSet, list[int]]:
+            if not self.are_in(files):
+                return load(files)
+            images, kept = load(aligned := self.align(files))
+            return images, aligned.indices[kept].tolist()
+
+        return load_faces
+
+    def save(self, folder: Path) -> None:
+        """List the photos without a face, if there are any."""
+        if self.faceless:
+            with atomic_write(folder / FACELESS) as file:
+                file.write(to_csv(("file",), [(path,) for path in self.faceless]))
