@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         CorLoc,
         RetrievalMetrics,
         TARAtFAR,
+        TPIRAtFPIR,
         VerificationAccuracy,
         VOCAveragePrecision,
     )
@@ -53,6 +54,7 @@ __all__ = [
     "SVMLoss",
     "SmoothL1Loss",
     "TARAtFAR",
+    "TPIRAtFPIR",
     "VOCAveragePrecision",
     "VerificationAccuracy",
     "data",

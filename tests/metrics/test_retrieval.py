@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fulgurite import RetrievalMetrics
-from fulgurite.metrics import retrieval
+from fulgurite.metrics import retrieval, searches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -53,7 +53,7 @@ def test_ranks_match_a_sort_with_ties_and_in_any_chunks(seed, queries, gallery, 
     table = torch.randint(-1, 2, (queries + gallery, 5), generator=torch.Generator().manual_seed(seed))
     columns = table[:, 2:].float(), table[:, 0], table[:, 1]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(retrieval, "_CHUNK_SCORES", chunk)
+        patch.setattr(searches, "_CHUNK_SCORES", chunk)
         found = retrieval.rank_matches([c[:queries] for c in columns], [c[queries:] for c in columns])
     rows = list(zip(*(column.numpy() for column in columns), strict=True))
     expected = np.array(by_sorting(rows[:queries], rows[queries:])).reshape(-1, 2)
@@ -114,7 +114,7 @@ def test_no_tensor_holds_all_the_scores(monkeypatch):
             sizes.append(result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    monkeypatch.setattr(retrieval, "_CHUNK_SCORES", 10_000)
+    monkeypatch.setattr(searches, "_CHUNK_SCORES", 10_000)
     metric = RetrievalMetrics()
     metric.update(*make_search(500)[:2])
     with Sizes():

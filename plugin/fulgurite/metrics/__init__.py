@@ -4,6 +4,7 @@ from .coco_average_precision import COCOAveragePrecision
 from .corloc import CorLoc
 from .retrieval import RetrievalMetrics
 from .tar_at_far import TARAtFAR
+from .tpir_at_fpir import TPIRAtFPIR
 from .verification_accuracy import VerificationAccuracy
 from .voc_average_precision import VOCAveragePrecision
 
@@ -12,6 +13,7 @@ __all__ = [
     "CorLoc",
     "RetrievalMetrics",
     "TARAtFAR",
+    "TPIRAtFPIR",
     "VOCAveragePrecision",
     "VerificationAccuracy",
 ]

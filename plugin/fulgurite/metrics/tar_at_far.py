@@ -28,10 +28,7 @@ class TARAtFAR(PairMetric):
 
     def __init__(self, fars: float | Sequence[float] = (1e-1, 1e-2, 1e-3), **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        # By way of its digits, a float32 0.01 stays one in a hundred.
-        self.fars = tuple(float(str(far)) for far in np.atleast_1d(np.asarray(fars)))
-        if not self.fars or not all(0 < far < 1 for far in self.fars):
-            raise ValueError(f"fars must be rates between 0 and 1, such as 1e-3, but are {fars!r}.")
+        self.fars = checked_rates("fars", fars)
 
     def _evaluate(self, scores: Tensor, same: Tensor) -> dict[str, Tensor]:
         genuine, impostor = scores[same], scores[~same]
@@ -40,14 +37,23 @@ class TARAtFAR(PairMetric):
                 f"TARAtFAR needs pairs of both kinds, not {len(genuine)} same and {len(impostor)} different."
                 " If these are only the first few batches, skip compute() while trainer.sanity_checking."
             )
-        allowed = [_allowed_false_accepts(far, len(impostor)) for far in self.fars]
-        threshold = impostor.topk(max(allowed) + 1).values[allowed]
-        accepted = torch.stack([(genuine > value).count_nonzero() for value in threshold])
-        return {
-            "tar": accepted.float() / len(genuine),
-            "threshold": threshold,
-            "supported": torch.tensor(allowed, device=scores.device) > 0,
-        }
+        return dict(zip(self._vectors, accept_rates(genuine, impostor, self.fars), strict=True))
+
+
+def checked_rates(name: str, given: float | Sequence[float]) -> tuple[float, ...]:
+    # By way of its digits, a float32 0.01 stays one in a hundred.
+    rates = tuple(float(str(rate)) for rate in np.atleast_1d(np.asarray(given)))
+    if not rates or not all(0 < rate < 1 for rate in rates):
+        raise ValueError(f"{name} must be rates between 0 and 1, such as 1e-3, but are {given!r}.")
+    return rates
+
+
+def accept_rates(genuine: Tensor, impostor: Tensor, fars: Sequence[float]) -> tuple[Tensor, Tensor, Tensor]:
+    """For each rate: the share of ``genuine`` scores accepted, the threshold, and whether it is supported."""
+    allowed = [_allowed_false_accepts(far, len(impostor)) for far in fars]
+    threshold = impostor.topk(max(allowed) + 1).values[allowed]
+    accepted = torch.stack([(genuine > value).count_nonzero() for value in threshold])
+    return accepted.float() / len(genuine), threshold, torch.tensor(allowed, device=genuine.device) > 0
 
 
 def _allowed_false_accepts(far: float, count: int) -> int:
