@@ -19,12 +19,13 @@ from ...inference.network import one_device_trainer
 from ...inference.results import Draft, incremental_results
 from ...system.output_folder import new_file
 from ...system.spreadsheet import csv_rows
+from ...tracking.boxes import draw_boxes
 from ..annotations.inputs import read_input
 from ..builder import STAGE_WORDS
 from ..photos import Detections, Photo
 from ..predictor import Predictor
 from ..proposals.source import proposals_in_chunks
-from ..results.drawing import draw_boxes, scale_boxes, thumbnail
+from ..results.drawing import scale_boxes, thumbnail
 from ..results.formats.common import DESCRIPTION
 from ..results.labelled_sets import FORMATS, LabelledSets
 from ..results.thresholds import NESTED, above_thresholds, without_nested

@@ -1,14 +1,12 @@
 """Draw boxes, class maps and CSCM's weights over thumbnails."""
 
-import colorsys
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from ...data.images.decode import UnreadableImageError, decode_upright
-from ...tracking.fonts import legible
+from ...tracking.boxes import draw_boxes, draw_outline
 from ...tracking.overlays import Box, Overlay
 from ...tracking.plots import captioned_sheet
 from ..photos import Detections, Photo
@@ -18,9 +16,6 @@ BEST, WORST = (0, 230, 230), (255, 90, 0)  # apart for the colour-blind too
 WHITE = (255, 255, 255)
 _SIDE, _COLUMNS, _EXAMPLES = 320, 4, 16
 _MAX_DRAWN, _MAX_WEIGHTS = 12, 3  # boxes on one tile
-_NAME_LENGTH = 32
-
-Colour = tuple[int, int, int]
 
 
 def thumbnail(photo: Photo, side: int) -> Image.Image:
@@ -44,33 +39,6 @@ def scale_boxes(
         Box(box, label, class_names[label], score)
         for box, label, score in zip(corners, labels.tolist(), values, strict=True)
     ]
-
-
-def draw_outline(image: Image.Image, corners: Iterable[float], colour: Colour, width: int) -> None:
-    """Draw one box, x1, y1, x2, y2 in continuous pixels. Every box in every plot is drawn here."""
-    left, top, right, bottom = map(round, corners)  # Pillow's last row and column are inside the box
-    inclusive = (left, top, max(left, right - 1), max(top, bottom - 1))
-    ImageDraw.Draw(image).rectangle(inclusive, outline=colour, width=width)
-
-
-def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> None:
-    """Draw labelled boxes on ``image`` in each class's colour, the first box on top."""
-    canvas, size = ImageDraw.Draw(image), max(11, max(image.size) // 60)
-    for box in reversed(boxes):
-        draw_outline(image, box.corners, class_colour(box.label), max(2, size // 6))
-    for box in reversed(boxes):  # after all outlines, so that none strikes through a name
-        name, font = _label_and_font(box.name, size)
-        text = box._replace(name=name).caption
-        width, height = font.getlength(text) + 4, size + 3
-        left, top = max(0, min(box.corners[0], image.width - width)), max(0, box.corners[1] - height)
-        canvas.rectangle((left, top, left + width, top + height), fill=class_colour(box.label))
-        canvas.text((left + 2, top), text, fill="black", font=font)
-
-
-def class_colour(label: int) -> Colour:
-    """A colour that suits black text. Steps of the golden angle keep neighbouring labels apart."""
-    red, green, blue = colorsys.hsv_to_rgb((0.14 + 0.382 * label) % 1, 0.65, 1)
-    return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def examples(
@@ -134,16 +102,3 @@ def _tile(image: Image.Image) -> Image.Image:
     """A copy of a tile's length, so that lines are drawn at their final width."""
     width, height = (max(1, round(length * _SIDE / max(image.size))) for length in image.size)
     return image.resize((width, height), Image.Resampling.BILINEAR)
-
-
-@functools.lru_cache(maxsize=4096)
-def _label_and_font(name: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
-    """Shorten a class's name, and find the one font that Pillow draws it in."""
-    from matplotlib import font_manager
-
-    (text,), style = legible([name], _NAME_LENGTH)
-    file = font_manager.findfont(font_manager.FontProperties(family=style["family"][-1:]))
-    return text, _font(str(file), size)
-
-
-_font = functools.cache(ImageFont.truetype)

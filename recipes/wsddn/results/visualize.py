@@ -5,11 +5,12 @@ import torch
 from PIL.Image import Image, fromarray
 from torch import Tensor
 
+from ...tracking.boxes import draw_outline
 from ...tracking.plots import captioned_sheet, to_pixels
 from ..batches import Batch
 from ..builder import Model
 from ..data import DetectionData
-from .drawing import WHITE, draw_outline, map_tile, sheet, weight_tile
+from .drawing import WHITE, map_tile, sheet, weight_tile
 
 _PHOTOS, _PROPOSALS, _CLASSES_A_PHOTO = 12, 4, 2
 

@@ -1,6 +1,7 @@
 import numpy as np
 from PIL import Image
 
+from fulgurite.recipes.tracking.boxes import class_colour, draw_boxes
 from fulgurite.recipes.wsddn.results import drawing
 
 from .records import detections, photo
@@ -30,17 +31,13 @@ def test_a_large_turned_photo_is_reduced_upright_with_its_boxes(tmp_path):
         "annotated": [(corners, 1, AWKWARD[1], None)],
     }
     assert extent(np.asarray(overlay.image)[:160] > 127, True).tolist() == corners
-    assert drawing.class_colour(2) in {
-        colour for _, colour in drawing.detection_sheet([overlay]).getcolors(2**24)
-    }
+    assert class_colour(2) in {colour for _, colour in drawing.detection_sheet([overlay]).getcolors(2**24)}
 
 
 def test_boxes_are_outlined_in_place_and_may_be_empty():
     image = Image.new("RGB", (190, 70))
-    drawing.draw_boxes(
-        image, [drawing.Box([5, 5, 5, 5], 1, AWKWARD[0]), drawing.Box([40, 30, 150, 61], 0, "a")]
-    )
-    assert (extent(np.asarray(image)[30:], drawing.class_colour(0)) == [40, 0, 150, 31]).all()
+    draw_boxes(image, [drawing.Box([5, 5, 5, 5], 1, AWKWARD[0]), drawing.Box([40, 30, 150, 61], 0, "a")])
+    assert (extent(np.asarray(image)[30:], class_colour(0)) == [40, 0, 150, 31]).all()
 
 
 def test_the_best_and_worst_weights_get_their_colours():
