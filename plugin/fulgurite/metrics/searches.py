@@ -113,7 +113,9 @@ class SearchMetric(GatheredMetric):
             return {name: value.to(labels.device) for name, value in self._measure(query, gallery).items()}
 
 
-def scored_chunks(query: Sequence[Tensor], gallery: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def scored_chunks(
+    query: Sequence[Tensor], gallery: Sequence[Tensor]
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield a few queries' places, their scores ``[q, G]``, and which of those are of a match.
 
     An image of a query's own label and camera scores -inf, and is no match.
