@@ -31,6 +31,7 @@ class Marks(TypedDict, total=False):
         read_by: The commands that take it. By default its section's, or else ``TRAINING``.
         type: The annotation of a ``Component``'s key that the recipe reads too.
         path: It is taken as typed, and made absolute.
+        text: It is taken as typed, as a person's name must be.
         at_least: With ``above``, ``at_most`` and ``below``: bounds on a number, or on each in a list.
         saved: False keeps it out of checkpoints.
         fixed: A command that loads a checkpoint, ``resume=`` included, refuses another value for it.
@@ -48,6 +49,7 @@ class Marks(TypedDict, total=False):
     read_by: tuple[str, ...]
     type: Any
     path: bool
+    text: bool
     at_least: float
     above: float
     at_most: float

@@ -19,6 +19,9 @@ class Command:
         forgets: Keys that it does not take over from the checkpoint.
         needs: It needs one of these keys. Each has the words that ask for it.
         summary: For ``--help``, of a command that the built-in ones do not have.
+        reads_as: Another command, such as ``predict``, whose keys of the recipe it takes too.
+        recalls: ``module:function``. The function takes the typed overrides, and gives those that a file
+            among them implies, such as its ``checkpoint=``.
     """
 
     run: str
@@ -29,6 +32,8 @@ class Command:
     needs: Mapping[str, str] = field(default_factory=dict)
     summary: str = ""
     may_take_checkpoint: bool = field(default=False, kw_only=True)
+    reads_as: str | None = field(default=None, kw_only=True)
+    recalls: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,10 +60,11 @@ def possible_specs(overrides: Sequence[str]) -> list[RecipeSpec]:
     return [spec for spec in every if f"recipe={spec.name}" in overrides] or every
 
 
-def is_path(key: str, specs: Sequence[RecipeSpec]) -> bool:
-    """Whether the key holds a path in each of these recipes that has it. Two may mean different things."""
+def is_taken_as_typed(key: str, specs: Sequence[RecipeSpec]) -> bool:
+    """Whether the key holds a path or a name in each of these recipes that has it. Two may differ."""
     tables = [table for spec in specs for table in (marks_of(spec.settings), own_keys(spec=spec))]
-    return {bool(table[key].get("path")) for table in tables if key in table} == {True}
+    marks = [table[key] for table in tables if key in table]
+    return {bool(each.get("path") or each.get("text")) for each in marks} == {True}
 
 
 def source_key(command: str) -> str | None:
@@ -116,7 +117,8 @@ def refuse_unread(command: str, spec: RecipeSpec, overrides: Sequence[str]) -> N
         if key == "checkpoint":  # refuse_foreign's to judge: Embedder loads recipes that have no predict
             continue
         if (readers := readers_of(key, spec)) is not None and command not in readers:
-            raise _ignored(command, key, readers)
+            followers = [name for name, own in spec.commands.items() if own.reads_as in readers]
+            raise _ignored(command, key, [reader for reader in readers if reader not in followers])
         of_other_recipes = own_keys(command).keys() - own_keys(command, spec) - types_of(spec.settings).keys()
         if override.startswith(key) and key in of_other_recipes:
             owners = [name for name, other in registry.recipes().items() if key in own_keys(command, other)]
@@ -126,8 +128,10 @@ def refuse_unread(command: str, spec: RecipeSpec, overrides: Sequence[str]) -> N
 
 
 def _reads(command: str, key: str, spec: RecipeSpec) -> bool:
-    shared = mark(spec, key, "read_by", TRAINING)
-    patterns = spec.commands[command].reads if command in spec.commands else ()
+    shared, own = mark(spec, key, "read_by", TRAINING), spec.commands.get(command)
+    if own and own.reads_as and _reads(own.reads_as, key, spec):
+        return True
+    patterns = own.reads if own else ()
     is_shared = shared == EVERY_COMMAND or command in shared
     return is_shared or key == source_key(command) or any(_covers(pattern, key) for pattern in patterns)
 

@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 
 from ..errors import UserError
 from ..spec import RecipeSpec
-from .keys import is_path, is_within, key_of, own_keys, possible_specs
+from .keys import is_taken_as_typed, is_within, key_of, own_keys, possible_specs
 
 CONFIG_DIR = Path(str(files("fulgurite.configs")))
 SEARCH_PATH = "hydra.searchpath"
@@ -54,7 +54,8 @@ def _override(argument: str, parser: OverridesParser, specs: Sequence[RecipeSpec
     ):
         raise UserError(f"{key} has no effect here. To choose where a run goes, set output_dir=PATH.")
     is_users = key.startswith("+") and key_of(key) in own_keys()  # with a plus, it is not the command's
-    if is_path(key_of(key), specs) and not is_users and value != "null" and not value.startswith(("'", '"')):
+    is_plain = value != "null" and not value.startswith(("'", '"'))
+    if is_taken_as_typed(key_of(key), specs) and not is_users and is_plain:
         # Hydra's grammar gives meaning to commas, brackets and digits, and refuses letters beyond ASCII.
         several = multirun and key_of(key) != "output_dir" and not expand_home(value).exists()
         return f"{key}={','.join(map(quote, value.split(',') if several else [value]))}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from .. import registry
@@ -112,6 +113,8 @@ class Plan:
 def plan(command: str, overrides: Sequence[str]) -> Plan:
     """Work out one job's settings. Nothing is instantiated and nothing is written."""
     refuse_foreign(command, overrides)
+    for recalls in filter(None, (own.recalls for own in registry.providers(command).values())):
+        overrides = [*resolve_name(recalls)(overrides), *overrides]
     checkpoint, restarts = checkpoint_of(command, overrides)
     specs = [registry.recipe(checkpoint.recipe)] if checkpoint else possible_specs(overrides)
     command_keys = own_keys(command).keys() - (types_of(specs[0].settings) if len(specs) == 1 else ())

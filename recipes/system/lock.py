@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..errors import UserError
@@ -28,14 +28,22 @@ _MISSED_HEARTBEATS = 10  # after which the holder is taken to have been killed
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder for the block, or refuse if another process does."""
-    path = folder / LOCK
-    with writable(folder):
-        descriptor = None if _has_heartbeat(path, unless_from=_host()) else _acquire(path)
+    refusal = (
+        f"The run in {folder} is still going, in another process.\n"
+        "End that one first, or give another output_dir to branch off from its checkpoint."
+    )
+    with ExitStack() as held:
+        with writable(folder):
+            held.enter_context(holding(folder / LOCK, refusal))
+        yield
+
+
+@contextmanager
+def holding(path: Path, refusal: str) -> Iterator[None]:
+    """Hold the lock file ``path`` for the block, or refuse in these words if another process does."""
+    descriptor = None if _has_heartbeat(path, unless_from=_host()) else _acquire(path)
     if descriptor is None:
-        raise UserError(
-            f"The run in {folder} is still going, in another process.\n"
-            "End that one first, or give another output_dir to branch off from its checkpoint."
-        )
+        raise UserError(refusal)
     ended = threading.Event()
     try:
         with suppress(OSError):  # a full disk is reported by the files that matter
