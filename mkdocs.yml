@@ -39,6 +39,7 @@ nav:
           - Clusters: cluster.md
       - Using a model:
           - Predicting: predict.md
+          - Naming faces: identify.md
           - Exporting to ONNX: export.md
       - A recipe of your own: own-recipe.md
   - Library:

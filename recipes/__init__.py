@@ -1,4 +1,4 @@
-"""The command line, its recipes, :class:`Embedder`, :class:`Detector`, and the parts of your own recipe."""
+"""The command line, its recipes, the classes that load a model, and the parts of your own recipe."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .config.instantiate import build
     from .config.planning import Plan
     from .data.loading.module import ShardedData
+    from .face.gallery.gallery import Gallery
     from .inference.embedder import Embedder
     from .inference.results import results
     from .tracking.report import Report
@@ -24,6 +25,7 @@ __all__ = [
     "DataSettings",
     "Detector",
     "Embedder",
+    "Gallery",
     "Parts",
     "Plan",
     "PredictSettings",
@@ -40,6 +42,7 @@ __all__ = [
 _MODULES = {
     "Detector": ".wsddn.detector",
     "Embedder": ".inference.embedder",
+    "Gallery": ".face.gallery.gallery",
     "Parts": ".training.parts",
     "Plan": ".config.planning",
     "Report": ".tracking.report",

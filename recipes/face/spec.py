@@ -1,6 +1,7 @@
 """The face recipe's settings and commands."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from ..settings import (
@@ -18,6 +19,8 @@ from ..settings import (
     setting,
 )
 from ..spec import Command, RecipeSpec
+
+FALSE_MATCH_RATE = 0.01
 
 
 @dataclass
@@ -92,6 +95,21 @@ class _Predict(PredictSettings):
 
 
 @dataclass
+class _Enroll:
+    gallery: str = setting(path=True)
+    input: str | None = setting(None, path=True)
+    remove: str | None = setting(None, text=True)
+
+
+@dataclass
+class _Identify(PredictSettings):
+    gallery: str = setting(path=True)
+    false_match_rate: float = setting(FALSE_MATCH_RATE, above=0, below=1)
+    threshold: float | None = setting(None, at_least=-1, at_most=1)
+    draw: int | None = setting(None, at_least=0)
+
+
+@dataclass
 class _Export(ExportSettings):
     measure: bool | None = setting(None)
 
@@ -106,6 +124,9 @@ _PACKED = ("data.root", "data.val_root", "data.pairs")
 _FOR_THRESHOLDS = (
     *(*_PACKED, "data.bins", "data.holdout", "data.cache_gib", "data.batch_size", "verification.fars"),
     *("trainer=", "trainer.accelerator", "trainer.devices", "trainer.precision"),
+)
+_gallery_command = partial(
+    Command, may_take_checkpoint=True, reads_as="predict", recalls=f"{__package__}.gallery.file:recall"
 )
 _HELP = {
     "train": """
@@ -131,6 +152,21 @@ fulgurite predict checkpoint=backbone.pt input=photos landmarks=points.csv
 
 data.align  auto, true or false: whether faces are found and aligned
 landmarks   a table of five points a face, to align by instead""",
+    "enroll": """
+fulgurite enroll checkpoint=sface input=people gallery=people.gallery  # a folder for each person
+fulgurite enroll gallery=people.gallery input=people                   # adds the photos that are new
+fulgurite enroll gallery=people.gallery "remove=Ann Lee"
+
+checkpoint  gallery  input  remove  data.align  data.batch_size  trainer.accelerator""",
+    "identify": """
+fulgurite identify gallery=people.gallery input=photos  # writes faces.csv, and draws the photos
+fulgurite identify gallery=people.gallery input=photos false_match_rate=0.001
+
+gallery  input  output_dir  data.align  data.batch_size  trainer.accelerator
+false_match_rate  the share of strangers who may get a name
+threshold         a cosine, in place of that rate's
+draw              how many photos to draw
+checkpoint        where the gallery's model has moved to""",
     "export": """
 fulgurite export checkpoint=backbone.pt data.bins=lfw.bin  # arcface_torch's weights, with thresholds
 
@@ -171,6 +207,16 @@ SPEC = RecipeSpec(
                 "data.pairs": "data.pairs=PATH",
             },
             summary="Pack identity folders or a list into RecordIO, and a pair list into a .bin.",
+        ),
+        "enroll": _gallery_command(
+            f"{__package__}.commands.enroll:enroll",
+            _Enroll,
+            summary="Add a folder for each person to a gallery, or remove a person from it.",
+        ),
+        "identify": _gallery_command(
+            f"{__package__}.commands.identify:identify",
+            _Identify,
+            summary="Name every face in photos, by the people of a gallery.",
         ),
     },
     demo_preset="face_demo",

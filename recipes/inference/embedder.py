@@ -59,12 +59,8 @@ class Embedder:
                 "For boxes, use fulgurite.recipes.Detector. Otherwise use predict."
             )
         refuse_unread("predict", plan.spec, job)
-        network = Network(plan)
+        network = placed_network(plan, device)
         network.mirror = network.mirror if mirror is None else mirror
-        if typed_keys(plan, "trainer"):
-            network.place(plan.config["trainer"])
-            device = network.device if device is None else device
-        network.to(device_or_default(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
         return cls(network, plan.config["data"]["batch_size"], alignment_of(plan))
 
     @property
@@ -140,6 +136,16 @@ class Embedder:
         if count != len(points):
             amount = "more" if count > len(points) else "fewer"
             raise UserError(f"There are {amount} images than the {len(points)} faces of landmarks.")
+
+
+def placed_network(plan: planning.Plan, device: str | torch.device | None) -> Network:
+    """The plan's network, on ``device``, or else where typed ``trainer`` settings or the machine say."""
+    network = Network(plan)
+    if typed_keys(plan, "trainer"):
+        network.place(plan.config["trainer"])
+        device = network.device if device is None else device
+    network.to(device_or_default(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network
 
 
 def _checked_points(landmarks: Any) -> np.ndarray:

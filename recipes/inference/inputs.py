@@ -54,9 +54,7 @@ class Inputs:
         self._batch_size = data["batch_size"]
         self._workers = count_workers(data["num_workers"])
         self._source = existing_path(config["input"], "input")
-        self.files = files = _find(self._source)
-        if not len(files):
-            raise UserError(f"{self._source} holds no images. Give an image, or a folder of them.")
+        self.files = files = find_inputs(self._source)
         points = None
         if landmarks:
             table = Landmarks(existing_path(landmarks, "landmarks"))
@@ -133,6 +131,13 @@ def _by_folder(files: ImageFiles) -> ImageFiles:
         return files
     names = map(files.name, range(len(files)))
     return ImageFiles(files.folder, ((name, name.rpartition("/")[0] or name) for name in names))
+
+
+def find_inputs(source: Path) -> ImageFiles:
+    """An image, RecordIO, or a folder's images at any depth."""
+    if not len(files := _find(source)):
+        raise UserError(f"{source} holds no images. Give an image, or a folder of them.")
+    return files
 
 
 def _find(source: Path) -> ImageFiles:

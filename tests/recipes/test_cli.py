@@ -26,7 +26,8 @@ def test_help_has_examples_keys_and_groups(command, capsys):
         main([*command, "--help"])
     assert stop.value.code == 0
     text = capsys.readouterr().out
-    assert all(word in text for word in ("examples:", "data.root", "margin=adaface|arcface|", "iresnet200"))
+    data = "input=" if command in (["enroll"], ["identify"]) else "data.root"
+    assert all(word in text for word in ("examples:", data, "margin=adaface|arcface|", "iresnet200"))
 
 
 @pytest.mark.parametrize("command", summaries())

@@ -57,7 +57,7 @@ class AlignedFiles(ImageFiles):
         return self.source.encoded(int(self.indices[index]))
 
     def read(self, index: int, size: tuple[int, int], fit: Fit) -> np.ndarray:
-        _use_one_core()
+        use_one_core()
         return decode_face(io.BytesIO(self.encoded(index)), self.points[index], size)
 
     def select(self, mask: np.ndarray) -> "AlignedFiles":
@@ -101,20 +101,20 @@ def find_and_choose(
 
 def prominent_face(content: bytes, size: tuple[int, int]) -> np.ndarray:
     """The crop of one photo's most prominent face. Raises ``UnreadableImageError``, also if it has none."""
-    _use_one_core()
+    use_one_core()
     if face := choose_face(find_faces(content), upright_size(io.BytesIO(content))):
         return decode_face(io.BytesIO(content), face.points, size)
     raise UnreadableImageError(NO_FACE)
 
 
-def _use_one_core() -> None:
+def use_one_core() -> None:
     if get_worker_info():
         cv2.setNumThreads(0)  # 1 would wait for the parent's threads, which a fork does not have
 
 
 def _ranked_faces(files: ImageFiles, index: int) -> np.ndarray:
     """A row for each face, the most prominent first: its box, its points and its prominence."""
-    _use_one_core()
+    use_one_core()
     if not (faces := find_faces(content := files.encoded(index))):
         return np.empty((0, 15))
     ranks = prominence(faces, upright_size(io.BytesIO(content))) if len(faces) > 1 else np.zeros(1)
@@ -149,7 +149,7 @@ def _choose_by_agreement(
 def _best_rows(
     files: ImageFiles, size: tuple[int, int], embed: Embed | None, photos: list[tuple[int, np.ndarray]]
 ) -> np.ndarray:
-    _use_one_core()
+    use_one_core()
     crops = []
     for index, rows in photos:
         photo: Image.Image = decode_upright(io.BytesIO(files.encoded(index)))

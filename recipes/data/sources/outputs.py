@@ -25,6 +25,7 @@ _RUN_PLOT_OR_TABLE = re.compile(  # a set's name may stand in front
 _DETECTIONS = {"detections.json", "detections.csv"}
 _LABELLED_SET = re.compile(r"yolo|voc|review(-\d+)?")
 _PREDICTIONS = {"predict.json", "classes.csv", "unreadable.csv", "embeddings.npy", "names.npy"}
+_IDENTIFIED = {"identify.json", "faces.csv", "unreadable.csv", "drawn"}
 _LABEL_CHECK = {"wrong_labels.csv", "wrong_labels.png", "same_identity.csv", "same_identity.png"}
 _PREVIEW = re.compile(r"preview(-\d+)?\.png")
 _PREVIEW_WIDTH = 1480
@@ -39,7 +40,9 @@ def our_names(folder: Path, names: Set[str]) -> Set[str]:
     """Which of ``names``, the entries of ``folder``, one of our commands wrote."""
     ours = {name for name in names if name.startswith("preview") and _is_preview(folder / name)}
     is_run = _is_run(names)
-    if _STAMP.search(folder.name) and (is_run or re.search(r"-(preview|predict|check)-\d", folder.name)):
+    if _STAMP.search(folder.name) and (
+        is_run or re.search(r"-(preview|predict|identify|check)-\d", folder.name)
+    ):
         return names
     if is_run:
         ours |= {CONFIG, *_RUN_RECORDS, *_RUN_FOLDERS, "faceless.csv"}
@@ -50,6 +53,8 @@ def our_names(folder: Path, names: Set[str]) -> Set[str]:
             return names
     if "predict.json" in names:
         ours |= _PREDICTIONS
+    if "identify.json" in names:
+        ours |= _IDENTIFIED
     if "dataset.json" in names:
         ours |= _LABEL_CHECK
     if names >= _DETECTIONS:

@@ -1,0 +1,89 @@
+"""``fulgurite enroll``: add people to a gallery, or take one out."""
+
+import logging
+import os
+from pathlib import Path
+
+from ...config.planning import Plan
+from ...data.images.formats import IMAGE_SUFFIXES
+from ...data.sources.files import ImageFiles
+from ...data.sources.layouts import existing_path, find_images
+from ...data.sources.listing import visible_entries
+from ...data.sources.outputs import is_our_output
+from ...errors import UserError, quote_some
+from ...system.console import console
+from ..gallery.model import Model
+from ..gallery.people import People, checked_name
+from ..spec import FALSE_MATCH_RATE
+
+log = logging.getLogger(__name__)
+
+
+def enroll(plan: Plan) -> None:
+    """The file is written last, so a mistake changes nothing."""
+    config, path = plan.config, Path(plan.config["gallery"])
+    if config["input"] is None and config["remove"] is None:
+        raise UserError("enroll needs input=PATH, with a folder for each person, or remove=NAME.")
+    is_new = not os.path.lexists(path) and config["remove"] is None
+    if is_new and not plan.checkpoint:
+        raise UserError(
+            f"There is no gallery at {path} yet. To start one, add checkpoint=MODEL, such as sface."
+        )
+    with console():
+        files = None if config["input"] is None else _find_people(existing_path(config["input"], "input"))
+        if is_new:
+            people = People.none_yet(model := Model.of_command(plan), path)
+        else:
+            people = People.read(path)
+            if plan.checkpoint:
+                people.accept(model := Model.of_command(plan))
+        done = []
+        if config["remove"] is not None:
+            done.append(f"Removed {config['remove']}, with {_faces(people.remove(config['remove']))}.")
+        if files is not None:
+            done.append(f"Enrolled {_faces(_add(people, model, files), 'new ')}.")
+        threshold = people.estimate(FALSE_MATCH_RATE)
+        people.write(path)
+    print(*done, f"{path} has {len(people.index.names):,} people and {_faces(len(people.index))}.")
+    print(
+        people.too_few()
+        if threshold is None
+        else f"Its threshold is {threshold:.3f}, at a rate of {FALSE_MATCH_RATE}."
+    )
+
+
+def _find_people(source: Path) -> ImageFiles:
+    is_image = source.name.lower().endswith(IMAGE_SUFFIXES) and not source.is_dir()
+    files = ImageFiles(source, []) if is_image else find_images(source)
+    if source.is_dir() and not files.packed_in:
+        named = set(files.class_names)
+        others = (entry for entry in visible_entries(source) if entry.is_dir() and entry.name not in named)
+        if empty := [entry.name for entry in others if not is_our_output(Path(entry))]:
+            raise UserError(
+                f"In {source}, there is no image of {quote_some(empty)}, so nobody was enrolled.\n"
+                "Put photos into each empty folder, or delete it."
+            )
+    if not len(files):
+        raise UserError(
+            f"{source} has no folder of a person. Put each one's photos in one: people/Ann/1.jpg."
+        )
+    return files
+
+
+def _add(people: People, model: Model, files: ImageFiles) -> int:
+    """Give how many faces are new."""
+    new = people.embed_new(model, files)
+    for name, reason in sorted(new.skipped.items()):
+        log.warning("Skipping %s: %s.", name, reason)
+    people.enroll(new)
+    missing = [name for name in files.class_names if checked_name(name) not in people.index.names]
+    if len(missing) == len(files.class_names):
+        name, reason = min(new.skipped.items())
+        raise UserError(f"No image in {files.folder} can be enrolled. The first is {name}: {reason}.")
+    if missing:
+        log.warning("Not enrolled, for want of a usable photo: %s.", quote_some(missing, len(missing)))
+    return len(new.names)
+
+
+def _faces(count: int, which: str = "") -> str:
+    return f"{count:,} {which}face{'s' * (count != 1)}"
