@@ -208,7 +208,7 @@ def _bare(content: Any, path: Path, for_own_class: bool) -> Checkpoint | None:
             )  # as a run without it
             return replace(bare, trained_on=_trained_on(notes, path), stored_threshold=notes.get("threshold"))
     if not for_own_class and (model := published(content, path)):
-        bare = bare_checkpoint(path, model.weights, model.option, model.values)
+        bare = bare_checkpoint(path, model.weights, model.option, {"data.kind": "crops"} | model.values)
         return replace(bare, preprocess=model.preprocess)
     if known := recognise(weights):
         return bare_checkpoint(path, weights, known[0], {"backbone.embedding_size": known[1]})

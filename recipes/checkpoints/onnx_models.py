@@ -43,12 +43,14 @@ def read_onnx(path: Path, *, to_train: bool) -> Checkpoint:
     threshold = None
     if sha256_of(path) == SFACE_SHA256:
         preprocess, threshold = Preprocess(0.0, 1.0, False), _SFACE_THRESHOLD
+        values["data.kind"] = "crops"
     elif about := _export_description(path, network):
         steps, threshold = about["preprocessing"], exported_threshold(about.get("thresholds"))
         preprocess = Preprocess(steps["mean"], steps["std"], False)
         values |= {"data.fit": steps["fit"], "mirror": about.get("mirror", True)}
     else:
         preprocess = _of_insightface(path, graph, network.size)
+        values["data.kind"] = "crops" if network.size in (_FACE, _NARROW_FACE) else None
     if not to_train:
         checkpoint = bare_checkpoint(path, network.state_dict(), None, values)
         return replace(checkpoint, network=network, preprocess=preprocess, stored_threshold=threshold)

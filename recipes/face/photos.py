@@ -1,19 +1,27 @@
 """Apply ``data.align`` to the sets of a run, or of a pack, and keep the list of photos without a face."""
 
 import functools
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from ..config.planning import Plan
-from ..data.faces.aligned import NO_FACE, AlignedFiles, find_and_choose
+from ..data.faces.aligned import NO_FACE, AlignedFiles, find_and_choose, prominent_face
 from ..data.faces.choice import Embed
-from ..data.faces.kinds import Alignment, Kind
+from ..data.faces.kinds import SAMPLE, Alignment, Kind
+from ..data.images.convert import encode_image
+from ..data.images.decode import decode_image
 from ..data.loading.image_sets import ImageSet
 from ..data.sources.files import ImageFiles
 from ..errors import UserError
+from ..inference.inputs import alignment_of
 from ..inference.network import Network
+from ..inspection.preview import ORIGINAL_SIZE, Source, labelled_sources
+from ..settings import Fit
 from ..system.output_folder import atomic_write
 from ..system.spreadsheet import to_csv
 from .validation.sets import Load
@@ -28,6 +36,21 @@ def lazy_model(plan: Plan) -> Embed:
     """The plan's model on the CPU, which is built only if a photo has faces to choose among."""
     network = functools.cache(lambda: Network(plan))
     return lambda crops: network().embed(crops)
+
+
+def preview_sources(plan: Plan, root: Path) -> Iterator[Source]:
+    """The images for ``preview``. Of photos, the model is shown the face."""
+    sources = labelled_sources(plan, root)
+    first = list(itertools.islice(sources, SAMPLE))
+    files = ImageFiles(root, ((path, "") for path, _, _ in first if Path(path).is_file()))
+    are_photos = len(files) and alignment_of(plan).applies_to(files)
+    for path, name, read in itertools.chain(first, sources):
+        yield path, name, functools.partial(_original_or_face, path) if are_photos else read
+
+
+def _original_or_face(path: str, size: tuple[int, int], fit: Fit) -> np.ndarray:
+    is_original = (size, fit) == (ORIGINAL_SIZE, "pad")
+    return decode_image(path, size, fit) if is_original else prominent_face(encode_image(path), size)
 
 
 @dataclass

@@ -20,6 +20,7 @@ from ..training.parts import Parts
 from .data import FaceData, checkpoint_arguments
 from .head import HeadBuilder
 from .metrics import Scorer
+from .photos import preview_sources
 from .synthetic import unseen_faces
 from .task import FaceTask
 
@@ -87,7 +88,7 @@ def _unfold_norms(backbone: nn.Module, augment: Augment, images: ImageSet) -> No
 
 
 def preview(plan: Plan) -> None:
-    draw_preview(plan, lambda size: unseen_faces(size)[2].pixels, ImageSizes.of(plan.config))
+    draw_preview(plan, lambda size: unseen_faces(size)[2].pixels, ImageSizes.of(plan.config), preview_sources)
 
 
 def initial_backbone(plan: Plan, image_size: tuple[int, int]) -> nn.Module:

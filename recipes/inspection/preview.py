@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _IMAGES, _DRAWS = 8, 6
 _MAX_TRIED = 4 * _IMAGES
-_ORIGINAL_SIZE = (256, 256)
+ORIGINAL_SIZE = (256, 256)
 
 Example = tuple[str, np.ndarray, np.ndarray]  # a name, the whole image, and what the augmentation is given
 Source = tuple[str, str, Callable[[tuple[int, int], Fit], np.ndarray]]  # a path, a name, and what decodes it
@@ -101,7 +101,7 @@ def _from_files(sources: Iterable[Source], root: Path, image_sizes: ImageSizes) 
     examples: list[Example] = []
     for path, name, read in itertools.islice(sources, _MAX_TRIED):
         try:
-            original, decoded = read(_ORIGINAL_SIZE, "pad"), read(image_sizes.decoded, image_sizes.fit)
+            original, decoded = read(ORIGINAL_SIZE, "pad"), read(image_sizes.decoded, image_sizes.fit)
         except UnreadableImageError as error:
             log.warning("Skipping %s: %s.", path, error)
             continue

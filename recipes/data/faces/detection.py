@@ -23,7 +23,7 @@ from ..images.decode import decode_upright
 from . import yunet
 
 VERSION = 1  # of the cache: raise it whenever the same photo could give other faces
-_SCAN_SCALE, _MIN_SCAN, _MAX_SCAN = 0.64, 160, 2048  # the finest scan's scale, and its longer side
+_SCAN_SCALE, _MIN_SCAN, _MAX_SCAN = 0.5, 128, 2048  # the finest scan's scale, and its longer side
 _LARGEST_FACE = 256  # that a scan is trusted with
 _PATCH, _FACE_IN_PATCH, _SURROUNDINGS = 96, 72, 136
 _MIN_SCORE, _MIN_TURNED_SCORE, _SURELY_UPRIGHT = 0.7, 0.87, 0.91
@@ -113,8 +113,8 @@ def _scan(photo: Image.Image, quarters: int) -> Iterator[tuple[np.ndarray, float
     reduced, side = photo, min(max(max(photo.size) * _SCAN_SCALE, _MIN_SCAN), _MAX_SCAN)
     found = []
     while True:
-        width, height = (max(1, round(each * side / max(photo.size))) for each in photo.size)
-        reduced = reduced.resize((width, height), _BILINEAR)
+        reduced = _scaled(reduced, side)
+        (width, height), side = reduced.size, max(reduced.size)
         for x, y, w, h, *_, score in yunet.detector()(np.ascontiguousarray(np.rot90(reduced, quarters))):
             centre = np.array([x + w / 2, y + h / 2]) / ((height, width) if quarters % 2 else (width, height))
             for _ in range(quarters):
@@ -124,6 +124,14 @@ def _scan(photo: Image.Image, quarters: int) -> Iterator[tuple[np.ndarray, float
             break
         side = max(side / 4, _MIN_SCAN)
     return ((centre, size) for _, centre, size in sorted(found, key=lambda each: -each[0]) if size >= 1)
+
+
+def _scaled(image: Image.Image, side: float) -> Image.Image:
+    """With a longer side of about ``side``. A whole factor is several times quicker than any other."""
+    if (factor := round(max(image.size) / side)) > 1:
+        return image.reduce(factor)
+    width, height = (max(1, round(each * side / max(image.size))) for each in image.size)
+    return image.resize((width, height), _BILINEAR)
 
 
 def _look_closely(

@@ -30,7 +30,7 @@ _USUAL_CROPS = ((112, 112), (112, 96))
 _MIN_SIDE, _MAX_CROP_SIDE = 48, 512
 _MAX_CROP_ASPECT = 1.25
 _FACE_IN_CROP = 0.65  # of the longer side: an aligned face has 0.85, and one of LFW's photos 0.45
-_SIDES = (128, 320, 1280)  # at which a face is looked for, until one is found
+_COARSE, _MEDIUM, _FINE = 128, 320, 2048  # the longer sides at which a face is looked for
 _MIN_VOTES, _MARGIN = 6, 24
 _CHOICES = {
     "photos": "photos, so their faces are found and aligned. data.align=false takes them as they are",
@@ -90,13 +90,13 @@ class Alignment:
             0
         ]
         may_be_crops = is_ready or (
-            1 <= aspect <= _MAX_CROP_ASPECT
+            (aspect == 1 or (1 < aspect <= _MAX_CROP_ASPECT and count > 1))
             and count > 0.75 * len(sizes)
             and np.median(sides) <= _MAX_CROP_SIDE
         )
         if is_face_model and not may_be_crops:
             return "photos"
-        shares = _face_shares(list(sizes), _SIDES[:1] if is_face_model or is_ready else _SIDES)
+        shares = _face_shares(list(sizes), only_large=is_face_model or is_ready)
         if not shares:
             return "photos" if is_face_model else "other"
         if may_be_crops and np.median(shares) >= _FACE_IN_CROP:
@@ -104,13 +104,13 @@ class Alignment:
         return "other" if is_ready else "photos"
 
 
-def _face_shares(sample: list[bytes], sides: Sequence[int]) -> list[float]:
+def _face_shares(sample: list[bytes], only_large: bool) -> list[float]:
     """The largest faces' shares of their images' sides. None at all unless half of the images have a face."""
     shares: list[float] = []
     for seen, content in enumerate(sample, start=1):
         with suppress(UnreadableImageError):
-            photo = decode_upright(io.BytesIO(content), (max(sides) // 2,) * 2).convert("L")
-            shares += filter(None, [_face_share(photo, sides)])
+            photo = decode_upright(io.BytesIO(content), (_COARSE if only_large else _FINE,) * 2).convert("L")
+            shares += filter(None, [_face_share(photo, only_large)])
         if 2 * len(shares) >= len(sample):
             return shares
         if 2 * (seen - len(shares)) > len(sample):
@@ -118,10 +118,13 @@ def _face_shares(sample: list[bytes], sides: Sequence[int]) -> list[float]:
     return []
 
 
-def _face_share(photo: Image.Image, sides: Sequence[int]) -> float:
+def _face_share(photo: Image.Image, only_large: bool) -> float:
     """The share of the largest face, or 0. The coarsest look is also taken at the photo turned."""
-    looks = [(side, 0) for side in sides if side == sides[0] or side < 2 * max(photo.size)]
-    looks[2:2] = [(sides[0], quarters) for quarters in (1, 3, 2)]
+    looks = [(_COARSE, quarters) for quarters in (0, 1, 3, 2)]
+    if not only_large:
+        looks.insert(1, (_MEDIUM, 0))
+        if (fine := min(max(photo.size) // 2, _FINE)) > _MEDIUM:
+            looks.append((fine, 0))
     for side, quarters in looks:
         size = [max(1, round(each * side / max(photo.size))) for each in photo.size]
         pixels = np.rot90(photo.resize((size[0], size[1]), Image.Resampling.BILINEAR), quarters)

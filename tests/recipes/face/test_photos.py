@@ -12,8 +12,10 @@ from PIL import Image
 from fulgurite.recipes import Embedder, UserError
 from fulgurite.recipes.checkpoints.checkpoint import read_checkpoint
 from fulgurite.recipes.cli import main
+from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.data.sources.layouts import find_images
 from fulgurite.recipes.face.data import FaceData
+from fulgurite.recipes.face.photos import preview_sources
 
 from ..data.faces import stand_in
 from ..data.faces.stand_in import blue_of, photo, save
@@ -69,6 +71,13 @@ def test_pack_stores_the_faces_and_lists_the_rest(people, tmp_path):
     assert json.loads((tmp_path / "out/identities.json").read_text())["skipped"] == {
         "0/00.png": "no face was found in it"
     }
+
+
+def test_preview_shows_the_photo_and_gives_the_model_its_face(people):
+    sources = preview_sources(plan("preview", ["recipe=face", f"data.root={people}"]), people)
+    path, _, read = next(source for source in sources if not source[0].endswith("00.png"))
+    assert blue_of(read((28, 28), "stretch")) == 40 * int(path.split("/")[-2])
+    assert not read((256, 256), "pad")[0].any()
 
 
 def test_check_lists_a_photo_without_a_face(people, tmp_path):

@@ -33,7 +33,7 @@ def _squares(mask):
     return cv2.connectedComponentsWithStats(mask.astype(np.uint8))[2][1:, :4].tolist()
 
 
-def _face_share(photo, sides):
+def _face_share(photo, only_large):
     return max((max(box[2:]) for box in _squares(np.asarray(photo) > 140)), default=0) / max(photo.size)
 
 
