@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from fulgurite.cache import UserCache
-from fulgurite.data.alignment import ARCFACE_TEMPLATE, estimate_similarity
+from fulgurite.data.alignment import ARCFACE_TEMPLATE
 
 from ..images.convert import encode_image
 from ..images.decode import decode_upright
@@ -28,8 +28,8 @@ _LARGEST_FACE = 256  # that a scan is trusted with
 _PATCH, _FACE_IN_PATCH, _SURROUNDINGS = 96, 72, 136
 _MIN_SCORE, _MIN_TURNED_SCORE, _SURELY_UPRIGHT = 0.7, 0.87, 0.91
 _TURNS = (90, -90, 180, 45, -45, 135, -135)
-_MAX_TILT, _STRIDES = 3, (2, 1.5, 1, 1)
-_BILINEAR = Image.Resampling.BILINEAR
+_MAX_TILT, _STRIDES = 4, (2, 1.5, 1, 1)
+_UPRIGHT = (ARCFACE_TEMPLATE - ARCFACE_TEMPLATE.mean(0)) @ (1, 1j)
 
 
 class Face(NamedTuple):
@@ -131,17 +131,18 @@ def _scaled(image: Image.Image, side: float) -> Image.Image:
     if (factor := round(max(image.size) / side)) > 1:
         return image.reduce(factor)
     width, height = (max(1, round(each * side / max(image.size))) for each in image.size)
-    return image.resize((width, height), _BILINEAR)
+    return image.resize((width, height), Image.Resampling.BILINEAR)
 
 
 def _look_closely(
     photo: Image.Image, centre: np.ndarray, side: float, angle: float, turns: tuple[int, ...]
 ) -> Face | None:
     """The face at that place, if there is one. It leans by ``angle`` degrees, or by ``turns`` more."""
-    reach = max(1, round(side * _SURROUNDINGS / _FACE_IN_PATCH / 2))
+    factor = max(1, int(side / _FACE_IN_PATCH))
+    reach = factor * max(1, round(side * _SURROUNDINGS / _FACE_IN_PATCH / 2 / factor))
     left, top = (round(each) - reach for each in centre)
     region = photo.crop((left, top, left + 2 * reach, top + 2 * reach))
-    pixels = np.asarray(region.resize((_SURROUNDINGS, _SURROUNDINGS), _BILINEAR, reducing_gap=2))
+    pixels = cv2.resize(np.asarray(region.reduce(factor) if factor > 1 else region), (_SURROUNDINGS,) * 2)
     face = _straighten(pixels, angle)
     score = face.score if face else 0
     if score < _SURELY_UPRIGHT:
@@ -191,5 +192,4 @@ def _view(pixels: np.ndarray, angle: float) -> Face | None:
 
 def _tilt(points: np.ndarray) -> float:
     """By how many degrees the face leans clockwise."""
-    matrix = estimate_similarity(ARCFACE_TEMPLATE, points)
-    return float(np.degrees(np.arctan2(matrix[1, 0], matrix[0, 0])))
+    return float(np.angle(np.vdot(_UPRIGHT, points @ (1, 1j)), deg=True))
