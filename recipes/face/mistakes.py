@@ -45,9 +45,10 @@ def pair_sheet(
     is_wrong = (scores > threshold) != same
     worst = worst_pairs(pairs, -scores if same else scores, count)
     kind, verb, end = ("same", "rejected", "lowest") if same else ("different", "accepted", "highest")
+    mistake, right = ("MISS", "rightly accepted") if same else ("FALSE MATCH", "rightly rejected")
     tiles, captions = [], []
     for place in worst:
-        outcome = "right" if not is_wrong[place] else "MISS" if same else "FALSE MATCH"
+        outcome = mistake if is_wrong[place] else right
         headings = (f"{outcome}, {format_cosine(float(scores[place]))}", "… with this")
         for row, heading in zip(pairs[place].tolist(), headings, strict=True):
             tiles.append(_pixels(parts, row))

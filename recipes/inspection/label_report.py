@@ -92,7 +92,7 @@ class LabelCheck:
         columns = ("file", "label", "likely", "cosine", "nearest_label", "nearest_cosine")
         report.files |= {FILES[0]: to_csv(columns, rows), FILES[1]: self._sheet(line, cells, 5)}
         report.metrics["likely_wrong_labels"] = likely
-        report.notes.append(f"{line}. See {FILES[0]} and {FILES[1]}.")
+        _tell(report, f"{line}. See {FILES[0]} and {FILES[1]}.", likely)
 
     def _add_twins(self, report: DatasetReport) -> None:
         twins, sizes = self._identities.twins(), self._identities.sizes
@@ -107,7 +107,7 @@ class LabelCheck:
         columns = ("label", "other_label", "likely", "cosine", "images", "other_images")
         report.files |= {FILES[2]: to_csv(columns, rows), FILES[3]: self._sheet(line, cells, 6)}
         report.metrics["likely_same_identity"] = likely
-        report.notes.append(f"{line}. See {FILES[2]} and {FILES[3]}.")
+        _tell(report, f"{line}. See {FILES[2]} and {FILES[3]}.", likely)
 
     def _examples(self, identity: int, count: int, heading: str, without: int = -1) -> list[_Cell]:
         photos = self._identities.typical(identity, count, without)
@@ -137,6 +137,14 @@ def _first_rows(columns: Iterable[Tensor], likely: int, among: int) -> Iterable[
     """The ``likely`` rows, and as many more as make a twentieth of what they are ``among``."""
     count = min(max(likely, math.ceil(among * _LISTED_SHARE), _LEAST_LISTED), _MOST_LISTED)
     return zip(*(column[:count].tolist() for column in columns), strict=True)
+
+
+def _tell(report: DatasetReport, line: str, likely: int) -> None:
+    """A finding goes before the other problems, of which only the first are printed."""
+    if likely:
+        report.problems.insert(0, line)
+    else:
+        report.notes.append(line)
 
 
 def _drawn(likely: int) -> int:

@@ -44,7 +44,8 @@ def test_the_worst_pairs_are_drawn_with_each_image_once():
     title, cells = drawn["lfw_false_matches"]()
     assert title.startswith("1 of 6 different pairs are accepted")
     assert [cell[0] for cell in cells] == [1, 2, 4, 5]
-    assert cells[0] == (1, "FALSE MATCH, 0.99619", "folder", "1.png") and cells[2][1] == "right, 0.342"
+    assert cells[0] == (1, "FALSE MATCH, 0.99619", "folder", "1.png")
+    assert cells[2][1] == "rightly rejected, 0.342"
     title, cells = drawn["lfw_misses"]()
     assert title.startswith("2 of 4 same pairs are rejected")
     assert [cell[0] for cell in cells] == [0, 3, 5, 6] and cells[0][1].startswith("MISS")

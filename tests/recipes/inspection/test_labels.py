@@ -91,6 +91,7 @@ def test_the_tables_name_the_right_files_across_splits_and_unreadable_images(tmp
     assert (wrong["label"], wrong["nearest_label"]) == ("person3", "person2")
     assert [twins[key] for key in ("label", "other_label", "images")] == ["person1", "'=1+1", "3"]
     assert report.metrics == {"likely_wrong_labels": 1, "likely_same_identity": 1}
+    assert len(report.problems) == 2 and not report.notes
 
 
 def test_one_identity_cannot_be_compared(tmp_path, monkeypatch):
