@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.loading.loaders import BalancedBatches, ShuffledBatches
 from fulgurite.recipes.errors import UserError
 
-from ...running import checkpoint, train
+from ...faults.jobs import job
+from ...running import TINY, checkpoint
 from ..folders import crowd, write_people
 from .test_loaders import prepared
 
@@ -68,9 +68,16 @@ def test_a_batch_is_a_multiple_of_k(photos, cure, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_balanced_run_resumes_exactly(faces, tmp_path):
-    settings = ["data.photos_per_identity=2", "schedule=constant", "schedule.warmup_epochs=0"]
-    whole = train(faces, tmp_path / "whole", *settings)
-    cut = train(faces, tmp_path / "cut", *settings, "trainer.max_steps=3")
-    assert main(["train", f"resume={cut}", "trainer.max_steps=10", "trainer=cpu", "logger=csv"]) == 0
-    torch.testing.assert_close(checkpoint(cut)["state_dict"], checkpoint(whole)["state_dict"], rtol=0, atol=0)
+def test_a_run_on_two_processes_resumes_exactly_in_mid_epoch(faces, cwd):
+    both = ["trainer=cpu", "trainer.devices=2", "logger=csv", "trainer.max_steps=7"]
+    line = ["train", *TINY, *both, f"data.root={faces}", "data.batch_size=4", "data.photos_per_identity=2"]
+    line += ["schedule=constant", "schedule.warmup_epochs=0"]
+    for arguments in (
+        [*line, "output_dir=whole"],
+        [*line, "output_dir=cut", "trainer.max_steps=3"],
+        ["train", "resume=cut", *both],
+    ):
+        status, output = job(arguments)
+        assert status == 0, output
+    resumed, whole = (dict(checkpoint(cwd / name)["state_dict"]) for name in ("cut", "whole"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
