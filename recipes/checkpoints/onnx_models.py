@@ -22,6 +22,7 @@ from .onnx_iresnet import Graph, NotAnIResNetError, iresnet_depth, iresnet_weigh
 from .preprocess import Preprocess
 from .thresholds import exported_threshold
 
+NOTES = "fulgurite"  # the key of an exported file's own description, among its metadata
 SFACE_SHA256 = "0ba9fbfa01b5270c96627c4ef784da859931e02f04419c829e83484087c34e79"
 _SFACE_THRESHOLD = 0.363  # OpenCV's
 _INSIGHTFACE_NAMES = ("w600k_r50", "w600k_mbf", "glintr100")  # the embedders of its model packs
@@ -44,7 +45,7 @@ def read_onnx(path: Path, *, to_train: bool) -> Checkpoint:
     if sha256_of(path) == SFACE_SHA256:
         preprocess, threshold = Preprocess(0.0, 1.0, False), _SFACE_THRESHOLD
         values["data.kind"] = "crops"
-    elif about := _export_description(path, network):
+    elif about := _export_description(path, model, network.size):
         steps, threshold = about["preprocessing"], exported_threshold(about.get("thresholds"))
         preprocess = Preprocess(steps["mean"], steps["std"], False)
         values |= {"data.fit": steps["fit"], "mirror": about.get("mirror", True)}
@@ -85,21 +86,24 @@ def _load(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _export_description(path: Path, network: OnnxEmbedder) -> dict[str, Any] | None:
-    """The JSON that ``export`` wrote beside this file."""
+def _export_description(
+    path: Path, model: onnx.ModelProto, size: tuple[int, int] | None
+) -> dict[str, Any] | None:
+    """What ``export`` noted in the file, or else the JSON that it wrote beside it."""
+    noted = {entry.key: entry.value for entry in model.metadata_props}.get(NOTES)
     with suppress(OSError, ValueError):
-        match about := json.loads(path.with_suffix(".json").read_bytes()):
-            case {"version": int(version), "recipe": str(), "onnx": dict()} if version > 1:
-                raise UserError(f"{path.with_suffix('.json')} has version {version}. Upgrade fulgurite.")
+        match about := json.loads(noted or path.with_suffix(".json").read_bytes()):
+            case {"version": int(version), "preprocessing": dict()} if version > 1:
+                raise UserError(f"The description of {path} has version {version}. Upgrade fulgurite.")
             case {"recipe": str(recipe), "onnx": dict(), "class_names": list()}:
                 raise UserError(
                     f"{path} is no embedder: it scores the classes of recipe={recipe}.\n"
                     "Give the run's folder or the .ckpt file that it came from."
                 )
             case {
-                "onnx": dict(),
-                "preprocessing": {"mean": [_, _, _], "std": [_, _, _], "fit": str(), "size": list(size)},
-            } if tuple(size) == network.size:
+                "version": 1,
+                "preprocessing": {"mean": [_, _, _], "std": [_, _, _], "fit": str(), "size": list(stated)},
+            } if tuple(stated) == size:
                 return about
     return None
 

@@ -1,14 +1,17 @@
 """``fulgurite export``: a face model in the files that insightface and arcface_torch take."""
 
+import json
 import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 
 from fulgurite._compat.torch import state_dict_metadata
 
+from ...checkpoints.onnx_models import NOTES
 from ...checkpoints.thresholds import exported_threshold
 from ...config.planning import Plan
 from ...errors import UserError
@@ -47,9 +50,17 @@ def export(plan: Plan) -> None:
             "mirror": network.mirror,
             "thresholds": thresholds,
         }
+        _note_in_model(folder / MODEL, {key: about[key] for key in ("preprocessing", "mirror", "thresholds")})
         _save_weights(folder / WEIGHTS, plan, network, exported_threshold(thresholds))
         write_description(folder / DESCRIPTION, plan, about)
         _warn_where_insightface_differs(preprocessing)
+
+
+def _note_in_model(file: Path, notes: dict[str, Any]) -> None:
+    """So that the file describes itself wherever it is copied. Protobuf merges what is appended."""
+    entry = onnx.StringStringEntryProto(key=NOTES, value=json.dumps({"version": 1} | notes))
+    with file.open("ab") as stream:
+        stream.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
 
 
 def _save_weights(file: Path, plan: Plan, network: Network, threshold: float | None) -> None:

@@ -184,11 +184,24 @@ def test_a_run_states_its_threshold_and_takes_no_preprocess(trained):
 @pytest.mark.slow
 def test_an_exported_model_needs_no_settings(trained, cwd):
     assert main(["export", f"checkpoint={trained}", "output_dir=out", "data.num_workers=0"]) == 0
-    run, exported, bare = (Embedder.load(each)._network for each in (trained, "out/model.onnx", "out"))
+    shutil.copy("out/model.onnx", "alone.onnx")
+    run, exported, bare = (Embedder.load(each)._network for each in (trained, "alone.onnx", "out"))
     np.testing.assert_allclose(exported.embed(PIXELS), run.embed(PIXELS), atol=1e-5)
     best = json.loads((cwd / "out/model.json").read_text())["thresholds"]["validation"]["best_accuracy"]
     assert exported.stored_threshold == bare.stored_threshold >= best["threshold"]
     assert bare.fingerprint == run.fingerprint
+
+
+def test_a_description_beside_the_file_is_followed(cwd):
+    matrix = linear_model("model.onnx")
+    steps = {"mean": [1, 2, 3], "std": [60, 70, 80], "fit": "stretch", "size": [13, 11]}
+    about = {"version": 1, "recipe": "face", "onnx": {}, "preprocessing": steps}
+    (cwd / "model.json").write_text(json.dumps(about))
+    expected = product(inputs_of(PIXELS, [1.0, 2, 3], [60.0, 70, 80]), matrix)
+    assert_same_direction(network("model.onnx").embed(PIXELS), expected)
+    for change, words in [({"version": 2}, "Upgrade"), ({"class_names": ["cat"]}, "no embedder")]:
+        (cwd / "model.json").write_text(json.dumps(about | change))
+        assert words in refusal("model.onnx")
 
 
 def test_sface_is_fetched_once_and_only_with_its_checksum(monkeypatch, cwd):
