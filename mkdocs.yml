@@ -21,6 +21,7 @@ nav:
       - Faces and other embeddings:
           - Training: face.md
           - Evaluation: evaluation.md
+          - Models from elsewhere: face-models.md
           - Coming from arcface_torch: arcface-torch.md
       - Classification: classify.md
       - Detection from tags:

@@ -21,7 +21,7 @@ reference_batch: null  # the images a step that optimizer.lr is meant for; it is
 sum_gradients: false  # true: accumulated batches add up, beyond those that fill reference_batch
 
 preprocess:  # of a model from elsewhere; null: as its file or its family says
-  mean: null  # it gets (pixel − mean) / std, for pixels from 0 to 255
+  mean: null  # it gets (pixel / 255 − mean) / std
   std: null
   bgr: null
 

@@ -17,6 +17,7 @@ from ..system.out_of_memory import is_out_of_memory
 _DTYPES = {"tensor(float)": "f4", "tensor(float16)": "f2", "tensor(double)": "f8", "tensor(uint8)": "u1"}
 _MIN_WIDTH = 8  # fewer numbers are a norm, a score or an age
 _LANDMARKS = ((192, 192, 212), (192, 192, 3309))  # the input and output of two models in insightface's packs
+_IMAGES_A_THREAD = 4  # more at once fall out of the cache, and take a third longer
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -96,9 +97,11 @@ class OnnxEmbedder(nn.Module):
             raise self._no_embedder("it gives the landmarks of a face")
 
     def forward(self, images: Tensor) -> Tensor:
-        size, rows = self._batch or max(len(images), 1), [torch.empty(0, self.embedding_size)]
-        for start in range(0, len(images), size):
-            part = images[start : start + size].float().cpu()
+        step = self._batch or _IMAGES_A_THREAD * torch.get_num_threads()
+        rows = [torch.empty(0, self.embedding_size)]
+        for start in range(0, len(images), step):
+            part = images[start : start + step].float().cpu()
+            size = self._batch or len(part)
             full = torch.cat([part, part[:1].expand(size - len(part), -1, -1, -1)])
             (answer,) = self._run(full, [self._output])
             rows.append(torch.from_numpy(answer).float().reshape(size, -1)[: len(part)])

@@ -61,10 +61,10 @@ def published(content: object, path: Path) -> Published | None:
 
 def _preprocess(option: str, prefix: str, is_wrapped: bool, path: Path) -> Preprocess:
     if prefix in _CVLFACE:
-        return Preprocess(127.5, 127.5, _cvlface_is_bgr(path), "CVLface")
+        return Preprocess(0.5, 0.5, _cvlface_is_bgr(path), "CVLface")
     if option == "irnet":  # taken out of its checkpoint, it may be AdaFace's BGR or CVLface's RGB
-        return Preprocess(127.5, 127.5, True, "AdaFace") if prefix else Preprocess(127.5, 127.5)
-    return Preprocess() if is_wrapped else Preprocess(127.5, 127.5, False, "arcface_torch")
+        return Preprocess(0.5, 0.5, True, "AdaFace") if prefix else Preprocess(0.5, 0.5)
+    return Preprocess() if is_wrapped else Preprocess(0.5, 0.5, False, "arcface_torch")
 
 
 def _cvlface_is_bgr(path: Path) -> bool | None:

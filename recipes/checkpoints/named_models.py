@@ -73,7 +73,7 @@ def _timm_model(name: str) -> Checkpoint:
     weights |= {f"features.{key}": each for key, each in torch.nn.BatchNorm1d(width).state_dict().items()}
     weights["fc.weight"] = torch.eye(width)
     values = {"backbone.name": name, "backbone.embedding_size": width, "data.image_size": size}
-    mean, std = ([255 * share for share in about[key]] for key in ("mean", "std"))
+    mean, std = list(about["mean"]), list(about["std"])
     return replace(
         bare_checkpoint(Path(name), weights, "timm", values), preprocess=Preprocess(mean, std, False)
     )

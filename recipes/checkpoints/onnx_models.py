@@ -43,11 +43,12 @@ def read_onnx(path: Path, *, to_train: bool) -> Checkpoint:
         values = {"data.image_size": list(network.size), "data.fit": fit}
     threshold = None
     if sha256_of(path) == SFACE_SHA256:
-        preprocess, threshold = Preprocess(0.0, 1.0, False), _SFACE_THRESHOLD
+        preprocess, threshold = Preprocess(0.0, 1 / 255, False), _SFACE_THRESHOLD
         values["data.kind"] = "crops"
     elif about := _export_description(path, model, network.size):
         steps, threshold = about["preprocessing"], exported_threshold(about.get("thresholds"))
-        preprocess = Preprocess(steps["mean"], steps["std"], False)
+        mean, std = ([level / 255 for level in steps[key]] for key in ("mean", "std"))
+        preprocess = Preprocess(mean, std, False)
         values |= {"data.fit": steps["fit"], "mirror": about.get("mirror", True)}
     else:
         preprocess = _of_insightface(path, graph, network.size)
@@ -114,12 +115,12 @@ def _of_insightface(path: Path, graph: Graph, size: tuple[int, int] | None) -> P
         return Preprocess()
     if inner := graph.inner_normalization():
         is_mxnet = 127 <= inner[0] <= 128 and 127 <= 1 / (inner[1] or 1) <= 128
-        return Preprocess(0.0, 1.0, False, "insightface") if is_mxnet else Preprocess()
+        return Preprocess(0.0, 1 / 255, False, "insightface") if is_mxnet else Preprocess()
     is_known = (
         path.stem in _INSIGHTFACE_NAMES or graph.kernel_shapes()[:2] == _MBF_START or iresnet_depth(graph)
     )
     if size == _FACE and is_known and graph.starts_with_a_convolution():
-        return Preprocess(127.5, 127.5, False, "insightface")
+        return Preprocess(0.5, 0.5, False, "insightface")
     return Preprocess()
 
 

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_USUAL = {"mean": 127.5, "std": 127.5, "bgr": "false"}
-_MIN_SHARE = 0.02  # a smaller deviation is a factor, such as 1/128
+_USUAL = {"mean": 0.5, "std": 0.5, "bgr": "false"}
+_FORMULA = "(pixel / 255 − mean) / std"
 
 
 def settle_input(config: dict[str, Any], source: "Checkpoint | None", overrides: Sequence[str]) -> None:
@@ -35,7 +35,7 @@ def settle_input(config: dict[str, Any], source: "Checkpoint | None", overrides:
         _settle_onnx(config, source, typed)
     if config["backbone"].get("heads") == "???":
         raise UserError(f"{source.path} does not say how many heads its attention has. Add backbone.heads=N.")
-    _as_levels(given)
+    _as_shares(given)
     known, wanted = source.preprocess, ["bgr"]
     for name in ("mean", "std"):
         if f"augment.{name}" not in typed or config["augment"][name] == "auto":
@@ -55,9 +55,9 @@ def settle_input(config: dict[str, Any], source: "Checkpoint | None", overrides:
     shift, scale = (known.shift, known.scale) if known else (0, 1)
     if given["mean"] is not None:
         pairs = zip(_three(given["mean"]), _three(given["std"] or 1), strict=True)
-        config["augment"]["mean"] = _shares([mean + shift * std for mean, std in pairs])
+        config["augment"]["mean"] = _one_or_three([mean + shift * std for mean, std in pairs])
     if given["std"] is not None:
-        config["augment"]["std"] = _shares([std / scale for std in _three(given["std"])])
+        config["augment"]["std"] = _one_or_three([std / scale for std in _three(given["std"])])
 
 
 def _settle_onnx(config: dict[str, Any], source: "Checkpoint", typed: Sequence[str]) -> None:
@@ -80,31 +80,29 @@ def _settle_onnx(config: dict[str, Any], source: "Checkpoint", typed: Sequence[s
     config["backbone"] = {"embedding_size": network.embedding_size}
 
 
-def _as_levels(given: dict[str, Any]) -> None:
-    """Take numbers for pixels from 0 to 1, such as 0.5 and 0.5, as those for 0 to 255 that they stand for."""
-    mean, std = (None if given[name] is None else _three(given[name], name) for name in ("mean", "std"))
-    small = [max(values) <= 1 for values in (mean, std) if values and any(values)]
-    is_raw = std == [1, 1, 1] and not any(mean or [0])  # 0 and 1: the pixels as they are
-    is_only_shifted = std == [1, 1, 1] and not any(small[:-1])  # as Caffe's models are
-    if is_raw or is_only_shifted or not any(small):
+def _as_shares(given: dict[str, Any]) -> None:
+    """Numbers above 1, such as 127.5 and 128, can only be meant for pixels from 0 to 255."""
+    typed = {name: _three(given[name], name) for name in ("mean", "std") if given[name] is not None}
+    numbers = [number for values in typed.values() for number in values]
+    if max(numbers, default=0) <= 1:
         return
-    if not all(small) or min(std or [1]) < _MIN_SHARE:
+    if any(0 < number < 1 for number in numbers):
         raise UserError(
             f"preprocess.mean={given['mean']} and preprocess.std={given['std']} are on no one scale.\n"
-            "The model gets (pixel − mean) / std, for pixels from 0 to 255: 127.5 and 128, for example."
+            f"The model gets {_FORMULA}. Give 0.5 and 0.5, for example, or 127.5 and 127.5."
         )
-    given |= {name: [255 * x for x in values] for name, values in (("mean", mean), ("std", std)) if values}
+    given |= {name: _one_or_three([level / 255 for level in values]) for name, values in typed.items()}
 
 
-def _three(levels: float | list[float], name: str = "") -> list[float]:
-    values = levels if isinstance(levels, list) else [levels]
+def _three(value: float | list[float], name: str = "") -> list[float]:
+    values = value if isinstance(value, list) else [value]
     if len(values) not in (1, 3):
-        raise UserError(f"preprocess.{name}={levels} must be one number, or three for red, green and blue.")
+        raise UserError(f"preprocess.{name}={value} must be one number, or three for red, green and blue.")
     return values * (3 // len(values))
 
 
-def _shares(levels: list[float]) -> float | list[float]:
-    return levels[0] / 255 if len(set(levels)) == 1 else [level / 255 for level in levels]
+def _one_or_three(values: list[float]) -> float | list[float]:
+    return values[0] if len(set(values)) == 1 else values
 
 
 def _ask(source: "Checkpoint", unknown: Sequence[str]) -> UserError:
@@ -112,5 +110,5 @@ def _ask(source: "Checkpoint", unknown: Sequence[str]) -> UserError:
     return UserError(
         f"{source.path} does not say how its input is prepared, and a wrong guess costs accuracy.\n"
         f"Add what it was trained with, such as: {keys}\n"
-        "It then gets (pixel − mean) / std, for pixels from 0 to 255. AdaFace's models need bgr=true."
+        f"It then gets {_FORMULA}. AdaFace's models need bgr=true."
     )

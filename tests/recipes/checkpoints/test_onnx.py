@@ -27,7 +27,7 @@ from .references import inputs_of
 
 pytestmark = pytest.mark.usefixtures("cwd")
 USUAL = ("preprocess.mean=127.5", "preprocess.std=127.5", "preprocess.bgr=false")
-RAW = ("preprocess.mean=0", "preprocess.std=1", "preprocess.bgr=false")
+RAW = ("preprocess.mean=0", f"preprocess.std={1 / 255}", "preprocess.bgr=false")
 PIXELS = noise(5, 13, 11, 3)
 
 
@@ -40,7 +40,8 @@ def product(images, matrix):
     [
         ("127.5 128", 127.5, 128.0),
         ("0.5 0.5", 127.5, 127.5),
-        ("0 1", 0.0, 1.0),
+        ("0 1", 0.0, 255.0),
+        ("0 0.00392156863", 0.0, 1.0),
         ("0 255", 0.0, 255.0),
         ("[123,117,104] 1", [123.0, 117, 104], 1.0),
         ("[0.4,0.2,0.6] [0.2,0.4,0.2]", [102.0, 51, 153], [51.0, 102, 51]),
@@ -56,7 +57,7 @@ def test_the_input_is_prepared_as_typed(typed, mean, std):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ((), "preprocess.mean=127.5 preprocess.std=127.5 preprocess.bgr=false"),
+        ((), "preprocess.mean=0.5 preprocess.std=0.5 preprocess.bgr=false"),
         (USUAL[:2], "such as: preprocess.bgr=false"),
         ((*USUAL, "preprocess.std=0.0078"), "no one scale"),
         ((*USUAL, "preprocess.mean=[1,2]"), "three for red"),
