@@ -165,7 +165,7 @@ def _without_weights_as_inputs(model: onnx.ModelProto) -> bytes | None:
 def _is_a_vector_each(answer: Any, count: int) -> bool:
     if not isinstance(answer, np.ndarray) or answer.dtype.kind != "f":
         return False
-    shape = answer.shape[1:] if answer.shape[:1] == (count,) else answer.shape if count == 1 else ()
+    shape = list(answer.shape[1:] if answer.shape[:1] == (count,) else answer.shape if count == 1 else ())
     is_one_long_side = sum(side > 1 for side in shape) == 1 and max(shape) >= _MIN_WIDTH
     return is_one_long_side and shape[-1] > 1 if len(shape) == 2 else is_one_long_side  # [anchors, 1] is none
 

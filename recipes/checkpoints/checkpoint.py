@@ -203,9 +203,8 @@ def _bare(content: Any, path: Path, for_own_class: bool) -> Checkpoint | None:
     weights = bare_weights(content) or {}
     match state_dict_metadata(content):  # by export
         case {"fulgurite": {"format": 1, "backbone": str(option), "values": dict(values)} as notes}:
-            bare = bare_checkpoint(
-                path, weights, option, {"data.kind": "other"} | values
-            )  # as a run without it
+            values = {"data.kind": "other"} | values  # as a run without it
+            bare = bare_checkpoint(path, weights, option, values)
             return replace(bare, trained_on=_trained_on(notes, path), stored_threshold=notes.get("threshold"))
     if not for_own_class and (model := published(content, path)):
         bare = bare_checkpoint(path, model.weights, model.option, {"data.kind": "crops"} | model.values)

@@ -50,6 +50,7 @@ def read_onnx(path: Path, *, to_train: bool) -> Checkpoint:
         mean, std = ([level / 255 for level in steps[key]] for key in ("mean", "std"))
         preprocess = Preprocess(mean, std, False)
         values |= {"data.fit": steps["fit"], "mirror": about.get("mirror", True)}
+        values["data.kind"] = about.get("kind", "other")
     else:
         preprocess = _of_insightface(path, graph, network.size)
         values["data.kind"] = "crops" if network.size in (_FACE, _NARROW_FACE) else None

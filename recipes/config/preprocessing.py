@@ -77,6 +77,8 @@ def _settle_onnx(config: dict[str, Any], source: "Checkpoint", typed: Sequence[s
         raise UserError(f"{source.path} takes {height}×{width} images. Leave data.image_size out.")
     if network.size is None:
         network.try_out(size)
+        if size == (112, 96) and "data.fit" not in typed:
+            config["data"]["fit"] = "crop"
     config["backbone"] = {"embedding_size": network.embedding_size}
 
 

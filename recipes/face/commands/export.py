@@ -50,7 +50,8 @@ def export(plan: Plan) -> None:
             "mirror": network.mirror,
             "thresholds": thresholds,
         }
-        _note_in_model(folder / MODEL, {key: about[key] for key in ("preprocessing", "mirror", "thresholds")})
+        notes = {key: about[key] for key in ("preprocessing", "mirror", "thresholds")}
+        _note_in_model(folder / MODEL, notes | {"kind": alignment_of(plan).trained_on})
         _save_weights(folder / WEIGHTS, plan, network, exported_threshold(thresholds))
         write_description(folder / DESCRIPTION, plan, about)
         _warn_where_insightface_differs(preprocessing)
