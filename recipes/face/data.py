@@ -51,8 +51,7 @@ def checkpoint_arguments(plan: Plan) -> dict[str, Any]:
     """What ``FaceData`` takes from the plan's checkpoint or weights."""
     if not (checkpoint := plan.checkpoint):
         return {"weights": plan.source, "alignment": alignment_of(plan)}
-    root = plan.config["data"]["root"]
-    is_same_root = root is not None and root == checkpoint.values.get("data.root")
+    is_same_root = bool(root := plan.config["data"]["root"]) and root == checkpoint.values.get("data.root")
     return {
         "weights": checkpoint,
         "split_file": checkpoint.beside(SPLIT_FILE),

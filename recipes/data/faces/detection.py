@@ -115,7 +115,7 @@ def _scan(photo: Image.Image, quarters: int) -> Iterator[tuple[np.ndarray, float
     while True:
         reduced = _scaled(reduced, side)
         (width, height), side = reduced.size, max(reduced.size)
-        for x, y, w, h, *_, score in yunet.detector()(np.ascontiguousarray(np.rot90(reduced, quarters))):
+        for x, y, w, h, *_, score in yunet.detector()(np.rot90(np.asarray(reduced), quarters).copy()):
             centre = np.array([x + w / 2, y + h / 2]) / ((height, width) if quarters % 2 else (width, height))
             for _ in range(quarters):
                 centre = np.array([1 - centre[1], centre[0]])
@@ -175,7 +175,7 @@ def _straighten(pixels: np.ndarray, angle: float) -> Face | None:
 def _view(pixels: np.ndarray, angle: float) -> Face | None:
     """The face in the middle of ``pixels``, as seen once they are turned left by ``angle`` degrees."""
     middle = (_SURROUNDINGS - 1) / 2
-    matrix = cv2.getRotationMatrix2D((middle, middle), angle, 1)
+    matrix: np.ndarray = cv2.getRotationMatrix2D((middle, middle), angle, 1)
     matrix[:, 2] -= (_SURROUNDINGS - _PATCH) / 2
     rows = yunet.detector()(cv2.warpAffine(pixels, matrix, (_PATCH, _PATCH)))
     centres = rows[:, :2] + rows[:, 2:4] / 2

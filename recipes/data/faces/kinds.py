@@ -127,7 +127,7 @@ def _face_share(photo: Image.Image, only_large: bool) -> float:
             looks.append((fine, 0))
     for side, quarters in looks:
         size = [max(1, round(each * side / max(photo.size))) for each in photo.size]
-        pixels = np.rot90(photo.resize((size[0], size[1]), Image.Resampling.BILINEAR), quarters)
+        pixels = np.rot90(np.asarray(photo.resize((size[0], size[1]), Image.Resampling.BILINEAR)), quarters)
         boxes, _ = _cascade().detectMultiScale2(np.pad(pixels, _MARGIN, "edge"), 1.15, _MIN_VOTES - 1)
         if len(boxes):
             return float(boxes[:, 2].max() / side)
