@@ -26,6 +26,7 @@ RUN_APART = {
     "CONTRIBUTING.md": "tests/test_docs.py::test_the_contributors_op_works",
     "docs/config.md": "tests/test_docs.py::test_the_hydra_app_gets_its_parts",
     "docs/export.md": "tests/recipes/inference/test_export.py::test_the_docs_example_runs",
+    "docs/identify.md": "tests/recipes/face/gallery/test_identify.py::test_the_docs_example_runs",
     "docs/predict.md": "tests/recipes/inference/test_embedder.py::test_the_docs_examples_run",
 }
 PUBLIC_MODULES = ["fulgurite", *(f"fulgurite.{name}" for name in ("data", "functional", "models", "recipes"))]

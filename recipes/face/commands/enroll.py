@@ -44,7 +44,10 @@ def enroll(plan: Plan) -> None:
             done.append(f"Enrolled {_faces(_add(people, model, files), 'new ')}.")
         threshold = people.estimate(FALSE_MATCH_RATE)
         people.write(path)
-    print(*done, f"{path} has {len(people.index.names):,} people and {_faces(len(people.index))}.")
+    count = len(people.index.names)
+    print(
+        *done, f"{path} has {_faces(len(people.index))} of {count:,} {'person' if count == 1 else 'people'}."
+    )
     print(
         people.too_few()
         if threshold is None

@@ -44,7 +44,8 @@ def identify(plan: Plan) -> None:
         files = find_inputs(existing_path(config["input"], "input"))
         if (kind := model.kind_of(files, people.header.kind)) == people.header.kind == "other":
             log.info("Each image is taken whole, as those enrolled were. data.align=true finds its faces.")
-        shown, skipped, faces, named = [], [], 0, 0
+        shown: list[tuple[int, dict[str, Any]]] = []
+        skipped, faces, named = [], 0, 0
         with (draft.folder / FACES).open("wb") as table:
             table.write(csv_rows([_COLUMNS]))
             for index, found in enumerate(people.identify(model, files, kind, threshold)):
