@@ -86,9 +86,8 @@ class Alignment:
         is_ready = 2 * sum(size in (self.size, *_USUAL_CROPS) for size in sizes.values()) > len(sizes)
         if is_small or (is_ready and is_face_model):
             return "crops" if is_face_model else "other"
-        aspect, count = Counter(round(height / width, 2) for height, width in sizes.values()).most_common(1)[
-            0
-        ]
+        aspects = Counter(round(height / width, 2) for height, width in sizes.values())
+        aspect, count = aspects.most_common(1)[0]
         may_be_crops = is_ready or (
             (aspect == 1 or (1 < aspect <= _MAX_CROP_ASPECT and count > 1))
             and count > 0.75 * len(sizes)
@@ -96,6 +95,12 @@ class Alignment:
         )
         if is_face_model and not may_be_crops:
             return "photos"
+        if _cascade() is None:
+            log.warning(
+                "This OpenCV lacks the detector by which data.align=auto tells photos from crops. For photos "
+                "of faces, set data.align=true. Or reinstall opencv-contrib-python-headless."
+            )
+            return "crops" if is_face_model else "other"
         shares = _face_shares(list(sizes), only_large=is_face_model or is_ready)
         if not shares:
             return "photos" if is_face_model else "other"
@@ -136,6 +141,6 @@ def _face_share(photo: Image.Image, only_large: bool) -> float:
 
 @functools.cache
 def _cascade() -> Any:
-    return cv2.CascadeClassifier(
-        str(Path(cv2.__file__).with_name("data") / "haarcascade_frontalface_alt2.xml")
-    )
+    """None if another of OpenCV's packages has overwritten ours: since 5.0, only the contrib ones have it."""
+    file = Path(cv2.__file__).with_name("data") / "haarcascade_frontalface_alt2.xml"
+    return cv2.CascadeClassifier(str(file)) if hasattr(cv2, "CascadeClassifier") and file.exists() else None

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fulgurite.recipes.data.faces import kinds
 from fulgurite.recipes.data.faces.kinds import Alignment
 
 from .stand_in import photo
@@ -32,8 +33,8 @@ SETS = {  # the face's side, each image's size, and the kind for a model of unkn
 def test_a_set_is_judged_without_the_detector(detector, name):
     side, sizes, *expected = SETS[name]
     sample = list(encoded(photo((0, 0, side, 0), size=size, grey=i) for i, size in enumerate(sizes)))
-    kinds = [Alignment("auto", (256, 128), known).judge([*sample, b"junk"]) for known in (None, "crops")]
-    assert (kinds, detector.calls) == (expected, 0)
+    found = [Alignment("auto", (256, 128), known).judge([*sample, b"junk"]) for known in (None, "crops")]
+    assert (found, detector.calls) == (expected, 0)
 
 
 def test_a_few_faces_make_no_set_of_photos(detector):
@@ -44,3 +45,14 @@ def test_a_few_faces_make_no_set_of_photos(detector):
 def test_opencvs_own_detector_is_there_and_finds_no_face_in_noise():
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 150, 3), np.uint8))
     assert Alignment("auto", (112, 112)).judge(list(encoded([noise]))) == "other"
+
+
+def test_an_opencv_without_that_detector_takes_crops_as_they_are(monkeypatch, caplog):
+    monkeypatch.delattr("cv2.CascadeClassifier")
+    monkeypatch.setattr(kinds, "_cascade", kinds._cascade.__wrapped__)
+    sample = list(encoded(photo((0, 0, 140, 0), size=(160, 160), grey=i) for i in range(3)))
+    assert [Alignment("auto", (112, 112), known).judge(sample) for known in (None, "crops")] == [
+        "other",
+        "crops",
+    ]
+    assert "data.align=true" in caplog.text
