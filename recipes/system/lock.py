@@ -32,9 +32,9 @@ def locked(folder: Path) -> Iterator[None]:
         f"The run in {folder} is still going, in another process.\n"
         "End that one first, or give another output_dir to branch off from its checkpoint."
     )
-    with ExitStack() as held:
+    with ExitStack() as stack:
         with writable(folder):
-            held.enter_context(holding(folder / LOCK, refusal))
+            stack.enter_context(holding(folder / LOCK, refusal))
         yield
 
 

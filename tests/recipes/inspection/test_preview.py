@@ -85,7 +85,7 @@ def test_only_what_is_shown_is_listed_and_decoded(cwd, tiles, monkeypatch):
     monkeypatch.setattr(sampling, "visible_entries", lambda folder: listed.append(folder) or entries(folder))
     monkeypatch.setattr(preview, "decode_image", lambda path, *rest: decoded.add(path) or decode(path, *rest))
     assert main(["preview", "recipe=face", "data.root=many", "data.image_size=9"]) == 0
-    assert (len(listed), len(decoded)) == (1 + 8, 8)
+    assert (len(listed), len(decoded)) == (1 + 11, 8)  # data.align=auto judges by 11 images
 
 
 def test_sampling_reaches_every_image_once_through_links_and_lists(cwd):
