@@ -22,7 +22,7 @@ from ..inference.pixels import rgb_tensor, stretched, to_pillow
 from ..training.trainer import precision_of
 from .photos import Detections, Photo
 from .predictor import Predictor
-from .proposals.source import method_of, select
+from .proposals.source import method_of, select_made
 from .results.thresholds import above_thresholds
 from .spec import SPEC
 from .student.stage import StudentStage
@@ -149,10 +149,7 @@ class Detector:
                     with naming_unreadable(_VERB, image, index):
                         if isinstance(rows, UnreadableImageError):
                             raise rows
-                    scores = rows[:, 4] if rows.shape[1] > 4 else None
-                    proposals.append(
-                        select(rows[:, :4], scores, photo.size, self._max_proposals, scores is not None)
-                    )
+                    proposals.append(select_made(rows, photo.size, self._max_proposals))
             found = dict(self._predictor.detect(photos, proposals))
         return [found[place] for place in range(len(photos))]
 

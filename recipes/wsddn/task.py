@@ -237,10 +237,8 @@ class DetectionTask(ImageTask):
     def _restart_early_stopping(self) -> None:
         """Only the student's metrics can end a run that has one."""
         for stopper in self.trainer.early_stopping_callbacks:
-            stopper.wait_count, stopper.best_score = (
-                0,
-                torch.tensor(math.inf if stopper.mode == "min" else -math.inf),
-            )
+            stopper.wait_count = 0
+            stopper.best_score = torch.tensor(math.inf if stopper.mode == "min" else -math.inf)
 
     def _found_in_train(self) -> Found:
         if self._in_train is None:
@@ -270,10 +268,9 @@ class DetectionTask(ImageTask):
         """The features and attention of evenly spaced tagged photos, the same on every rank."""
         for batch in self.data.sample("train", _ATTENDED_PHOTOS):
             if not batch.failures:
-                image = self.parts.extractor.prepare(batch.to(self.device), batch.rounds[0], False, set())[0][
-                    0
-                ]
-                features, attention = self.parts.extractor.trunk.with_attention(image)
+                extractor = self.parts.extractor
+                images, _ = extractor.prepare(batch.to(self.device), batch.rounds[0], False, skip=set())
+                features, attention = extractor.trunk.with_attention(images[0])
                 yield features[0], attention[0]
 
     def _drawn(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

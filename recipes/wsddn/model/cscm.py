@@ -122,7 +122,7 @@ class CSCMHead(nn.Module):
         regions: Regions,
         tags: Tags,
     ) -> CSCMOutput:
-        """Compute the maps and weights for plotting, whatever the schedule says, and count no batch."""
+        """The maps and weights for plots and labels, whatever the schedule says. Counts no batch."""
         if self.learned:
             maps = self.learned.maps(self.learned(features), features, tags, self.map_size)
         else:

@@ -168,11 +168,14 @@ def method_of(config: Mapping[str, Any], device: torch.device | None = None) -> 
 def _make(photos: Sequence[Photo], method: Method, most: int) -> tuple[list[np.ndarray], list[str]]:
     """The photos' proposals, and warnings."""
     found, unreadable = make_proposals(photos, method)
-    proposals = [
-        select(rows[:, :4], rows[:, 4] if rows.shape[1] > 4 else None, photo.size, most, rows.shape[1] > 4)
-        for photo, rows in zip(photos, found, strict=True)
-    ]
+    proposals = [select_made(rows, photo.size, most) for photo, rows in zip(photos, found, strict=True)]
     return proposals, [f"{photos[i].path} has no proposals: {why}." for i, why in sorted(unreadable.items())]
+
+
+def select_made(rows: np.ndarray, size: tuple[int, int], max_boxes: int) -> np.ndarray:
+    """:func:`select` on what a ``Method`` gives, with or without a confidence."""
+    confidence = rows[:, 4] if rows.shape[1] > 4 else None
+    return select(rows[:, :4], confidence, size, max_boxes, confidence is not None)
 
 
 def _load(
