@@ -80,7 +80,7 @@ def read_gallery(path: Path) -> tuple[Header, Index]:
     """Check the whole file against its checksums, and run nothing that it names."""
     with _opened(path) as (file, archive):
         header, names = _read_header(archive, path), json.loads(archive.read(_NAMES))
-        people, digests = _read_column(archive, _PEOPLE, "<i4"), _read_column(archive, _DIGESTS, "<u8")
+        people, digests = _read_column(archive, _PEOPLE, "<i4"), _read_column(archive, _DIGESTS, "<i8")
         embeddings, size = _read_embeddings(file, archive)
         if not (
             isinstance(names, list)
@@ -103,6 +103,8 @@ def write_gallery(path: Path, header: Header, index: Index, replaces: Stamp) -> 
         with holding(path.with_name(f".{path.name}.lock"), changed):
             if stamp(path) != replaces:
                 raise UserError(changed)
+            if replaces and not path.stat().st_mode & 0o222:  # renaming would not ask
+                raise UserError(f"{path} is read-only, so it is left as it is.")
             with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
                 if replaces:
                     os.chmod(file.name, stat.S_IMODE(path.stat().st_mode))  # noqa: PTH101
@@ -124,7 +126,9 @@ def write_gallery(path: Path, header: Header, index: Index, replaces: Stamp) -> 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[IO[bytes], zipfile.ZipFile]]:
     """Whatever goes wrong within the block is taken for damage."""
-    if not stamp(path) or path.is_dir():
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, and a gallery is one file. Name one, such as people.gallery.")
+    if not stamp(path):
         raise UserError(
             f"There is no gallery file at {path}.\n"
             "Make one with: fulgurite enroll checkpoint=MODEL input=people gallery=FILE"

@@ -104,13 +104,15 @@ class Gallery:
             How many are new. An image that the person is already enrolled with is passed over.
 
         Raises:
-            UserError: An image cannot be read, or has no face. Then none is added.
+            UserError: An image cannot be read, has no face, or is enrolled as another. Then none is added.
         """
         if not len(files := GivenImages("enrol", enumerate(each_image(images)), bgr, checked_name(name))):
             raise UserError(f"There are no images of {name!r}. Give one or more.")
         new = self._people.embed_new(self._model(), files)
         for image, reason in new.skipped.items():
             files.refuse(image, reason)
+        if new.never_alone:
+            warnings.warn(new.doubts(), stacklevel=2)
         self._people.enroll(new)
         return len(new.names)
 
@@ -122,7 +124,7 @@ class Gallery:
             raise UserError(
                 f"There are {len(people):,} names for {len(rows):,} embeddings. Give one for each."
             )
-        self._people.add(people, rows, np.zeros(len(rows), np.uint64))
+        self._people.add(people, rows, np.zeros(len(rows), np.int64))
 
     def remove(self, name: str) -> None:
         """Take a person out, with all of their faces."""
@@ -191,9 +193,11 @@ class Gallery:
 
     def _unit_rows(self, embeddings: Any) -> np.ndarray:
         size = self._people.index.embedding_size
-        if isinstance(embeddings, torch.Tensor):
-            embeddings = embeddings.float().numpy(force=True)
-        rows = np.array(embeddings, np.float32, order="C", ndmin=2)
+        try:
+            parts = list(map(_on_host, embeddings)) if isinstance(embeddings, list | tuple) else None
+            rows = np.array(parts or _on_host(embeddings), np.float32, order="C", ndmin=2)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"The embeddings are no block of numbers. Give them as [N, {size}].") from error
         if rows.shape[1:] != (size,):
             raise UserError(f"The embeddings have the shape {list(rows.shape)}, and the model's [N, {size}].")
         lengths = np.sqrt(np.einsum("nd,nd->n", rows, rows))
@@ -201,6 +205,10 @@ class Gallery:
             raise UserError(f"The embedding at index {broken[0]} is all zeros, or not finite. Leave it out.")
         rows /= lengths[:, None]
         return rows
+
+
+def _on_host(values: Any) -> Any:
+    return values.float().numpy(force=True) if isinstance(values, torch.Tensor) else values
 
 
 def _absolute(file: _Path) -> Path:

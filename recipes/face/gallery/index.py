@@ -22,13 +22,13 @@ class Index:
     Attributes:
         names: Of the people, each with a face or more.
         people: Each face's place in ``names``, int32 ``[N]``, or ``NOBODY`` once it is removed.
-        digests: Of each face's image, uint64 ``[N]``, or 0 if it came as an embedding.
+        digests: Of each face's image, int64 ``[N]``, or 0 if it came as an embedding.
     """
 
     def __init__(self, embedding_size: int) -> None:
         self.embedding_size = embedding_size
         self.names: dict[str, int] = {}
-        self.people, self.digests = np.empty(0, np.int32), np.empty(0, np.uint64)
+        self.people, self.digests = np.empty(0, np.int32), np.empty(0, np.int64)
         self._blocks: list[Rows] = []
 
     def __len__(self) -> int:

@@ -1,17 +1,13 @@
 """A gallery's people, and what the commands and ``Gallery`` both do with them."""
 
-import hashlib
 import itertools
 import unicodedata
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from ...data.faces.aligned import NO_FACE, find_and_choose
 from ...data.faces.kinds import Kind
 from ...data.images.decode import UnreadableImageError
 from ...data.sources.files import ImageFiles
@@ -19,28 +15,19 @@ from ...errors import UserError, quote_some
 from .file import Header, Stamp, read_gallery, stamp, write_gallery
 from .index import NOBODY, Index
 from .model import Faces, Model
+from .newcomers import Newcomers, embed_new
 from .threshold import MIN_PEOPLE, fit_tail
 
 UNKNOWN = "unknown"
 _PHOTOS_A_SEARCH = 512  # each search reads the whole gallery
 
 
-@dataclass
-class Newcomers:
-    """Faces that are ready to be enrolled, and why each of the ``skipped`` images gave none."""
-
-    kind: Kind
-    embeddings: np.ndarray
-    names: list[str] = field(default_factory=list)
-    digests: list[int] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
-
-
 class People:
     """The faces in ``index``, and the rest of their file in ``header``."""
 
     def __init__(self, header: Header, index: Index, path: Path | None = None, read_at: Stamp = None) -> None:
-        self.header, self.index, self.path, self._stamp = header, index, path, read_at
+        self.header, self.index, self.path = header, index, path
+        self._stamps = {path.resolve(): read_at} if path else {}  # of each file, as it was read or written
 
     @classmethod
     def none_yet(cls, model: Model, path: Path | None = None) -> Self:
@@ -52,8 +39,8 @@ class People:
         return cls(*read_gallery(path), path, read_at)
 
     def write(self, path: Path) -> None:
-        is_own = self.path is not None and path.resolve() == self.path.resolve()
-        self._stamp = write_gallery(path, self.header, self.index, self._stamp if is_own else stamp(path))
+        file = path.resolve()
+        self._stamps[file] = write_gallery(file, self.header, self.index, self._stamps.get(file, stamp(file)))
         self.path = path
 
     def accept(self, model: Model) -> None:
@@ -73,7 +60,7 @@ class People:
 
     def remove(self, name: str) -> int:
         """Give how many faces the person had."""
-        if (name := unicodedata.normalize("NFC", name)) not in self.index.names:
+        if (name := checked_name(name)) not in self.index.names:
             start = name.casefold()[:3]
             near = [other for other in self.index.names if other.casefold().startswith(start)]
             known = quote_some(near or list(self.index.names)) or "nobody"
@@ -82,47 +69,12 @@ class People:
         return self.index.remove(name)
 
     def embed_new(self, model: Model, files: ImageFiles) -> Newcomers:
-        """Embed a face of each image, unless its person is already enrolled with that image."""
         names = [checked_name(name) for name in files.class_names]
-        kind, digests = model.kind_of(files, self.header.kind), self._new_digests(files, names)
-        new = Newcomers(kind, np.empty((len(digests), self.index.embedding_size), np.float32))
-        places, source = np.arange(len(files)), files
-        if kind == "photos" and digests:
-            if not (has_news := np.isin(files.labels, files.labels[list(digests)])).all():
-                places, source = places[has_news], files.select(has_news)
-            size = model.network.image_sizes.decoded
-            source = aligned = find_and_choose(source, model.workers, size, model.network.embed)
-            new.skipped = dict.fromkeys(aligned.faceless, NO_FACE) | aligned.unreadable
-            places = places[aligned.indices]
-        wanted = [index for index, place in enumerate(places.tolist()) if place in digests]
-        for place, face in zip(places[wanted].tolist(), model.one_each(source, wanted), strict=True):
-            if isinstance(face, UnreadableImageError):
-                new.skipped[files.name(place)] = str(face)
-            else:
-                new.embeddings[len(new.names)] = face.rows[0]
-                new.names.append(names[files.labels[place]])
-                new.digests.append(digests[place])
-        return new
+        return embed_new(model, files, names, model.kind_of(files, self.header.kind), self.index)
 
     def enroll(self, new: Newcomers) -> None:
-        self.add(new.names, new.embeddings[: len(new.names)], np.array(new.digests, np.uint64))
+        self.add(new.names, new.embeddings, new.digests)
         self.header.kind = self.header.kind or (new.kind if new.names else None)
-
-    def _new_digests(self, files: ImageFiles, names: list[str]) -> dict[int, int]:
-        """The digest of each image that is new to its person, by its place. 0 if it cannot be read."""
-        index, new = self.index, {}
-        theirs = np.isin(index.people, [index.names[name] for name in names if name in index.names])
-        everyone = list(index.names)
-        pairs = zip(index.people[theirs].tolist(), index.digests[theirs].tolist(), strict=True)
-        seen = {(everyone[person], digest) for person, digest in pairs}
-        for place, label in enumerate(files.labels.tolist()):
-            digest = 0
-            with suppress(UnreadableImageError):
-                digest = int.from_bytes(hashlib.sha256(files.encoded(place)).digest()[:8])
-            if not digest or (names[label], digest) not in seen:
-                seen.add((names[label], digest))
-                new[place] = digest
-        return new
 
     def estimate(self, false_match_rate: float) -> float | None:
         """The threshold for that rate. None if there are too few people."""
@@ -138,8 +90,8 @@ class People:
             f"The gallery is too small to estimate a threshold from false_match_rate: it has "
             f"{len(self.index.names)} of the {MIN_PEOPLE} people that takes.\n"
         ) + (
-            "Its model has no stored threshold. Identify with threshold=COSINE, such as one that "
-            "`fulgurite export` measures, or enrol more people."
+            "Its model has no stored threshold. Identify with threshold=COSINE, or enrol more people.\n"
+            "To measure one: fulgurite eval checkpoint=MODEL data.val_root=PEOPLE"
             if stored is None
             else f"The model's stored threshold, {stored:.3f}, stands in for it, and may name more strangers."
         )
@@ -181,4 +133,4 @@ def checked_name(name: object) -> str:
         raise UserError(f"{name!r} is no name. Give each person's name as text.")
     if name.strip().casefold() == UNKNOWN:
         raise UserError(f"Nobody can be called {name!r}, as strangers are. Rename them, or leave them out.")
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", name.strip())

@@ -103,9 +103,16 @@ def test_a_second_writer_does_not_undo_the_first(path):
     first, second = People.read(path), People.read(path)
     first.remove("Bob")
     first.write(path)
+    second.write(path.with_name("backup"))
     with pytest.raises(UserError, match="Another process has changed"):
         second.write(path)
     assert "Bob" not in People.read(path).index.names
+
+
+def test_a_read_only_gallery_is_not_replaced(path):
+    path.chmod(0o444)
+    with pytest.raises(UserError, match="is read-only"):
+        People.read(path).write(path)
 
 
 def test_the_model_is_found_beside_a_moved_gallery_or_asked_for(path):

@@ -6,11 +6,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from fulgurite.recipes import Embedder, Gallery, UserError
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.faces import yunet
+from fulgurite.recipes.data.splits.digests import digest
 from fulgurite.recipes.inference.network import Network
 
 from .... import manual
@@ -74,11 +76,53 @@ def test_a_gallery_grows_by_what_is_new_and_loses_a_person(gallery, cwd, capsys)
     save(photo(), cwd / "people/Wall/1.png")
     assert main(["enroll", "input=people", "gallery=g"]) == 0
     said = capsys.readouterr().out
-    assert "Enrolled 1 new face." in said and "Wall/1.png: no face" in said and "usable photo: 'Wall'" in said
+    assert "Enrolled 1 new face, of 'Zo\u00eb'." in said
+    assert "Wall/1.png: no face" in said and "usable photo: 'Wall'" in said
     assert main(["enroll", "gallery=g", f"remove={BOBS_NAME}"]) == 0
     loaded = Gallery.load(gallery)
     assert (loaded.names, len(loaded)) == (["Ann", "Zo\u00eb"], 3)
     assert loaded(PARTY, threshold=0.9)["names"] == ["Ann", "unknown", "Zo\u00eb"]
+
+
+def test_every_remove_counts(gallery):
+    assert main(["enroll", "gallery=g", "remove=Ann ", f"remove={BOBS_NAME}"]) == 0
+    assert Gallery.load(gallery).names == []
+
+
+def test_a_renamed_folder_is_no_second_person(gallery, cwd, capsys):
+    (cwd / "people/Ann").rename(cwd / "people/Ann Lee")
+    assert main(["enroll", "gallery=g", "input=people"]) == 0
+    assert "Ann Lee/1.png: it is enrolled as 'Ann'" in capsys.readouterr().out
+    assert Gallery.load(gallery).names == [BOBS_NAME, "Ann"]
+    assert main(["enroll", "gallery=g", "input=people", "remove=Ann"]) == 0
+    assert Gallery.load(gallery)(PARTY, threshold=0.9)["names"][0] == "Ann Lee"
+    with np.load(gallery) as arrays:
+        assert arrays["digests"][-1] == digest((cwd / "people/Ann Lee/2.png").read_bytes())
+
+
+def test_one_photo_serves_two_people_but_one_face_does_not(gallery, cwd, capsys):
+    for name in ("Ann", BOBS_NAME):
+        save(PARTY, cwd / "people" / name / "party.png")
+    for name in ("Cy", "Di"):
+        save(photo((10, 40, 50, 170), (80, 40, 60, STRANGER)), cwd / "people" / name / "both.png")
+    assert main(["enroll", "gallery=g", "input=people"]) == 0
+    assert "Cy/both.png: it is given as 'Di' too" in capsys.readouterr().out
+    loaded = Gallery.load(gallery)
+    assert (loaded.names, len(loaded)) == ([BOBS_NAME, "Ann"], 5)
+
+
+def test_a_face_is_chosen_by_those_enrolled_and_a_guess_is_told(gallery):
+    loaded = Gallery.load(gallery)
+    assert loaded.enroll("Ann", photo((10, 40, 50, ANN + 9), (80, 40, 60, STRANGER))) == 1
+    assert loaded(PARTY, threshold=0.9)["names"] == ["Ann", BOBS_NAME, "unknown"]
+    with pytest.warns(UserWarning, match="No photo shows 'Cy' alone"):
+        loaded.enroll("Cy", PARTY)
+
+
+def test_embeddings_may_be_a_list_of_tensors(gallery):
+    loaded, rows = Gallery.load(gallery), list(torch.eye(9, dtype=torch.bfloat16)[3:5].requires_grad_())
+    loaded.add(["Cy", "Di"], rows)
+    assert loaded.search(rows[::-1])[0] == [["Di"], ["Cy"]]
 
 
 def test_mistakes_are_worded_and_change_nothing(gallery, cwd, capsys, monkeypatch):
@@ -87,6 +131,9 @@ def test_mistakes_are_worded_and_change_nothing(gallery, cwd, capsys, monkeypatc
     (cwd / "more/Empty").mkdir(parents=True)
     shutil.copytree(cwd / "people/Ann", cwd / "more/Cy")
     shutil.copytree(cwd / "people/Ann", cwd / "odd/Unknown")
+    shutil.copytree(cwd / "people", cwd / "split/train")
+    shutil.copytree(cwd / "people", cwd / "split/val")
+    save(photo(), cwd / "things/Wall/1.png")
     (cwd / "cut").write_bytes(before[:-50])
     for line, words in {
         "enroll gallery=g input=more remove=Ann": "there is no image of 'Empty'",
@@ -94,6 +141,10 @@ def test_mistakes_are_worded_and_change_nothing(gallery, cwd, capsys, monkeypatc
         "enroll gallery=g input=people/Ann": "has no folder of a person",
         "enroll gallery=g input=people mirror=false": "was made with another model",
         "enroll gallery=g remove=anne": "called 'anne'. It has 'Ann'.",
+        "enroll gallery=g remove=Ann remove=Cy": "called 'Cy'",
+        "enroll gallery=g input=split": "are splits, not people",
+        "enroll gallery=g input=things": "add data.align=false",
+        "enroll gallery=people input=people": "is a folder, and a gallery is one file",
         "enroll gallery=new input=people": "add checkpoint=MODEL",
         "enroll gallery=cut input=people": "is damaged",
         "identify gallery=new input=photos": "There is no gallery",
@@ -120,6 +171,7 @@ def test_python_refuses_what_cannot_be_enrolled(gallery):
         (["Cy"], np.ones((1, 8)), r"shape \[1, 8\]"),
         (["Cy"], np.ones((2, 9)), "1 names for 2"),
         (["Cy"], np.full((1, 9), np.nan), "not finite"),
+        (["Cy"], ["photo.jpg"], "no block of numbers"),
         ([7], np.ones((1, 9)), "7 is no name"),
     ]:
         with pytest.raises(UserError, match=words):

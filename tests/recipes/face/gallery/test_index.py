@@ -18,7 +18,7 @@ def random_rows(count, size=64, seed=0):
 
 def index_of(rows, people=None):
     index = Index(rows.shape[1])
-    index.add([str(each) for each in people or range(len(rows))], rows, np.zeros(len(rows), np.uint64))
+    index.add([str(each) for each in people or range(len(rows))], rows, np.zeros(len(rows), np.int64))
     return index
 
 
@@ -29,7 +29,7 @@ def test_the_search_is_exact_over_blocks_chunks_and_removals(k, monkeypatch):
     rows, queries, names = random_rows(60), random_rows(10, seed=1), np.arange(60) * 7 % 13
     index = Index(64)
     for part in np.split(np.arange(60), [2, 5, 40]):
-        index.add([str(name) for name in names[part]], rows[part], np.zeros(len(part), np.uint64))
+        index.add([str(name) for name in names[part]], rows[part], np.zeros(len(part), np.int64))
     assert index.remove("7") == 5 and len(index) == 55
 
     people, scores = index.search(queries, k)
