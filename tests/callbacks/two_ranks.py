@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from fulgurite import GPUAugmentation
 
-from ..metrics import test_detections, test_pairs, test_retrieval
+from ..metrics import test_detections, test_pairs, test_retrieval, test_tpir_at_fpir
 from .recorder import Recorder, make_augment, make_images, make_trainer, repeat
 
 
@@ -25,6 +25,7 @@ class Saving(Recorder):
             test_pairs.check_on_ranks(self.global_rank)
             test_detections.check_on_ranks(self.global_rank)
             test_retrieval.check_on_ranks(self.global_rank)
+            test_tpir_at_fpir.check_on_ranks(self.global_rank)
 
 
 def train(strategy, path, resume=None):

@@ -55,3 +55,17 @@ def test_it_needs_both_kinds_of_query(is_query):
 def test_a_percentage_is_refused():
     with pytest.raises(ValueError, match="fpirs must be rates between 0 and 1"):
         TPIRAtFPIR(5)
+
+
+def check_on_ranks(rank):
+    """Run by each of two ranks, in the distributed test of the callbacks, to share its processes."""
+    images = make_open_set()
+    expected = [reference(*images, fpir) for fpir in (0.3, 0.05)]
+    padded = torch.arange(196)[rank::2] % 190
+    uneven = (torch.arange(190).split(sizes)[rank] for sizes in ([40, 150], [190, 0], [0, 190]))
+    for share in (padded, *uneven):  # in the second, one rank has the gallery and the other the queries
+        metric = TPIRAtFPIR((0.3, 0.05)).to(torch.bfloat16)
+        for part in share.split(32) if len(share) else ():
+            metric.update(*(column[part] for column in images), index=part if share is padded else None)
+        result = metric.compute()
+        np.testing.assert_allclose(torch.stack([result["tpir"], result["threshold"]], 1), expected, atol=1e-6)
