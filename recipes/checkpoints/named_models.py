@@ -9,13 +9,14 @@ import torch
 
 from ..backbones.timm_models import create_timm_model
 from ..errors import UserError
+from ..system.hub import HubError, fetch
 from .checkpoint import Checkpoint, bare_checkpoint
 from .preprocess import Preprocess
 
 log = logging.getLogger(__name__)
 
 SFACE = "sface"
-_SFACE_FILE = ("opencv/face_recognition_sface", "face_recognition_sface_2021dec.onnx")
+_SFACE_REPOSITORY, _SFACE_FILE = "opencv/face_recognition_sface", "face_recognition_sface_2021dec.onnx"
 _TIMM_NAME = re.compile(r"(timm/)?[a-z]\w+(\.(?!(pt|pth|ckpt|onnx|safetensors)$)[\w-]+)?")
 
 
@@ -33,31 +34,16 @@ def is_model_name(text: str) -> bool:
 def open_named_model(name: str) -> Checkpoint:
     if name.lower() != SFACE:
         return replace(_timm_model(name), name=name)
-    from .onnx_models import read_onnx  # loads onnx
+    from .onnx_models import SFACE_SHA256, read_onnx  # loads onnx
 
-    return replace(read_onnx(_sface_file(), to_train=False), name=name)
-
-
-def _sface_file() -> Path:
-    """From the Hub's cache, or else from the Hub. Only the file with the known checksum will do."""
-    import huggingface_hub
-
-    from .onnx_models import SFACE_SHA256, sha256_of
-
-    cached = huggingface_hub.try_to_load_from_cache(*_SFACE_FILE)
-    if isinstance(cached, str) and sha256_of(Path(cached)) == SFACE_SHA256:
-        return Path(cached)
-    by_hand = (
-        f"Download {_SFACE_FILE[1]} from huggingface.co/{_SFACE_FILE[0]}, and give its path as checkpoint=."
-    )
     try:
-        path = Path(huggingface_hub.hf_hub_download(*_SFACE_FILE, force_download=isinstance(cached, str)))
-    except Exception as error:  # a download fails with the types of whichever HTTP client the Hub uses
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot fetch SFace, which needs the network once: {reason}\n{by_hand}") from error
-    if sha256_of(path) != SFACE_SHA256:
-        raise UserError(f"{path} does not have SFace's checksum, so it was not used.\n{by_hand}")
-    return path
+        path = fetch(_SFACE_REPOSITORY, _SFACE_FILE, SFACE_SHA256)
+    except HubError as error:
+        raise UserError(
+            f"Cannot fetch SFace, which needs the network once: {error}\n"
+            f"Download {_SFACE_FILE} from huggingface.co/{_SFACE_REPOSITORY}, and give it as checkpoint=."
+        ) from error
+    return replace(read_onnx(path, to_train=False), name=name)
 
 
 def _timm_model(name: str) -> Checkpoint:

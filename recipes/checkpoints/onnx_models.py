@@ -1,6 +1,5 @@
 """An ONNX embedder as a checkpoint: to run as it is or, if it is an IResNet, to train further."""
 
-import hashlib
 import json
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from ..backbones import IResNet
 from ..backbones.onnx_embedder import OnnxEmbedder
 from ..data.lfs import refuse_lfs_pointer
 from ..errors import UserError
+from ..system.hub import sha256_of
 from ..system.out_of_memory import is_out_of_memory
 from .checkpoint import Checkpoint, bare_checkpoint
 from .onnx_iresnet import Graph, NotAnIResNetError, iresnet_depth, iresnet_weights
@@ -62,11 +62,6 @@ def read_onnx(path: Path, *, to_train: bool) -> Checkpoint:
     values["backbone.embedding_size"] = network.embedding_size
     checkpoint = bare_checkpoint(path, weights, f"iresnet{depth}", values)
     return replace(checkpoint, preprocess=replace(preprocess, shift=shift, scale=scale))
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _load(path: Path) -> onnx.ModelProto:

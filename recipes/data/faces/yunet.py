@@ -4,7 +4,6 @@ import functools
 import hashlib
 import os
 import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import cv2
 import numpy as np
 
 from ...errors import UserError
+from ...system.hub import HubError, fetch
 from ..lfs import refuse_lfs_pointer
 
 VARIABLE = "FULGURITE_FACE_DETECTOR"
@@ -66,25 +66,15 @@ def detector() -> YuNet:
 @functools.cache
 def _open(named: str) -> YuNet:
     network = YuNet(Path(named).expanduser().absolute() if named else _download())
-    if not named and network.checksum != SHA256:
-        raise UserError(
-            f"The downloaded face detector has the SHA-256 {network.checksum}, not {SHA256}.\n"
-            f"Delete {network.file.resolve()} and try again, or set {VARIABLE} to a good copy."
-        )
     network(np.zeros((32, 32, 3), np.uint8))  # a wrong file fails here, and not in a worker
     return network
 
 
 def _download() -> Path:
-    from huggingface_hub import hf_hub_download
-
-    with suppress(OSError):
-        return Path(hf_hub_download(REPOSITORY, FILE, local_files_only=True))
     try:
-        return Path(hf_hub_download(REPOSITORY, FILE))
-    except Exception as error:  # a download fails with the types of whichever HTTP client the Hub uses
-        reason = str(error).strip().partition("\n")[0]
+        return fetch(REPOSITORY, FILE, SHA256)
+    except HubError as error:
         raise UserError(
-            f"Cannot download the face detector: {reason}\n{_CURE}\n"
+            f"Cannot download the face detector: {error}\n{_CURE}\n"
             "To take the images as they are, add data.align=false."
         ) from error

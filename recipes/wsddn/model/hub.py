@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...config.overrides import expand_home
 from ...errors import UserError
+from ...system.hub import fetch
 from ...system.out_of_memory import is_out_of_memory
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -13,10 +14,8 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 def model_file(name: str, file: str) -> Path:
     """Download the file, unless it is in the Hub's cache or ``name`` is a folder."""
-    from huggingface_hub import hf_hub_download
-
     folder = expand_home(name)
-    return folder / file if folder.is_dir() else Path(hf_hub_download(name, file))
+    return folder / file if folder.is_dir() else fetch(name, file)
 
 
 @contextmanager
@@ -24,7 +23,7 @@ def loading(key: str, name: str, other_cure: str = "") -> Iterator[None]:
     """Turn a failure to load the model that the setting ``key`` names into a message."""
     try:
         yield
-    except Exception as error:  # a download fails with the types of whichever HTTP client the Hub uses
+    except Exception as error:  # a wrong or damaged file surfaces as any of a dozen types
         if is_out_of_memory(error):
             raise
         reason = str(error).strip().partition("\n")[0]

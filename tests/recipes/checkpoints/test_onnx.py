@@ -214,7 +214,7 @@ def test_sface_is_fetched_once_and_only_with_its_checksum(monkeypatch, cwd):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: str(file) if downloads else None)
-    assert "does not have SFace's checksum" in refusal("sface")
+    assert "so it was not used" in refusal("sface")
     checksum = hashlib.sha256(file.read_bytes()).hexdigest()
     monkeypatch.setattr("fulgurite.recipes.checkpoints.onnx_models.SFACE_SHA256", checksum)
     for sface in (network("sface"), network(file)):

@@ -21,13 +21,14 @@ def hub(monkeypatch, tmp_path):
     """The Hub's file, which is not in its cache."""
     (file := tmp_path / "hub.onnx").write_bytes(b"weights")
 
-    def download(repository, name, local_files_only=False):
+    def download(repository, name, force_download):
         assert (repository, name) == (yunet.REPOSITORY, yunet.FILE)
-        if local_files_only or not file.exists():
+        if not file.exists():
             raise FileNotFoundError("offline")
         return str(file)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr(yunet, "_open", yunet._open.__wrapped__)
     monkeypatch.delenv(yunet.VARIABLE, raising=False)
     return file
