@@ -98,8 +98,7 @@ def answering_stage(plan: Plan, model: Model) -> Stage:
     """The stage of the plan's checkpoint that ``test.stage`` asks for: by default the latest that trained."""
     assert plan.checkpoint
     asked, has_trained = plan.config["test"]["stage"], saved_state(plan.checkpoint.about) is not None
-    has_own_proposals = any(each.startswith("data.proposals=") for each in plan.overrides)
-    has_own_proposals = has_own_proposals and plan.config["data"]["proposals"] is not None
+    has_own_proposals = typed_keys(plan, "data.proposals") and plan.config["data"]["proposals"] is not None
     if asked == "student" and not has_trained:
         raise UserError(f"{plan.checkpoint.path} has no trained student. Leave test.stage out.")
     if asked == "student" and has_own_proposals:

@@ -81,7 +81,8 @@ def _require_usable(report: DatasetReport, collection: Collection) -> None:
 def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo], near: Path) -> None:
     """Read the proposals that there are. Making them takes long, so that is done for a sample at most."""
     data, method, asked = plan.config["data"], method_of(plan.config), plan.config["propose"]["method"]
-    searching = data["proposals"] is None and not (photos and best_near(photos, near, method, asked))
+    found = best_near(photos, near, method, asked) if photos and data["proposals"] is None else None
+    searching = data["proposals"] is None and not found
     if searching:
         report.notes.append(
             "No file's proposals are in use. Training makes them, as does `fulgurite propose`."
@@ -90,7 +91,7 @@ def _check_proposals(report: DatasetReport, plan: Plan, photos: Sequence[Photo],
         chosen = np.random.default_rng(plan.config["seed"]).permutation(len(boxed))[:_MAX_SEARCHED]
         photos = [boxed[index] for index in sorted(chosen)]
     if photos:
-        proposals = proposals_for(photos, plan.config, None if searching else near, report.problems)
+        proposals = proposals_for(photos, plan.config, found, report.problems)
         _note_proposals(
             report,
             photos,

@@ -34,7 +34,7 @@ Matches = list[Entry | None]
 def proposals_for(
     photos: Sequence[Photo],
     config: Mapping[str, Any],
-    near: Path | None = None,
+    near: Path | Matches | None = None,
     problems: list[str] | None = None,
     device: torch.device | None = None,
 ) -> list[np.ndarray]:
@@ -46,14 +46,15 @@ def proposals_in_chunks(
     photos: Sequence[Photo],
     size: int,
     config: Mapping[str, Any],
-    near: Path | None = None,
+    near: Path | Matches | None = None,
     problems: list[str] | None = None,
     device: torch.device | None = None,
 ) -> Iterator[list[np.ndarray]]:
     """Yield each photo's proposals, read or made for up to ``size`` photos at a time.
 
     Args:
-        near: Without ``data.proposals``, files are looked for in and beside this folder.
+        near: Without ``data.proposals``, files are looked for in and beside this folder. Or what
+            :func:`best_near` has found there.
         problems: Each warning is added to it.
         device: For Segment Anything. None takes a GPU if there is one and the ``trainer`` settings allow it.
 
@@ -63,7 +64,8 @@ def proposals_in_chunks(
     """
     if not photos:
         return
-    data, matches, method = config["data"], None, method_of(config, device)
+    data, method = config["data"], method_of(config, device)
+    matches: Matches | None
     if data["proposals"]:
         path = existing_path(data["proposals"], "data.proposals")
         entries = read_entries(path)
@@ -73,8 +75,10 @@ def proposals_in_chunks(
                 f"{gap}\nIt is of another data set, or of one split. Set data.proposals to this data's "
                 "proposals (a folder may hold a file a split), or to null to have them made."
             )
-    elif near is not None:
-        matches = best_near(photos, near.absolute(), method, config["propose"]["method"])
+    elif isinstance(near, Path):
+        matches = best_near(photos, near, method, config["propose"]["method"])
+    else:
+        matches = near
     count = math.ceil(len(photos) / size)  # of even sizes, as a few photos say little of how a file fits
     for start, stop in itertools.pairwise(len(photos) * place // count for place in range(count + 1)):
         if matches is None:
@@ -109,7 +113,7 @@ def _describe_missing(
 
 def best_near(photos: Sequence[Photo], near: Path, method: Method, asked: str) -> Matches | None:
     """What :func:`discover` finds, unless it is bare boxes and Segment Anything is asked for or quick."""
-    matches = discover(photos, near)
+    matches = discover(photos, near.absolute())
     if not (matches and isinstance(method, SegmentAnything) and (asked == "sam" or method.on_gpu)):
         return matches
     entry = next(filter(None, matches))

@@ -1,8 +1,11 @@
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
+
+from fulgurite.recipes.wsddn.proposals import source
 
 from ..inspection.test_dataset_report import check, cut_short
 from ..running import refusal
@@ -47,6 +50,13 @@ def test_the_recall_of_proposals_beside_the_data_and_a_second_check_there(photos
     for _ in range(2):
         assert check(photos, "recipe=wsddn", "data.root=set") == expected
     assert not searched
+
+
+def test_a_file_beside_the_data_is_read_once(photos, cwd, monkeypatch):
+    np.savez(photos / "proposals.npz", **{name: [[0, 0, 29, 19]] for name in NAMES})
+    monkeypatch.setattr(source, "read_entries", read := Mock(wraps=source.read_entries))
+    assert check(cwd, "recipe=wsddn", "data.root=set")["proposal_recall"] == 1 / 3
+    assert read.call_count == 1
 
 
 def test_without_proposals_a_sample_is_searched(photos, cwd, searched, capsys):
