@@ -1,6 +1,7 @@
-"""An ONNX file as an embedding network, which onnxruntime runs on the CPU."""
+"""An ONNX file as an embedding network, which onnxruntime runs."""
 
 import hashlib
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,19 @@ import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from ..errors import UserError
 from ..system.out_of_memory import is_out_of_memory
 
+log = logging.getLogger(__name__)
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _DTYPES = {"tensor(float)": "f4", "tensor(float16)": "f2", "tensor(double)": "f8", "tensor(uint8)": "u1"}
 _MIN_WIDTH = 8  # fewer numbers are a norm, a score or an age
 _LANDMARKS = ((192, 192, 212), (192, 192, 3309))  # the input and output of two models in insightface's packs
 _IMAGES_A_THREAD = 4  # more at once fall out of the cache, and take a third longer
+_MAX_DRIFT = 0.5  # between one image's unit embeddings; dynamic quantisation moves them by up to 0.1 or so
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -26,9 +32,10 @@ class OnnxEmbedder(nn.Module):
 
     Attributes:
         size: The ``(H, W)`` that the file states. None if it leaves them open.
+        takes_bytes, takes_grey: What its input's type and shape tell.
         bgr: Whether the colours are reversed for it.
         embedding_size: Set by :meth:`try_out`.
-        digest: Of the file and its weights. It is all of the state dict.
+        digest: Of the file and its weights. It is all of the state dict, and tells the device.
 
     Raises:
         UserError: The file cannot be run, or takes anything but one batch of images.
@@ -43,7 +50,8 @@ class OnnxEmbedder(nn.Module):
         for weight in model.graph.initializer:  # which may be from another file
             digest.update(weight.raw_data)
         self.register_buffer("digest", torch.tensor(list(digest.digest()), dtype=torch.uint8))
-        self._source, self._threads = _without_weights_as_inputs(model) or path, 0
+        self._source = _without_weights_as_inputs(model) or path
+        self._opened_for: tuple[int, torch.device] | None = None
         inputs = self._session().get_inputs()
         stated = inputs[0].shape if len(inputs) == 1 else []
         shape = [side if isinstance(side, int) and side > 0 else None for side in stated]
@@ -53,10 +61,11 @@ class OnnxEmbedder(nn.Module):
             raise self._no_embedder(f"it takes a {inputs[0].type}, not pixels")
         self._input, self._dtype, self._output = inputs[0].name, _DTYPES[inputs[0].type], ""
         self._channels_last = shape[1] not in (1, 3)
-        self._batch, self._channels, height, width = (
+        self._batch, channels, height, width = (
             shape[axis] for axis in ((0, 3, 1, 2) if self._channels_last else range(4))
         )
         self.size = (height, width) if height and width else None
+        self.takes_bytes, self.takes_grey = self._dtype == "u1", channels == 1
 
     def takes(self, size: tuple[int, int]) -> bool:
         with suppress(UserError):
@@ -85,8 +94,8 @@ class OnnxEmbedder(nn.Module):
         names = [name for name, rows in vectors.items() if not _are_probabilities(rows)]
         if not names:
             raise self._no_embedder("it gives the probabilities of classes")
-        if len(names) > 1:
-            names = [name for name in names if "emb" in name.lower() or "feat" in name.lower()]
+        for word in ("embedding", "emb", "feat"):
+            names = [name for name in names if word in name.lower()] or names
         if len(names) != 1:
             raise UserError(
                 f"{self.path} gives {_listed(outputs)}, and more than one could be the embedding.\n"
@@ -95,9 +104,17 @@ class OnnxEmbedder(nn.Module):
         self._output, self.embedding_size = names[0], vectors[names[0]].shape[1]
         if (*size, self.embedding_size) in _LANDMARKS:
             raise self._no_embedder("it gives the landmarks of a face")
+        images[1:] = 1 - images[1:]
+        first, again = torch.from_numpy(vectors[self._output]).float(), self(images)
+        if normalize(first[:1]).dist(normalize(again[:1])) > _MAX_DRIFT:
+            raise UserError(
+                f"{self.path} embeds one image differently each time, as dropout and BatchNorm do in "
+                "training.\nCall the model's eval(), and export it again."
+            )
 
     def forward(self, images: Tensor) -> Tensor:
-        step = self._batch or _IMAGES_A_THREAD * torch.get_num_threads()
+        on_gpu = _CUDA in self._session().get_providers()
+        step = self._batch or max(_IMAGES_A_THREAD * torch.get_num_threads(), len(images) * on_gpu)
         rows = [torch.empty(0, self.embedding_size)]
         for start in range(0, len(images), step):
             part = images[start : start + step].float().cpu()
@@ -109,10 +126,10 @@ class OnnxEmbedder(nn.Module):
 
     def _run(self, images: Tensor, outputs: list[str] | None) -> list[Any]:
         shape = list(images.shape)
-        if self._channels == 1:
+        if self.takes_grey:
             images = (images * torch.tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
         images = images.flip(1) if self.bgr else images
-        images = images.round().clamp(0, 255) if self._dtype == "u1" else images
+        images = images.round().clamp(0, 255) if self.takes_bytes else images
         images = images.permute(0, 2, 3, 1) if self._channels_last else images
         feed = {self._input: np.ascontiguousarray(images.numpy(force=True), self._dtype)}
         session = self._session()
@@ -121,27 +138,30 @@ class OnnxEmbedder(nn.Module):
         except Exception as error:  # onnxruntime's have no common base
             if is_out_of_memory(error):
                 raise
+            cure = "Set data.image_size to the size that it was trained on."
+            if self.size:
+                cure = "That is the size that it states. Lower data.batch_size, or export the file again."
             raise UserError(
-                f"{self.path} cannot take images of shape {shape}: {_reason(error)}\n"
-                "Set data.image_size to the size that it was trained on."
+                f"{self.path} cannot take images of shape {shape}: {_reason(error)}\n{cure}"
             ) from error
 
     def _session(self) -> Any:
-        """It has as many threads as torch, whose number a job sets only after the file is first opened."""
-        if self._threads != torch.get_num_threads():
+        """It follows torch's threads and the module's device, which a job sets after the file is opened."""
+        threads, device = torch.get_num_threads(), self.digest.device
+        if self._opened_for != (threads, device):
             options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-            options.add_session_config_entry(
-                "session.intra_op.allow_spinning", "0"
-            )  # the decoders need cores
+            options.intra_op_num_threads, options.log_severity_level = threads, 4
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoders need cores
             try:
-                self._open = onnxruntime.InferenceSession(self._source, options, ["CPUExecutionProvider"])
+                self._open = onnxruntime.InferenceSession(self._source, options, _providers(device))
             except Exception as error:
                 raise UserError(
                     f"onnxruntime cannot open {self.path}: {_reason(error)}\n"
                     "Copy or export the file again, or upgrade onnxruntime."
                 ) from error
-            self._threads = torch.get_num_threads()
+            self._opened_for = threads, device
+            if device.type == "cuda" and _CUDA not in self._open.get_providers():
+                log.warning("%s runs on the CPU. The GPU takes a working onnxruntime-gpu.", self.path.name)
         return self._open
 
     def _no_embedder(self, reason: str) -> UserError:
@@ -149,6 +169,13 @@ class OnnxEmbedder(nn.Module):
             f"{self.path} is no embedder: {reason}.\n"
             "Give a recognition model, such as w600k_r50.onnx of an insightface pack, or checkpoint=sface."
         )
+
+
+def _providers(device: torch.device) -> list[Any]:
+    if device.type != "cuda" or _CUDA not in onnxruntime.get_available_providers():
+        return [_CPU]
+    # By default it would time every convolution anew for each size of batch.
+    return [(_CUDA, {"device_id": device.index, "cudnn_conv_algo_search": "HEURISTIC"}), _CPU]
 
 
 def _without_weights_as_inputs(model: onnx.ModelProto) -> bytes | None:

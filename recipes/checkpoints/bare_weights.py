@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fulgurite.models.iresnet import BLOCKS_PER_STAGE
 
-BARE_NAMES = ("backbone.pt", "model.pt", "model.safetensors", "pretrained_model/model.pt")  # in a folder
+# In a folder. The second is that of arcface_torch's published models.
+BARE_NAMES = ("backbone.pt", "backbone.pth", "model.pt", "model.safetensors", "pretrained_model/model.pt")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of DDP and torch.compile
 
 

@@ -120,6 +120,8 @@ class Checkpoint:
         held, built = self.choices.get("backbone"), recognise(own)
         if prefix and held and built and held != built[0]:
             return f"It holds {held}, not {built[0]}. Leave backbone= out to take the file's."
+        if self.preprocess:
+            return "Leave out overrides of the backbone. A variant of this network can be given as ONNX."
         if self.is_bare:
             return "Set backbone, its keys and data.image_size as they were when these weights were trained."
         return "Leave out overrides that change the model, such as its backbone, loss, margin or input size."
@@ -166,13 +168,10 @@ def read_checkpoint(path: Path, *, for_own_class: bool = False) -> Checkpoint:
     except Exception as error:  # damage surfaces as any of a dozen types
         if is_out_of_memory(error) and zipfile.is_zipfile(path):
             raise UserError(f"The machine is out of memory for opening {path}.") from error
-        cure = f"Try the run's other checkpoint ({LAST} or {BEST})"
-        other = path.with_name(BEST if path.name == LAST else LAST)
-        if path.name in (LAST, BEST) and other.exists():
-            cure = f"Try the run's other checkpoint, {other}"
-        if path.suffix == ".safetensors":
-            cure = "Download it again"
-        elif path.suffix != ".ckpt" and not isinstance(error, zipfile.BadZipFile):
+        cure, other = "Download it again", path.with_name(BEST if path.name == LAST else LAST)
+        if path.name in (LAST, BEST):
+            cure = "Try the run's other checkpoint" + (f", {other}" if other.exists() else f" ({other.name})")
+        elif path.suffix not in (".ckpt", ".safetensors") and not isinstance(error, zipfile.BadZipFile):
             cure = "Save the model's state_dict() rather than the model"
         raise UserError(
             f"{path} is damaged, or is not a checkpoint of plain tensors and values.\n"

@@ -73,7 +73,7 @@ def _cvlface_is_bgr(path: Path) -> bool | None:
         with suppress(OSError, ValueError, yaml.YAMLError):
             match yaml.safe_load((path.parent / name).read_bytes()):
                 case {"color_space": str(order)} | {"conf": {"color_space": str(order)}}:
-                    return {"BGR": True, "RGB": False}.get(order.upper())
+                    return {"BGR": True, "RGB": False}.get(order.strip().upper())
     return None
 
 

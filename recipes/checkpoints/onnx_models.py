@@ -1,6 +1,7 @@
 """An ONNX embedder as a checkpoint: to run as it is or, if it is an IResNet, to train further."""
 
 import json
+import math
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -50,9 +51,13 @@ def read_onnx(path: Path, *, to_train: bool) -> Checkpoint:
         mean, std = ([level / 255 for level in steps[key]] for key in ("mean", "std"))
         preprocess = Preprocess(mean, std, False)
         values |= {"data.fit": steps["fit"], "mirror": about.get("mirror", True)}
-        values["data.kind"] = about.get("kind", "other")
+        values |= {"data.kind": about.get("kind", "other"), "data.align": about.get("align", "auto")}
     else:
         preprocess = _of_insightface(path, graph, network.size)
+        if network.takes_bytes:  # no other scale survives the rounding
+            preprocess = replace(preprocess, mean=0.0, std=1 / 255)
+        if network.takes_grey:
+            preprocess = replace(preprocess, bgr=False)
         values["data.kind"] = "crops" if network.size in (_FACE, _NARROW_FACE) else None
     if not to_train:
         checkpoint = bare_checkpoint(path, network.state_dict(), None, values)
@@ -67,19 +72,24 @@ def read_onnx(path: Path, *, to_train: bool) -> Checkpoint:
 def _load(path: Path) -> onnx.ModelProto:
     refuse_lfs_pointer(path)
     try:
-        model = onnx.load(path, format="protobuf")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    except onnx.checker.ValidationError as error:
-        raise UserError(
-            f"{path} keeps its weights in another file, which is not beside it. Copy both, as plain files."
-        ) from error
     except Exception as error:  # damage surfaces as any of several types
         if is_out_of_memory(error):
             raise
         model = onnx.ModelProto()
     if not model.graph.output:
         raise UserError(f"{path} is cut short, damaged or not an ONNX model. Copy or download it again.")
+    locations = (each.value for weight in model.graph.initializer for each in weight.external_data[:1])
+    other = next(locations, "another file")[:200]
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))  # which keeps within that folder
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise UserError(
+            f"{path} keeps its weights in {other}, which is missing, cut short, a link or outside its "
+            "folder.\nCopy both into one folder, as plain files."
+        ) from error
     return model
 
 
@@ -99,10 +109,16 @@ def _export_description(
                 )
             case {
                 "version": 1,
-                "preprocessing": {"mean": [_, _, _], "std": [_, _, _], "fit": str(), "size": list(stated)},
-            } if tuple(stated) == size:
+                "preprocessing": {"mean": mean, "std": std, "fit": str(), "size": list(stated)},
+            } if tuple(stated) == size and _are_levels(mean) and _are_levels(std) and min(std) > 0:
                 return about
     return None
+
+
+def _are_levels(values: Any) -> bool:
+    """Whether it is a number each for red, green and blue."""
+    is_three = isinstance(values, list) and len(values) == 3
+    return is_three and all(isinstance(each, int | float) and math.isfinite(each) for each in values)
 
 
 def _of_insightface(path: Path, graph: Graph, size: tuple[int, int] | None) -> Preprocess:

@@ -1,6 +1,7 @@
 """The cosine threshold that a model's files state: the strictest down to a false accept rate of 1e-3."""
 
 import math
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -20,10 +21,11 @@ def exported_threshold(thresholds: Any) -> float | None:
 
 def validated_threshold(checkpoint: dict[str, Any]) -> float | None:
     """Of the last validation before the checkpoint, whose figures ``Reporter`` keeps in it."""
-    names = ["val/threshold", *(f"val/threshold_at_far_{rate}" for rate in _RATES)]
     match checkpoint:
         case {"callbacks": {"Tracker": {"figures": dict(figures)}}}:
-            return _strictest(map(figures.get, names))
+            names = [name for name in figures if re.fullmatch(r"val/(.+/)?threshold", str(name))]
+            for name in sorted(names, key=lambda name: name != "val/threshold"):  # or of the first .bin
+                return _strictest(map(figures.get, [name, *(f"{name}_at_far_{rate}" for rate in _RATES)]))
     return None
 
 

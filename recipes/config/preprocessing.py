@@ -58,6 +58,8 @@ def settle_input(config: dict[str, Any], source: "Checkpoint | None", overrides:
         config["augment"]["mean"] = _one_or_three([mean + shift * std for mean, std in pairs])
     if given["std"] is not None:
         config["augment"]["std"] = _one_or_three([std / scale for std in _three(given["std"])])
+    if getattr(source.network, "takes_bytes", False):
+        _require_raw_pixels(config["augment"], source)
 
 
 def _settle_onnx(config: dict[str, Any], source: "Checkpoint", typed: Sequence[str]) -> None:
@@ -80,6 +82,15 @@ def _settle_onnx(config: dict[str, Any], source: "Checkpoint", typed: Sequence[s
         if size == (112, 96) and "data.fit" not in typed:
             config["data"]["fit"] = "crop"
     config["backbone"] = {"embedding_size": network.embedding_size}
+
+
+def _require_raw_pixels(augment: dict[str, Any], source: "Checkpoint") -> None:
+    """Normalised values would be rounded to a few levels, with no sign of it but poor embeddings."""
+    is_scaled = any(std == "auto" or abs(255 * std - 1) > 0.05 for std in _three(augment["std"] or 1))
+    if is_scaled or any(_three(augment["mean"] or 0)):
+        raise UserError(
+            f"{source.path} takes uint8 pixels, and normalises them itself. Leave out mean and std."
+        )
 
 
 def _as_shares(given: dict[str, Any]) -> None:
@@ -109,8 +120,9 @@ def _one_or_three(values: list[float]) -> float | list[float]:
 
 def _ask(source: "Checkpoint", unknown: Sequence[str]) -> UserError:
     keys = " ".join(f"preprocess.{name}={_USUAL[name]}" for name in unknown)
+    scales = " For pixels from 0 to 255, give mean=0 and std=0.00392157." * ("std" in unknown)
     return UserError(
         f"{source.path} does not say how its input is prepared, and a wrong guess costs accuracy.\n"
         f"Add what it was trained with, such as: {keys}\n"
-        f"It then gets {_FORMULA}. AdaFace's models need bgr=true."
+        f"It then gets {_FORMULA}.{scales} AdaFace's models need bgr=true."
     )

@@ -51,7 +51,8 @@ def export(plan: Plan) -> None:
             "thresholds": thresholds,
         }
         notes = {key: about[key] for key in ("preprocessing", "mirror", "thresholds")}
-        _note_in_model(folder / MODEL, notes | {"kind": alignment_of(plan).trained_on})
+        notes |= {"align": plan.config["data"]["align"], "kind": alignment_of(plan).trained_on}
+        _note_in_model(folder / MODEL, notes)
         _save_weights(folder / WEIGHTS, plan, network, exported_threshold(thresholds))
         write_description(folder / DESCRIPTION, plan, about)
         _warn_where_insightface_differs(preprocessing)

@@ -103,9 +103,9 @@ def test_cvlface_states_its_color_order_beside_the_weights(file, prefix, config,
     assert_same_direction(network(cwd).embed(FULL), vit(inputs_of(FULL, bgr="BGR" in text)))
 
 
-def test_arcface_torchs_vit_needs_no_settings(vit):
-    torch.save(vit.weights, "model.pt")
-    assert_same_direction(network("model.pt").embed(FULL), vit(inputs_of(FULL)))
+def test_arcface_torchs_vit_needs_no_settings(vit, cwd):
+    torch.save(vit.weights, "backbone.pth")
+    assert_same_direction(network(cwd).embed(FULL), vit(inputs_of(FULL)))
 
 
 def test_the_heads_of_an_unknown_vit_are_asked_for():

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
 
 from fulgurite.recipes import Embedder
 from fulgurite.recipes.checkpoints.onnx_iresnet import unfold_norms
+from fulgurite.recipes.checkpoints.thresholds import validated_threshold
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.data.images.sizes import ImageSizes
@@ -94,9 +97,42 @@ def test_any_batch_and_output_will_do(form):
 def test_channels_may_come_last_as_bytes_or_be_one():
     options = {"start": lambda b, x: b.node("Cast", x, to=1), "dtype": onnx.TensorProto.UINT8}
     matrix = linear_model("last.onnx", ("n", 13, 11, 3), **options)
-    assert_same_direction(network("last.onnx", *RAW).embed(PIXELS), PIXELS.reshape(5, -1) @ matrix)
+    for typed in (RAW, RAW[2:]):
+        assert_same_direction(network("last.onnx", *typed).embed(PIXELS), PIXELS.reshape(5, -1) @ matrix)
+    assert "takes uint8" in refusal("last.onnx", *USUAL)
     matrix, grey = linear_model("grey.onnx", ("n", 1, 13, 11)), PIXELS @ [0.299, 0.587, 0.114]
-    assert_same_direction(network("grey.onnx", *RAW).embed(PIXELS), grey.reshape(5, -1) @ matrix)
+    assert_same_direction(network("grey.onnx", *RAW[:2]).embed(PIXELS), grey.reshape(5, -1) @ matrix)
+
+
+@pytest.mark.parametrize("names", [("features", "embedding"), ("patch_embed", "embedding"), ("x", "feat")])
+def test_of_several_vectors_the_name_chooses(names):
+    def end(b, x):
+        return [b.node("Neg", x, name=names[0]), b.node("Identity", x, name=names[1])]
+
+    matrix = linear_model("a.onnx", end=end)
+    assert_same_direction(network("a.onnx", *USUAL).embed(PIXELS), product(inputs_of(PIXELS), matrix))
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_on_a_gpu_onnxruntime_is_asked_for_that_one(is_installed, monkeypatch, caplog):
+    matrix, asked, real = linear_model("a.onnx"), [], onnxruntime.InferenceSession
+    embedder = network("a.onnx", *USUAL).backbone
+
+    def session(source, options, providers):
+        asked.append(providers)
+        names = [each if isinstance(each, str) else each[0] for each in providers]
+        return SimpleNamespace(run=real(source, options, providers[-1:]).run, get_providers=lambda: names)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    if is_installed:
+        monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    else:
+        monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    monkeypatch.setitem(embedder._buffers, "digest", SimpleNamespace(device=torch.device("cuda", 1)))
+    np.testing.assert_allclose(embedder(inputs_of(PIXELS)), product(inputs_of(PIXELS), matrix), atol=1e-5)
+    ((first, *_),) = asked
+    assert first[1]["device_id"] == 1 if is_installed else first == "CPUExecutionProvider"
+    assert ("runs on the CPU" in caplog.text) != is_installed
 
 
 def test_a_112_by_96_model_gets_the_middle_of_a_square_crop(cwd):
@@ -127,6 +163,8 @@ def test_a_graph_from_mxnet_normalises_for_itself():
         ({"end": lambda b, x: [b.node("Unsqueeze", x, axes=[2])]}, "not a vector for each image"),
         ({"end": lambda b, x: [b.node("Softmax", x)]}, "probabilities of classes"),
         ({"end": lambda b, x: [x, b.node("Neg", x)]}, "more than one could be the embedding"),
+        ({"end": lambda b, x: [b.node("Sub", x, b.node("ReduceMean", x, axes=[0]))]}, "eval()"),
+        ({"end": lambda b, x: [b.node("Mul", x, b.node("RandomNormalLike", x))]}, "eval()"),
         ({"end": lambda b, x: [b.node("Unheard", x)]}, "onnxruntime cannot open"),
     ],
 )
@@ -147,8 +185,15 @@ def test_weights_may_lie_in_a_second_file(cwd):
     matrix = linear_model("a.onnx")
     onnx.save(onnx.load("a.onnx"), "b.onnx", save_as_external_data=True, location="b.data")
     assert_same_direction(network("b.onnx", *USUAL).embed(PIXELS), product(inputs_of(PIXELS), matrix))
+    (cwd / "inner").mkdir()
+    model = onnx.load("b.onnx", load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../b.data"
+    onnx.save(model, "inner/c.onnx")
+    assert "weights in ../b.data" in refusal("inner/c.onnx", *USUAL)
+    (cwd / "b.data").write_bytes((cwd / "b.data").read_bytes()[:99])
+    assert "weights in b.data" in refusal("b.onnx", *USUAL)
     (cwd / "b.data").unlink()
-    assert "in another file" in refusal("b.onnx", *USUAL)
+    assert "weights in b.data" in refusal("b.onnx", *USUAL)
 
 
 def test_the_fingerprint_follows_the_embeddings_and_not_the_name():
@@ -182,15 +227,23 @@ def test_a_run_states_its_threshold_and_takes_no_preprocess(trained):
         Embedder.load(trained, "preprocess.bgr=true")
 
 
+def test_a_run_on_several_bins_states_the_first_ones_threshold():
+    figures = {"val/lfw/threshold": 0.2, "val/lfw/threshold_at_far_1e-3": 0.3, "val/cfp/threshold": 0.4}
+    for own, expected in [({}, 0.3), ({"val/threshold": 0.1}, 0.1)]:
+        assert validated_threshold({"callbacks": {"Tracker": {"figures": figures | own}}}) == expected
+
+
 @pytest.mark.slow
 def test_an_exported_model_needs_no_settings(trained, cwd):
-    assert main(["export", f"checkpoint={trained}", "output_dir=out", "data.num_workers=0"]) == 0
+    line = ["export", f"checkpoint={trained}", "output_dir=out", "data.num_workers=0", "data.align=false"]
+    assert main(line) == 0
     shutil.copy("out/model.onnx", "alone.onnx")
     run, exported, bare = (Embedder.load(each)._network for each in (trained, "alone.onnx", "out"))
     np.testing.assert_allclose(exported.embed(PIXELS), run.embed(PIXELS), atol=1e-5)
     best = json.loads((cwd / "out/model.json").read_text())["thresholds"]["validation"]["best_accuracy"]
     assert exported.stored_threshold == bare.stored_threshold >= best["threshold"]
     assert bare.fingerprint == run.fingerprint
+    assert planning.plan("eval", ["checkpoint=alone.onnx"]).config["data"]["align"] is False
 
 
 def test_a_description_beside_the_file_is_followed(cwd):
@@ -200,7 +253,8 @@ def test_a_description_beside_the_file_is_followed(cwd):
     (cwd / "model.json").write_text(json.dumps(about))
     expected = product(inputs_of(PIXELS, [1.0, 2, 3], [60.0, 70, 80]), matrix)
     assert_same_direction(network("model.onnx").embed(PIXELS), expected)
-    for change, words in [({"version": 2}, "Upgrade"), ({"class_names": ["cat"]}, "no embedder")]:
+    wrong = [({"preprocessing": steps | {"std": [x, 1, 1]}}, "does not say") for x in ("1", None, 0, np.nan)]
+    for change, words in [({"version": 2}, "Upgrade"), ({"class_names": ["cat"]}, "no embedder"), *wrong]:
         (cwd / "model.json").write_text(json.dumps(about | change))
         assert words in refusal("model.onnx")
 
