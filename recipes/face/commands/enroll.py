@@ -16,7 +16,8 @@ from ...data.sources.outputs import is_our_output
 from ...errors import UserError, quote_some
 from ...system.console import console
 from ..gallery.model import Model
-from ..gallery.people import People, checked_name
+from ..gallery.names import checked_name
+from ..gallery.people import People
 from ..spec import FALSE_MATCH_RATE
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,8 @@ def _find_people(source: Path) -> ImageFiles:
                 f"In {source}, there is no image of {quote_some(empty)}, so nobody was enrolled.\n"
                 "Put photos into each empty folder, or delete it."
             )
+    if not len(files) and not (is_image or source.is_dir()):
+        raise UserError(f"{source} lists no images. Give it a row for each: people/Ann/1.jpg,Ann")
     if not len(files):
         raise UserError(
             f"{source} has no folder of a person. Put each one's photos in one: people/Ann/1.jpg."

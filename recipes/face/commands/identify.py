@@ -24,7 +24,8 @@ from ...system.spreadsheet import csv_rows, to_csv
 from ...tracking.boxes import draw_boxes
 from ...tracking.overlays import Box
 from ..gallery.model import Model
-from ..gallery.people import UNKNOWN, People
+from ..gallery.names import UNKNOWN
+from ..gallery.people import People
 
 log = logging.getLogger(__name__)
 

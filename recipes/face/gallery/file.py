@@ -22,6 +22,7 @@ from ...errors import UserError
 from ...system.lock import holding
 from ...system.output_folder import atomic_write
 from .index import NOBODY, Index, Rows
+from .names import checked_name
 from .record import ModelRecord, is_remembered
 from .threshold import Tail
 
@@ -89,7 +90,7 @@ def read_gallery(path: Path) -> tuple[Header, Index]:
             and len(people) == len(digests) == len(embeddings)
         ):
             raise ValueError
-        index = Index(size)
+        index, names = Index(size), list(map(checked_name, names))
         index.add([names[person] for person in people.tolist()], embeddings, digests)
         return header, index
 

@@ -20,7 +20,8 @@ from ...inference.arguments import each_image, is_one, job_of
 from ...inference.embedder import placed_network
 from .file import model_overrides
 from .model import GivenImages, Model
-from .people import People, checked_name
+from .names import checked_name
+from .people import People
 
 _IMAGES_AT_ONCE = 16
 _Path = str | os.PathLike[str]

@@ -1,7 +1,6 @@
 """A gallery's people, and what the commands and ``Gallery`` both do with them."""
 
 import itertools
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -15,10 +14,10 @@ from ...errors import UserError, quote_some
 from .file import Header, Stamp, read_gallery, stamp, write_gallery
 from .index import NOBODY, Index
 from .model import Faces, Model
+from .names import UNKNOWN, checked_name
 from .newcomers import Newcomers, embed_new
-from .threshold import MIN_PEOPLE, fit_tail
+from .threshold import MIN_PEOPLE, fit_tail, scores_as_strangers
 
-UNKNOWN = "unknown"
 _PHOTOS_A_SEARCH = 512  # each search reads the whole gallery
 
 
@@ -85,16 +84,19 @@ class People:
 
     def too_few(self) -> str:
         """The words for a gallery that gives no ``estimate``."""
-        stored = self.header.model.threshold
-        return (
-            f"The gallery is too small to estimate a threshold from false_match_rate: it has "
-            f"{len(self.index.names)} of the {MIN_PEOPLE} people that takes.\n"
+        stored, count = self.header.model.threshold, len(self.index.names)
+        words = (
+            f"The gallery is too small to estimate a threshold from false_match_rate: it has {count} of the "
+            f"{MIN_PEOPLE} people that takes.\n"
         ) + (
-            "Its model has no stored threshold. Identify with threshold=COSINE, or enrol more people.\n"
-            "To measure one: fulgurite eval checkpoint=MODEL data.val_root=PEOPLE"
+            "Its model has no stored threshold. Identify with threshold=COSINE, or enrol more people."
             if stored is None
             else f"The model's stored threshold, {stored:.3f}, stands in for it, and may name more strangers."
         )
+        if count > 1:
+            highest = scores_as_strangers(self.index).max()
+            words += f"\nIts people score up to {highest:.2f} with each other. Some strangers score higher."
+        return words
 
     def threshold(self, false_match_rate: float) -> float:
         """The ``estimate``, or else the model's stored threshold."""
@@ -125,12 +127,3 @@ class People:
     def require_somebody(self) -> None:
         if not self.index.names:
             raise UserError(f"{self.path or 'The gallery'} has nobody in it. Enrol people first.")
-
-
-def checked_name(name: object) -> str:
-    """A name in Unicode's composed form, which is how it is typed. macOS gives folders the other."""
-    if not isinstance(name, str) or not name.strip():
-        raise UserError(f"{name!r} is no name. Give each person's name as text.")
-    if name.strip().casefold() == UNKNOWN:
-        raise UserError(f"Nobody can be called {name!r}, as strangers are. Rename them, or leave them out.")
-    return unicodedata.normalize("NFC", name.strip())

@@ -36,14 +36,19 @@ def fit_tail(index: Index) -> Tail | None:
     people = len(index.names)
     if people < MIN_PEOPLE:
         return None
-    probes = _choose_probes(index.people)
-    _, scores = index.search(index.embeddings(probes), _PEOPLE_A_PROBE, without=index.people[probes])
-    size = _SCORES_A_PROBE * len(probes)
+    scores = scores_as_strangers(index)
+    size = _SCORES_A_PROBE * len(scores)
     top = np.sort(scores, None)[::-1][: size + 1].astype(np.float64)
     z = np.arctanh(top.clip(-_MAX_COSINE, _MAX_COSINE))
     excess, censored = z[:-1] - z[-1], math.ceil(_CENSORED * size)
     scale = np.minimum(excess, excess[censored]).sum() / (size - censored)  # the likeliest
     return Tail(float(z[-1]), float(scale), _SCORES_A_PROBE * people / (people - 1))
+
+
+def scores_as_strangers(index: Index) -> np.ndarray:
+    """For some faces, the cosines of the nearest other people, ``[N, 8]``. -inf fills what are lacking."""
+    probes = _choose_probes(index.people)
+    return index.search(index.embeddings(probes), _PEOPLE_A_PROBE, without=index.people[probes])[1]
 
 
 def _choose_probes(people: np.ndarray) -> np.ndarray:

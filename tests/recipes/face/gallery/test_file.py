@@ -71,6 +71,11 @@ def test_any_damage_is_refused_or_harmless(path):
     assert refused > len(flipped) / 2
 
 
+def test_a_name_in_another_spelling_can_be_removed(path):
+    People(People.read(path).header, index_of(ROWS[:2], ["Zoe\u0308 ", "Bob"])).write(path)
+    assert People.read(path).remove("Zo\u00eb") == 1
+
+
 def test_a_later_version_is_refused(path):
     rewrite_header(path, lambda header: header.update(version=2))
     with pytest.raises(UserError, match="has version 2; this release reads 1"):

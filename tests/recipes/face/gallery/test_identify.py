@@ -134,6 +134,7 @@ def test_mistakes_are_worded_and_change_nothing(gallery, cwd, capsys, monkeypatc
     shutil.copytree(cwd / "people", cwd / "split/train")
     shutil.copytree(cwd / "people", cwd / "split/val")
     save(photo(), cwd / "things/Wall/1.png")
+    (cwd / "list.csv").write_text("path,name\n")
     (cwd / "cut").write_bytes(before[:-50])
     for line, words in {
         "enroll gallery=g input=more remove=Ann": "there is no image of 'Empty'",
@@ -142,6 +143,7 @@ def test_mistakes_are_worded_and_change_nothing(gallery, cwd, capsys, monkeypatc
         "enroll gallery=g input=people mirror=false": "was made with another model",
         "enroll gallery=g remove=anne": "called 'anne'. It has 'Ann'.",
         "enroll gallery=g remove=Ann remove=Cy": "called 'Cy'",
+        "enroll gallery=g input=list.csv": "lists no images",
         "enroll gallery=g input=split": "are splits, not people",
         "enroll gallery=g input=things": "add data.align=false",
         "enroll gallery=people input=people": "is a folder, and a gallery is one file",
@@ -157,7 +159,7 @@ def test_mistakes_are_worded_and_change_nothing(gallery, cwd, capsys, monkeypatc
 
 def test_a_small_gallery_takes_the_models_threshold_and_says_so(gallery, monkeypatch):
     store_threshold(monkeypatch, 0.8)
-    with pytest.warns(UserWarning, match=r"too small(.|\n)*stored threshold, 0.800"):
+    with pytest.warns(UserWarning, match=r"too small(.|\n)*stored threshold, 0.800.*\n.* up to 0.54 with"):
         found = Gallery.load(gallery)([np.asarray(PARTY)[..., ::-1], photo()], bgr=True)
     assert [each["names"] for each in found] == [["Ann", BOBS_NAME, "unknown"], []]
     assert found[1]["boxes"].shape == (0, 4)
