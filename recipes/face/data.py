@@ -35,7 +35,7 @@ from ..data.splits.trained_on import TrainedOn
 from ..errors import UserError
 from ..inference.inputs import alignment_of
 from . import synthetic
-from .photos import Photos, lazy_model
+from .photos import Photos, choosing_model
 from .validation.extra_sets import ExtraSets
 from .validation.own_pairs import images_of_list, own_sets
 from .validation.pair_list import pair_list_for, read_pairs
@@ -57,7 +57,7 @@ def checkpoint_arguments(plan: Plan) -> dict[str, Any]:
         "split_file": checkpoint.beside(SPLIT_FILE),
         "is_trained_on": is_same_root,
         "alignment": alignment_of(plan),
-        "embed": None if is_same_root or plan.command == "train" else lazy_model(plan),  # as the run chose
+        "embed": choosing_model(plan),
     }
 
 

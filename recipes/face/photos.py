@@ -30,12 +30,20 @@ log = logging.getLogger(__name__)
 
 FACELESS = "faceless.csv"
 _MAX_WARNINGS = 10
+_SETS = ("root", "val_root", "pairs", "query", "gallery")
 
 
 def lazy_model(plan: Plan) -> Embed:
     """The plan's model on the CPU, which is built only if a photo has faces to choose among."""
     network = functools.cache(lambda: Network(plan))
     return lambda crops: network().embed(crops)
+
+
+def choosing_model(plan: Plan) -> Embed | None:
+    """The model that chooses among faces in ``eval``. The run's own sets keep the faces that it chose."""
+    values, data = plan.checkpoint.values if plan.checkpoint else {}, plan.config["data"]
+    is_own = all(data[key] in (None, values.get(f"data.{key}")) for key in _SETS)
+    return None if is_own or plan.command == "train" else lazy_model(plan)
 
 
 def preview_sources(plan: Plan, root: Path) -> Iterator[Source]:

@@ -178,7 +178,7 @@ fulgurite pack data.root=photos landmarks=points.csv   # aligned by your own lan
 fulgurite pack data.val_root=lfw data.pairs=pairs.txt  # a .bin
 
 data.root  data.val_root  data.pairs  data.image_size  data.align  data.num_workers
-output_dir  landmarks  quality""",
+output_dir  landmarks  quality  checkpoint""",
     "check": """
 fulgurite check recipe=face data.root=faces
 fulgurite check checkpoint=outputs/RUN data.root=faces  # also wrong labels, and one person in two folders
@@ -201,7 +201,9 @@ SPEC = RecipeSpec(
         "pack": Command(
             f"{__package__}.commands.pack:pack",
             _Pack,
-            reads=(*_PACKED, "data.align", "data.image_size"),
+            may_take_checkpoint=True,
+            reads=(*_PACKED, "data.align", "data.image_size", "preprocess"),
+            forgets=_PACKED,
             needs={
                 "data.root": "data.root=PATH (identity folders or a list)",
                 "data.pairs": "data.pairs=PATH",

@@ -112,15 +112,17 @@ class Embedder:
             for index, image in itertools.islice(numbered, SAMPLE):
                 with naming_unreadable("embed", image, index):
                     first.append((image, to_rgb_array(image, sizes, None, bgr), encode_image(image, bgr)))
-            are_photos = alignment.judge([content for *_, content in first]) == "photos"
+            are_photos = alignment.are_photos([content for *_, content in first])
         for index, (image, whole, content) in enumerate(first):
             with naming_unreadable("embed", image, index):
-                pixels = prominent_face(content, sizes.decoded) if are_photos else whole
+                pixels = (
+                    prominent_face(content, sizes.decoded, cache=_is_path(image)) if are_photos else whole
+                )
             yield pixels
         for index, image in numbered:
             with naming_unreadable("embed", image, index):
                 if are_photos:
-                    pixels = prominent_face(encode_image(image, bgr), sizes.decoded)
+                    pixels = prominent_face(encode_image(image, bgr), sizes.decoded, cache=_is_path(image))
                 else:
                     pixels = to_rgb_array(image, sizes, None, bgr)
             yield pixels
@@ -146,6 +148,11 @@ def placed_network(plan: planning.Plan, device: str | torch.device | None) -> Ne
         device = network.device if device is None else device
     network.to(device_or_default(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network
+
+
+def _is_path(image: AnyImage) -> bool:
+    """Other images, such as a camera's frames, may never come again, and would only fill the cache."""
+    return isinstance(image, str | os.PathLike)
 
 
 def _checked_points(landmarks: Any) -> np.ndarray:

@@ -88,7 +88,8 @@ class LabelCheck:
                 cells.append((photo, "LIKELY WRONG" if is_likely else "less likely"))
                 cells += self._examples(label, 2, f"its label, {own:.2f}", without=photo)
                 cells += self._examples(rival, 2, f"nearest other, {cosine:.2f}")
-        line = f"Likely wrong labels: {likely:,} of the {len(suspects.photos):,} images that share a label"
+        sharing = photos - int((self._identities.sizes == 1).sum())
+        line = f"Likely wrong labels: {likely:,} of the {sharing:,} images that share a label"
         columns = ("file", "label", "likely", "cosine", "nearest_label", "nearest_cosine")
         report.files |= {FILES[0]: to_csv(columns, rows), FILES[1]: self._sheet(line, cells, 5)}
         report.metrics["likely_wrong_labels"] = likely

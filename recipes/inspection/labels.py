@@ -4,16 +4,19 @@ An identity's centre is the normalised sum of its embeddings. Every level is tak
 since models differ widely in the cosines that they give.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from tqdm import tqdm
 
 _ROWS, _COLUMNS = 1024, 4096  # of the scores that exist at a time
+_SEARCHED = 100_000
 _NEIGHBOURS = 5  # an identity's fifth nearest is taken for a mere lookalike
 # One identity's two centres lie this far from the lookalikes' cosine towards 1, and towards what is expected.
 _TOWARDS_ONE, _TOWARDS_EXPECTED = 0.4, 0.7
@@ -62,17 +65,22 @@ class Identities:
 
         A label is likely wrong if another identity is nearer, and the photo's own cosine is closer to that of
         strangers than to the usual one. The second condition spares a person who has two folders.
+
+        Searching all centres is what takes time. So of a large set, only the photos that meet that condition
+        are ranked, and as many of the next lowest as make ``_SEARCHED``.
         """
-        total, columns = self.centres.sum(0), []
-        for rows, labels in self._blocks():
-            centres = self.centres[labels]
-            own = (normalize(centres * self._lengths[labels, None] - rows) * rows).sum(1)
-            strangers = (rows * (total - centres)).sum(1) / (len(self.sizes) - 1)
-            cosines, rivals = self._nearest(rows, labels, 1)
-            columns.append((own, strangers, cosines[:, 0], rivals[:, 0]))
+        total, (own, strangers) = self.centres.sum(0), torch.empty(2, len(self.labels))
+        for start, (rows, labels) in zip(itertools.count(0, _ROWS), self._blocks()):
+            centres, block = self.centres[labels], slice(start, start + _ROWS)
+            own[block] = (normalize(centres * self._lengths[labels, None] - rows) * rows).sum(1)
+            strangers[block] = (rows * (total - centres)).sum(1) / (len(self.sizes) - 1)
         photos = (self.sizes[self.labels] > 1).nonzero()[:, 0]
-        own, strangers, cosines, rivals = (torch.cat(column)[photos] for column in zip(*columns, strict=True))
-        likely = (own < cosines) & (own < (own.median() + strangers.median()) / 2)
+        is_low = own < (own[photos].median() + strangers[photos].median()) / 2
+        count = max(_SEARCHED, int(is_low[photos].sum()))
+        photos = photos[own[photos].argsort(stable=True)[:count]].sort().values
+        cosines, rivals = self._search(lambda part: self._rows(part.numpy()), photos, self.labels, 1)
+        own, cosines, rivals = own[photos], cosines[:, 0], rivals[:, 0]
+        likely = (own < cosines) & is_low[photos]
         # The rival counts half: a photo of someone who has no folder has none that fits.
         order = _ranking(likely, cosines / 2 - own)
         return Suspects(*(column[order] for column in (photos, own, rivals, cosines, likely)))
@@ -80,9 +88,8 @@ class Identities:
     def twins(self) -> Twins:
         """Rank the pairs of an identity and one of its five nearest."""
         count, everyone = len(self.sizes), torch.arange(len(self.sizes))
-        blocks = zip(self.centres.split(_ROWS), everyone.split(_ROWS), strict=True)
-        found = [self._nearest(rows, labels, min(_NEIGHBOURS, count - 1)) for rows, labels in blocks]
-        cosines, others = (torch.cat(column) for column in zip(*found, strict=True))
+        neighbours = min(_NEIGHBOURS, count - 1)
+        cosines, others = self._search(lambda part: self.centres[part], everyone, everyone, neighbours)
         lookalike = cosines[:, -1].median()
         pairs = torch.stack([everyone[:, None].expand_as(others), others], 2).flatten(0, 1).sort(1).values
         distinct = np.unique((pairs[:, 0] * count + pairs[:, 1]).numpy(), return_index=True)[1]
@@ -106,6 +113,16 @@ class Identities:
             return torch.zeros(len(pairs))
         same = ((lengths.square() - sizes) / (sizes * (sizes - 1))).median().clamp(min=0)  # of two photos
         return same / (same + (1 - same) / self.sizes[pairs]).prod(1).sqrt()
+
+    def _search(
+        self, rows_of: Callable[[Tensor], Tensor], which: Tensor, labels: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """``_nearest`` for the rows and labels at ``which``, a block at a time."""
+        cosines, numbers = torch.empty(len(which), count), labels.new_empty(len(which), count)
+        for start in tqdm(range(0, len(which), _ROWS), "Comparing", unit="block", delay=0.5, leave=False):
+            part = which[block := slice(start, start + _ROWS)]
+            cosines[block], numbers[block] = self._nearest(rows_of(part), labels[part], count)
+        return cosines, numbers
 
     def _nearest(self, rows: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The cosines and numbers ``[B, count]`` of the centres nearest to ``rows``, other than their own."""

@@ -1,12 +1,12 @@
 """A set of photos as the aligned crops of their chosen faces."""
 
 import io
+import itertools
 from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
 from torch.utils.data import get_worker_info
 
 from ...settings import Fit
@@ -16,7 +16,7 @@ from ..sources.files import ImageFiles
 from . import yunet
 from .choice import Embed, agreement, choose_face, prominence
 from .crops import crop_face, decode_face
-from .detection import find_faces
+from .detection import detect_faces, find_faces
 
 NO_FACE = "no face was found in it"
 _CHUNK = 2  # so that a few large photos occupy all cores too
@@ -99,10 +99,11 @@ def find_and_choose(
     return aligned
 
 
-def prominent_face(content: bytes, size: tuple[int, int]) -> np.ndarray:
+def prominent_face(content: bytes, size: tuple[int, int], *, cache: bool = True) -> np.ndarray:
     """The crop of one photo's most prominent face. Raises ``UnreadableImageError``, also if it has none."""
     use_one_core()
-    if face := choose_face(find_faces(content), upright_size(io.BytesIO(content))):
+    faces = find_faces(content) if cache else detect_faces(decode_upright(io.BytesIO(content)))
+    if face := choose_face(faces, upright_size(io.BytesIO(content))):
         return decode_face(io.BytesIO(content), face.points, size)
     raise UnreadableImageError(NO_FACE)
 
@@ -149,12 +150,12 @@ def _choose_by_agreement(
 def _best_rows(
     files: ImageFiles, size: tuple[int, int], embed: Embed | None, photos: list[tuple[int, np.ndarray]]
 ) -> np.ndarray:
+    def crops(index: int, rows: np.ndarray) -> np.ndarray:
+        photo = decode_upright(io.BytesIO(files.encoded(index)))
+        return np.stack([crop_face(photo, row[4:14].reshape(5, 2), size) for row in rows])
+
     use_one_core()
-    crops = []
-    for index, rows in photos:
-        photo: Image.Image = decode_upright(io.BytesIO(files.encoded(index)))
-        crops.append(np.stack([crop_face(photo, row[4:14].reshape(5, 2), size) for row in rows]))
-    gains = agreement(crops, _WITNESSES, embed)
+    gains = agreement(itertools.starmap(crops, photos), _WITNESSES, embed)
     return np.array(
         [rows[(rows[:, 14] + gain).argmax()] for (_, rows), gain in zip(photos, gains, strict=True)]
     )

@@ -74,9 +74,10 @@ def _cache() -> UserCache:
 def detect_faces(photo: Image.Image) -> list[Face]:
     """All faces of an RGB image, the largest first.
 
-    A photo with no upright face is scanned turned too. Faces behind an upright one are taken to be upright.
+    A photo with no clear upright face is scanned turned too. Faces behind an upright one are taken as such.
     """
     faces: list[Face] = []
+    doubtful: list[Face] = []  # such as the mouth of a face that lies on its side
     for quarters in (0, 1, 3, 2):
         for centre, side in _scan(photo, quarters):
             if not _is_taken(centre, side, faces):
@@ -84,8 +85,11 @@ def detect_faces(photo: Image.Image) -> list[Face]:
                 face = _look_closely(photo, centre, side, 90 * quarters, () if is_behind else _TURNS)
                 if face and not _is_taken(*centre_and_side(face), faces):
                     faces.append(face)
-        if any(_is_upright(face, quarters) for face in faces):
+        if any(face.score >= _MIN_TURNED_SCORE and _is_upright(face, quarters) for face in faces):
             break
+        doubtful += [face for face in faces if face.score < _MIN_TURNED_SCORE]
+        faces = [face for face in faces if face.score >= _MIN_TURNED_SCORE]
+    faces += [face for face in doubtful if not any(_is_inside(face, clear) for clear in faces)]
     return sorted(faces, key=lambda face: -centre_and_side(face)[1])
 
 
@@ -96,6 +100,11 @@ def centre_and_side(face: Face) -> tuple[np.ndarray, float]:
 
 def _is_upright(face: Face, quarters: int) -> bool:
     return abs((_tilt(face.points) - 90 * quarters + 180) % 360 - 180) < 45
+
+
+def _is_inside(face: Face, other: Face) -> bool:
+    centre = centre_and_side(face)[0]
+    return bool(((other.box[:2] < centre) & (centre < other.box[2:])).all())
 
 
 def _is_taken(centre: np.ndarray, side: float, faces: list[Face]) -> bool:
@@ -141,8 +150,7 @@ def _look_closely(
     factor = max(1, int(side / _FACE_IN_PATCH))
     reach = factor * max(1, round(side * _SURROUNDINGS / _FACE_IN_PATCH / 2 / factor))
     left, top = (round(each) - reach for each in centre)
-    region = photo.crop((left, top, left + 2 * reach, top + 2 * reach))
-    pixels = cv2.resize(np.asarray(region.reduce(factor) if factor > 1 else region), (_SURROUNDINGS,) * 2)
+    pixels = cv2.resize(_reduced_square(photo, left, top, 2 * reach, factor), (_SURROUNDINGS,) * 2)
     face = _straighten(pixels, angle)
     score = face.score if face else 0
     if score < _SURELY_UPRIGHT:
@@ -157,6 +165,16 @@ def _look_closely(
     corners = (face.box.reshape(2, 2) * scale + (left, top)).clip(0, photo.size)
     points = (face.points + 0.5) * scale - 0.5 + (left, top)
     return Face(corners.ravel(), points, face.score) if (corners[1] > corners[0]).all() else None
+
+
+def _reduced_square(photo: Image.Image, left: int, top: int, side: int, factor: int) -> np.ndarray:
+    """Black beyond the photo. It is reduced first, since around a huge face it is too large for Pillow."""
+    x, y = (max(start, start % factor) for start in (left, top))
+    right, bottom = min(left + side, photo.width), min(top + side, photo.height)
+    square = Image.new("RGB", (side // factor,) * 2)
+    if x < right and y < bottom:
+        square.paste(photo.reduce(factor, (x, y, right, bottom)), ((x - left) // factor, (y - top) // factor))
+    return np.asarray(square)
 
 
 def _straighten(pixels: np.ndarray, angle: float) -> Face | None:

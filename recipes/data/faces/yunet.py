@@ -63,6 +63,17 @@ def detector() -> YuNet:
     return _open(os.environ.get(VARIABLE, ""))
 
 
+def is_at_hand() -> bool:
+    """Whether ``detector`` works without a download."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        is_there = os.environ.get(VARIABLE) or isinstance(try_to_load_from_cache(REPOSITORY, FILE), str)
+        return bool(is_there and detector())
+    except UserError:
+        return False
+
+
 @functools.cache
 def _open(named: str) -> YuNet:
     network = YuNet(Path(named).expanduser().absolute() if named else _download())

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +14,6 @@ import numpy as np
 
 from ...config.planning import Plan
 from ...data.faces.aligned import NO_FACE
-from ...data.faces.kinds import Alignment
 from ...data.images.sizes import ImageSizes
 from ...data.loading.parallel import count_workers, map_images
 from ...data.sources.files import ImageFiles
@@ -25,10 +25,11 @@ from ...data.splits.digests import Originals, originals_file
 from ...data.splits.overlap import HashedImages, Overlap
 from ...data.splits.trained_on import TrainedOn
 from ...errors import UserError
+from ...inference.inputs import alignment_of
 from ...inference.results import staged_results
 from ...system.console import console
 from ..metrics import FOLDS
-from ..photos import Photos
+from ..photos import Photos, lazy_model
 from ..validation.bins import write_bin
 from ..validation.own_pairs import images_of_list
 from ..validation.pair_list import pair_list_for, read_pairs
@@ -68,7 +69,8 @@ def pack(plan: Plan) -> None:
             table = existing_path(config["landmarks"], "landmarks")
             training, validation = _with_landmarks((training, validation), table)
         else:
-            photos = Photos(Alignment(config["data"]["align"], sizes.decoded), lambda: workers)
+            embed = lazy_model(plan) if plan.checkpoint else None
+            photos = Photos(alignment_of(plan), lambda: workers, embed, max_warnings=math.inf)
             if training:
                 photos.judge_root(training.files, training=True)
             training, validation = (part and _with_faces(part, photos) for part in (training, validation))

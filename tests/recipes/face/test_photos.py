@@ -15,11 +15,15 @@ from fulgurite.recipes.cli import main
 from fulgurite.recipes.config.planning import plan
 from fulgurite.recipes.data.sources.layouts import find_images
 from fulgurite.recipes.face.data import FaceData
-from fulgurite.recipes.face.photos import preview_sources
+from fulgurite.recipes.face.photos import choosing_model, preview_sources
+from fulgurite.recipes.inference.network import Network
 
+from ..checkpoints.graphs import linear_model
 from ..data.faces import stand_in
 from ..data.faces.stand_in import blue_of, photo, save
 from ..running import train
+
+PREPROCESS = ("preprocess.mean=0.5", "preprocess.std=0.5", "preprocess.bgr=false")
 
 
 @pytest.fixture
@@ -73,6 +77,31 @@ def test_pack_stores_the_faces_and_lists_the_rest(people, tmp_path):
     }
 
 
+def test_pack_with_a_model_takes_the_person_rather_than_a_larger_stranger(people, tmp_path, monkeypatch):
+    def who(self, crops):
+        return np.eye(7)[crops[:, 56, 56, 2] // 40]
+
+    monkeypatch.setattr(Network, "embed", who)
+    save(photo((10, 20, 50, 40), (80, 20, 100, 240)), people / "1/group.png")
+    linear_model(tmp_path / "m.onnx", (1, 3, 112, 112))
+    model = [f"checkpoint={tmp_path / 'm.onnx'}", *PREPROCESS]
+    assert (
+        main(["pack", *model, f"data.root={people}", f"output_dir={tmp_path / 'out'}", "quality=null"]) == 0
+    )
+    packed = find_images(tmp_path / "out")
+    blues = [blue_of(Image.open(io.BytesIO(packed.encoded(index)))) for index in range(len(packed))]
+    assert (len(blues), blues) == (19, (40 * packed.labels).tolist())
+
+
+def test_the_embedder_keeps_no_landmarks_of_images_in_memory(people, tmp_path):
+    linear_model(tmp_path / "m.onnx", (1, 3, 112, 112))
+    embed = Embedder.load(tmp_path / "m.onnx", *PREPROCESS, device="cpu")
+    of_frame = embed(np.asarray(Image.open(people / "1/1.png")))
+    assert not list((tmp_path / "cache").rglob("*.npy"))
+    assert (of_frame == embed(people / "1/1.png")).all()
+    assert len(list((tmp_path / "cache").rglob("*.npy"))) == 1
+
+
 def test_preview_shows_the_photo_and_gives_the_model_its_face(people):
     sources = preview_sources(plan("preview", ["recipe=face", f"data.root={people}"]), people)
     path, _, read = next(source for source in sources if not source[0].endswith("00.png"))
@@ -91,6 +120,8 @@ def test_a_run_records_its_choice_and_its_model_takes_photos(people, detector, t
     run = train(people, tmp_path / "run", "trainer.max_epochs=1")
     assert read_checkpoint(run).values["data.kind"] == "photos"
     assert "00.png" in (run / "faceless.csv").read_text()
+    assert choosing_model(plan("eval", [f"checkpoint={run}"])) is None
+    assert choosing_model(plan("eval", [f"checkpoint={run}", f"data.val_root={people}"]))
 
     calls, out = detector.calls, tmp_path / "out"
     assert main(["predict", f"checkpoint={run}", f"input={people}", f"output_dir={out}"]) == 0

@@ -41,6 +41,20 @@ def test_a_swap_a_stranger_and_a_split_are_found_and_nothing_else(shared):
     assert identities.typical(0, 9)[-1] == 3 and 3 not in identities.typical(0, 9, without=3)
 
 
+def test_of_a_large_set_only_the_lowest_photos_are_searched_and_no_likely_one_is_lost(monkeypatch):
+    given = np.repeat(np.arange(20), 6)
+    people = given.copy()
+    people[[3, 40, 77]] = 9, 77, 1
+    identities = Identities(photos_of(people), given)
+    whole = identities.suspects()
+    for searched, ranked in ((10, 10), (1, 3)):
+        monkeypatch.setattr(labels, "_SEARCHED", searched)
+        suspects = identities.suspects()
+        assert len(suspects.photos) == ranked
+        assert suspects.photos[suspects.likely].tolist() == whole.photos[:3].tolist()
+        assert suspects.rivals[:3].tolist() == whole.rivals[:3].tolist()
+
+
 def test_blocks_give_what_the_whole_matrix_does(monkeypatch):
     monkeypatch.setattr(labels, "_ROWS", 7)
     monkeypatch.setattr(labels, "_COLUMNS", 5)

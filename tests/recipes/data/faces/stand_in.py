@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from fulgurite.data.alignment import ARCFACE_TEMPLATE
-from fulgurite.recipes.data.faces import kinds, yunet
+from fulgurite.recipes.data.faces import presence, yunet
 
 
 class StandIn:
@@ -33,15 +33,17 @@ def _squares(mask):
     return cv2.connectedComponentsWithStats(mask.astype(np.uint8))[2][1:, :4].tolist()
 
 
-def _face_share(photo, only_large):
-    return max((max(box[2:]) for box in _squares(np.asarray(photo) > 140)), default=0) / max(photo.size)
+def _cascade_share(photo, only_large):
+    boxes = _squares(np.asarray(photo.convert("L")) > 140)
+    return max((max(box[2:]) for box in boxes), default=0) / max(photo.size)
 
 
 def install(monkeypatch, cache):
     """Use the stand-in, and the folder ``cache`` as the user's."""
     detector = StandIn()
     monkeypatch.setattr(yunet, "detector", lambda: detector)
-    monkeypatch.setattr(kinds, "_face_share", _face_share)
+    monkeypatch.setattr(yunet, "is_at_hand", lambda: False)
+    monkeypatch.setattr(presence, "_cascade_share", _cascade_share)
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     return detector
 

@@ -3,10 +3,11 @@ import pytest
 from PIL import Image
 
 from fulgurite.data.alignment import ARCFACE_TEMPLATE, align_face
+from fulgurite.recipes.data.faces import detection, yunet
 from fulgurite.recipes.data.faces.aligned import find_and_choose
-from fulgurite.recipes.data.faces.choice import choose_face
+from fulgurite.recipes.data.faces.choice import agreement, choose_face
 from fulgurite.recipes.data.faces.crops import crop_face, decode_face
-from fulgurite.recipes.data.faces.detection import detect_faces, find_faces
+from fulgurite.recipes.data.faces.detection import Face, detect_faces, find_faces
 from fulgurite.recipes.data.sources.layouts import find_images
 
 from .stand_in import blue_of, photo, save
@@ -94,3 +95,44 @@ def test_without_a_model_thumbnails_settle_a_close_call(tmp_path):
     save(photo((20, 50, 50, 255), (129, 50, 52, 0)), tmp_path / "people/ann/1.png")
     aligned = find_and_choose(find_images(tmp_path / "people"), 0, SIZE)
     assert blue_of(aligned.read(1, SIZE, "stretch")) == 255
+
+
+def test_thumbnails_know_a_face_in_another_light_and_in_the_mirror():
+    ramp = np.linspace(0, 180, 112)[:, None, None]
+    ann, bob = np.random.default_rng(0).uniform(0, 60, (2, 14, 14, 1)).repeat(8, 1).repeat(8, 2).repeat(3, 3)
+    photos = [[ann + ramp / 4], [ann[:, ::-1] + ramp[::-1] / 4, bob + ramp / 4]]
+    _, gains = agreement((np.array(crops, np.uint8) for crops in photos), 8, None)
+    assert gains[0] > gains[1] + 0.1
+
+
+def test_a_face_whose_surroundings_are_too_large_for_pillow_is_found(monkeypatch):
+    image = photo((10, 10, 580, 0), size=(600, 600))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 600 * 600)
+    (face,) = detect_faces(image)
+    assert abs(face.box - [10, 10, 590, 590]).max() < 15
+
+
+def test_a_doubtful_upright_face_does_not_hide_a_clear_one_that_is_turned(detector, monkeypatch):
+    def fussy(pixels):  # sees only upright faces, and doubts the blue one
+        rows = detector(pixels)
+        rows = rows[rows[:, 14] > 0.9]
+        x, y = (rows[:, :2] + rows[:, 2:4] / 2).astype(int).T
+        rows[pixels[y, x, 2] > 100, 14] = 0.72
+        return rows
+
+    monkeypatch.setattr(yunet, "detector", lambda: fussy)
+    image = photo((20, 20, 80, 0), size=(300, 300)).rotate(90)
+    image.paste(photo((0, 0, 40, 200), size=(40, 40)), (230, 30))
+    assert [blue_of(crop_face(image, face.points, SIZE)) for face in detect_faces(image)] == [0, 200]
+
+
+def test_a_doubtful_face_within_a_turned_one_gives_way_to_it(monkeypatch):
+    def face(left, side, score, turn):
+        return Face(np.array([left, left, left + side, left + side]), ARCFACE_TEMPLATE @ turn, score)
+
+    mouth, whole = face(70, 45, 0.7, np.eye(2)), face(50, 100, 0.92, [[0, 1], [-1, 0]])
+    monkeypatch.setattr(detection, "_scan", lambda _, q: [detection.centre_and_side((mouth, whole)[q])])
+    monkeypatch.setattr(
+        detection, "_look_closely", lambda _, centre, side, *__: whole if side > 50 else mouth
+    )
+    assert [each.score for each in detect_faces(photo())] == [0.92]
