@@ -14,7 +14,7 @@ from ..data.faces.aligned import NO_FACE, AlignedFiles, find_and_choose, promine
 from ..data.faces.choice import Embed
 from ..data.faces.kinds import SAMPLE, Alignment, Kind
 from ..data.images.convert import encode_image
-from ..data.images.decode import decode_image
+from ..data.images.resized import decode_image
 from ..data.loading.image_sets import ImageSet
 from ..data.sources.files import ImageFiles
 from ..errors import UserError

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ..config.keys import is_within, key_of
 from ..config.overrides import parse, quote
 from ..config.planning import Plan
 from ..data.images.convert import AnyImage
-from ..data.images.decode import UnreadableImageError
 from ..errors import UserError
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from fulgurite.data.images.decode import UnreadableImageError
+from fulgurite.data.images.formats import IMAGE_SUFFIXES
+
 from ..config.planning import Plan
 from ..data.faces.aligned import NO_FACE, find_and_choose
 from ..data.faces.choice import Embed
 from ..data.faces.kinds import Alignment
 from ..data.images.convert import to_rgb_array
-from ..data.images.decode import UnreadableImageError
-from ..data.images.formats import IMAGE_SUFFIXES
 from ..data.images.sizes import ImageSizes
 from ..data.loading.parallel import count_workers, map_images
 from ..data.sources.files import ImageFiles

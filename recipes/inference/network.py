@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fulgurite import Augment
+from fulgurite.data.images.rgb8 import DECODING
 
 from ..config.planning import Plan
-from ..data.images.rgb8 import DECODING
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from ..training.components import build_augment, build_backbone

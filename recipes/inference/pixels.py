@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright, upright_size
+from fulgurite.data.images.rgb8 import needs_opencv
+
 from ..data.images.convert import AnyImage, encode_image
-from ..data.images.decode import UnreadableImageError, decode_upright, upright_size
-from ..data.images.rgb8 import needs_opencv
 
 
 def stretched(image: AnyImage, side: int, device: torch.device, bgr: bool) -> tuple[Tensor, tuple[int, int]]:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fulgurite.data.images.decode import decode_upright
+
 from ..config.planning import Plan
-from ..data.images.decode import decode_upright
 from ..data.loading.parallel import count_workers, find_unreadable, map_images
 from ..data.sources.files import ImageFiles
 from ..data.sources.recordio import RecordImages

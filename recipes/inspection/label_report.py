@@ -13,7 +13,8 @@ from typing import IO
 import numpy as np
 from torch import Tensor
 
-from ..data.images.decode import UnreadableImageError
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ..data.images.sizes import ImageSizes
 from ..data.loading.parallel import map_images
 from ..data.sources.files import ImageFiles

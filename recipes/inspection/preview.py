@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ..config.planning import Plan
-from ..data.images.decode import UnreadableImageError, decode_image
+from ..data.images.resized import decode_image
 from ..data.images.sizes import ImageSizes
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, find_images, find_parts, find_rec

@@ -11,7 +11,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..data.images.decode import UnreadableImageError, decode_upright
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright
+
 from ..system.signals import block_signals_in_worker
 from .model.regions import Regions, Tags
 from .photos import Photo

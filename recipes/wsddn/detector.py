@@ -12,9 +12,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from fulgurite.data.images.decode import UnreadableImageError, upright_size
+
 from ..config import planning
 from ..data.images.convert import AnyImage
-from ..data.images.decode import UnreadableImageError, upright_size
 from ..errors import UserError
 from ..inference.arguments import device_or_default, each_image, is_one, job_of, naming_unreadable, typed_keys
 from ..inference.network import one_device_trainer

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from fulgurite.data import align_faces
 from fulgurite.data.alignment import ARCFACE_TEMPLATE
-from fulgurite.recipes.data.images.decode import decode_aligned
+from fulgurite.recipes.data.images.resized import decode_aligned
 
 from ..recipes.data.images.test_alignment import face_at, noise, png
 

@@ -7,7 +7,6 @@ As complex numbers, a similarity transform without reflection is ``a·z + b``, a
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from PIL import Image
@@ -129,6 +128,8 @@ def align_face(image: np.ndarray, points: np.ndarray, size: tuple[int, int]) -> 
 
 def warp_to_template(image: np.ndarray, points: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Crop ``size`` = (H, W) from ``image`` ``[H, W, C]``. The first pixel's centre is at 0, 0."""
+    import cv2  # only now, since Augment imports this package
+
     return cv2.warpAffine(image, estimate_similarity(points, arcface_template(size)), size[::-1])
 
 

@@ -9,8 +9,9 @@ import cv2
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright, upright_size
+
 from ...settings import Fit
-from ..images.decode import UnreadableImageError, decode_upright, upright_size
 from ..loading.parallel import map_images
 from ..sources.files import ImageFiles
 from . import yunet

@@ -7,8 +7,7 @@ import numpy as np
 from PIL import Image
 
 from fulgurite.data.alignment import arcface_template, estimate_similarity, warp_to_template
-
-from ..images.decode import decode_upright, upright_size
+from fulgurite.data.images.decode import decode_upright, upright_size
 
 _SPARE = 2  # a face is decoded at no less than this many times its size in the crop
 

@@ -17,9 +17,9 @@ from PIL import Image
 
 from fulgurite.cache import UserCache
 from fulgurite.data.alignment import ARCFACE_TEMPLATE
+from fulgurite.data.images.decode import decode_upright
 
 from ..images.convert import encode_image
-from ..images.decode import decode_upright
 from . import yunet
 
 VERSION = 1  # of the cache: raise it whenever the same photo could give other faces

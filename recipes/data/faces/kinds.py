@@ -10,7 +10,8 @@ from typing import Literal
 
 import numpy as np
 
-from ..images.decode import UnreadableImageError, upright_size
+from fulgurite.data.images.decode import UnreadableImageError, upright_size
+
 from ..sources.files import ImageFiles
 from .presence import Sample, face_shares
 

@@ -15,8 +15,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright
+
 from ...errors import UserError
-from ..images.decode import UnreadableImageError, decode_upright
 from . import yunet
 from .detection import centre_and_side, detect_faces
 

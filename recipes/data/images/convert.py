@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from .decode import UnreadableImageError, decode_aligned, decode_image, decode_upright
-from .rgb8 import needs_opencv, to_8_bits
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright
+from fulgurite.data.images.rgb8 import needs_opencv, to_8_bits
+
+from .resized import decode_aligned, decode_image
 from .sizes import ImageSizes
 
 AnyImage = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | torch.Tensor

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ...settings import Fit
-from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 
 

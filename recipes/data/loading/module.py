@@ -14,10 +14,10 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from fulgurite._compat.lightning import completed_batches
+from fulgurite.data.images.decode import UnreadableImageError
 
 from ...errors import UserError
 from ...settings import Fit
-from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 from .image_sets import CachedImages, ImageSet, StreamedImages
 from .loaders import BalancedBatches, DatasetLoader, ImageLoader, ShuffledBatches, ordered_batches

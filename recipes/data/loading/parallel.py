@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ..images.decode import UnreadableImageError
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ..sources.files import ImageFiles
 
 _MIN_CHUNK, _MAX_CHUNK = 8, 512

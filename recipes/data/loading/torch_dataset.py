@@ -13,10 +13,12 @@ import torch
 from torch.utils.data import IterableDataset
 from torchvision.datasets import DatasetFolder
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ...errors import UserError
 from ...settings import Fit
 from ..images.convert import encode_image
-from ..images.decode import UnreadableImageError, decode_image
+from ..images.resized import decode_image
 from ..sources.files import ImageFiles
 from .parallel import map_images
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ...settings import Fit
-from ..images.decode import UnreadableImageError, decode_image
+from ..images.resized import decode_image
 
 
 class ImageFiles:

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from fulgurite.data.images.formats import IMAGE_SUFFIXES
+from fulgurite.data.lfs import is_lfs_pointer
 from fulgurite.data.recordio.frames import MAGIC_BYTES
 from fulgurite.data.recordio.paths import is_rec
 
 from ...errors import UserError
-from ..images.formats import IMAGE_SUFFIXES
-from ..lfs import is_lfs_pointer
 from .files import ImageFiles
 from .label_list import LIST_ROW, file_and_split, listed_images, splits_of_list
 from .listing import image_folders, report_left_out, visible_entries, walk

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fulgurite.data.images.formats import DECODED_SUFFIXES, IMAGE_SUFFIXES, UNDECODED_SUFFIXES
+
 from ...errors import UserError
-from ..images.formats import DECODED_SUFFIXES, IMAGE_SUFFIXES, UNDECODED_SUFFIXES
 from .outputs import our_names
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,9 @@ from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
+from fulgurite.data.images.decode import UnreadableImageError, upright_size
+
 from ...system.output_folder import CHECKPOINTS, CONFIG, HISTORY, METRICS, PICTURES, START, TABLES, UNDONE
-from ..images.decode import UnreadableImageError, upright_size
 
 MODEL_LABELLED = "model-labelled.json"  # in each folder of photos with a model's boxes
 DEVKIT = "VOCdevkit"  # in such a folder, links to its other folders

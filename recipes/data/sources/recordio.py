@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fulgurite.data.images.decode import UnreadableImageError, upright_size
 from fulgurite.data.recordio.cache import load_index
 from fulgurite.data.recordio.errors import DamagedRecordError, RecordIOError
 from fulgurite.data.recordio.frames import MAX_LABEL, MAX_RECORD_BYTES, pack
@@ -19,7 +20,7 @@ from fulgurite.data.recordio.reader import RecordReader
 
 from ...errors import UserError
 from ...settings import Fit
-from ..images.decode import UnreadableImageError, decode_image, upright_size
+from ..images.resized import decode_image
 from ..lfs import refuse_lfs_pointer
 from .files import ImageFiles
 

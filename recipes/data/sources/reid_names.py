@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from fulgurite.data.images.formats import IMAGE_SUFFIXES
+
 from ...errors import UserError
-from ..images.formats import IMAGE_SUFFIXES
 from .files import ImageFiles
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..images.formats import IMAGE_SUFFIXES
+from fulgurite.data.images.formats import IMAGE_SUFFIXES
+
 from .label_list import read_label_list
 from .layouts import find_parts, find_splits
 from .listing import visible_entries

@@ -10,9 +10,10 @@ from typing import Self
 
 import numpy as np
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ...errors import UserError
 from ...system.output_folder import atomic_write
-from ..images.decode import UnreadableImageError
 from ..sources.files import ImageFiles
 from .digests import are_among, first_copies
 from .overlap import HashedImages, Overlap

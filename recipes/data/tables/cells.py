@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ..images.formats import IMAGE_SUFFIXES
+from fulgurite.data.images.formats import IMAGE_SUFFIXES
+
 from .spellings import fold
 
 _YES = {"true", "yes", "y", "x", "✓", "✔"}

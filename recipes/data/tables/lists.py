@@ -12,8 +12,9 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from fulgurite.data.images.formats import IMAGE_SUFFIXES
+
 from ...errors import UserError
-from ..images.formats import IMAGE_SUFFIXES
 from .cells import title_key
 from .reader import DELIMITERS, MAX_TITLES, find_header, guess_delimiter, read_lines, split_cells
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from fulgurite.data.lfs import LFS_POINTER, is_lfs_pointer
+
 from ...errors import UserError
-from ..lfs import LFS_POINTER, is_lfs_pointer
 from .cells import cell_at, is_image, title_key
 
 log = logging.getLogger(__name__)

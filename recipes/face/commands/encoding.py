@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image
 
+from fulgurite.data.images.rgb8 import needs_opencv
+
 from ...data.faces.aligned import AlignedFiles
-from ...data.images.decode import decode_aligned
-from ...data.images.rgb8 import needs_opencv
+from ...data.images.resized import decode_aligned
 from ...data.sources.files import ImageFiles
 from ...settings import Fit
 

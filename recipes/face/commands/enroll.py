@@ -4,11 +4,12 @@ import logging
 import os
 from pathlib import Path
 
+from fulgurite.data.images.formats import IMAGE_SUFFIXES
+
 from ...config.composition import values_of
 from ...config.keys import key_of
 from ...config.planning import Plan
 from ...data.faces.aligned import NO_FACE
-from ...data.images.formats import IMAGE_SUFFIXES
 from ...data.sources.files import ImageFiles
 from ...data.sources.layouts import TRAIN_FOLDERS, existing_path, find_images, find_splits
 from ...data.sources.listing import visible_entries

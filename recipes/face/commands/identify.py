@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright, upright_size
+
 from ...config.planning import Plan
 from ...data.faces.aligned import NO_FACE
-from ...data.images.decode import UnreadableImageError, decode_upright, upright_size
 from ...data.loading.parallel import map_images
 from ...data.sources.files import ImageFiles
 from ...data.sources.layouts import existing_path

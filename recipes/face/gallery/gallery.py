@@ -11,10 +11,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ...config import planning
 from ...config.overrides import expand_home, parse
 from ...data.images.convert import AnyImage
-from ...data.images.decode import UnreadableImageError
 from ...errors import UserError
 from ...inference.arguments import each_image, is_one, job_of
 from ...inference.embedder import placed_network

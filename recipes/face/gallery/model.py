@@ -10,6 +10,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright, upright_size
+
 from ...config.planning import Plan
 from ...data.faces import yunet
 from ...data.faces.aligned import AlignedFiles, use_one_core
@@ -17,7 +19,7 @@ from ...data.faces.crops import crop_face
 from ...data.faces.detection import detect_faces, find_faces
 from ...data.faces.kinds import Kind
 from ...data.images.convert import AnyImage, encode_image
-from ...data.images.decode import UnreadableImageError, decode_image, decode_upright, upright_size
+from ...data.images.resized import decode_image
 from ...data.images.sizes import ImageSizes
 from ...data.loading.parallel import count_workers, map_images
 from ...data.sources.files import ImageFiles

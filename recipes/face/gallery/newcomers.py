@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright
+
 from ...data.faces.aligned import NO_FACE, AlignedFiles, find_and_choose
 from ...data.faces.choice import agreement, prominence
 from ...data.faces.crops import crop_face
 from ...data.faces.detection import find_faces
 from ...data.faces.kinds import Kind
-from ...data.images.decode import UnreadableImageError, decode_upright
 from ...data.sources.files import ImageFiles
 from ...data.splits.digests import UNKNOWN, read_digests
 from ...errors import quote_some

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ...data.faces.kinds import Kind
-from ...data.images.decode import UnreadableImageError
 from ...data.sources.files import ImageFiles
 from ...errors import UserError, quote_some
 from .file import Header, Stamp, read_gallery, stamp, write_gallery

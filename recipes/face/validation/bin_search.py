@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright
 from fulgurite.data.recordio.paths import is_rec
 
-from ...data.images.decode import UnreadableImageError, decode_upright
 from ...data.lfs import refuse_lfs_pointer
 from ...data.sources.layouts import existing_path
 from ...data.sources.listing import visible_entries

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...data.images.decode import decode_image
+from ...data.images.resized import decode_image
 from ...data.lfs import refuse_lfs_pointer
 from ...data.safe_pickle import load_pickle
 from ...data.sources.files import ImageFiles

@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from fulgurite.data.alignment import LANDMARK_ORDER, landmark_problem, warp_to_template
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright, upright_size
 
-from ...data.images.decode import UnreadableImageError, decode_upright, upright_size
 from ...data.sources.files import ImageFiles
 from ...data.sources.listing import visible_entries
 from ...errors import UserError

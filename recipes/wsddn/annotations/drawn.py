@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...data.images.decode import UnreadableImageError, upright_size
+from fulgurite.data.images.decode import UnreadableImageError, upright_size
+
 from ...data.sources.layouts import existing_path
 from ...data.tables.spellings import fold
 from ...errors import quote_some

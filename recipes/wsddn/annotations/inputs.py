@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...data.images.decode import UnreadableImageError, upright_size
+from fulgurite.data.images.decode import UnreadableImageError, upright_size
+
 from ...data.loading.parallel import map_images
 from ...data.sources.image_names import NoImagesError
 from ...data.sources.layouts import existing_path

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.images.decode import UnreadableImageError, exif_orientation, upright_size
+from fulgurite.data.images.decode import UnreadableImageError, exif_orientation, upright_size
+
 from ...data.loading.parallel import map_images
 from ..photos import GroundTruth, Photo
 from .entries import NOT_A_BOX, Annotation, Entry, Listing, Problems

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
-from ...data.images.rgb8 import DECODING
+from fulgurite.data.images.rgb8 import DECODING
+
 from ...inference.network import normalization
 from ...inference.onnx_detection_ops import after_nms, stretch
 from ...inference.onnx_export import MODEL, Part, export_model

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ...config.planning import Plan
-from ...data.images.decode import UnreadableImageError
 from ...data.loading.parallel import count_workers, map_images
 from ...errors import UserError
 from ...inference.network import one_device_trainer

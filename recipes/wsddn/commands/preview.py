@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...config.planning import Plan
-from ...data.images.decode import decode_image
+from ...data.images.resized import decode_image
 from ...inspection.preview import Source, draw_preview, file_source
 from ..annotations.collection import read_photos
 from ..builder import image_sizes_of

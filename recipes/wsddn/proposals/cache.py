@@ -11,8 +11,8 @@ from typing import Protocol
 import numpy as np
 
 from fulgurite.cache import UserCache
+from fulgurite.data.images.decode import UnreadableImageError
 
-from ...data.images.decode import UnreadableImageError
 from ..photos import Photo
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,9 @@ from torch import Tensor
 from torchvision.ops import nms
 from tqdm import tqdm
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright
+
 from ...config.overrides import expand_home
-from ...data.images.decode import UnreadableImageError, decode_upright
 from ..model.hub import CONFIG, WEIGHTS, loading, model_file
 from ..model.trunk import Trunk
 from ..photos import Photo

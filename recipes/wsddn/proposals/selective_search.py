@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ...data.images.decode import decode_upright
+from fulgurite.data.images.decode import decode_upright
+
 from ...data.loading.parallel import map_images
 from ...errors import UserError
 from ..photos import Photo

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from ...data.images.decode import UnreadableImageError, decode_upright
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright
+
 from ...tracking.boxes import draw_boxes, draw_outline
 from ...tracking.overlays import Box, Overlay
 from ...tracking.plots import captioned_sheet

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...data.images.decode import UnreadableImageError
+from fulgurite.data.images.decode import UnreadableImageError
+
 from ...data.sources.outputs import MODEL_LABELLED
 from ...system.output_folder import numbered, report_full_disk
 from ..photos import Detections, Photo

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fulgurite.recipes.data.lfs import is_lfs_pointer, refuse_lfs_pointer
+from fulgurite.data.lfs import is_lfs_pointer
+from fulgurite.recipes.data.lfs import refuse_lfs_pointer
 from fulgurite.recipes.errors import UserError
 
 from .folders import write_image, write_lfs_pointer

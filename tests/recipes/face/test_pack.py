@@ -13,7 +13,7 @@ from sklearn.model_selection import KFold
 
 from fulgurite.data.alignment import ARCFACE_TEMPLATE
 from fulgurite.recipes.cli import main
-from fulgurite.recipes.data.images.decode import decode_image
+from fulgurite.recipes.data.images.resized import decode_image
 
 from ..running import contents, refusal, write_faces
 

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from fulgurite import MarginSoftmaxLoss
 from fulgurite.recipes import Embedder, UserError
-from fulgurite.recipes.data.images.decode import decode_aligned
+from fulgurite.recipes.data.images.resized import decode_aligned
 
 from ..running import checkpoint
 from .models import FACE, backbone_of, docs_examples, noise, reference, run

@@ -6,7 +6,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ....data.lfs import is_lfs_pointer, refuse_lfs_pointer
+from fulgurite.data.lfs import is_lfs_pointer
+
+from ....data.lfs import refuse_lfs_pointer
 from ....data.sources.image_names import ANNOTATION_FOLDERS, subfolder
 from ....data.sources.listing import files_below, image_folders, visible_entries
 from ....data.sources.outputs import is_our_output

@@ -7,7 +7,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from ....data.lfs import is_lfs_pointer, refuse_lfs_pointer
+from fulgurite.data.lfs import is_lfs_pointer
+
+from ....data.lfs import refuse_lfs_pointer
 from ....data.sources.listing import files_below
 from ....data.sources.outputs import MODEL_LABELLED
 from ....errors import UserError

@@ -13,7 +13,8 @@ from xml.etree.ElementTree import Element
 
 from tqdm import tqdm
 
-from ....data.lfs import is_lfs_pointer
+from fulgurite.data.lfs import is_lfs_pointer
+
 from ....data.sources.image_names import ANNOTATION_FOLDERS, subfolder
 from ....data.sources.listing import files_below, visible_entries
 from ....data.tables.lists import Row, read_rows

@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from ....data.lfs import is_lfs_pointer
+from fulgurite.data.lfs import is_lfs_pointer
+
 from ....data.sources.listing import visible_entries
 from ....data.tables.cells import parse_number, whole_number
 from ....data.tables.reader import open_text, read_lines

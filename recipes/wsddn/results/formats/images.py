@@ -14,8 +14,9 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image, UnidentifiedImageError
 
-from ....data.images.decode import decode_upright, exif_orientation
-from ....data.images.rgb8 import needs_opencv
+from fulgurite.data.images.decode import decode_upright, exif_orientation
+from fulgurite.data.images.rgb8 import needs_opencv
+
 from ...photos import Photo
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}

@@ -6,7 +6,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from fulgurite.data.alignment import ARCFACE_TEMPLATE, arcface_template, estimate_similarity, landmark_problem
-from fulgurite.recipes.data.images.decode import UnreadableImageError, decode_aligned
+from fulgurite.data.images.decode import UnreadableImageError
+from fulgurite.recipes.data.images.resized import decode_aligned
 
 
 def umeyama(source, target):

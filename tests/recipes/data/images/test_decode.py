@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fulgurite.recipes.data.images.decode import UnreadableImageError, decode_image
+from fulgurite.data.images.decode import UnreadableImageError
+from fulgurite.recipes.data.images.resized import decode_image
 
 GREY = np.add.outer(np.arange(24) * 6, np.arange(16) * 4).astype(np.uint8)
 RGB = np.stack([GREY, 255 - GREY, GREY // 2], axis=2)

@@ -7,13 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright, upright_size
 from fulgurite.recipes.data.images.convert import to_rgb_array
-from fulgurite.recipes.data.images.decode import (
-    UnreadableImageError,
-    decode_image,
-    decode_upright,
-    upright_size,
-)
+from fulgurite.recipes.data.images.resized import decode_image
 from fulgurite.recipes.data.images.sizes import ImageSizes
 from fulgurite.recipes.data.sources.files import ImageFiles
 from fulgurite.recipes.face.commands.encoding import Encoder

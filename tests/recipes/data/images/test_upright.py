@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from fulgurite.recipes.data.images.decode import UnreadableImageError, decode_upright, upright_size
+from fulgurite.data.images.decode import UnreadableImageError, decode_upright, upright_size
 
 
 def write(path, orientation, size=(7, 12)):

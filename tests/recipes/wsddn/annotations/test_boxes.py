@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fulgurite.recipes.data.images.decode import decode_upright
+from fulgurite.data.images.decode import decode_upright
 
 from .sets import BOX, TRAIN, VAL, read, write, write_voc, xml
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fulgurite.recipes.data.images.decode import decode_upright
+from fulgurite.data.images.decode import decode_upright
 from fulgurite.recipes.errors import UserError
 
 from .sets import (

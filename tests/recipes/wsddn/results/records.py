@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fulgurite.recipes.data.images.decode import upright_size
+from fulgurite.data.images.decode import upright_size
 from fulgurite.recipes.wsddn.photos import Detections, GroundTruth, Photo
 
 

@@ -10,8 +10,8 @@ import yaml
 from PIL import ExifTags, Image
 from torchvision.datasets import VOCDetection
 
+from fulgurite.data.images.decode import decode_upright
 from fulgurite.recipes.config.planning import plan
-from fulgurite.recipes.data.images.decode import decode_upright
 from fulgurite.recipes.data.sources.listing import files_below
 from fulgurite.recipes.wsddn.annotations.collection import read_collection
 from fulgurite.recipes.wsddn.results import labelled_sets

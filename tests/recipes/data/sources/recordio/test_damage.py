@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from fulgurite.recipes.data.images.decode import UnreadableImageError
+from fulgurite.data.images.decode import UnreadableImageError
 from fulgurite.recipes.data.sources.layouts import find_images
 from fulgurite.recipes.errors import UserError
 

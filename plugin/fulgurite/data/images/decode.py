@@ -9,9 +9,6 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from fulgurite.data.alignment import align_face, arcface_template, estimate_similarity, landmark_problem
-
-from ...settings import Fit
 from ..lfs import POINTER_BYTES
 from .formats import RAW_FILE, RAW_SUFFIXES, pillow_formats, unreadable_reason
 from .rgb8 import decode_high_depth, flatten, is_high_depth_tiff, needs_opencv, to_8_bits
@@ -25,23 +22,9 @@ class UnreadableImageError(Exception):
     """An image cannot be decoded. The message says why, without naming the file."""
 
 
-def decode_image(file: str | IO[bytes], size: tuple[int, int], fit: Fit = "stretch") -> np.ndarray:
-    """Read an image, turn it upright and bring it to ``size`` = (H, W): RGB as uint8, ``[H, W, 3]``.
-
-    An image of another shape loses its ends with ``fit="crop"``, and gets black bars with ``"pad"``.
-    Raises ``UnreadableImageError`` if the file is missing, damaged, or larger than ``MAX_PIXELS``.
-    """
-    with _open_image(file) as image:
-        may_be_turned = "exif" in image.info or "xmp" in image.info
-        if (image.format, image.mode, image.size[::-1]) == ("JPEG", "RGB", size) and not may_be_turned:
-            return np.asarray(image)  # an aligned crop: nothing to turn, convert or resize
-        image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes at a fraction of its size
-        return np.asarray(_resize(_to_upright_rgb(image), (size[1], size[0]), fit))
-
-
 def upright_size(file: str | Path | IO[bytes]) -> tuple[int, int]:
     """Height and width once turned as the EXIF tag says, from the header. Raises ``UnreadableImageError``."""
-    with _open_image(file) as image:
+    with open_image(file) as image:
         width, height = image.size
         if isinstance(image, TiffImagePlugin.TiffImageFile):  # some releases of Pillow turn its size
             width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
@@ -54,16 +37,16 @@ def decode_upright(file: str | Path | IO[bytes], min_size: tuple[int, int] | Non
     With ``min_size``, an upright (H, W), a JPEG may come at a half, a quarter or an eighth of its size,
     which is much quicker, but never smaller than that.
     """
-    with _open_image(file) as image:
+    with open_image(file) as image:
         if min_size:
             height, width = (max(1, side) for side in min_size)
             image.draft(None, (height, width) if _orientation(image) in _QUARTER_TURNS else (width, height))
-        return _to_upright_rgb(image)
+        return to_upright_rgb(image)
 
 
 def exif_orientation(file: str | Path | IO[bytes]) -> int:
     """The EXIF tag, from 1 (stored upright) to 8. Raises ``UnreadableImageError``."""
-    with _open_image(file) as image:
+    with open_image(file) as image:
         return _orientation(image)
 
 
@@ -72,7 +55,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 @contextmanager
-def _open_image(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
+def open_image(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
     """Open an image. Whatever goes wrong within the block becomes an ``UnreadableImageError``."""
     try:
         # Pillow warns about odd metadata and large images; neither says which file, or needs the user.
@@ -130,20 +113,7 @@ def _check_size(width: int, height: int) -> None:
         raise Image.DecompressionBombError
 
 
-def _resize(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
-    """Stretch, crop or pad to ``size``, which is Pillow's: width, height."""
-    if fit == "stretch":
-        return image.resize(size, Image.Resampling.BILINEAR)
-    if fit == "crop":
-        return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
-    scale = min(size[0] / image.width, size[1] / image.height)  # ImageOps.pad rounds a thin image to nothing
-    width, height = (max(1, round(side * scale)) for side in image.size)
-    left, top = (width - size[0]) // 2, (height - size[1]) // 2
-    resized = image.resize((width, height), Image.Resampling.BILINEAR)
-    return resized.crop((left, top, left + size[0], top + size[1]))
-
-
-def _to_upright_rgb(image: Image.Image) -> Image.Image:
+def to_upright_rgb(image: Image.Image) -> Image.Image:
     """Load an open file as upright 8-bit RGB."""
     tags = dict(image.getexif()) if image.format == "TIFF" else None
     if needs_opencv(image):
@@ -167,24 +137,3 @@ def _through_opencv(image: Any, tiff_tags: Mapping[int, Any] | None) -> Image.Im
     if tiff_tags is None:
         decoded.getexif()[ExifTags.Base.Orientation] = _orientation(image)
     return decoded
-
-
-def decode_aligned(
-    file: str | IO[bytes], points: np.ndarray, size: tuple[int, int] = (112, 112)
-) -> np.ndarray:
-    """Read an image and align its face to ``size`` = (H, W), as ``align_faces`` does: uint8 ``[H, W, 3]``.
-
-    ``points`` are x, y as ``[5, 2]``, in the image once turned as its EXIF tag says. Raises
-    ``UnreadableImageError``, also if they are not those of a face in it.
-    """
-    points = np.asarray(points, np.float64)
-    if problem := landmark_problem(points):
-        raise UnreadableImageError(f"its landmarks {problem}")
-    matrix = estimate_similarity(points, arcface_template(size))
-    is_tipped = matrix[0, 0] < 0.5 * np.hypot(*matrix[0, :2])  # by more than 60°
-    if is_tipped and exif_orientation(file) != 1:
-        raise UnreadableImageError("its landmarks seem to be from before it was turned as its EXIF tag says")
-    try:
-        return align_face(np.asarray(decode_upright(file)), points, size)
-    except ValueError as error:
-        raise UnreadableImageError(str(error)) from None

@@ -1,13 +1,12 @@
 """Convert transparent pixels, and samples of more than 8 bits, to the 8-bit RGB that a viewer shows.
 
 OpenCV decodes the latter. Pillow keeps only the high byte of colours, and misreads TIFFs of 32 unsigned bits
-or of big-endian floats.
+or of big-endian floats. It is imported only for such a file.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
@@ -73,6 +72,8 @@ def _are_8_bit_levels(values: np.ndarray, full: int) -> bool:
 
 def _extremes(values: np.ndarray) -> tuple[float, float]:
     """The lowest and highest value, less dead and hot pixels: those far outside a median filter's range."""
+    import cv2
+
     smooth = cv2.medianBlur(values.astype(np.float32, copy=False), 3)[1:-1, 1:-1]
     if smooth.size and (span := np.ptp(smooth)):
         values = values[(values >= smooth.min() - span) & (values <= smooth.max() + span)]
@@ -114,6 +115,8 @@ def is_high_depth_tiff(tags: Mapping[int, Any]) -> bool:
 
 def decode_high_depth(data: bytes, tiff_tags: Mapping[int, Any] | None) -> Image.Image:
     """Decode to 8 bits. A TIFF comes upright, and other formats as they are stored."""
+    import cv2
+
     tags = tiff_tags or {}
     channels = tags.get(ExifTags.Base.SamplesPerPixel, 1)
     is_rgb = tags.get(ExifTags.Base.PhotometricInterpretation) == _RGB_PHOTOMETRIC

@@ -1,0 +1,1 @@
+"""From image files to upright RGB pixels, on the CPU or the GPU."""
