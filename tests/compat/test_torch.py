@@ -149,3 +149,8 @@ def test_dropping_a_gradient_that_is_none_is_seen(drop):
     compat.unwatch_grad(layer.weight)
     drop(layer)
     assert drops.count == 1 and type(layer.weight) is nn.Parameter
+
+
+def test_shared_bytes_are_in_shared_memory():
+    buffer = compat.shared_bytes(5)
+    assert buffer.is_shared() and (buffer.shape, buffer.dtype) == ((5,), torch.uint8)

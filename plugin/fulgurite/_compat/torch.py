@@ -44,6 +44,11 @@ def foreach_clone(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_mul(tuple(tensors), 1)
 
 
+def shared_bytes(count: int) -> Tensor:
+    """Allocate uint8 in shared memory, as ``default_collate`` does. ``share_memory_`` would copy."""
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(count))
+
+
 def configure_dynamo(*, min_recompile_limit: int, split_for_ddp: bool) -> None:
     """Let ``torch.compile`` keep so many variants of a function, and say whether DDP may cut its graphs."""
     config = torch._dynamo.config

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import foreach_clone, tree_flatten, tree_unflatten
+from ..data.images.ahead import decoding_paused
 
 LEAF_TYPES = (Tensor, type(None), bool, int, float, str, torch.dtype, torch.device)
 _WARMUP_PASSES = 2  # in which cuDNN chooses its kernels and Triton builds its own
@@ -188,6 +189,7 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream
     cpu_rng = torch.get_rng_state()
     try:
         with (
+            decoding_paused(),
             torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture would not switch back
             # The loader's thread goes on pinning memory, which a capture's usual mode forbids.
             torch.cuda.graph(graph, pool, stream=stream, capture_error_mode="thread_local"),

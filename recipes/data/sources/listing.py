@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fulgurite.data.images.formats import DECODED_SUFFIXES, IMAGE_SUFFIXES, UNDECODED_SUFFIXES
+from fulgurite.data.images.folders import is_hidden, superseded
+from fulgurite.data.images.formats import IMAGE_SUFFIXES
 
 from ...errors import UserError
 from .outputs import our_names
 
 log = logging.getLogger(__name__)
-
-_SYSTEM_NAMES = {"__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini"}
 
 
 def visible_entries(folder: Path, left_out: Counter[str] | None = None) -> list[os.DirEntry[str]]:
@@ -23,17 +22,15 @@ def visible_entries(folder: Path, left_out: Counter[str] | None = None) -> list[
     """
     try:
         with os.scandir(folder) as entries:
-            found = {e.name: e for e in entries if not e.name.startswith(".") and e.name not in _SYSTEM_NAMES}
+            found = {e.name: e for e in entries if not is_hidden(e.name)}
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
     names = found.keys() - our_names(folder, found.keys())
-    if originals := [name for name in names if name.lower().endswith(UNDECODED_SUFFIXES)]:
-        stems = {name.rpartition(".")[0] for name in names if name.lower().endswith(DECODED_SUFFIXES)}
-        for name in originals:
-            if (name in stems or name.rpartition(".")[0] in stems) and not found[name].is_dir():
-                names.remove(name)
-                if left_out is not None:
-                    left_out[f"{Path(name).suffix.lower()} with a copy in another format"] += 1
+    for name in superseded(names):
+        if not found[name].is_dir():
+            names.remove(name)
+            if left_out is not None:
+                left_out[f"{Path(name).suffix.lower()} with a copy in another format"] += 1
     return [found[name] for name in sorted(names)]
 
 

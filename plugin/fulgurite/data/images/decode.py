@@ -1,5 +1,6 @@
 """Decode an image file of any common format to upright RGB pixels, as a viewer shows them."""
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -14,8 +15,11 @@ from .formats import RAW_FILE, RAW_SUFFIXES, pillow_formats, unreadable_reason
 from .rgb8 import decode_high_depth, flatten, is_high_depth_tiff, needs_opencv, to_8_bits
 
 MAX_PIXELS = 150_000_000
+_SMALL = 2**24
+# A JPEG takes a bit for 8×8 pixels at least. A PNG takes one for each, and deflate packs 1,032 to one.
+_MOST_PIXELS_A_BYTE = {"JPEG": 8 * 64, "MPO": 8 * 64, "PNG": 8 * 1032}
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
+QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 
 class UnreadableImageError(Exception):
@@ -28,7 +32,7 @@ def upright_size(file: str | Path | IO[bytes]) -> tuple[int, int]:
         width, height = image.size
         if isinstance(image, TiffImagePlugin.TiffImageFile):  # some releases of Pillow turn its size
             width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
-        return (width, height) if _orientation(image) in _QUARTER_TURNS else (height, width)
+        return (width, height) if _orientation(image) in QUARTER_TURNS else (height, width)
 
 
 def decode_upright(file: str | Path | IO[bytes], min_size: tuple[int, int] | None = None) -> Image.Image:
@@ -40,7 +44,7 @@ def decode_upright(file: str | Path | IO[bytes], min_size: tuple[int, int] | Non
     with open_image(file) as image:
         if min_size:
             height, width = (max(1, side) for side in min_size)
-            image.draft(None, (height, width) if _orientation(image) in _QUARTER_TURNS else (width, height))
+            image.draft(None, (height, width) if _orientation(image) in QUARTER_TURNS else (width, height))
         return to_upright_rgb(image)
 
 
@@ -62,9 +66,10 @@ def open_image(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
         with (
             warnings.catch_warnings(action="ignore"),
             Path(file).open("rb") if isinstance(file, str | Path) else nullcontext(file) as stream,
-            _identify(stream, Path(file).suffix.lower() if isinstance(file, str | Path) else "") as image,
+            _identify(stream, Path(str(getattr(stream, "name", ""))).suffix.lower()) as image,
         ):
             _check_size(*image.size)
+            _check_length(image, stream)
             yield image
     except Image.DecompressionBombError:
         raise UnreadableImageError(f"it claims more than {MAX_PIXELS:,} pixels") from None
@@ -111,6 +116,15 @@ def _tiff_beyond_pillow(stream: IO[bytes]) -> Image.Image:
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise Image.DecompressionBombError
+
+
+def _check_length(image: Image.Image, stream: IO[bytes]) -> None:
+    """Refuse a large image whose file is too short to hold it, before memory is taken for it."""
+    if (pixels := image.width * image.height) > _SMALL and image.format in _MOST_PIXELS_A_BYTE:
+        place, length = stream.tell(), stream.seek(0, os.SEEK_END)
+        stream.seek(place)
+        if pixels > length * _MOST_PIXELS_A_BYTE[image.format]:
+            raise ValueError(f"it claims {image.width}×{image.height} pixels, but has only {length:,} bytes")
 
 
 def to_upright_rgb(image: Image.Image) -> Image.Image:
