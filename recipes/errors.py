@@ -8,6 +8,10 @@ class UserError(Exception):
     """A mistake in the user's settings or files. The message names the key or file, and the cure."""
 
 
+class UnlabelledError(UserError):
+    """The photos have no tags at all, as in a competition's test set."""
+
+
 class Stopped(BaseException):
     """Ends the command with ``status``, and with the words in ``message`` if there are any.
 

@@ -15,11 +15,11 @@ from ...data.splits.holdout import Holdout
 from ...data.splits.overlap import Overlap
 from ...data.splits.trained_on import TrainedOn
 from ...data.tables.cells import is_image
-from ...errors import UserError, quote_some
+from ...errors import UnlabelledError, UserError, quote_some
 from ..photos import Photo
 from .classes import category_ids, drop_negatives, find_class_names, number_classes, warn_of_unlearnable
 from .drawn import NO_USABLE_BOX, Drawn, read_drawn, report_unused
-from .entries import Problems, UnlabelledError
+from .entries import Problems
 from .inputs import read_input
 from .partition import Partition
 from .photo_builder import build_photos

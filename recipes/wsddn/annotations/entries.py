@@ -20,10 +20,6 @@ NOT_A_BOX: Box = (float("nan"),) * 4
 _LOGGED_OF_A_KIND = 3
 
 
-class UnlabelledError(UserError):
-    """The photos have no tags at all, as in a competition's test set."""
-
-
 @dataclass(frozen=True, slots=True)
 class Annotation:
     """A tag or an object. Its box is 0-based x1, y1, x2, y2, or ``NOT_A_BOX`` if that was not legible.

@@ -12,10 +12,10 @@ from ...data.sources.image_names import NoImagesError
 from ...data.sources.layouts import existing_path
 from ...data.sources.listing import files_below
 from ...data.tables.cells import is_image
-from ...errors import UserError
+from ...errors import UnlabelledError, UserError
 from ..photos import Photo
 from .classes import drop_negatives, number_classes
-from .entries import Entry, Listing, Problems, ReadOptions, UnlabelledError
+from .entries import Entry, Listing, Problems, ReadOptions
 from .formats.discovery import find_source
 from .formats.loose_files import read_loose_files
 from .matching import Matcher

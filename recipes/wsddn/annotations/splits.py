@@ -11,8 +11,8 @@ from ...checkpoints.checkpoint import Checkpoint
 from ...data.sources.layouts import existing_path, folder_inside
 from ...data.tables.spellings import fold
 from ...data.tables.split_columns import ROLES, role_of
-from ...errors import UserError, did_you_mean, quote_some
-from .entries import Listing, Problems, ReadOptions, Source, UnlabelledError, as_text
+from ...errors import UnlabelledError, UserError, did_you_mean, quote_some
+from .entries import Listing, Problems, ReadOptions, Source, as_text
 from .formats.discovery import find_source
 from .formats.yolo import is_names_file
 

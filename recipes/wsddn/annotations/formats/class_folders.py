@@ -7,7 +7,8 @@ from pathlib import Path
 from ....data.sources.image_names import IMAGE_FOLDERS
 from ....data.sources.layouts import TRAIN_FOLDERS, VALIDATION_FOLDERS
 from ....data.tables.cells import is_image
-from ..entries import Annotation, Entry, Listing, UnlabelledError
+from ....errors import UnlabelledError
+from ..entries import Annotation, Entry, Listing
 
 log = logging.getLogger(__name__)
 

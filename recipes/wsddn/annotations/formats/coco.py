@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ....data.tables.spellings import fold
 from ....data.tables.split_columns import role_of
-from ....errors import UserError, quote_some
+from ....errors import UnlabelledError, UserError, quote_some
 from ..entries import (
     NOT_A_BOX,
     Annotation,
@@ -15,7 +15,6 @@ from ..entries import (
     Listing,
     Problems,
     ReadOptions,
-    UnlabelledError,
     split_name,
     stated_size,
 )

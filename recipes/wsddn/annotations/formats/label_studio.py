@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ....data.tables.cells import is_image
-from ....errors import UserError
+from ....errors import UnlabelledError, UserError
 from ..entries import (
     NOT_A_BOX,
     Annotation,
@@ -13,7 +13,6 @@ from ..entries import (
     Entry,
     Listing,
     ReadOptions,
-    UnlabelledError,
     split_name,
     stated_size,
 )

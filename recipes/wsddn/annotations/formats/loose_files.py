@@ -12,8 +12,8 @@ from fulgurite.data.lfs import is_lfs_pointer
 from ....data.lfs import refuse_lfs_pointer
 from ....data.sources.listing import files_below
 from ....data.sources.outputs import MODEL_LABELLED
-from ....errors import UserError
-from ..entries import Listing, Problems, ReadOptions, UnlabelledError
+from ....errors import UnlabelledError, UserError
+from ..entries import Listing, Problems, ReadOptions
 from .coco import is_coco_file, read_coco
 from .cvat import is_cvat_file, read_cvat
 from .label_studio import is_label_studio_file, read_label_studio

@@ -1,18 +1,17 @@
 """Read a CSV of files and tags, with boxes or without."""
 
-import re
 from functools import cache, partial
 from pathlib import Path
 
-from ....data.tables.cells import cell_at, is_image, parse_flag, parse_number
-from ....data.tables.reader import ANY_DELIMITER, Table, is_image_table, read_table
+from ....data.tables.cells import cell_at, is_image, parse_number
+from ....data.tables.reader import is_image_table, read_table
 from ....data.tables.spellings import fold
-from ....data.tables.split_columns import ROLES, role_of, table_splits
+from ....data.tables.split_columns import table_splits
+from ....data.tables.tag_columns import FORM, find_tag_columns, log_tag_columns
+from ....data.tables.tag_rows import find_in_split, run_together, tag_rows
 from ....errors import UserError, quote_some
 from ..entries import Annotation, Entry, Listing, Reader, ReadOptions, split_name, stated_size
-from ..names import AsWritten, PhotoFinder
 from .box_columns import find_box_columns
-from .tag_columns import FORM, find_tag_columns, tags_in
 from .voc import complete_from_xml
 
 
@@ -33,7 +32,6 @@ class TagTable:
         names = dict.fromkeys(self._row_splits)
         self.splits: dict[str, Reader] = {name: partial(self._read_split, name) for name in names}
         self.boxes = find_box_columns(self.table)
-        self._confidence = self.table.find_column("conf(idence)?|(is)?present|presence")
 
     def _read_split(self, name: str) -> Listing:
         return self.read_all().part(name)
@@ -49,26 +47,22 @@ class TagTable:
         names = table.column(table.file_column)
         splits = self._row_splits or [""] * len(names)
         columns, flags = self._tag_columns()
+        log_tag_columns(table, columns, flags)
         distinct = list(filter(None, dict.fromkeys(names)))
         finder = self.options.image_finder(distinct, table.file, split_name(table.file))
         entries: dict[str, Entry] = {}
         in_two_splits = set()
         parted = False
-        for (line, cells), written, split in zip(table.rows, names, splits, strict=True):
-            place = f"{table.file}, line {line}"
-            chosen = {i: cells[i] for i in columns if i < len(cells)}
-            if flags:
-                tags = [table.header[i] for i, cell in chosen.items() if parse_flag(cell)]
-            else:
-                tags = [tag for cell in chosen.values() for tag in tags_in(cell)]
-                parted = parted or any(map(ANY_DELIMITER.search, chosen.values()))
-            if fault := _fault(table, cells, written, tags, columns):
-                problems.refuse(f"{place} {fault}")
+        for row, split in zip(tag_rows(table, columns, flags), splits, strict=True):
+            place, cells, written, tags = row.place, row.cells, row.name, row.tags
+            parted = parted or row.is_parted
+            if row.fault:
+                problems.refuse(f"{place} {row.fault}")
                 continue
             if not (tags or flags) and self.boxes and self.boxes.has_area(cells):
                 problems.refuse(f"{place} has a box and no class. Fill in the cell, or remove the row.")
                 continue
-            name, not_found = _find(finder, written, split)
+            name, not_found = find_in_split(finder.find, written, split)
             if not_found and not (entries or table.header or is_image(written)):
                 problems.warn(f"{place} names no image, so it is taken as a title: {quote_some(cells)}.")
                 continue
@@ -77,7 +71,7 @@ class TagTable:
                 self._add_fields(entries[name], cells)
             if entries[name].split != split:
                 in_two_splits.add(name)
-            if flags or not _says_absent(cell_at(cells, self._confidence)):
+            if not row.is_absent:
                 entries[name].annotations += [
                     self.boxes.annotation(t, cells, place) if self.boxes else Annotation(t) for t in tags
                 ]
@@ -87,7 +81,9 @@ class TagTable:
                 f"{min(in_two_splits)}. Each goes, with all its rows, to the split of its first."
             )
         if not (flags or parted or self.boxes):
-            _refuse_run_together(list(entries.values()), self.options)
+            places = {fold(tag): entry.place for entry in reversed(entries.values()) for tag in entry.tags}
+            if refusal := run_together(places):
+                problems.refuse(refusal)
         if not self.options.as_written:
             complete_from_xml(list(entries.values()))
         return Listing(table.file, list(entries.values()), {table.header[i]: None for i in columns if flags})
@@ -106,45 +102,3 @@ def is_table_of_boxes(file: Path) -> bool:
         if file.suffix.lower() == ".txt":  # any note may name a photo
             return False
         raise
-
-
-def _find(finder: PhotoFinder | AsWritten, written: str, split: str) -> tuple[str, str | None]:
-    """The folders of two splits may each have a photo of this name."""
-    found = finder.find(written)
-    if not (found[1] and split):
-        return found
-    folders = [split, *(name for name, role in ROLES.items() if role == role_of(split))]
-    return next((own for folder in folders if not (own := finder.find(f"{folder}/{written}"))[1]), found)
-
-
-def _says_absent(confidence: str) -> bool:
-    """Open Images gives 0 to a class that was looked for and is not there."""
-    return parse_flag(confidence) is False or parse_number(confidence) < 0.5
-
-
-def _fault(table: Table, cells: list[str], name: str, tags: list[str], columns: list[int]) -> str | None:
-    if not name:
-        return "names no image. Fill in the cell, or remove the row."
-    if table.header and len(cells) > max(len(table.header), columns[-1] + 1):
-        return (
-            f"has {len(cells)} cells, and the header {len(table.header)}.\n"
-            "Put quotes around a cell that holds several tags, or give every column a title."
-        )
-    if any(re.match(r'\[?\{"\w+":', cells[i]) for i in columns if i < len(cells)):
-        return "has JSON in place of tags, as Label Studio's CSV does. Export the project as JSON."
-    if images := list(filter(is_image, tags)):
-        return f"has the image {images[0]!r} among its tags. Give each photo a row, and check the quotes."
-    return None
-
-
-def _refuse_run_together(entries: list[Entry], options: ReadOptions) -> None:
-    """``traffic light`` is one tag. ``cat dog`` is not, if its words also stand alone or mix freely."""
-    places = {fold(tag): entry.place for entry in reversed(entries) for tag in entry.tags}
-    words = {tag: parts for tag in places if len(parts := re.split(r"[\s/+&]+", tag)) > 1}
-    mix_freely = len(words) > len({word for parts in words.values() for word in parts})
-    for tag, parts in words.items():
-        if mix_freely or all(part in places for part in parts):
-            return options.problems.refuse(
-                f"{places[tag]} has {tag!r}, which could be one tag or several.\n"
-                f"Part tags with semicolons, as in {';'.join(parts)!r}. If it is one, write {tag + ';'!r}."
-            )

@@ -13,8 +13,8 @@ from ....data.sources.listing import files_below, visible_entries, walk
 from ....data.tables.cells import is_image
 from ....data.tables.reader import MAX_BYTES, read_lines
 from ....data.tables.split_columns import ROLES, role_of
-from ....errors import UserError, quote_some
-from ..entries import Entry, Listing, Reader, ReadOptions, Source, UnlabelledError
+from ....errors import UnlabelledError, UserError, quote_some
+from ..entries import Entry, Listing, Reader, ReadOptions, Source
 from .locating import find_photos, name_from_one_folder, warn_of_unannotated
 from .parsing import holds
 from .yolo import (

@@ -4,11 +4,10 @@ import logging
 import re
 from collections.abc import Collection
 
-from ....data.tables.cells import parse_flag, title_key
-from ....data.tables.reader import ANY_DELIMITER, Table
-from ....data.tables.spellings import fold
-from ....errors import UserError, quote_some
-from ..entries import UnlabelledError
+from ...errors import UnlabelledError, UserError, quote_some
+from .cells import cell_at, parse_flag, title_key
+from .reader import ANY_DELIMITER, Table
+from .spellings import fold
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +55,19 @@ def find_tag_columns(table: Table, taken: Collection[int], row_per_object: bool)
         columns, flags = [i for i in titles if _is_a_class(table, i)], True
     if flags:
         columns = sorted(columns + marked)
-    used = quote_some([table.header[i] for i in columns])
-    log.info("The %s in %s: %s.", "classes' columns" if flags else "tags' columns", table.file.name, used)
     if not flags:  # tags run on into the columns that have no title
         following = range(columns[-1] + 1, width)
         end = next((i for i in following if i < len(table.header) and table.header[i]), width)
         columns += range(columns[-1] + 1, end)
     return columns, flags
+
+
+def log_tag_columns(table: Table, columns: list[int], flags: bool) -> None:
+    if not table.header:
+        log.info("%s has no header, so every cell beside an image is a tag.", table.file.name)
+        return
+    used = quote_some([title for i in columns if (title := cell_at(table.header, i))])
+    log.info("The %s in %s: %s.", "classes' columns" if flags else "tags' columns", table.file.name, used)
 
 
 def _has_words(table: Table, index: int) -> bool:
@@ -80,7 +85,6 @@ def _untitled_columns(table: Table, free: list[int]) -> list[int]:
                 f"{table.file} has no header, and column {index + 1} holds numbers or flags.\n"
                 "Add a first row that calls the images' column file, and the others tags or by their class."
             )
-    log.info("%s has no header, so every cell beside an image is a tag.", table.file.name)
     return columns
 
 
