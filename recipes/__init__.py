@@ -8,6 +8,7 @@ from .settings import Component, DataSettings, PredictSettings, RecipeSettings, 
 from .spec import Command, RecipeSpec
 
 if TYPE_CHECKING:
+    from .classify.classifier import Classifier
     from .config.instantiate import build
     from .config.planning import Plan
     from .data.loading.module import ShardedData
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .wsddn.detector import Detector
 
 __all__ = [
+    "Classifier",
     "Command",
     "Component",
     "DataSettings",
@@ -40,6 +42,7 @@ __all__ = [
     "setting",
 ]
 _MODULES = {
+    "Classifier": ".classify.classifier",
     "Detector": ".wsddn.detector",
     "Embedder": ".inference.embedder",
     "Gallery": ".face.gallery.gallery",

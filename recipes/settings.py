@@ -204,6 +204,15 @@ class SizedDataSettings(ImageDataSettings):
 
 
 @dataclass
+class FinetuneSettings:
+    """The ``finetune`` keys: how the pretrained part of a backbone learns."""
+
+    frozen_epochs: float = setting(at_least=0)
+    lr_factor: float = setting(at_least=0)
+    keep_statistics: bool = setting()
+
+
+@dataclass
 class PredictSettings:
     """The keys that only ``predict`` has, for its :class:`Command`. A subclass may add others.
 

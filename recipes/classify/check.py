@@ -1,6 +1,7 @@
 """``fulgurite check recipe=classify``."""
 
 from ..config.planning import Plan
+from ..data.sources.tag_list import LabelledSets
 from ..inspection.data_check import DataCheck
 from ..inspection.dataset_report import reporting
 from .data import ClassifyData
@@ -15,10 +16,10 @@ class _Data(DataCheck, ClassifyData):
 def check(plan: Plan) -> None:
     data = _Data.of(plan)
     with reporting(plan) as report:
-        data.check_data(report, data.prepare)
+        data.check_data(report, data.prepare, LabelledSets(data.multi_label))
         if not data.has_training_data:
             labels = data.train_set.labels.tolist()
             if not (data.val_root or data.val_dataset):
-                labels += data.val_labels.tolist()
+                labels += data.val_labels.ravel().tolist()
             for label in labels:
                 report.count([data.class_names[label]])

@@ -1,11 +1,13 @@
 """The confusion matrix and the worst mistakes."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from PIL.Image import Image
+from torch import Tensor
 from torchmetrics.functional.classification import multiclass_confusion_matrix
 
 from ..data.loading.image_sets import ImageSet
@@ -67,14 +69,32 @@ def worst_mistakes(
     predictions: Predictions, class_names: list[str], images: ImageSet, file_names: list[str]
 ) -> Image:
     """Plot the images whose wrong class won by the most, as they were decoded."""
-    mistakes = predictions.wrong.nonzero()[:, 0]
-    worst = mistakes[predictions.gaps[mistakes].argsort(descending=True, stable=True)[:MAX_MISTAKES]]
-    indices = predictions.images[worst].tolist()
-    rows = zip(predictions.labels[worst].tolist(), predictions.best[worst].tolist(), indices, strict=True)
+
+    def names(row: int) -> tuple[str, str]:
+        return class_names[predictions.labels[row]], class_names[predictions.best[row]]
+
+    wrong = predictions.wrong.nonzero()[:, 0]
+    return mistakes_sheet(predictions.images, wrong, predictions.gaps, names, images, file_names)
+
+
+def mistakes_sheet(
+    indices: Tensor,
+    wrong: Tensor,
+    gaps: Tensor,
+    names: Callable[[int], tuple[str, str]],
+    images: ImageSet,
+    file_names: list[str],
+) -> Image:
+    """Plot the ``wrong`` rows that have the widest ``gaps``.
+
+    ``indices`` has each row's place in ``images``, and ``names`` gives its true and its predicted classes.
+    """
+    worst = wrong[gaps[wrong].argsort(descending=True, stable=True)[:MAX_MISTAKES]]
+    shown = indices[worst].tolist()
     captions = [
-        [f"true: {class_names[label]}", f"pred: {class_names[best]}", file_names[index]]
-        for label, best, index in rows
+        [f"true: {true}", f"pred: {given}", file_names[index]]
+        for (true, given), index in zip(map(names, worst.tolist()), shown, strict=True)
     ]
-    title = f"Wrong on {len(mistakes):,} of {len(predictions.labels):,} images"
-    title += f". The worst {len(worst)}:" if len(worst) < len(mistakes) else ""
-    return captioned_sheet(title, list(images.pixels_at(indices).numpy()), captions, columns=6)
+    title = f"Wrong on {len(wrong):,} of {len(indices):,} images"
+    title += f". The worst {len(worst)}:" if len(worst) < len(wrong) else ""
+    return captioned_sheet(title, list(images.pixels_at(shown).numpy()), captions, columns=6)

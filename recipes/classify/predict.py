@@ -1,5 +1,7 @@
 """``fulgurite predict``: each image's best classes, in a CSV."""
 
+from typing import Any
+
 import torch
 
 from ..config.planning import Plan
@@ -19,18 +21,28 @@ def predict(plan: Plan) -> None:
         folder, network = draft.folder, Network(plan)
         network.place(plan.config["trainer"])
         classifier, inputs = Classifier(plan, network), Inputs(plan)
-        about = {"score": "probability" if classifier.has_probabilities else "margin"}
+        about: dict[str, Any] = {"score": "probability" if classifier.has_probabilities else "margin"}
+        about |= {"multi_label": classifier.multi_label}
         write_description(folder / DESCRIPTION, plan, {"image_folder": str(inputs.files.folder)} | about)
         top = min(plan.config["top"] or TOP, len(classifier.class_names))
         ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
-        columns = ["file", *(name + rank for rank in ranks for name in ("class", "score"))]
+        columns = [
+            "file",
+            *["tags"] * classifier.multi_label,
+            *(name + rank for rank in ranks for name in ("class", "score")),
+        ]
         with (folder / TABLE).open("xb") as file:
             file.write(csv_rows([columns]))
             for names, pixels in inputs.batches():
-                scores = classifier.scores(network(torch.from_numpy(pixels).permute(0, 3, 1, 2))).cpu()
-                require_finite(scores.numpy(), names)
+                scores = classifier(pixels)
+                require_finite(scores, names)
                 rows: list[list[Cell]] = [[name] for name in names]
-                for row, *best in zip(rows, *(part.tolist() for part in scores.topk(top)), strict=True):
+                if classifier.multi_label:
+                    for row, tags in zip(rows, classifier.names(scores), strict=True):
+                        row.append(";".join(tags))
+                for row, *best in zip(
+                    rows, *(part.tolist() for part in torch.from_numpy(scores).topk(top)), strict=True
+                ):
                     for score, label in zip(*best, strict=True):
                         row += classifier.class_names[label], float(f"{score:.6g}")
                 file.write(csv_rows(rows))

@@ -1,13 +1,16 @@
 """The classification recipe's settings and commands."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ..settings import (
     MARGIN,
     MEASURING,
     RUNNING,
+    TRAINING,
     Component,
     ExportSettings,
+    FinetuneSettings,
     Fit,
     ImageRecipeSettings,
     Marks,
@@ -25,6 +28,15 @@ class _Data(SizedDataSettings):
     fit: Fit = setting(read_by=RUNNING)
     oversample: float = setting(read_by=RUNNING, at_least=1, at_most=2)  # beyond, Augment would skip pixels
     holdout: float = setting()
+    multi_label: bool | None = setting(read_by=RUNNING, formerly=False, fixed=True)
+    balance: Literal["sampling", "weights"] | None = setting(read_by=TRAINING)
+
+
+@dataclass
+class _Finetune(FinetuneSettings):
+    probe: bool = setting(formerly=False)
+    lr_factor: float = setting(formerly=1.0)
+    keep_statistics: bool = setting(formerly=False)
 
 
 @dataclass
@@ -38,6 +50,7 @@ class ClassifySettings(ImageRecipeSettings):
     loss: Component = setting(
         read_by=MEASURING, within={"=": _OF_THE_MODEL, "label_smoothing": Marks(at_least=0, at_most=1)}
     )
+    finetune: _Finetune = setting()
     margin: Component = setting(
         read_by=MEASURING, within=MARGIN | dict.fromkeys(("=", "scale", "sub_centers"), _OF_THE_MODEL)
     )
@@ -52,10 +65,12 @@ _HELP = {
     "train": """
 fulgurite train recipe=classify                   # handwritten digits, on any machine
 fulgurite train recipe=classify data.root=photos  # your photos, a folder for each class
+fulgurite train recipe=classify data.root=tags.csv  # several labels an image
 fulgurite train recipe=classify data.root=photos loss=svm backbone.name=convnext_tiny
 fulgurite train recipe=classify dataset._target_=torchvision.datasets.CIFAR10 +dataset.root=cifar
 
-data.holdout  data.image_size  data.fit  backbone.name  backbone.pretrained  augment.crop_area""",
+data.holdout  data.image_size  data.fit  data.balance  data.multi_label  backbone.name  backbone.pretrained
+finetune.lr_factor  augment.crop_area""",
     "predict": "fulgurite predict checkpoint=outputs/RUN input=photos top=3\n\ntop        how many classes",
     "check": "fulgurite check recipe=classify data.root=photos output_dir=checked\n\ndata.val_root",
     "preview": """
@@ -79,6 +94,6 @@ SPEC = RecipeSpec(
     help=_HELP,
     implied_options={"margin": "loss=margin"},  # no other loss would use it
     memory_keys=("data.batch_size", "data.image_size"),
-    headline_metrics=("val/balanced_accuracy", "val/top5_accuracy"),
+    headline_metrics=("val/balanced_accuracy", "val/top5_accuracy", "val/macro_f1"),
     has_embeddings=True,
 )

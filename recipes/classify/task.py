@@ -1,6 +1,6 @@
 """Train a backbone and a head on labelled images, and rank the classes of others."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..tracking.report import TRAIN_SET, Report
+from ..training.callbacks.finetuning import Finetuning
 from ..training.image_task import ImageTask
 from . import plots
 from .data import ClassifyData
@@ -16,25 +17,57 @@ from .metrics import TOP, Predictions, accuracies, chances
 
 
 class ClassifyTask(ImageTask):
-    """The checkpoint's weights are ``backbone.*``, and ``head.linear.*`` or ``head.centers``."""
+    """The checkpoint's weights are ``backbone.*``, and ``head.linear.*`` or ``head.centers``.
+
+    Attributes:
+        train_tags: The data's, on the device.
+        balancing: Each training label's weight under ``data.balance``, or else 1.
+    """
+
+    train_tags: Tensor
+    balancing: Tensor
 
     def __init__(
-        self, config: Mapping[str, Any], backbone: nn.Module, head: Head, data: ClassifyData
+        self,
+        config: Mapping[str, Any],
+        backbone: nn.Module,
+        head: Head,
+        data: ClassifyData,
+        finetuning: Finetuning | None = None,
     ) -> None:
-        super().__init__(config, backbone)
+        super().__init__(config, backbone, finetuning)
         self.head, self.data = head, data
         self._labels = self._ranked = self._gaps = torch.empty(0)
+        if data.balance and not data.multi_label:
+            self.monitor = "val/balanced_accuracy"
+
+    def on_fit_start(self) -> None:
+        data = self.data  # these are no buffers, which DDP would send at every step
+        self.train_tags = torch.from_numpy(data.train_tags).to(self.device)
+        weights = torch.from_numpy(data.balancing()) if data.balance else torch.ones(len(data.train_tags))
+        self.balancing = weights.float().to(self.device)
 
     def forward(self, images: Tensor) -> Tensor:
         """Class scores of normalised images, ``[B, classes]``."""
         return self.head.logits(self.backbone(images))
 
+    def targets(self, labels: Tensor) -> Tensor:
+        """What the loss takes for these labels of the training set."""
+        return labels
+
+    def are_right(self, scores: Tensor, targets: Tensor) -> Tensor:
+        return scores.argmax(1) == targets
+
     def training_step(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         images, labels = batch
         embeddings = self.backbone(images)
-        outputs = {"loss": self.head(embeddings, labels)}
+        losses = self.head(embeddings, self.targets(labels))
+        if self.data.balance == "weights":
+            losses = losses.reshape(len(labels), -1).mean(1) * self.balancing[labels]
+        outputs = {"loss": losses.mean()}
         if self.is_logging_step():
-            outputs["accuracy"] = (self.head.logits(embeddings.detach()).argmax(1) == labels).float().mean()
+            scores = self.head.logits(embeddings.detach())
+            outputs["accuracy"] = self.are_right(scores, self.targets(labels)).float().mean()
         return outputs
 
     def on_validation_epoch_start(self) -> None:
@@ -51,18 +84,26 @@ class ClassifyTask(ImageTask):
         self._gaps[index] = top.values[:, 0] - scores.gather(1, self._labels[index, None])[:, 0]
 
     def on_validation_epoch_end(self) -> None:
-        # Each row is filled by one rank and is zero on the others, so no image counts twice.
-        reduce, data = self.trainer.strategy.reduce, self.data
-        ranked, gaps = (reduce(table, reduce_op="sum").cpu() for table in (self._ranked, self._gaps))
-        if not gaps.isfinite().all():  # a ranking of NaNs would pass for a poor accuracy
+        (ranked, gaps), labels = self.summed(self._ranked, self._gaps), self._labels.cpu()
+
+        def measure(rows: Tensor) -> Report:
+            return self._report_of(Predictions(rows, labels[rows], ranked[rows], gaps[rows]))
+
+        self.log_rows(gaps, ranked.any(1), measure)
+
+    def summed(self, *tables: Tensor) -> list[Tensor]:
+        """Each row is filled by one rank and is zero on the others, so no image counts twice."""
+        return [self.trainer.strategy.reduce(table, reduce_op="sum").cpu() for table in tables]
+
+    def log_rows(self, scores: Tensor, seen: Tensor, measure: Callable[[Tensor], Report]) -> None:
+        """Measure the images in the mask ``seen``: all, but for ``trainer.limit_val_batches``."""
+        if not scores.isfinite().all():  # a ranking of NaNs would pass for a poor accuracy
             self.log_report(Report.not_finite("scores"))
             return
-        seen = ranked.any(1).nonzero()[:, 0]  # trainer.limit_val_batches leaves rows of zeros
-        is_trained_on, report = torch.from_numpy(data.val_trained_on)[seen], Report()
-        for name, rows in (("", seen[~is_trained_on]), (TRAIN_SET, seen[is_trained_on])):
-            if len(rows):
-                predictions = Predictions(rows, self._labels.cpu()[rows], ranked[rows], gaps[rows])
-                report.include(self._report_of(predictions), name)
+        is_trained_on, report = torch.from_numpy(self.data.val_trained_on), Report()
+        for name, mask in (("", seen & ~is_trained_on), (TRAIN_SET, seen & is_trained_on)):
+            if mask.any():
+                report.include(measure(mask.nonzero()[:, 0]), name)
         self.log_report(report)
 
     def _report_of(self, predictions: Predictions) -> Report:

@@ -11,6 +11,7 @@ from ..settings import (
     TRAINING,
     Component,
     ExportSettings,
+    FinetuneSettings,
     Fit,
     ImageRecipeSettings,
     Marks,
@@ -45,13 +46,6 @@ class _Preprocess:
 
 
 @dataclass
-class _Finetune:
-    frozen_epochs: float = setting(at_least=0)
-    lr_factor: float = setting(at_least=0)
-    keep_statistics: bool = setting()
-
-
-@dataclass
 class _Head:
     sharded: bool | None = setting()
     sample_rate: float = setting(above=0, at_most=1)
@@ -80,7 +74,7 @@ class FaceSettings(ImageRecipeSettings):
     mirror: bool = setting(read_by=RUNNING, with_weights=True)
     weights: str | None = setting(path=True, gives_weights="preset=finetune")
     preprocess: _Preprocess = setting(read_by=RUNNING)
-    finetune: _Finetune = setting()
+    finetune: FinetuneSettings = setting()
     init: Literal["torch", "arcface_torch"] = setting(formerly="torch", fixed=True)
     reference_batch: int | None = setting(at_least=1)
     sum_gradients: bool = setting(formerly=False)

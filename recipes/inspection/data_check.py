@@ -11,8 +11,9 @@ from ..data.images.sizes import ImageSizes
 from ..data.loading.image_sets import ImageSet, StreamedImages
 from ..data.loading.module import ImageData
 from ..data.loading.unreadable import UnreadableTally
+from ..data.sources import layouts
 from ..data.sources.files import ImageFiles
-from ..data.sources.layouts import existing_path, find_images, find_parts, folder_inside, training_images
+from ..data.sources.layouts import existing_path, folder_inside
 from ..data.sources.listing import visible_entries
 from ..data.sources.outputs import is_our_output
 from ..data.sources.recordio import RecordImages
@@ -31,14 +32,19 @@ class DataCheck(ImageData):
     def of(cls, plan: Plan) -> Any:
         return build_data(plan, None, ImageSizes.of(plan.config), cls)
 
-    def check_data(self, report: DatasetReport, prepare: Callable[[], None]) -> None:
-        """Read every labelled image, and list whatever else stops ``prepare``, training's first step."""
+    def check_data(self, report: DatasetReport, prepare: Callable[[], None], sets: Any = layouts) -> None:
+        """Read every labelled image, and list whatever else stops ``prepare``, training's first step.
+
+        ``sets`` finds the images, with the functions of ``layouts``.
+        """
         self.report, self.labelled = report, []
         root = existing_path(self.root, "data.root") if self.root else None
         val_root = None if self.val_root is None else existing_path(self.val_root, "data.val_root")
-        train, val = find_parts(root, val_root)
+        train, val = sets.find_parts(root, val_root)
         for source in filter(None, (train, val)):
-            files = training_images(source, val) if folder_inside(source, val) else find_images(source)
+            files = (
+                sets.training_images(source, val) if folder_inside(source, val) else sets.find_images(source)
+            )
             self.load(files)
             self.labelled.append(files)
             if source.is_dir() and not isinstance(files, RecordImages):

@@ -16,6 +16,7 @@ from ..config.planning import Plan
 from ..data.loading.parallel import count_workers, find_unreadable, map_images
 from ..data.sources.files import ImageFiles
 from ..data.sources.recordio import RecordImages
+from ..data.sources.tag_list import tags_of
 from ..errors import UserError
 from ..system.console import console
 from ..system.output_folder import atomic_write, new_folder, writable
@@ -98,7 +99,7 @@ class DatasetReport:
             self.problems.append(f"{failures - _MAX_LISTED:,} more images in {files.folder} cannot be read.")
         labels, sizes = np.unique(files.labels[readable], return_counts=True)
         for label, size in zip(labels, sizes.tolist(), strict=True):
-            self.classes[files.class_names[label]] += size
+            self.classes.update(dict.fromkeys(tags_of(files.class_names[label]), size))
         self.images, self.unreadable = self.images + len(readable) - failures, self.unreadable + failures
         return readable
 

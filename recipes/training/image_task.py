@@ -15,7 +15,7 @@ from fulgurite.models import IResNet
 from ..config.instantiate import blame
 from ..tracking.plots import contact_sheet
 from .acceleration import Acceleration
-from .callbacks.finetuning import build_finetuning
+from .callbacks.finetuning import Finetuning, build_finetuning
 from .task import Task
 
 
@@ -27,13 +27,15 @@ class ImageTask(Task):
 
     sample_name = "images"
 
-    def __init__(self, config: Mapping[str, Any], backbone: nn.Module) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], backbone: nn.Module, finetuning: Finetuning | None = None
+    ) -> None:
         super().__init__(config)
         self.backbone = backbone
         if isinstance(backbone, IResNet) and _learns_norms(config):
             backbone.features.weight.requires_grad_()
         self._acceleration = Acceleration(config)
-        self._finetuning = build_finetuning(config, backbone) if "finetune" in config else None
+        self._finetuning = finetuning or (build_finetuning(config, backbone) if "weights" in config else None)
 
     def configure_callbacks(self) -> list[Callback]:
         return [self._acceleration, *filter(None, [self._finetuning])]

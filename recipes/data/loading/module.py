@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -165,10 +165,18 @@ class ImageData(ShardedData):
 
     def train_dataloader(self) -> ImageLoader:
         self.check_batch_size()
+        return self._loader(self.train_set, self.training_batches())
+
+    def training_batches(self) -> ShuffledBatches:
         batches = self.shuffled(len(self.train_set))
         if photos := self.photos_per_identity:
-            batches = BalancedBatches(**vars(batches), labels=self.train_set.labels.numpy(), photos=photos)
-        return self._loader(self.train_set, batches)
+            return BalancedBatches(**vars(batches), labels=self.train_set.labels.numpy(), photos=photos)
+        return batches
+
+    def loader_of(self, indices: Sequence[int]) -> ImageLoader:
+        """Load this rank's share of these training images, in order."""
+        batches = ordered_batches(len(indices), self.batch_size, *self.shard())
+        return self._loader(self.train_set, [[indices[place] for place in batch] for batch in batches])
 
     def val_dataloader(self) -> ImageLoader:
         return self.val_loader(self.val_set)

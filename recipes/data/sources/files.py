@@ -13,6 +13,10 @@ from ...settings import Fit
 from ..images.resized import decode_image
 
 
+def sorted_classes(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (int(name) if name.isdecimal() else -1, name))
+
+
 class ImageFiles:
     """Image files under one folder, each with a class.
 
@@ -41,7 +45,7 @@ class ImageFiles:
             self._text += os.fsencode(name)
             self._offsets.append(len(self._text))
             labels.append(arrival.setdefault(class_name, len(arrival)))
-        self.class_names = sorted(arrival, key=lambda name: (int(name) if name.isdecimal() else -1, name))
+        self.class_names = sorted_classes(arrival)
         self.labels = np.argsort([arrival[name] for name in self.class_names])[np.asarray(labels)]
 
     def __len__(self) -> int:

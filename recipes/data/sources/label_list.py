@@ -27,7 +27,8 @@ from .image_names import as_stored, locate
 log = logging.getLogger(__name__)
 
 LIST_ROW = "Each line needs an image's path and then its label, such as: alice/001.jpg 7"
-_HEADER = ("path|(image|img|file|imagefile)(path|name)?", "label|class(name|id)?|identity|person|category")
+LABEL_TITLES = "label|class(name|id)?|identity|person|category"
+_HEADER = ("path|(image|img|file|imagefile)(path|name)?", LABEL_TITLES)
 _LST_FORMS = (
     re.compile(r"\d+\t(?P<label>[\d.]+)\t(?P<path>[^\t]+)"),  # MXNet's im2rec, with an index first
     re.compile(r"1\t(?P<path>[^\t]+\.\w+)\t(?P<label>\d+)"),  # insightface's, of faces that are aligned

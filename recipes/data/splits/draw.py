@@ -11,6 +11,7 @@ import numpy as np
 
 from ...errors import UserError
 from ..sources.files import ImageFiles
+from ..sources.tag_list import tags_of
 from ..tables.spellings import fold
 from .digests import count_classes, first_copies, rank_in_class
 from .holdout import restore_identities
@@ -51,6 +52,21 @@ def draw_images(whole: HashedImages, share: float, seed: int, trained: np.ndarra
         f"No class in {files.folder} has two images of its own that differ, so none can be held out.\n"
         "Add images, or set data.val_root."
     )
+
+
+def draw_tagged(whole: HashedImages, share: float, seed: int) -> np.ndarray:
+    """As ``draw_images``, where an image has any number of classes."""
+    files, digests = whole.files, whole.digests
+    distinct = first_copies(digests, files.labels) & (count_classes(digests, files.labels) == 1)
+    combinations = [frozenset(tags_of(name)) for name in files.class_names]
+    tags, held = [combinations[label] for label in files.labels[distinct]], np.zeros(len(files), bool)
+    held[distinct] = choose_groups(tags, [None] * len(tags), share, seed)
+    if not held.any():
+        raise UserError(
+            f"Each image in {files.folder} is the last of some class, so none can be held out.\n"
+            "Add images, or set data.val_root."
+        )
+    return held
 
 
 def choose_identities(files: ImageFiles, share: float, seed: int) -> np.ndarray:

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from fulgurite.recipes.backbones import SmallConvNet
-from fulgurite.recipes.classify import plots
 from fulgurite.recipes.classify.heads import build_head
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
@@ -73,12 +72,6 @@ def run(photos, tmp_path_factory):
     """Made before the charts are taken away. Its images are streamed."""
     logger = "wandb" if importlib.util.find_spec("wandb") else "csv"
     return train(photos, tmp_path_factory.mktemp("run") / "run", f"logger={logger}", "data.cache_gib=0")
-
-
-@pytest.fixture(autouse=True)
-def _without_drawing(monkeypatch):
-    for name in ("chart", "captioned_sheet"):
-        monkeypatch.setattr(plots, name, lambda *_, **__: Image.new("RGB", (1, 1)))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 
+from fulgurite.recipes import Classifier, UserError
 from fulgurite.recipes.backbones import SmallConvNet
 from fulgurite.recipes.classify.heads import build_head
 from fulgurite.recipes.config import planning
@@ -67,6 +68,21 @@ def test_the_manuals_example_repeats_predict(image_sizes, cwd):
     logits = np.float32([row[2::2] for row in table(cwd / "out/classes.csv")[1:]])
     outputs = -np.sort(-docs_example("export.md")["outputs"])
     np.testing.assert_allclose(outputs, logits, atol=0.03 * abs(logits).max())  # Pillow rounds to 8 bits
+
+
+def test_the_classifier_scores_any_form_of_image(photos):
+    wanted = classifier()(prepared(photos)).softmax(1)
+    state = torch.get_rng_state()
+    classify = Classifier.load("a.ckpt", "data.batch_size=2", device="cpu")
+    assert torch.equal(torch.get_rng_state(), state)
+    scores = classify([photos[0], photos[1].read_bytes(), Image.open(photos[2])])
+    np.testing.assert_allclose(scores, wanted, atol=1e-4)
+    reversed_colors = np.asarray(Image.open(photos[0]))[..., ::-1]
+    np.testing.assert_allclose(classify(reversed_colors, bgr=True), scores[0], atol=1e-6)
+    assert classify.names(scores) == [CLASSES[label] for label in wanted.argmax(1)]
+    assert classify.names(scores[0]) == classify.names(scores)[0] and classify([]).shape == (0, 4)
+    with pytest.raises(UserError, match="Cannot classify the image at index 1"):
+        classify([photos[0], b"junk"])
 
 
 def test_the_rows_so_far_are_kept_when_a_signal_comes(photos, monkeypatch):

@@ -207,4 +207,4 @@ def test_mistakes_are_named(setting, words, voc, cwd, capsys):
 
 def test_the_detectors_settings_are_refused_elsewhere(cwd, capsys):
     assert "for recipe=wsddn" in refusal(capsys, "train", "recipe=classify", "backbone=tiny")
-    assert "whole number" in refusal(capsys, "train", "recipe=classify", "trainer.max_epochs=auto")
+    assert "whole number" in refusal(capsys, "train", "recipe=face", "trainer.max_epochs=auto")
