@@ -1,4 +1,5 @@
 import io
+import sys
 from collections import namedtuple
 from unittest import mock
 
@@ -151,6 +152,9 @@ def test_dropping_a_gradient_that_is_none_is_seen(drop):
     assert drops.count == 1 and type(layer.weight) is nn.Parameter
 
 
-def test_shared_bytes_are_in_shared_memory():
-    buffer = compat.shared_bytes(5)
-    assert buffer.is_shared() and (buffer.shape, buffer.dtype) == ((5,), torch.uint8)
+@pytest.mark.parametrize("platform", [sys.platform, "another"])
+def test_parts_are_joined_in_shared_memory(platform, monkeypatch):
+    monkeypatch.setattr(compat, "sys", mock.Mock(platform=platform))
+    wanted = torch.randint(256, (2**19,), dtype=torch.uint8)
+    joined = compat.join_in_shared_memory([part.numpy() for part in wanted.tensor_split([5, 9, 2**19 - 3])])
+    assert joined.is_shared() and torch.equal(joined, wanted)

@@ -3,10 +3,12 @@
 import functools
 import inspect
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
@@ -44,9 +46,17 @@ def foreach_clone(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_mul(tuple(tensors), 1)
 
 
-def shared_bytes(count: int) -> Tensor:
-    """Allocate uint8 in shared memory, as ``default_collate`` does. ``share_memory_`` would copy."""
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(count))
+def join_in_shared_memory(parts: Sequence[np.ndarray]) -> Tensor:
+    """Concatenate flat uint8 arrays in shared memory, with no second copy, as ``default_collate`` does."""
+    storage = torch.UntypedStorage._new_shared(sum(part.size for part in parts))
+    joined = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    if sys.platform == "linux" and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+        # Twice as quick as writing to the mapping, where each new page is a fault.
+        with open(storage._get_shared_fd(), "wb", buffering=2**18, closefd=False) as file:
+            file.writelines(part.data for part in parts)
+    else:
+        np.concatenate(parts, out=joined.numpy())
+    return joined
 
 
 def configure_dynamo(*, min_recompile_limit: int, split_for_ddp: bool) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from ..._compat.torch import shared_bytes
+from ..._compat.torch import join_in_shared_memory
 from .decode import UnreadableImageError
 from .screening import ScreenedImage, decode_pixels, name_once
 
@@ -89,12 +89,8 @@ def pack(images: Iterable[ScreenedImage]) -> Chunk:
         parts.append(part)
         rows.append((kind, part.size, image.height, image.width, image.orientation))
         names.append(image.name)
-    total = sum(part.size for part in parts)
-    buffer = (
-        shared_bytes(total)
-        if total and get_worker_info()
-        else torch.empty(total, dtype=torch.uint8, device="cpu")
-    )
-    if parts:
-        np.concatenate(parts, out=buffer.numpy())
+    if parts and get_worker_info():
+        buffer = join_in_shared_memory(parts)
+    else:
+        buffer = torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *parts]))
     return Chunk(buffer, np.array(rows, _ROW), names)
