@@ -47,6 +47,7 @@ nav:
       - Ops and backends: ops.md
       - Augmentation:
           - Augment: augment.md
+          - Photos from files: photos.md
           - The Lightning callback: callback.md
       - Margin softmax:
           - Heads: margins.md
