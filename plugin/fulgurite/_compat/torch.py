@@ -53,6 +53,7 @@ def join_in_shared_memory(parts: Sequence[np.ndarray]) -> Tensor:
     if sys.platform == "linux" and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
         # Twice as quick as writing to the mapping, where each new page is a fault.
         with open(storage._get_shared_fd(), "wb", buffering=2**18, closefd=False) as file:
+            file.seek(0)
             file.writelines(part.data for part in parts)
     else:
         np.concatenate(parts, out=joined.numpy())

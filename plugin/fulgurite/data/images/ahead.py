@@ -74,7 +74,7 @@ class DecoderPool:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        decoders = []
+        decoders: list[GpuDecoder] = []
         try:
             while len(decoders) < self._threads:
                 decoders.append(self._idle.get())
