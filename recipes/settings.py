@@ -189,6 +189,7 @@ class ImageRecipeSettings(RecipeSettings):
         within={
             **dict.fromkeys(("padding", "crop_area"), Marks(read_by=RUNNING)),
             **dict.fromkeys(("resize", "mean", "std"), Marks(read_by=RUNNING, with_weights=True)),
+            "antialias": Marks(read_by=RUNNING, with_weights=True, formerly=False),
             "size": Marks(
                 type=Size | None, read_by=RUNNING, with_weights=True, at_least=1, at_most=MAX_IMAGE_SIDE
             ),

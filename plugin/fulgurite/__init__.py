@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from . import data, functional, models
-    from .augmentation import Augment
+    from .augmentation import Augment, MixedLabels
     from .callbacks import CUDAGraphs, GPUAugmentation, MarginWarmup
     from .losses import (
         AdaFaceLoss,
@@ -50,6 +50,7 @@ __all__ = [
     "MagFaceLoss",
     "MarginSoftmaxLoss",
     "MarginWarmup",
+    "MixedLabels",
     "RetrievalMetrics",
     "SVMLoss",
     "SmoothL1Loss",

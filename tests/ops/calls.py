@@ -1,9 +1,12 @@
 """One typical call of each op and loss module, for the tests that all of them must pass."""
 
+from functools import partial
+
 import torch
 
 from fulgurite import (
     AdaFaceLoss,
+    Augment,
     AugmentParams,
     CombinedMargin,
     CSCMLoss,
@@ -37,6 +40,17 @@ def _augment_photo(count):
 
     boxes = torch.rand(2, count, 4) * 3 + torch.tensor([0, 0, 4, 4])
     return call, [*_augment(count)[1], *boxes]
+
+
+def _augment_operations(count, **settings):
+    """The warp keeps to whole pixels, so that a policy's levels cannot differ between compilers."""
+    images = torch.randint(256, (count, 3, 9, 12), dtype=torch.uint8)
+    draws = {name: x for name, x in vars(Augment(**settings).sample(images)).items() if x is not None}
+
+    def call(images, *values):
+        return functional.augment(images, AugmentParams(**dict(zip(draws, values, strict=True))), std=0.5)
+
+    return call, [images, *draws.values()]
 
 
 def _combined_margin(count):
@@ -135,6 +149,8 @@ def _cscm_loss(count):
 CALLS = {
     "augment": _augment,
     "augment-photo": _augment_photo,
+    "augment-colors": partial(_augment_operations, shear=9, contrast=0.4, hue=0.2, blur=1, low_resolution=1),
+    "augment-policy": partial(_augment_operations, policy="trivial", crop_pad=1, erase=1, mixup=1, cutmix=1),
     "CombinedMargin": _combined_margin,
     "margin_softmax_loss": _margin_softmax_loss,
     "MarginSoftmaxLoss": _margin_softmax_module,

@@ -16,7 +16,7 @@ CASES = {
     "padded": AFFINE | ELASTIC | {"size": (52, 63)},
     "cropped": AFFINE | {"size": (38, 47)},
     "resized": AFFINE | {"size": (47, 40), "resize": True},
-    "resized crop": AFFINE | ELASTIC | {"size": (44, 50), "crop_area": (0.5, 1)},
+    "resized crop": AFFINE | ELASTIC | {"size": (44, 50), "crop_area": (0.5, 1), "antialias": False},
     "edge": AFFINE | {"size": (30, 33), "padding": "edge"},
 }
 each_case = pytest.mark.parametrize("strengths", CASES.values(), ids=CASES)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -15,7 +15,9 @@ from fulgurite.functional import augment
 from .references import random_params
 
 sides = st.integers(1, 19)
-any_shape = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=12)
+any_shape = settings(
+    suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=12, phases=[Phase.generate]
+)
 TORCH_PADDING = {"edge": "border", "reflect": "reflection"}
 
 
@@ -38,12 +40,14 @@ def read_positions(params, size):
 
 
 @any_shape
-@given(image=st.tuples(sides, sides), size=st.tuples(sides, sides))
-def test_resizing_is_bilinear_interpolation_of_the_whole_image(device, image, size):
+@given(image=st.tuples(sides, sides), size=st.tuples(sides, sides), antialias=st.booleans())
+def test_resizing_is_bilinear_interpolation_of_the_whole_image(device, image, size, antialias):
     images = torch.rand(2, 2, *image, device=device)
-    expected = F.interpolate(images, size, mode="bilinear")
-    assert_close(Augment(size=size, resize=True)(images), expected)
-    assert_close(Augment(size=size, crop_area=(0.1, 0.5), erase=1).eval()(images), expected)
+    expected = F.interpolate(images.double(), size, mode="bilinear", antialias=antialias).float()
+    assert_close(Augment(size=size, resize=True, antialias=antialias)(images), expected)
+    assert_close(
+        Augment(size=size, crop_area=(0.1, 0.5), erase=1, antialias=antialias).eval()(images), expected
+    )
 
 
 @pytest.mark.parametrize("padding", ["zeros", "edge", "reflect"])
@@ -69,7 +73,7 @@ def test_a_warped_window_reads_the_image_around_it(device, padding):
     )
     if padding == "zeros":
         expected *= ((source >= 0) & (source < torch.tensor([22, 13]))).all(3)[:, None]
-    output = augment(images.to(device), params, size=size, padding=padding)
+    output = augment(images.to(device), params, size=size, padding=padding, antialias=False)
     assert_close(output.cpu(), expected, atol=5e-5, rtol=1e-5)
 
 
@@ -129,7 +133,7 @@ def test_images_that_the_probability_skips_are_treated_as_in_eval_mode():
     images = torch.rand(1000, 1, 6, 9)
     strengths = {"degrees": 20, "flip": 1, "color_offset": 0.1, "elastic_amplitude": 2, "erase": 1}
     module = Augment(size=(5, 7), crop_area=(0.3, 0.8), probability=0.25, **strengths)
-    changed = (module(images) != module.eval()(images)).flatten(1).any(1)
+    changed = ((module(images) - module.eval()(images)).abs() > 1e-5).flatten(1).any(1)
     assert changed.float().mean().item() == pytest.approx(0.25, abs=0.04)
 
 

@@ -1,4 +1,4 @@
-"""What one batch's augmentation does, and the packed form in which the kernel reads it.
+"""What one batch's augmentation does, and the packed form in which the kernels read it.
 
 Pickles of ``AugmentParams`` name this module, which keeps it outside ``augment/``.
 """
@@ -12,13 +12,21 @@ from torch import Tensor
 from .checks import check_device, check_floats, check_tensor
 
 COLOR_START = 6  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
+JITTER = ("brightness", "contrast", "saturation", "hue")
+# The fields that may be None, and their shapes after N. A displacement's and a policy's vary.
+OPTIONAL: dict[str, list[int]] = {
+    **{name: [4] for name in ("window", "erase", "keep", "order", "cutmix")},
+    **{name: [] for name in ("resolution", *JITTER, "grayscale", "blur", "solarize", "mix")},
+    **{"homography": [3, 3], "displacement": [], "policy": []},
+}
 
 
 @dataclass(frozen=True)
 class AugmentParams:
     """The random parameters of an augmentation, for each of N images.
 
-    Pairs are in x, y order; H and W are the output's.
+    Pairs are in x, y order, and boxes are x1, y1, x2, y2; H and W are the output's. A field that is None
+    leaves its step out.
 
     Attributes:
         angle: Rotation in radians, clockwise on screen, ``[N]``.
@@ -26,10 +34,23 @@ class AugmentParams:
         scale: Zoom; above 1 enlarges, ``[N, 2]``.
         flip: Whether to flip horizontally, ``[N]``.
         color: Offset, gain, ramp along the rows and ramp along the columns, ``[N, C, 4]``.
-        displacement: Pixels added to each read position, ``[N, 2, H, W]``, or None.
-        window: The box x1, y1, x2, y2 of the image that is stretched over the canvas, ``[N, 4]``.
+        displacement: Pixels added to each read position, ``[N, 2, H, W]``.
+        window: The box of the image that is stretched over the canvas, ``[N, 4]``.
             With None the image is centred on the canvas at its own size.
-        erase: A box x1, y1, x2, y2 of the output to set to 0, ``[N, 4]``, or None.
+        erase: A box of the output to set to 0, ``[N, 4]``.
+        homography: Takes a position x, y, 1 of the unflipped output to where it reads the rotated, shifted
+            and zoomed image, ``[N, 3, 3]``. It holds shear, perspective and the vertical flip.
+        keep: A box of the output around which all is black, ``[N, 4]``.
+        resolution: The share of its height and width that the image is reduced to and enlarged from, ``[N]``.
+        policy: The number and the magnitude of each of K operations, ``[N, K, 2]``.
+        brightness, contrast, saturation: Factors, of which 1 changes nothing, ``[N]``.
+        hue: A shift in turns, ``[N]``.
+        order: Those four come in rising order of these numbers, ``[N, 4]``; with None, as listed.
+        grayscale: Whether to remove the colour, ``[N]``.
+        blur: A Gaussian's sigma in pixels, or 0, ``[N]``.
+        solarize: The value from which pixels are inverted, ``[N]``.
+        mix: The share of the batch's previous image in this one and in its label, ``[N]``.
+        cutmix: A box that is taken from that image, ``[N, 4]``. Where it is empty, the two are blended.
     """
 
     angle: Tensor
@@ -40,6 +61,20 @@ class AugmentParams:
     displacement: Tensor | None = None
     window: Tensor | None = None
     erase: Tensor | None = None
+    homography: Tensor | None = None
+    keep: Tensor | None = None
+    resolution: Tensor | None = None
+    policy: Tensor | None = None
+    brightness: Tensor | None = None
+    contrast: Tensor | None = None
+    saturation: Tensor | None = None
+    hue: Tensor | None = None
+    order: Tensor | None = None
+    grayscale: Tensor | None = None
+    blur: Tensor | None = None
+    solarize: Tensor | None = None
+    mix: Tensor | None = None
+    cutmix: Tensor | None = None
 
 
 class PackedParams(NamedTuple):
@@ -49,35 +84,43 @@ class PackedParams(NamedTuple):
         table: ``[N, 6 + 4 * C]``; a flip in it is any value above 0.
         ranges: The middle and the spread of each column, ``[6 + 4 * C, 2]``, if the table is still
             standard normal noise. The kernel then shapes it, which saves three launches.
+        fields: Those of ``OPTIONAL`` that are not None.
     """
 
     table: Tensor
-    displacement: Tensor | None = None
-    window: Tensor | None = None
-    erase: Tensor | None = None
-    ranges: Tensor | None = None
+    ranges: Tensor | None
+    fields: dict[str, Tensor]
 
-    def shaped(self) -> "PackedParams":
+    def shaped_table(self) -> Tensor:
         """Give the noise its ranges: uniform for the geometry, and normal for the colours."""
         if self.ranges is None:
-            return self
+            return self.table
         uniform = torch.erf(self.table[:, :COLOR_START] * 0.5**0.5)
         noise = torch.cat([uniform, self.table[:, COLOR_START:]], 1)
-        return self._replace(table=self.ranges[:, 0].addcmul(self.ranges[:, 1], noise), ranges=None)
+        return self.ranges[:, 0].addcmul(self.ranges[:, 1], noise)
 
     def unpack(self) -> AugmentParams:
-        table, optional = self.shaped().table, (self.displacement, self.window, self.erase)
+        table = self.shaped_table()
         color = table[:, COLOR_START:].unflatten(1, (-1, 4))
-        return AugmentParams(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5] > 0, color, *optional)
+        return AugmentParams(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5] > 0, color, **self.fields)
+
+    def rows(self, start: int, end: int) -> "PackedParams":
+        """The draws of these images alone."""
+        return PackedParams(
+            self.table[start:end], self.ranges, {k: x[start:end] for k, x in self.fields.items()}
+        )
 
     def where(self, chosen: Tensor, others: "PackedParams") -> "PackedParams":
         """Keep the draws of the ``chosen`` images, ``[N]``. The rest get those of ``others``, or zeros."""
-        fields: list = []
-        for own, other in zip(self.shaped(), others, strict=True):
-            if own is not None:
-                own = own.where(chosen.view(-1, *[1] * (own.dim() - 1)), 0 if other is None else other)
-            fields.append(own)
-        return PackedParams(*fields)
+        fields = {
+            name: own.where(chosen.view(-1, *[1] * (own.dim() - 1)), others.fields.get(name, 0))
+            for name, own in self.fields.items()
+        }
+        return PackedParams(self.shaped_table().where(chosen[:, None], others.table), None, fields)
+
+
+def optional_fields(params: AugmentParams) -> dict[str, Tensor]:
+    return {name: value for name in OPTIONAL if (value := getattr(params, name)) is not None}
 
 
 def pack(params: AugmentParams, dtype: torch.dtype) -> PackedParams:
@@ -89,8 +132,11 @@ def pack(params: AugmentParams, dtype: torch.dtype) -> PackedParams:
         params.color.flatten(1),
     ]
     table = torch.cat([column.detach().to(dtype) for column in columns], 1).contiguous()
-    optional = params.displacement, params.window, params.erase
-    return PackedParams(table, *[None if x is None else x.detach().contiguous() for x in optional])
+    fields = {
+        name: (value if name == "displacement" else value.to(dtype)).detach().contiguous()
+        for name, value in optional_fields(params).items()
+    }
+    return PackedParams(table, None, fields)
 
 
 def check_params(
@@ -107,11 +153,16 @@ def check_params(
     shapes = {"angle": [count], "translate": [count, 2], "scale": [count, 2], "flip": [count]}
     if channels is not None:
         shapes["color"] = [count, channels, 4]
-    optional = {"displacement": [count, 2, *size], "window": [count, 4], "erase": [count, 4]}
-    shapes.update({field: shape for field, shape in optional.items() if getattr(params, field) is not None})
+    shapes.update({field: [count, *OPTIONAL[field]] for field in optional_fields(params)})
+    if params.displacement is not None:
+        shapes["displacement"] = [count, 2, *size]
+    if isinstance(params.policy, Tensor):
+        shapes["policy"] = [count, params.policy.shape[1] if params.policy.dim() == 3 else 1, 2]
+    if params.cutmix is not None and params.mix is None:
+        raise ValueError("params.cutmix needs params.mix: the share of each image that its box covers.")
     for field, shape in shapes.items():
         value = getattr(params, field)
-        (check_tensor if field == "flip" else check_floats)(f"params.{field}", value)
+        (check_tensor if field in ("flip", "order", "grayscale") else check_floats)(f"params.{field}", value)
         if list(value.shape) != shape:
             raise ValueError(
                 f"params.{field} must have shape {shape} for these {name}, got {list(value.shape)}."

@@ -1,4 +1,4 @@
-"""Where a position on the canvas lies in the image, and the bilinear read there."""
+"""Where a position on the canvas lies in the image, and the bilinear or antialiased read there."""
 
 import triton
 import triton.language as tl
@@ -12,6 +12,23 @@ _BYTE_BOOST, BYTE_REST = tl.constexpr(2.0**120), tl.constexpr(2.0**29 / 255)
 def box_span(boxes, sample, AXIS: tl.constexpr):
     box = boxes + 4 * sample + AXIS
     return tl.load(box).to(tl.float32), tl.load(box + 2).to(tl.float32)
+
+
+@triton.jit
+def in_box(boxes, sample, row, column):
+    left, right = box_span(boxes, sample, 0)
+    top, bottom = box_span(boxes, sample, 1)
+    return (row + 0.5 >= top) & (row + 0.5 < bottom) & (column + 0.5 >= left) & (column + 0.5 < right)
+
+
+@triton.jit
+def projected(matrix, column, row):
+    """Take a pixel's index through a homography, which works on continuous positions."""
+    x, y = column + 0.5, row + 0.5
+    depth = tl.load(matrix + 6) * x + tl.load(matrix + 7) * y + tl.load(matrix + 8)
+    across = tl.load(matrix) * x + tl.load(matrix + 1) * y + tl.load(matrix + 2)
+    down = tl.load(matrix + 3) * x + tl.load(matrix + 4) * y + tl.load(matrix + 5)
+    return tl.div_rn(across, depth) - 0.5, tl.div_rn(down, depth) - 0.5
 
 
 @triton.jit
@@ -69,3 +86,47 @@ def bilinear(corner, taps, row_stride, column_stride, height, width, PADDED: tl.
     corner += row_stride
     blend += lower * (1 - across) * _read(corner, top + 1, left, height, width, PADDED)
     return blend + lower * across * _read(corner + column_stride, top + 1, left + 1, height, width, PADDED)
+
+
+@triton.jit
+def antialiased(image, x, y, reach_x, reach_y, strides, height, width, GROUP: tl.constexpr):
+    """Give each channel's mean under a triangle that reaches so far to each side, and is cut at the edges."""
+    channel_stride, row_stride, column_stride = strides
+    whole = _BYTE_BOOST if image.dtype.element_ty == tl.uint8 else 1.0
+    left = tl.maximum(tl.floor(x - reach_x) + 1, 0.0).to(tl.int32)
+    top = tl.maximum(tl.floor(y - reach_y) + 1, 0.0).to(tl.int32)
+    taps_x = tl.minimum(tl.ceil(2 * reach_x).to(tl.int32), width)
+    taps_y = tl.minimum(tl.ceil(2 * reach_y).to(tl.int32), height)
+    share_x, share_y = (
+        _triangle_sum(left - x, reach_x, taps_x, width - left),
+        _triangle_sum(top - y, reach_y, taps_y, height - top),
+    )
+    whole /= share_x * share_y
+    totals = ()
+    for _ in tl.static_range(GROUP):
+        totals += (tl.zeros(x.shape, tl.float32),)  # type: ignore[assignment]
+    for down in range(taps_y):
+        row_weight = whole * _triangle(top - y, reach_y, down, height - top)
+        line = image + tl.minimum(top + down, height - 1) * row_stride
+        for across in range(taps_x):
+            weight = row_weight * _triangle(left - x, reach_x, across, width - left)
+            pixel, more = line + tl.minimum(left + across, width - 1) * column_stride, ()
+            for member in tl.static_range(GROUP):
+                value = _read(pixel + member * tl.cast(channel_stride, tl.int64), 0, 0, 1, 1, False)
+                more += (totals[member] + weight * value,)  # type: ignore[assignment]
+            totals = more
+    return totals
+
+
+@triton.jit
+def _triangle(start, reach, tap, remaining):
+    """Weigh a tap, the first of which lies ``start`` from the peak. ``remaining`` taps are on the image."""
+    return tl.where(tap < remaining, tl.maximum(reach - tl.abs(start + tap), 0.0), 0.0)
+
+
+@triton.jit
+def _triangle_sum(start, reach, taps, remaining):
+    total = tl.zeros(start.shape, tl.float32)
+    for tap in range(taps):
+        total += _triangle(start, reach, tap, remaining)
+    return total

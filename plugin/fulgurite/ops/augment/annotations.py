@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..augment_params import AugmentParams, check_params
 from ..checks import check_tensor
-from .canvas import reads_whole_image, sampling_grid
+from .canvas import adjugate, project, reads_whole_image, sampling_grid
 
 Annotations = Tensor | Sequence[Tensor]
 Pair = tuple[int, int]
@@ -25,9 +25,23 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 _POINTS_PER_EDGE = 33  # an elastic field bends a box's edges, so its corners alone do not bound it
 
 
-def move_points(points: Annotations, params: AugmentParams, image_size: Pair, size: Pair) -> Annotations:
-    """Move ``[N, ..., 2+]`` points, or a list of each image's. Columns after x and y are kept."""
-    return _move_rows("points", 2, _points, points, params, image_size, size)
+def move_points(
+    points: Annotations,
+    params: AugmentParams,
+    image_size: Pair,
+    size: Pair,
+    flip_pairs: Sequence[Sequence[int]],
+) -> Annotations:
+    """Move ``[N, ..., K, 2+]`` points, or a list of each image's. Columns after x and y are kept."""
+    moved = _move_rows("points", 2, _points, points, params, image_size, size)
+    if not flip_pairs:
+        return moved
+    mirrored = params.flip > 0
+    if params.homography is not None:
+        mirrored = mirrored != (_determinants(params.homography.float()) < 0)
+    if isinstance(moved, Tensor):
+        return _swapped(moved, mirrored, flip_pairs)
+    return [_swapped(item[None], mirrored[i : i + 1], flip_pairs)[0] for i, item in enumerate(moved)]
 
 
 def move_boxes(
@@ -39,10 +53,38 @@ def move_boxes(
 
 def move_masks(masks: Annotations, params: AugmentParams, size: Pair, padding: str) -> Annotations:
     """Move ``[N, ..., H, W]`` masks, or a list of each image's, without blending their values."""
+    _check_movable("masks", params)
     if not isinstance(masks, Tensor):
         _check_list("masks", masks, params)
         return [_masks(mask[None], _one_draw(params, i), size, padding)[0] for i, mask in enumerate(masks)]
     return _masks(masks, params, size, padding)
+
+
+def _check_movable(name: str, params: AugmentParams) -> None:
+    if getattr(params, "policy", None) is not None or getattr(params, "mix", None) is not None:
+        raise ValueError(
+            f"{name} cannot follow policy, mixup or cutmix, which are for whole images' labels. "
+            "Use degrees, shear, brightness and the like instead."
+        )
+
+
+def _swapped(points: Tensor, mirrored: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
+    """Exchange the pairs of ``[N, ..., K, 2+]`` points in the ``mirrored`` images."""
+    if not points.numel():
+        return points
+    count, named = points.shape[-2] if points.dim() > 2 else 1, [index for pair in pairs for index in pair]
+    if any(len(pair) != 2 for pair in pairs) or len(set(named) & set(range(count))) < len(named):
+        raise ValueError(
+            f"flip_pairs must be pairs of points from 0 to {count - 1}, each named once; got {pairs}."
+        )
+    columns = list(points.unbind(-2))
+    for left, right in pairs:
+        columns[left], columns[right] = columns[right], columns[left]
+    return torch.where(mirrored.view(-1, *[1] * (points.dim() - 1)), torch.stack(columns, -2), points)
+
+
+def _determinants(matrices: Tensor) -> Tensor:
+    return (matrices[:, 0] * adjugate(matrices)[:, :, 0]).sum(1)
 
 
 def _check_list(name: str, items: Sequence[Tensor], params: AugmentParams) -> None:
@@ -71,6 +113,7 @@ def _move_rows(
     size: Pair,
 ) -> Annotations:
     """Bring the coordinates to ``[N, K, columns]``, move them, and give them their shape back."""
+    _check_movable(name, params)
     count = len(params.angle)
     if isinstance(items, Tensor):
         if items.dim() < 2 or len(items) != count:
@@ -149,11 +192,23 @@ def _output_positions(x: Tensor, y: Tensor, params: AugmentParams, size: Pair) -
     zoom_x, zoom_y = params.scale.float()[..., None].unbind(1)
     middle_x, middle_y = width / 2 + 0.5, height / 2 + 0.5  # the warp turns about pixel (W/2, H/2)
 
+    inverse = None
+    if params.homography is not None:
+        inverse = (
+            adjugate(params.homography.float()) / _determinants(params.homography.float())[:, None, None]
+        )[:, None]
+
     def undo_affine(u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         u, v = u - middle_x, v - middle_y
-        return (u * cos - v * sin) * zoom_x + shift_x + middle_x, (
-            u * sin + v * cos
-        ) * zoom_y + shift_y + middle_y
+        u, v = (
+            (u * cos - v * sin) * zoom_x + shift_x + middle_x,
+            (u * sin + v * cos) * zoom_y + shift_y + middle_y,
+        )
+        if inverse is None:
+            return u, v
+        u, v, depth = project(inverse, u, v)
+        depth = depth.clamp_min(1e-6)  # what lies beyond the horizon goes far out
+        return u / depth, v / depth
 
     out_x, out_y = undo_affine(x, y)
     if params.displacement is not None and x.numel():

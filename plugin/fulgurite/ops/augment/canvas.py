@@ -73,6 +73,23 @@ def sampling_grid(
     return SamplingGrid(images.contiguous(), _clamped(x, columns), _clamped(y, rows), u, v, inside)
 
 
+def box_mask(boxes: Tensor, images: Tensor) -> Tensor:
+    """Say which pixels of ``[N, C, H, W]`` images have their centres in the ``[N, 4]`` boxes."""
+    x1, y1, x2, y2 = boxes[..., None, None, None].unbind(1)
+    y, x = (torch.arange(side, dtype=boxes.dtype, device=boxes.device) + 0.5 for side in images.shape[2:])
+    return (x >= x1) & (x < x2) & (y[:, None] >= y1) & (y[:, None] < y2)
+
+
+def project(matrices: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    """Multiply the vectors x, y, 1 by ``[..., 3, 3]`` matrices."""
+    return tuple(row[..., 0] * x + row[..., 1] * y + row[..., 2] for row in matrices.unbind(-2))
+
+
+def adjugate(matrices: Tensor) -> Tensor:
+    """Give the inverses of ``[N, 3, 3]`` matrices times their determinants. torch's own wait for the GPU."""
+    return torch.linalg.cross(matrices.roll(-1, 1), matrices.roll(-2, 1)).mT.contiguous()
+
+
 def _canvas_positions(
     params: AugmentParams, size: tuple[int, int], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -80,8 +97,12 @@ def _canvas_positions(
     angle = params.angle.to(dtype)[:, None, None]
     shift_x, shift_y = params.translate.to(dtype)[:, :, None, None].unbind(1)
     zoom_x, zoom_y = params.scale.to(dtype)[:, :, None, None].unbind(1)
-    p = (torch.arange(width, dtype=dtype, device=angle.device) - width / 2 - shift_x) / zoom_x
-    q = (torch.arange(height, dtype=dtype, device=angle.device)[:, None] - height / 2 - shift_y) / zoom_y
+    column, row = (torch.arange(side, dtype=dtype, device=angle.device) for side in (width, height))
+    row = row[:, None]
+    if params.homography is not None:
+        x, y, depth = project(params.homography.to(dtype)[:, None, None], column + 0.5, row + 0.5)
+        column, row = x / depth - 0.5, y / depth - 0.5
+    p, q = (column - width / 2 - shift_x) / zoom_x, (row - height / 2 - shift_y) / zoom_y
     u = p * angle.cos() + q * angle.sin() + width / 2
     v = q * angle.cos() - p * angle.sin() + height / 2
     if params.displacement is not None:

@@ -1,21 +1,38 @@
-"""Pad, crop or resize, colour, warp, flip, normalise and erase a batch of images."""
+"""Augment a batch of images: the checks, the choice of path, and the order of the steps."""
 
-import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels import augment as kernels
-from ..augment_params import AugmentParams, PackedParams, check_params, pack
-from ..backend import launcher, use_triton, working_dtype
-from ..checks import FLOAT_DTYPES, check_choice, check_tensor
-from .canvas import PADDINGS, Size, canvas_size, sampling_grid
+from ..augment_params import JITTER, OPTIONAL, AugmentParams, PackedParams, check_params, pack
+from ..backend import use_triton, working_dtype
+from ..checks import FLOAT_DTYPES, check_choice, check_flag
+from . import colors, filters, fused
+from .canvas import PADDINGS, Size, box_mask, canvas_size
+from .image_list import ImageList, memory_format, stacked_shapes
+from .mixing import mix_images
 from .normalize import PerChannel, gain_and_bias
+from .policy import apply_policy
+from .warp import warp
+
+_NEED_COLORS = (*JITTER, "grayscale", "policy")
+
+
+class Output(NamedTuple):
+    """The checked settings of :func:`augment`."""
+
+    size: tuple[int, int]
+    mean: PerChannel
+    std: PerChannel
+    dtype: torch.dtype | None
+    padding: str
+    antialias: bool
 
 
 def augment(
-    images: Tensor,
+    images: Tensor | Sequence[Tensor],
     params: AugmentParams,
     *,
     size: Size = None,
@@ -23,14 +40,16 @@ def augment(
     std: PerChannel = None,
     dtype: torch.dtype | None = None,
     padding: str = "zeros",
+    antialias: bool = True,
 ) -> Tensor:
-    """Augment a batch of images with the given parameters, in one pass over the pixels.
+    """Augment a batch of images with the given parameters, in as few passes over the pixels as they allow.
 
-    The image is centred on a canvas, coloured, read bilinearly through the rotation, shift, zoom and
-    displacement, flipped, normalised and erased. No gradient flows.
+    The image is centred on a canvas or resized to it, coloured, read through the rotation, shift, zoom and
+    displacement, flipped, adjusted by further ``params``, normalised, erased and mixed. No gradient flows.
 
     Args:
-        images: ``[N, C, H, W]`` with any strides. uint8 is read as value / 255.
+        images: ``[N, C, H, W]``, or a list of ``[C, H, W]`` of any sizes, which needs ``size`` and
+            ``params.window``. They may have any strides. uint8 is read as value / 255.
         params: For each image, as :meth:`fulgurite.Augment.sample` draws them.
         size: Height and width of the canvas; the images' own by default.
         mean: Subtracted at the end: one number, or one per channel.
@@ -38,115 +57,77 @@ def augment(
         dtype: Of the result; float32 for uint8 images and otherwise theirs by default.
         padding: What lies beyond the image: ``"zeros"``, its ``"edge"`` pixels, or its mirror image
             (``"reflect"``).
+        antialias: Average over all the pixels that a ``params.window`` shrinks into one.
 
     Returns:
         ``[N, C, *size]``, channels-last if the images are.
     """
-    check_images(images)
-    check_output_settings(dtype, padding)
-    canvas = canvas_size(size, images.shape[2:])
-    check_params(params, "images", images, images.shape[0], canvas, images.shape[1])
-    return augment_packed(images, pack(params, working_dtype(images)), canvas, mean, std, dtype, padding)
+    check_output_settings(dtype, padding, antialias)
+    batch: Tensor | ImageList
+    if isinstance(images, list | tuple):
+        if size is None:
+            raise ValueError("A list of images needs size, the height and width of the batch.")
+        batch, canvas = ImageList(images), canvas_size(size, ())
+        count, channels, like = len(images), len(images[0]), images[0]
+    else:
+        count, channels, own_size, like = stacked_shapes(images)  # type: ignore[arg-type]
+        batch, canvas = like, canvas_size(size, own_size)  # type: ignore[arg-type]
+    check_params(params, "images", like, count, canvas, channels)
+    packed = pack(params, working_dtype(like))
+    return mix_images(
+        augment_each(batch, packed, Output(canvas, mean, std, dtype, padding, antialias)), packed
+    )
 
 
-def augment_packed(
-    images: Tensor,
-    params: PackedParams,
-    size: tuple[int, int],
-    mean: PerChannel,
-    std: PerChannel,
-    dtype: torch.dtype | None,
-    padding: str,
-) -> Tensor:
-    """Do as :func:`augment` does, for checked images and draws that are already packed."""
-    if dtype is None:
-        dtype = torch.float32 if images.dtype == torch.uint8 else images.dtype
-    normalization = gain_and_bias(mean, std, images, params.table.dtype)
-    if images.requires_grad:
-        images = images.detach()
-    if use_triton(images):
-        return _fused(images, size[0], size[1], dtype, *params, normalization, padding)
-    output = _plain(images, params, size, normalization, padding)
-    return output.to(dtype).contiguous(memory_format=_memory_format(images))
-
-
-def check_images(images: Tensor) -> None:
-    check_tensor("images", images)
-    shape = tuple(images.shape)
-    if len(shape) != 4 or 0 in shape[1:]:
-        raise ValueError(
-            f"images must have shape [N, C, H, W] with at least one pixel, got {list(shape)}. "
-            "Add a missing axis with images[None], or merge extra ones with flatten."
-        )
-    if images.dtype != torch.uint8 and images.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"images must be uint8 or floating point, got {images.dtype}. Convert with .to().")
-    if not torch.compiler.is_compiling() and shape[3] <= 4 and shape[1] > 16:
-        warnings.warn(
-            f"images of shape {list(shape)} are read as [N, C, H, W]. If the channels come last, "
-            "pass images.permute(0, 3, 1, 2).",
-            stacklevel=3,
-        )
-
-
-def check_output_settings(dtype: torch.dtype | None, padding: str) -> None:
+def check_output_settings(dtype: torch.dtype | None, padding: str, antialias: bool) -> None:
     if dtype is not None and dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be a floating-point torch.dtype such as torch.bfloat16, got {dtype!r}.")
     check_choice("padding", padding, PADDINGS)
+    check_flag("antialias", antialias)
 
 
-def _memory_format(images: Tensor) -> torch.memory_format:
-    channels_last = not images.is_contiguous() and images.stride(1) == 1 and images.shape[1] > 1
-    return torch.channels_last if channels_last else torch.contiguous_format
+def augment_each(images: Tensor | ImageList, params: PackedParams, output: Output) -> Tensor:
+    """Take all steps but mixing, which alone involves other images."""
+    like = images if isinstance(images, Tensor) else images.images[0][None]
+    fields, (size, mean, std, dtype, padding, antialias) = params.fields, output
+    if dtype is None:
+        dtype = torch.float32 if like.dtype == torch.uint8 else like.dtype
+    if like.shape[1] not in (1, 3) and (named := [name for name in _NEED_COLORS if name in fields]):
+        raise ValueError(f"{named[0]} takes grey or RGB images, but these have {like.shape[1]} channels.")
+    if isinstance(images, ImageList) and "window" not in fields:
+        raise ValueError("A list of images needs params.window, the box of each that fills the output.")
+    normalization = gain_and_bias(mean, std, like, params.table.dtype)
+    if like.requires_grad:
+        like = like.detach()
+    if use_triton(like):
+        layout = fused.layout_of(images, like) if isinstance(images, ImageList) else (None, 0)
+        draws = params.table, params.ranges, [fields.get(name) for name in OPTIONAL]
+        return fused.augment(like, *size, dtype, *draws, *layout, normalization, padding, antialias)
+    if isinstance(images, Tensor):
+        warped = warp(like, params.unpack(), size, padding, antialias)
+    else:
+        each = enumerate(image.detach()[None] for image in images.images)
+        warped = torch.cat(
+            [warp(x, params.rows(i, i + 1).unpack(), size, padding, antialias) for i, x in each]
+        )
+    return _after_warp(warped, fields, normalization).to(dtype).contiguous(memory_format=memory_format(like))
 
 
-def _plain(
-    images: Tensor,
-    packed: PackedParams,
-    size: tuple[int, int],
-    normalization: Tensor | None,
-    padding: str,
-) -> Tensor:
-    params, dtype, (height, width) = packed.unpack(), packed.table.dtype, size
-    grid = sampling_grid(images, params, size, padding, dtype)
-    left, top = grid.x.long(), grid.y.long()
-    right = (left + 1).clamp_max(grid.source.shape[3] - 1)
-    bottom = (top + 1).clamp_max(grid.source.shape[2] - 1)
-    across, down = (grid.x - left)[:, None], (grid.y - top)[:, None]
-    upper = grid.gather(top, left).to(dtype).lerp(grid.gather(top, right).to(dtype), across)
-    lower = grid.gather(bottom, left).to(dtype).lerp(grid.gather(bottom, right).to(dtype), across)
-    value = upper.lerp(lower, down) / (255 if images.dtype == torch.uint8 else 1)
-
-    offset, contrast, row_ramp, column_ramp = params.color[..., None, None].unbind(2)
-    ramps = row_ramp * (grid.v[:, None] - height / 2) + column_ramp * (grid.u[:, None] - width / 2)
-    value = (value * (1 + contrast) + offset + ramps).where(grid.inside[:, None], 0)
+def _after_warp(images: Tensor, fields: dict[str, Tensor], normalization: Tensor | None) -> Tensor:
+    """The plain path's other steps."""
+    if "keep" in fields:
+        images = images.where(box_mask(fields["keep"], images), 0)
+    if "resolution" in fields:
+        images = filters.lower_resolution(images, fields["resolution"])
+    for step in fields["policy"].unbind(1) if "policy" in fields else ():
+        images = apply_policy(images, *step.unbind(1))
+    images = colors.jitter(images, fields)
+    if "grayscale" in fields:
+        images = torch.where(fields["grayscale"].view(-1, 1, 1, 1) > 0, colors.grey(images), images)
+    if "blur" in fields:
+        images = filters.gaussian_blur(images, fields["blur"])
+    if "solarize" in fields:
+        images = torch.where(images >= fields["solarize"].view(-1, 1, 1, 1), 1 - images, images)
     if normalization is not None:
-        value = value * normalization[:, 0, None, None] + normalization[:, 1, None, None]
-    if params.erase is not None:
-        x1, y1, x2, y2 = params.erase.to(dtype)[..., None, None, None].unbind(1)
-        x, y = (torch.arange(side, dtype=dtype, device=images.device) + 0.5 for side in (width, height))
-        value = value.masked_fill((x >= x1) & (x < x2) & (y[:, None] >= y1) & (y[:, None] < y2), 0)
-    return value
-
-
-def _empty_output(images: Tensor, height: int, width: int, dtype: torch.dtype, *_: Any) -> Tensor:
-    shape = images.shape[0], images.shape[1], height, width
-    return torch.empty(shape, dtype=dtype, device=images.device, memory_format=_memory_format(images))
-
-
-@launcher("augment", _empty_output)
-def _fused(
-    images: Tensor,
-    height: int,
-    width: int,
-    dtype: torch.dtype,
-    table: Tensor,
-    displacement: Tensor | None,
-    window: Tensor | None,
-    erase: Tensor | None,
-    ranges: Tensor | None,
-    normalization: Tensor | None,
-    padding: str,
-) -> Tensor:
-    output = _empty_output(images, height, width, dtype)
-    kernels.warp.augment(images, output, (table, displacement, window, erase, ranges, normalization), padding)
-    return output
+        images = images * normalization[:, 0, None, None] + normalization[:, 1, None, None]
+    return images.masked_fill(box_mask(fields["erase"], images), 0) if "erase" in fields else images

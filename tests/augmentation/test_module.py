@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from fulgurite import Augment
 from fulgurite.ops.augment.elastic import blur
 
-from .support import TOLERANCE, relative_error
+from ..support import TOLERANCE, relative_error
 
 STRONG = {
     "degrees": 20,

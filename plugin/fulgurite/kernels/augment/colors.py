@@ -1,0 +1,109 @@
+"""The steps that need only the pixel at hand, with which any pass may end.
+
+A pixel is a tuple of its channels. Its program belongs to one image, so all threads take the same branches.
+"""
+
+import triton
+import triton.language as tl
+
+from .sampling import in_box
+
+BEFORE_CONTRAST, FROM_CONTRAST, SOLARIZE = 1, 2, 4  # the bits of STEPS
+_BEFORE, _FROM, _SOLARIZE = (tl.constexpr(bit) for bit in (BEFORE_CONTRAST, FROM_CONTRAST, SOLARIZE))
+# A row of the table: brightness, contrast, saturation, hue, four keys to order them by, grayscale, solarize.
+_KEYS, _GRAYSCALE, _THRESHOLD, _ROW = (tl.constexpr(column) for column in (4, 8, 9, 10))
+
+
+def needs_sums(steps: int) -> bool:
+    """Whether a pass ends before the contrast, and so has to sum the image's grey."""
+    return steps & (BEFORE_CONTRAST | FROM_CONTRAST) == BEFORE_CONTRAST
+
+
+@triton.jit
+def grey(pixel, CHANNELS: tl.constexpr):
+    if CHANNELS == 1:
+        return pixel[0]
+    else:
+        return 0.2989 * pixel[0] + 0.587 * pixel[1] + 0.114 * pixel[2]
+
+
+@triton.jit
+def blend(value, plain, factor):
+    return tl.minimum(tl.maximum(plain + factor * (value - plain), 0.0), 1.0)
+
+
+@triton.jit
+def _hue_channel(top, chroma, sixths):
+    place = sixths - 6 * tl.floor(sixths * (1 / 6))
+    return top - chroma * tl.minimum(tl.maximum(tl.minimum(place, 4 - place), 0.0), 1.0)
+
+
+@triton.jit
+def _turn_of(keys, OP: tl.constexpr):
+    """Count the ops that come before this one."""
+    own, turn = tl.load(keys + OP), 0
+    for other in tl.static_range(4):
+        key = tl.load(keys + other)
+        turn += (key <= own if other < OP else key < own).to(tl.int32)
+    return turn
+
+
+@triton.jit
+def _jitter(pixel, row, mean, CHANNELS: tl.constexpr, STEPS: tl.constexpr):
+    red, green, blue = pixel[0], pixel[CHANNELS // 2], pixel[CHANNELS - 1]
+    brightness, contrast, saturation, hue = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+    keys = row + _KEYS
+    turns = _turn_of(keys, 0), _turn_of(keys, 1), _turn_of(keys, 2), _turn_of(keys, 3)
+    for turn in range(0 if _BEFORE & STEPS else turns[1], 4 if _FROM & STEPS else turns[1]):
+        if (turn == turns[0]) & (brightness != 1):
+            red, green = blend(red, 0.0, brightness), blend(green, 0.0, brightness)
+            blue = blend(blue, 0.0, brightness)
+        if mean is not None:  # noqa: SIM102 (decided when compiling)
+            if (turn == turns[1]) & (contrast != 1):
+                red, green = blend(red, mean, contrast), blend(green, mean, contrast)
+                blue = blend(blue, mean, contrast)
+        if (turn == turns[2]) & (saturation != 1):
+            luma = grey((red, green, blue), CHANNELS)
+            red, green = blend(red, luma, saturation), blend(green, luma, saturation)
+            blue = blend(blue, luma, saturation)
+        if (turn == turns[3]) & (hue != 0):
+            top = tl.maximum(tl.maximum(red, green), blue)
+            chroma = top - tl.minimum(tl.minimum(red, green), blue)
+            off_red = tl.where(top == green, 2 * chroma + blue - red, 4 * chroma + red - green)
+            sixths = tl.where(top == red, green - blue, off_red) / tl.maximum(chroma, 1e-12) + 6 * hue
+            red, green = _hue_channel(top, chroma, sixths + 5), _hue_channel(top, chroma, sixths + 3)
+            blue = _hue_channel(top, chroma, sixths + 1)
+    if _FROM & STEPS:  # noqa: SIM102
+        if tl.load(row + _GRAYSCALE) > 0:
+            red = grey((red, green, blue), CHANNELS)
+            green, blue = red, red
+    return red, green, blue
+
+
+@triton.jit
+def finish(pixel, target, stride, mask, place, settings, mean, GROUP: tl.constexpr, STEPS: tl.constexpr):
+    """Take the ``STEPS``, normalise, erase, and store. Gives the grey if the contrast is still to come.
+
+    ``place`` is the sample, first channel, row and column; ``settings`` the normalisation, erase and colours.
+    """
+    sample, channel, row, column = place
+    if (_BEFORE | _FROM) & STEPS:
+        pixel = _jitter(pixel, settings[2] + sample * _ROW, mean, GROUP, STEPS)
+    if settings[1] is not None:
+        erased = in_box(settings[1], sample, row, column)
+    for member in tl.static_range(GROUP):
+        value = pixel[member]
+        if _SOLARIZE & STEPS:
+            value = tl.where(value >= tl.load(settings[2] + sample * _ROW + _THRESHOLD), 1 - value, value)
+        if settings[0] is not None:
+            gain_and_bias = settings[0] + 2 * (channel + member)
+            value = value * tl.load(gain_and_bias) + tl.load(gain_and_bias + 1)
+        if settings[1] is not None:
+            value = tl.where(erased, 0.0, value)
+        if target.dtype.element_ty == tl.uint8:
+            value = tl.minimum(tl.maximum(value, 0.0), 1.0) * 255 + 0.5
+        tl.store(target + member * stride, value, mask)
+    if (_BEFORE | _FROM) & STEPS == _BEFORE:
+        return tl.where(mask, grey(pixel, GROUP), 0.0)
+    else:
+        return 0.0

@@ -1,0 +1,59 @@
+"""Colour jitter in plain torch, on grey or RGB images from 0 to 1."""
+
+import torch
+from torch import Tensor
+
+from ..augment_params import JITTER
+
+NEUTRAL = (1.0, 1.0, 1.0, 0.0)  # of each of JITTER
+
+
+def grey(images: Tensor) -> Tensor:
+    """The luma of ITU-R 601, ``[N, 1, H, W]``."""
+    if images.shape[1] == 1:
+        return images
+    return 0.2989 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+
+
+def blend(images: Tensor, plain: Tensor, factor: Tensor) -> Tensor:
+    """Move from ``plain`` to the images, or past them."""
+    return (plain + factor * (images - plain)).clamp(0, 1)
+
+
+def jitter(images: Tensor, fields: dict[str, Tensor]) -> Tensor:
+    """Apply those of ``JITTER`` that are among the ``fields``, each image in its own order."""
+    present = [index for index, name in enumerate(JITTER) if name in fields]
+    if not present:
+        return images
+    keys = fields["order"][:, present] if "order" in fields else images.new_zeros(len(images), len(present))
+    for turn in keys.argsort(dim=1, stable=True).unbind(1):
+        for place, index in enumerate(present):
+            factor = fields[JITTER[index]]
+            is_due = (turn == place) & (factor != NEUTRAL[index])
+            if images.is_cpu and not torch.compiler.is_compiling():  # a quarter of the work
+                images = images.index_put((is_due,), _adjusted(images[is_due], index, factor[is_due]))
+            else:
+                images = torch.where(is_due.view(-1, 1, 1, 1), _adjusted(images, index, factor), images)
+    return images
+
+
+def _adjusted(images: Tensor, index: int, factor: Tensor) -> Tensor:
+    name, factor = JITTER[index], factor.view(-1, 1, 1, 1)
+    if name == "brightness":
+        return (images * factor).clamp(0, 1)
+    if name == "hue":
+        return _shift_hue(images, factor) if images.shape[1] == 3 else images
+    return blend(
+        images, grey(images).mean((2, 3), keepdim=True) if name == "contrast" else grey(images), factor
+    )
+
+
+def _shift_hue(images: Tensor, turns: Tensor) -> Tensor:
+    """Keep each pixel's largest and smallest channel, which are HSV's value and saturation."""
+    red, green, blue = images.split(1, 1)
+    top = images.amax(1, keepdim=True)
+    chroma = top - images.amin(1, keepdim=True)
+    off_red = torch.where(top == green, 2 * chroma + blue - red, 4 * chroma + red - green)
+    sixths = torch.where(top == red, green - blue, off_red) / chroma.clamp_min(1e-12) + 6 * turns
+    place = torch.cat([sixths + 5, sixths + 3, sixths + 1], 1) % 6
+    return top - chroma * place.minimum(4 - place).clamp(0, 1)

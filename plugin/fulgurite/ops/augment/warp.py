@@ -1,0 +1,61 @@
+"""Read and colour the images on their sampling grid, in plain torch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..augment_params import AugmentParams
+from .canvas import SamplingGrid, sampling_grid
+from .filters import separable, triangle_weights
+
+
+def warp(
+    images: Tensor, params: AugmentParams, size: tuple[int, int], padding: str, antialias: bool
+) -> Tensor:
+    """Give ``[N, C, *size]`` in the dtype of the draws, with uint8 brought to 0..1."""
+    dtype, (height, width) = params.angle.dtype, size
+    grid = sampling_grid(images, params, size, padding, dtype)
+    most = max(images.shape[2] / height, images.shape[3] / width)
+    if antialias and params.window is not None and most > 1:
+        x1, y1, x2, y2 = params.window.unbind(1)
+        reach_x, reach_y = ((x2 - x1).abs() / width).clamp(1, most), ((y2 - y1).abs() / height).clamp(1, most)
+        value = _antialiased(grid, reach_x, reach_y, math.ceil(2 * most))
+    else:
+        value = _bilinear(grid)
+    value = value / (255 if images.dtype == torch.uint8 else 1)
+    offset, contrast, row_ramp, column_ramp = params.color[..., None, None].unbind(2)
+    ramps = row_ramp * (grid.v[:, None] - height / 2) + column_ramp * (grid.u[:, None] - width / 2)
+    return (value * (1 + contrast) + offset + ramps).where(grid.inside[:, None], 0)
+
+
+def _bilinear(grid: SamplingGrid) -> Tensor:
+    left, top, dtype = grid.x.long(), grid.y.long(), grid.x.dtype
+    right = (left + 1).clamp_max(grid.source.shape[3] - 1)
+    bottom = (top + 1).clamp_max(grid.source.shape[2] - 1)
+    across, down = (grid.x - left)[:, None], (grid.y - top)[:, None]
+    upper = grid.gather(top, left).to(dtype).lerp(grid.gather(top, right).to(dtype), across)
+    lower = grid.gather(bottom, left).to(dtype).lerp(grid.gather(bottom, right).to(dtype), across)
+    return upper.lerp(lower, down)
+
+
+def _antialiased(grid: SamplingGrid, reach_x: Tensor, reach_y: Tensor, taps: int) -> Tensor:
+    """Average under a triangle that reaches so far, ``[N]``, to each side, over at most ``taps``² pixels."""
+    (rows, columns), x, y = grid.source.shape[2:], grid.x, grid.y
+    is_free_to_look = x.is_cpu and not torch.compiler.is_compiling()
+    if is_free_to_look and (x == x[:, :1]).all() and (y == y[..., :1]).all():  # unrotated: many times quicker
+        down, across = triangle_weights(y[..., 0], reach_y, rows), triangle_weights(x[:, 0], reach_x, columns)
+        return separable(grid.source.to(x.dtype), down, across)
+    total, column_taps = x.new_zeros(()), _taps(x, reach_x, columns, taps)
+    for row, row_weight in _taps(y, reach_y, rows, taps):
+        for column, weight in column_taps:
+            total = total + grid.gather(row, column).to(x.dtype) * (row_weight * weight)[:, None]
+    return total
+
+
+def _taps(positions: Tensor, reach: Tensor, side: int, taps: int) -> list[tuple[Tensor, Tensor]]:
+    """Along one axis: each tap's pixel and weight, ``[N, H, W]``. Those on the image share the whole."""
+    reach, steps = reach[:, None, None], torch.arange(min(taps, side), device=positions.device)
+    pixels = ((positions - reach).floor() + 1).clamp_min(0) + steps[:, None, None, None]
+    weights = (1 - (pixels - positions).abs() / reach).clamp_min(0) * (pixels < side)
+    return list(zip(pixels.long().clamp(0, side - 1), weights / weights.sum(0), strict=True))
