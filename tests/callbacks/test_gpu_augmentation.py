@@ -231,21 +231,21 @@ def test_on_cuda_everything_follows_without_a_host_sync():
         assert_followed(seen)
 
 
-XYWH = tv_tensors.BoundingBoxes(torch.ones(3, 4), format="XYWH", canvas_size=(HEIGHT, WIDTH))
+ROTATED = tv_tensors.BoundingBoxes(torch.ones(3, 5), format="XYWHR", canvas_size=(HEIGHT, WIDTH))
 
 
 @pytest.mark.parametrize(
     ("keys", "batch", "message"),
     [
         ({}, {"image": make_images()}, r"key=0\).*keys \['image'\]. Set key"),
-        ({}, (list(make_images()), 1), "found a list.*collate_fn"),
+        ({}, (["a.jpg"], 1), "found a list of str, not images"),
         ({"key": 1}, (make_images(), torch.arange(3)), r"key=1\).*\[N, ?C, ?H, ?W\]"),
         ({}, (make_images().long(),), r"key=0\).*int64"),
         ({"boxes": 2}, (make_images(), 1), r"boxes=2\).*2 entries"),
         ({"boxes": 1}, make_images(), r"boxes=1\).*Tensor"),
         ({"boxes": 1}, (make_images(), [{"boxes": 1}] * 3), r"boxes=1\).*found a dict"),
         ({"boxes": 1}, (make_images(), torch.ones(3, 2, 3)), r"boxes=1\).*4"),
-        ({"boxes": 1}, (make_images(), XYWH), "XYWH.*XYXY"),
+        ({"boxes": 1}, (make_images(), ROTATED), "XYWHR.*corners as points"),
         ({"points": 1}, (make_images(), [torch.ones(1, 2)] * 2), r"points=1\).*3"),
         ({"masks": 1}, (make_images(), torch.ones(3, WIDTH, HEIGHT)), r"masks=1\).*13"),
     ],
@@ -261,6 +261,10 @@ def test_a_wrong_batch_names_the_argument(keys, batch, message):
         ({"augment": torch.nn.Identity()}, "must be a fulgurite.Augment"),
         ({"augment": Augment(), "stages": ["fit"]}, "'fit', but the stages are 'train'"),
         ({"augment": Augment(), "masks": 0}, "0 is named twice"),
+        ({"augment": Augment(), "labels": "0"}, "0 is named twice"),
+        ({"augment": Augment(cutmix=1)}, "labels=1, num_classes"),
+        ({"augment": Augment(policy="rand"), "boxes": 1}, "boxes cannot follow policy"),
+        ({"augment": Augment(), "num_classes": 0}, "num_classes"),
     ],
 )
 def test_wrong_settings_are_refused_at_once(settings, message):

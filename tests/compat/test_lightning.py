@@ -206,3 +206,14 @@ def test_a_slurm_job_that_lightning_refuses_is_accepted(monkeypatch):
     with pytest.raises(RuntimeError, match="ntasks"):
         SLURMEnvironment()
     compat.UncheckedSLURMEnvironment().validate_settings(1, 1)
+
+
+def test_the_batch_size_that_is_set_weighs_what_is_logged():
+    class Logging(Model):
+        def training_step(self, batch, batch_idx):
+            compat.set_logged_batch_size(self.trainer, 8 if batch_idx == 2 else 1)
+            self.log("index", float(batch_idx), on_step=False, on_epoch=True)
+            return self.weight * 2
+
+    (trainer := make_trainer()).fit(Logging())
+    assert trainer.callback_metrics["index"].item() == pytest.approx(1.7)

@@ -1,4 +1,4 @@
-"""What the recipes need of Lightning's loops, connectors and launcher, and it has no public name for."""
+"""What we need of Lightning's loops, connectors and launcher, and it has no public name for."""
 
 import signal
 import subprocess
@@ -90,6 +90,11 @@ def drop_step_metrics(trainer: Trainer, names: Iterable[str]) -> None:
     """Keep what was logged in ``on_train_batch_end`` from reaching the loggers again at a later step."""
     for name in names:
         _epoch_loop(trainer)._results.pop(f"on_train_batch_end.{name}", None)
+
+
+def set_logged_batch_size(trainer: Any, size: int) -> None:
+    """Weigh this batch so in ``self.log``. Lightning takes a list's first image for the batch, and gets 3."""
+    trainer._results.batch_size = size
 
 
 def reposition(checkpoint: dict[str, Any], old_length: int, new_length: int) -> tuple[int, int]:

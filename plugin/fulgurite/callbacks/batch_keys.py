@@ -1,4 +1,4 @@
-"""Reading and replacing one entry of a batch, whatever holds it, without changing the original.
+"""Reading and replacing the entries of a batch, whatever holds them, without changing the original.
 
 A key is a position, a name, or a dotted path of them. A name applied to a list of per-image records
 reaches into each, so ``"1.boxes"`` reads torchvision's ``(images, targets)`` as a list of tensors.
@@ -7,10 +7,13 @@ reaches into each, so ``"1.boxes"`` reads torchvision's ``(images, targets)`` as
 import copy
 import dataclasses
 from collections import UserDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 Key = int | str
+Route = tuple[Any, ...]  # the positions and names that lead to an entry
+EACH = ...  # the step into every entry of a list that has one for each image
 
 
 class MissingKeyError(ValueError):
@@ -28,25 +31,88 @@ def read(batch: Any, key: Key) -> Any:
 
 def replace(batch: Any, key: Key, value: Any) -> Any:
     """Give a batch of the same type with ``value`` under ``key``. Everything else is shared."""
+    return put(batch, {route_to(batch, key): value})
+
+
+def route_to(batch: Any, key: Key) -> Route:
+    """Give the steps that ``key`` stands for. In a list of records, one that has the entry is enough."""
     step, rest = _first_step(batch, key)
     if step is None:
-        return type(batch)(replace(record, key, part) for record, part in zip(batch, value, strict=True))
-    if rest is not None:
-        value = replace(_entry(batch, step), rest, value)
-
-    if isinstance(batch, defaultdict | UserDict):  # these hold more than their items
-        batch = copy.copy(batch)
-        batch[step] = value
-        return batch
-    if isinstance(batch, Mapping):
-        return type(batch)({**batch, step: value})  # type: ignore[call-arg]
+        for record in batch[:-1]:
+            with suppress(MissingKeyError):
+                return EACH, *route_to(record, key)
+        return EACH, *(route_to(batch[-1], key) if batch else [key])
     if isinstance(batch, tuple | list):
-        entries = list(batch)
-        entries[int(step)] = value
-        return getattr(batch, "_make", type(batch))(entries)
-    batch = copy.copy(batch)  # dataclasses.replace would run __post_init__ a second time
-    object.__setattr__(batch, str(step), value)
-    return batch
+        step = int(step) % len(batch)
+    return (step,) if rest is None else (step, *route_to(_entry(batch, step), rest))
+
+
+def get(batch: Any, route: Route) -> Any:
+    """Give the entry at the end of ``route``, with None for what is not there."""
+    if not route:
+        return batch
+    if route[0] is EACH:
+        return [get(record, route[1:]) for record in batch] if isinstance(batch, tuple | list) else None
+    return get(entries[route[0]], route[1:]) if route[0] in (entries := children(batch)) else None
+
+
+def put(batch: Any, entries: Mapping[Route, Any]) -> Any:
+    """Replace several entries. Where a route passes ``EACH``, its value has a part, or None, for each."""
+    if () in entries:
+        return entries[()]
+    below: dict[Any, dict[Route, Any]] = defaultdict(dict)
+    for route, value in entries.items():
+        if route[0] is not EACH:
+            below[route[0]][route[1:]] = value
+            continue
+        for index, part in zip(range(len(batch)), value, strict=True):
+            if part is not None:
+                below[index][route[1:]] = part
+    return _with(batch, {step: put(_entry(batch, step), inner) for step, inner in below.items()})
+
+
+def children(holder: Any) -> Mapping[Any, Any]:
+    """Give what ``holder`` holds, by the step that leads to it."""
+    if isinstance(holder, Mapping):
+        return holder
+    if isinstance(holder, tuple | list):
+        return dict(enumerate(holder))
+    if dataclasses.is_dataclass(holder):
+        return {field.name: getattr(holder, field.name, None) for field in dataclasses.fields(holder)}
+    return {}
+
+
+def spell(route: Route) -> str:
+    """Give a key for ``route``."""
+    return ".".join(str(step) for step in route if step is not EACH)
+
+
+@contextmanager
+def naming(argument: str, key: Key) -> Iterator[None]:
+    """Say in an error which of the callback's arguments led to it."""
+    prefix = f"GPUAugmentation({argument}={key!r})"
+    try:
+        yield
+    except MissingKeyError as error:
+        raise ValueError(f"{prefix}: {error}. Set {argument} to an entry of the batch.") from None
+    except (TypeError, ValueError) as error:
+        error.args = (f"{prefix}: {error}",)
+        raise
+
+
+def _with(holder: Any, entries: dict[Any, Any]) -> Any:
+    if isinstance(holder, defaultdict | UserDict):  # these hold more than their items
+        holder = copy.copy(holder)
+        holder.update(entries)
+        return holder
+    if isinstance(holder, Mapping):
+        return type(holder)({**holder, **entries})  # type: ignore[call-arg]
+    if isinstance(holder, tuple | list):
+        return getattr(holder, "_make", type(holder))([entries.get(*own) for own in enumerate(holder)])
+    holder = copy.copy(holder)  # dataclasses.replace would run __post_init__ a second time
+    for name, value in entries.items():
+        object.__setattr__(holder, name, value)
+    return holder
 
 
 def _entry(holder: Any, step: Any) -> Any:

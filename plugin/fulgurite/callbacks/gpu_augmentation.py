@@ -10,11 +10,16 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from .._compat.lightning import set_logged_batch_size
 from ..augmentation import Augment
+from ..ops.checks import check_count, check_flag
 from ..seeding import seeded_generator
 from .base import Callback
-from .batch_keys import Key, MissingKeyError, read, replace
+from .batch_images import View, checked_images, draw_views, images_route, moves_pixels, pack_files
+from .batch_keys import EACH, MissingKeyError, Route, get, naming, put, read, replace, route_to
+from .followers import Followers, Keys
 from .interceptor import Interceptor
+from .targets import exact_entries, follow
 
 _STAGES = ("train", "validate", "test", "predict")
 _STAGE_SYNONYMS = {"val": "validate", "validation": "validate", "sanity_check": "validate"}
@@ -34,15 +39,21 @@ class GPUAugmentation(Callback):
     So ranks differ, and a resumed run draws what the unbroken one would have.
 
     A key is a position, a name, or a dotted path such as ``"1.boxes"``, which also reaches into a list
-    of per-image dicts. ``boxes``, ``points`` and ``masks`` each take one key or several, and what they
-    name is a tensor or a list of per-image tensors.
+    of per-image dicts. ``tv_tensors``, and each image's ``"boxes"``, ``"masks"`` and ``"keypoints"``, follow
+    the images without being named. In a list of target dicts, an object that leaves its image is dropped.
 
     Args:
         augment: The distortions, canvas and normalisation.
-        key: Where the images are, ``[N, C, H, W]``. A batch that is a bare tensor needs none.
-        boxes: Where the boxes are: ``x1, y1, x2, y2`` in pixels, ``[N, K, 4]`` or ``[N, 4]``.
-        points: Where the points are: ``x, y`` in pixels, ``[N, K, 2]`` or ``[N, 2]``.
-        masks: Where the masks are, ``[N, H, W]`` or ``[N, M, H, W]``.
+        key: Where the images are: ``[N, C, H, W]``, a list of ``[C, H, W]`` or of encoded files, or
+            :class:`fulgurite.data.EncodedImages`. A batch that is only images needs none.
+        boxes: One key or several of other boxes: ``x1, y1, x2, y2`` in pixels, as ``[N, K, 4]``, ``[N, 4]``
+            or a list of each image's. ``()`` leaves all boxes as they are.
+        points: Likewise of points: ``x, y`` in pixels, ``[N, K, 2]`` or ``[N, 2]``.
+        masks: Likewise of masks, ``[N, H, W]`` or ``[N, M, H, W]``.
+        flip_pairs: The left and right points, such as ``[(1, 2)]``, which change places in a mirrored image.
+        labels: Where the labels are, which mixup and CutMix mix with the images.
+        num_classes: The width of the rows of probabilities that mixing makes of class indices.
+        label_pairs: Give :class:`MixedLabels` instead of such rows, for a head of very many classes.
         stages: Which of ``"train"``, ``"validate"``, ``"test"`` and ``"predict"`` are distorted.
             The others are only centred and normalised.
 
@@ -60,25 +71,27 @@ class GPUAugmentation(Callback):
         boxes: int | str | Sequence[int | str] | None = None,
         points: int | str | Sequence[int | str] | None = None,
         masks: int | str | Sequence[int | str] | None = None,
+        flip_pairs: Sequence[Sequence[int]] | None = None,
+        labels: int | str | None = None,
+        num_classes: int | None = None,
+        label_pairs: bool = False,
         stages: str | Sequence[str] = ("train",),
     ) -> None:
         if not isinstance(augment, Augment):
             raise TypeError(
                 f"augment must be a fulgurite.Augment, such as Augment(flip=0.5), but is {augment!r}."
             )
-        self.augment = augment
-        self.key = key
+        check_flag("label_pairs", label_pairs)
+        if num_classes is not None:
+            check_count("num_classes", num_classes)
+        self.augment, self.key, self.flip_pairs = augment, key, flip_pairs
+        self.labels, self.num_classes, self.label_pairs = labels, num_classes, label_pairs
         self.stages = _read_stages(stages)
-        self._followers = [
-            (kind, one)
-            for kind, keys in (("boxes", boxes), ("points", points), ("masks", masks))
-            if keys is not None
-            for one in ([keys] if isinstance(keys, int | str) else keys)
-        ]
-        named = [str(key), *(str(one) for _, one in self._followers)]
-        if repeated := [one for one in named if named.count(one) > 1]:
-            raise ValueError(f"key, boxes, points and masks must differ, but {repeated[0]} is named twice.")
+        self._keys = Keys.of(key, boxes=boxes, points=points, masks=masks)
+        self._check_keys()
 
+        self._rivals: list[Keys] = []  # of the Trainer's GPUAugmentations on other images
+        self._list_length: int | None = None  # of this batch's images, unless they were stacked
         self._run_seed = 0
         self._restored_seed: int | None = None
         self._place = 0  # among the Trainer's GPUAugmentations, so that two of them draw differently
@@ -98,13 +111,15 @@ class GPUAugmentation(Callback):
                 )
         # Only rank 0's state is saved, so all ranks must start from its seed.
         self._run_seed = trainer.strategy.broadcast(torch.initial_seed() % 2**63)
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        self._place = [other for other in callbacks if isinstance(other, GPUAugmentation)].index(self)
+        alike = [other for other in trainer.callbacks if isinstance(other, GPUAugmentation)]  # type: ignore[attr-defined]
+        self._place = alike.index(self)
+        self._rivals = [other._keys for other in alike if str(other.key) != str(self.key)]
 
         self._remove_interceptors()
+        pack = partial(pack_files, key=self.key)
         self._interceptors = [
-            Interceptor(trainer.precision_plugin, "convert_input", self._keep_coordinates),
-            Interceptor(trainer.strategy, "batch_to_device", partial(self._after_transfer, trainer)),
+            Interceptor(trainer.precision_plugin, "convert_input", self._keep_coordinates, pack),
+            Interceptor(trainer.strategy, "batch_to_device", partial(self._after_transfer, trainer), pack),
         ]
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -116,6 +131,12 @@ class GPUAugmentation(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit":  # a resumed run has not seen the earlier validations
             self._evaluated = 0
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._list_length is not None:
+            set_logged_batch_size(trainer, self._list_length)
+
+    on_validation_batch_start = on_test_batch_start = on_train_batch_start
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -139,47 +160,81 @@ class GPUAugmentation(Callback):
         while self._interceptors:
             self._interceptors.pop().remove()
 
+    def _check_keys(self) -> None:
+        followers = self._keys.named
+        named = [
+            str(key) for key in (self.key, self.labels, *(key for _, key in followers)) if key is not None
+        ]
+        if repeated := [one for one in named if named.count(one) > 1]:
+            raise ValueError(
+                f"key, labels, boxes, points and masks must differ, but {repeated[0]} is named twice."
+            )
+        if self.augment.mixes and self.labels is None:
+            raise ValueError(
+                "mixup and cutmix mix the labels too, so say where they are: for (images, labels), "
+                "GPUAugmentation(augment, labels=1, num_classes=...)."
+            )
+        if followers and (self.augment.mixes or self.augment.policy):
+            raise ValueError(
+                f"{followers[0][0]} cannot follow policy, mixup or cutmix, which are for whole images'"
+                " labels. Use degrees, shear, brightness and the like instead."
+            )
+
+    def _followers(self, batch: Any, images: Any, *, optional: bool) -> Followers:
+        followers = Followers(batch, images, self._keys, optional=optional)
+        if moves_pixels(self.augment, images):
+            followers.add_unnamed(self._rivals)
+        return followers
+
     def _keep_coordinates(self, original: Any, cast: Any) -> Any:
         """Undo the Trainer's precision cast for what follows the images: bfloat16 turns 1203 into 1200."""
-        for _, key in self._followers:
-            if cast is not original:
-                with suppress(MissingKeyError):  # a transfer hook may yet put it there
-                    cast = replace(cast, key, read(original, key))
+        if cast is original or isinstance(original, Tensor):
+            return cast
+        for _, key in self._keys.named:
+            with suppress(MissingKeyError):  # a transfer hook may yet put it there
+                cast = replace(cast, key, read(original, key))
+        with suppress(TypeError, ValueError):  # the same; what is still wrong after the transfer is said then
+            images = checked_images(get(original, images_route(original, self.key)))
+            if entries := exact_entries(self._followers(original, images, optional=True)):
+                cast = put(cast, entries)
         return cast
 
     def _after_transfer(self, trainer: Trainer, _original: Any, batch: Any) -> Any:
+        self._list_length = None
         if batch is None or trainer.state.stage is None:
             return batch
         stage = _STAGE_SYNONYMS.get(trainer.state.stage.value, trainer.state.stage.value)
-        bare = isinstance(batch, Tensor)
+        optional = stage == "predict"  # data to predict on has no labels
+        cast = trainer.precision_plugin.convert_input
 
-        with _naming("key", self.key), _in_mode(self.augment, training=stage in self.stages):
-            images = batch if bare else read(batch, self.key)
-            if not isinstance(images, Tensor):
-                raise TypeError(
-                    f"found a {type(images).__name__}, not images. Name the entry that holds them,"
-                    " stacked into one [N, C, H, W] tensor by the DataLoader's collate_fn."
-                )
-            generator = self._generator(trainer, stage, images.device) if stage in self.stages else None
-            params = self.augment.sample(images, generator=generator)
+        with naming("key", self.key), _in_mode(self.augment, training=stage in self.stages):
+            route = images_route(batch, self.key)
+            images = checked_images(get(batch, route), trainer.strategy.root_device)
+            device = images[0].device if isinstance(images, list) else images.device
+            generator = self._generator(trainer, stage, device) if stage in self.stages else None
+            views = draw_views(self.augment, images, generator)
+        self._list_length = None if isinstance(images, Tensor) else len(images)
+
+        followers = self._followers(batch, images, optional=optional)
+        changes = follow(followers, views, self.flip_pairs, trainer.precision)
+        for view, entries in zip(views, changes, strict=True):
             # uint8 images became floats only now, after the cast that a "-true" precision makes.
-            augmented = trainer.precision_plugin.convert_input(self.augment(images, params))
-        batch = augmented if bare else replace(batch, self.key, augmented)
+            entries[route] = (
+                cast(view.images) if isinstance(view.images, Tensor) else [*map(cast, view.images)]
+            )
+            if self.augment.mixes and self.labels is not None:
+                with naming("labels", self.labels), suppress(*[MissingKeyError] * optional):
+                    at = route_to(batch, self.labels)
+                    entries[at] = self._mixed(get(batch, at), view, trainer)
+        return put(batch, changes[0] if len(views) == 1 else _side_by_side(batch, changes))
 
-        image_size = (images.shape[-2], images.shape[-1])
-        movers = {
-            "boxes": partial(self.augment.move_boxes, params=params, image_size=image_size),
-            "points": partial(self.augment.move_points, params=params, image_size=image_size),
-            "masks": partial(self.augment.move_masks, params=params),
-        }
-        optional = (MissingKeyError,) if stage == "predict" else ()  # data to predict on has no labels
-        for kind, key in self._followers:
-            with _naming(kind, key), suppress(*optional):
-                if (value := read(batch, key)) is not None:
-                    _check_follower(kind, value, image_size, trainer.precision)
-                    moved = movers[kind](value if isinstance(value, Tensor) else list(value))
-                    batch = replace(batch, key, tuple(moved) if isinstance(value, tuple) else moved)
-        return batch
+    def _mixed(self, labels: Any, view: View, trainer: Trainer) -> Any:
+        (params,) = view.draws
+        if self.label_pairs or params.mix is None:
+            return self.augment.pair_labels(labels, params)
+        return trainer.precision_plugin.convert_input(
+            self.augment.mix_labels(labels, params, self.num_classes)
+        )
 
     def _generator(self, trainer: Trainer, stage: str, device: torch.device) -> torch.Generator:
         """Give this batch's own generator."""
@@ -201,41 +256,11 @@ def _read_stages(stages: str | Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def _check_follower(kind: str, value: Any, image_size: tuple[int, int], precision: str) -> None:
-    """Refuse what would be moved wrongly without a word. ``Augment`` checks the rest."""
-    for part in value if isinstance(value, list | tuple) else [value]:
-        if not isinstance(part, Tensor):
-            raise TypeError(f"found a {type(part).__name__}, but {kind} are a tensor or a list of tensors.")
-        if (
-            kind != "masks"
-            and part.dtype in (torch.float16, torch.bfloat16)
-            and precision.endswith("16-true")
-        ):
-            raise TypeError(
-                f"precision={precision!r} has rounded these {kind} to {part.dtype}."
-                " Have the DataLoader yield them in float32 under this key, rather than a transfer hook."
-            )
-        if kind == "masks" and part.numel() and part.shape[-2:] != image_size:
-            raise ValueError(
-                f"masks of shape {list(part.shape)} do not end in the images' height and width,"
-                f" {list(image_size)}. Resize them to match, with any channels first."
-            )
-        layout = getattr(getattr(part, "format", None), "name", "XYXY")  # torchvision's BoundingBoxes
-        if layout != "XYXY":
-            raise ValueError(f"the boxes are {layout}. Convert them with ConvertBoundingBoxFormat('XYXY').")
-
-
-@contextmanager
-def _naming(argument: str, key: Key) -> Iterator[None]:
-    """Say in an error which of the callback's arguments led to it."""
-    prefix = f"GPUAugmentation({argument}={key!r})"
-    try:
-        yield
-    except MissingKeyError as error:
-        raise ValueError(f"{prefix}: {error}. Set {argument} to an entry of the batch.") from None
-    except (TypeError, ValueError) as error:
-        error.args = (f"{prefix}: {error}",)
-        raise
+def _side_by_side(batch: Any, changes: list[dict[Route, Any]]) -> dict[Route, Any]:
+    """Make a list of the views of each entry that changes. A list of target dicts is one entry."""
+    batches = [put(batch, entries) for entries in changes]
+    roots = {route[: route.index(EACH)] if EACH in route else route for route in changes[0]}
+    return {root: [get(one, root) for one in batches] for root in roots}
 
 
 @contextmanager
