@@ -28,7 +28,7 @@ def stretched(image: AnyImage, side: int, device: torch.device, bgr: bool) -> tu
         pixels = rgb_tensor(image, device, bgr)
         size = pixels.shape[1], pixels.shape[2]
         if device.type == "cuda":
-            return resize_as_pillow(pixels[None], side)[0], size
+            return resize_as_pillow(pixels[None], (side, side))[0], size
         decoded = to_pillow(pixels)
     return _from_pillow(decoded.resize((side, side), Image.Resampling.BILINEAR)).to(device), size
 
@@ -41,11 +41,11 @@ def rgb_tensor(image: AnyImage, device: torch.device, bgr: bool) -> Tensor:
     return pixels.flip(0) if bgr and isinstance(image, np.ndarray | Tensor) else pixels
 
 
-def resize_as_pillow(pixels: Tensor, side: int) -> Tensor:
-    """Stretch uint8 ``[B, 3, H, W]`` to a square as Pillow's bilinear filter does: by axis, rounding each."""
+def resize_as_pillow(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize levels ``[B, 3, H, W]`` to uint8 as Pillow's bilinear filter does: by axis, rounding each."""
     levels = pixels.float()
-    for size in ((pixels.shape[2], side), (side, side)):
-        levels = F.interpolate(levels, size, mode="bilinear", antialias=True).add_(0.5).floor_()
+    for step in ((pixels.shape[2], size[1]), size):
+        levels = F.interpolate(levels, step, mode="bilinear", antialias=True).add_(0.5).floor_()
     return levels.byte()
 
 

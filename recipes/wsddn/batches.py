@@ -7,19 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
-
-from fulgurite.data.images.decode import UnreadableImageError, decode_upright
+from torch.utils.data import DataLoader
 
 from ..system.signals import block_signals_in_worker
+from .decoding import Decoder, Jpegs, Sizes
 from .model.regions import Regions, Tags
 from .photos import Photo
 
 _PADDING = (0, 0, 1, 1, 1, -1)  # the whole image, fully confident and not drawn
-
-Sizes = dict[Path, list[tuple[int, int]]]
+_CPU = torch.device("cpu")
 
 
 class View(NamedTuple):
@@ -73,12 +70,13 @@ class BatchRequest(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The decoded photos of a ``BatchRequest``, with their proposals and tags.
+    """The photos of a ``BatchRequest``, with their proposals and tags.
 
     Attributes:
         pixels: The images that ``sizes`` lists, one after another: uint8 RGB, not mirrored.
         regions: The proposals, not mirrored.
         failures: Why each unreadable file is. It stands in the batch as a black image without tags.
+        jpegs: The last files of ``sizes``, if they are still encoded. ``to`` adds them to ``pixels``.
     """
 
     indices: list[int]
@@ -89,6 +87,7 @@ class Batch(NamedTuple):
     regions: Regions
     tags: Tags
     failures: dict[str, str]
+    jpegs: Jpegs | None = None
 
     @property
     def is_students(self) -> bool:
@@ -100,7 +99,10 @@ class Batch(NamedTuple):
             return [x.to(**options) if isinstance(x, Tensor) else x for x in parts]
 
         regions, tags = Regions(*moved(self.regions)), Tags(*moved(self.tags))
-        return self._replace(pixels=moved([self.pixels])[0], regions=regions, tags=tags)
+        (pixels,) = moved([self.pixels])
+        if self.jpegs:
+            pixels = torch.cat([pixels, *moved(x.permute(1, 2, 0).flatten() for x in self.jpegs.resized())])
+        return self._replace(pixels=pixels, regions=regions, tags=tags, jpegs=None)
 
     def images(self) -> dict[tuple[Path, tuple[int, int]], Tensor]:
         """Split ``pixels`` into a ``[1, 3, H, W]`` for each file and size."""
@@ -116,6 +118,7 @@ class PhotoReader:
     Attributes:
         proposals: Each photo's in its own pixels, ``[R, 4]``, or ``[R, 5]`` with their confidence.
         cached_views: Views that are at hand, so that they need no decoding.
+        device: That the batches are for. A GPU decodes their plain JPEGs.
         needs_pixels: The first stage's are decoded even so.
         training: A photo also gets its drawn boxes or, if it has no box at all, one of its own size.
     """
@@ -125,26 +128,27 @@ class PhotoReader:
     num_classes: int
     cached_views: Container[View] = ()
     workers: int = 0
-    pin: bool = False
+    device: torch.device = _CPU
     needs_pixels: bool = False
     training: bool = False
 
     def read(self, requests: Sequence[BatchRequest]) -> Iterator[Batch]:
         needed = [self._sizes_needed(request) for request in requests]
         decoded = DataLoader(
-            _Decoder(),
+            Decoder(self.device),
             batch_size=None,
             sampler=needed,
             num_workers=min(self.workers, sum(map(bool, needed)) // 2),
             worker_init_fn=block_signals_in_worker,
-            pin_memory=self.pin,
+            pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # leaves the global random state alone
         )
-        for request, sizes, (pixels, failures) in zip(requests, needed, decoded, strict=True):
+        for request, own, (order, pixels, jpegs, failures) in zip(requests, needed, decoded, strict=True):
+            sizes = {path: own[path] for path in order}
             labels = torch.zeros(len(request.indices), self.num_classes)
             for row, index in zip(labels, request.indices, strict=True):
                 row[list(self.photos[index].tags)] = float(str(self.photos[index].path) not in failures)
-            yield Batch(*request, sizes, pixels, self._regions(request), Tags.of(labels), failures)
+            yield Batch(*request, sizes, pixels, self._regions(request), Tags.of(labels), failures, jpegs)
 
     def _sizes_needed(self, request: BatchRequest) -> Sizes:
         sizes: Sizes = {}
@@ -184,19 +188,3 @@ class PhotoReader:
             table = np.concatenate([rows[~drawn.difficult], table], dtype=np.float32)
         table[:, :4] /= np.array(photo.size[::-1] * 2, np.float32)
         return table
-
-
-class _Decoder(Dataset):
-    """Decodes and resizes photos. It has no state, so a worker's memory does not grow with the set."""
-
-    def __getitem__(self, sizes_of: Sizes) -> tuple[Tensor, dict[str, str]]:
-        parts, failures = [np.empty(0, np.uint8)], {}
-        for path, sizes in sizes_of.items():
-            try:
-                image = decode_upright(str(path), max(sizes))
-            except UnreadableImageError as error:
-                image, failures[str(path)] = Image.new("RGB", (1, 1)), str(error)
-            parts += [
-                np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR)).ravel() for size in sizes
-            ]
-        return torch.from_numpy(np.concatenate(parts)), failures

@@ -44,15 +44,20 @@ _OWN_KEYS = {
     ),
     "student": ("student.size", "student.nms"),
 }
+# The settings of ``Augment`` that are off at 0.
 _DISTORTIONS = (
-    "degrees",
-    "max_shift",
-    "color_offset",
-    "color_gain",
-    "color_ramp",
-    "elastic_amplitude",
-    "erase",
+    *("crop_area", "vertical_flip", "degrees", "max_shift", "shear", "perspective", "elastic_amplitude"),
+    *("color_offset", "color_gain", "color_ramp", "brightness", "contrast", "saturation", "hue"),
+    *("grayscale", "solarize", "blur", "low_resolution", "crop_pad", "erase"),
 )
+_UNMOVABLE = "proposals cannot follow it. Use augment.degrees, shear, brightness and the like."
+_RESIZED = "photos are resized whole, with antialiasing. Set data.scales instead."
+# Those that have to stay at this value, and why.
+_REFUSED = {
+    **{"policy": (None, _UNMOVABLE), "mixup": (0, _UNMOVABLE), "cutmix": (0, _UNMOVABLE)},
+    **{"size": (None, _RESIZED), "fit": (None, _RESIZED), "crop_fraction": (1, _RESIZED)},
+    "views": (1, "its first stage takes one view a step. For the student, set student.views."),
+}
 
 
 # What student.size, views and frozen are on a GPU and elsewhere. The size is a share of the first scale.
@@ -121,8 +126,7 @@ def build_model(plan: Plan, num_classes: int, precision: str, device: torch.devi
         raise UserError(
             f"trainer.precision={precision} does not suit boxes. Use bf16-mixed, 16-mixed or 32-true."
         )
-    if config["augment"]["size"] is not None:
-        raise UserError("augment.size does not apply to recipe=wsddn. Set data.scales instead.")
+    check_augment(plan)
     trunk = _build_trunk(plan)
     scales = Scales(_sides(config, "data"), data["max_side"], trunk.stride)
     test_sides = scales.sides if config["test"]["scales"] is None else _sides(config, "test")
@@ -134,14 +138,24 @@ def build_model(plan: Plan, num_classes: int, precision: str, device: torch.devi
     augment = build_augment(plan, image_sizes_of(plan), precision, trunk)
     augment.flip = 0  # views are mirrored before they reach it, so that the cache can tell them apart
     strengths = [getattr(augment, name) for name in _DISTORTIONS]
-    distorts = any(x not in (0, (0, 0)) for x in strengths) or augment.max_zoom != (1, 1) or augment.crop_area
+    distorts = any(x not in (None, 0, (0, 0)) for x in strengths) or augment.max_zoom != (1, 1)
     extractor = FeatureExtractor(
         trunk, augment, ViewCache(data["cache_gib"] * 2**30 * (plan.command == "train"))
     )
-    model = Model(extractor, Detector(config, trunk, num_classes), scales, inference, bool(distorts))
+    model = Model(extractor, Detector(config, trunk, num_classes), scales, inference, distorts)
     return (
         model._replace(student=_build_student(plan, model, device)) if config["student"]["share"] else model
     )
+
+
+def check_augment(plan: Plan) -> None:
+    """Refuse the ``augment`` settings that the detector cannot follow."""
+    node, refused = plan.config["augment"], _REFUSED
+    if typed_keys(plan, "augment.antialias"):  # in older checkpoints it is false, to no effect
+        refused = refused | {"antialias": (True, _RESIZED)}
+    for key, (neutral, reason) in refused.items():
+        if node.get(key, neutral) != neutral:
+            raise UserError(f"augment.{key}={node[key]} does not apply to recipe=wsddn: {reason}")
 
 
 def _build_student(plan: Plan, model: Model, device: torch.device | None) -> StudentStage:
@@ -155,7 +169,8 @@ def _build_student(plan: Plan, model: Model, device: torch.device | None) -> Stu
     return StudentStage(
         Student(trunk, len(model.thresholds), frozen=node["frozen"]),
         side,
-        Augment(size=side, mean=first.mean, std=first.std, dtype=first.dtype).eval(),
+        # Its settings were tuned on mosaics that are zoomed without antialiasing.
+        Augment(size=side, mean=first.mean, std=first.std, dtype=first.dtype, antialias=False).eval(),
         node["nms"],
         model.inference.detections,
         model.extractor.cache,

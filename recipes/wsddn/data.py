@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..data.loading.loaders import Resumable
 from ..data.loading.module import ShardedData
@@ -131,7 +132,8 @@ class DetectionData(ShardedData):
     def reader(self, split: str) -> PhotoReader:
         photos, classes = self.photos[split], len(self.collection.class_names)
         cache, workers = self.model.extractor.cache, self.workers(_MAX_DEFAULT_WORKERS)
-        return PhotoReader(photos, self.proposals.get(split), classes, cache, workers, self.pins())
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        return PhotoReader(photos, self.proposals.get(split), classes, cache, workers, device)
 
 
 def limited(batches: int, limit: float) -> int:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from fulgurite.data import EncodedImages
 from fulgurite.data.images.decode import UnreadableImageError, upright_size
 
 from ..config import planning
@@ -21,6 +22,7 @@ from ..inference.arguments import device_or_default, each_image, is_one, job_of,
 from ..inference.network import one_device_trainer
 from ..inference.pixels import rgb_tensor, stretched, to_pillow
 from ..training.trainer import precision_of
+from .decoding import Jpegs, jpeg_for_gpu, max_jpeg_bytes
 from .photos import Detections, Photo
 from .predictor import Predictor
 from .proposals.source import method_of, select_made
@@ -129,11 +131,20 @@ class Detector:
         return results[0] if is_one(images) else results
 
     def _with_student(self, stage: StudentStage, batch: Numbered, bgr: bool) -> list[Detections]:
-        read = []
+        device, square, read, jpegs = self._predictor.device, [(stage.side, stage.side)], {}, {}
+        max_bytes = max_jpeg_bytes(device)
         for index, image in batch:
+            file = Path(image).expanduser() if isinstance(image, str | os.PathLike) else image
+            if isinstance(file, Path | bytes) and (jpeg := jpeg_for_gpu(file, square, max_bytes)):
+                jpegs[index] = jpeg
+                continue
             with naming_unreadable(_VERB, image, index):
-                read.append(stretched(image, stage.side, self._predictor.device, bgr))
-        pixels, sizes = zip(*read, strict=True)
+                read[index] = stretched(image, stage.side, device, bgr)
+        if jpegs:
+            resized = Jpegs(EncodedImages(jpegs.values()), [square] * len(jpegs), device).resized()
+            for (index, jpeg), own in zip(jpegs.items(), resized, strict=True):
+                read[index] = own, (jpeg.height, jpeg.width)
+        pixels, sizes = zip(*(read[index] for index, _ in batch), strict=True)
         with self._predictor.autocast():
             return stage.detect_in(torch.stack(pixels), sizes)
 

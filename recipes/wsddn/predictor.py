@@ -62,8 +62,9 @@ class Predictor:
         self, photos: Sequence[Photo], proposals: list[np.ndarray] | None
     ) -> Iterator[tuple[int, Detections]]:
         """Give each readable photo's index and detections. Only the student keeps to their order."""
-        pin = self.device.type == "cuda"
-        reader = PhotoReader(photos, proposals, len(self.class_names), workers=self._workers, pin=pin)
+        reader = PhotoReader(
+            photos, proposals, len(self.class_names), workers=self._workers, device=self.device
+        )
         for batch in reader.read(self.stage.requests(photos, self.batch_size)):
             for path, reason in batch.failures.items():
                 log.warning("Skipping %s: %s.", path, reason)

@@ -10,13 +10,14 @@ from ...config.planning import Plan
 from ...data.images.resized import decode_image
 from ...inspection.preview import Source, draw_preview, file_source
 from ..annotations.collection import read_photos
-from ..builder import image_sizes_of
+from ..builder import check_augment, image_sizes_of
 from ..synthetic import built_in_scenes
 
 _MAX_OPENED = 500  # of a split
 
 
 def preview(plan: Plan) -> None:
+    check_augment(plan)
     draw_preview(plan, _built_in_images, image_sizes_of(plan), _photos)
 
 

@@ -105,7 +105,7 @@ def test_a_gpus_resizing_is_pillows_but_for_rounding(size):
     images = (
         torch.from_numpy(pixels).permute(2, 0, 1)[None].to("cuda" if torch.cuda.is_available() else "cpu")
     )
-    errors = abs(resize_as_pillow(images, 56)[0].permute(1, 2, 0).cpu().numpy().astype(int) - wanted)
+    errors = abs(resize_as_pillow(images, (56, 56))[0].permute(1, 2, 0).cpu().numpy().astype(int) - wanted)
     assert errors.max() <= 2 and errors.mean() < 0.25
 
 
