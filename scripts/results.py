@@ -19,6 +19,7 @@ class Row:
         images: In one call, where images a second are of interest.
         main_cpu_ms: A loader's CPU time for one image, in the process that trains.
         worker_cpu_ms: The same in its workers.
+        agreement: The share of images that get the same top class as from the first contender.
         error: Why there are no measurements.
     """
 
@@ -30,6 +31,7 @@ class Row:
     images: int | None = None
     main_cpu_ms: float | None = None
     worker_cpu_ms: float | None = None
+    agreement: float | None = None
     error: str | None = None
 
     @property

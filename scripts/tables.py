@@ -32,6 +32,7 @@ def _cells(row: Row, rows: list[Row]) -> dict[str, str]:
         "Against the best peer": _speedup(row, best_peer) if row.is_ours and len(rows) > 2 else "",
         "CPU ms an image, main": _cell(row.main_cpu_ms),
         "CPU ms an image, workers": _cell(row.worker_cpu_ms),
+        "Same top class": _cell(row.agreement, "{:.1%}".format),
         "Peak GiB": _cell(row.peak_gib, "{:.2f}".format),
         "First call, s": _cell(row.first_call_s, "{:.2f}".format),
     }

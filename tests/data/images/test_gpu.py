@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from fulgurite import Augment
 from fulgurite.callbacks.graph_capture import _capture_stream, _capturing
 from fulgurite.data import EncodedImages, collate_files
 from fulgurite.data.images import ahead, chunks, gpu, nvjpeg
@@ -50,6 +51,15 @@ def test_chunks_keep_the_order(decoder, limit, monkeypatch, caplog):
     assert all(len(part) == 1 or sum(image.numel() for image in part) <= limit for part in parts)
     assert_as_pillow([image for part in parts for image in part], MIXED, NEAR)
     assert not caplog.text
+
+
+def test_augment_gives_from_chunks_of_files_what_it_gives_from_pillows_pixels(decoder, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2 * SIZE)
+    files = [JPEG, PLAIN["exif 6"], UNUSUAL["alpha"], PLAIN["odd"]]
+    augment, batch = Augment(size=8, crop_area=(0.3, 1), flip=0.5), EncodedImages.of(files).pin_memory()
+    params = augment.sample(batch)
+    wanted = augment([by_pillow(file).to(decoder) for file in files], params)
+    torch.testing.assert_close(augment(batch, params), wanted, atol=0.005, rtol=0)
 
 
 def test_after_a_failed_call_pillow_decodes_the_chunk_and_the_gpu_the_next(decoder, caplog):
