@@ -114,13 +114,11 @@ class Augment(Settings):
         if params is None:
             views = [self._draw(batch, size, None) for _ in range(self.views)]
         else:
-            views = [
-                batch.pack(one, size) for one in (params if isinstance(params, list | tuple) else [params])
-            ]
+            views = [batch.pack(one, size) for one in (params if isinstance(params, Sequence) else [params])]
         results = batch.augment(
             views, Output(size, self.mean, self.std, self.dtype, self.padding, self.antialias)
         )
-        return results if isinstance(params, list | tuple) or len(results) > 1 else results[0]
+        return results if isinstance(params, Sequence) or len(results) > 1 else results[0]
 
     def move_points(
         self,

@@ -111,9 +111,9 @@ def policy_pixel(image, ops, tables, place, height, width, pitch, CHANNELS: tl.c
         means += (tl.load(tables + channel * _LEVELS),)  # type: ignore[assignment]
     plain = tl.where(op == _COLOR, grey(own, CHANNELS), tl.where(op == _CONTRAST, grey(means, CHANNELS), 0.0))
     for channel in tl.static_range(CHANNELS):
-        plane, value = image + channel * pitch * height, own[channel]
+        plane, value = image + channel * pitch * height, own[channel]  # type: ignore[var-annotated]
         if (op < _SHEAR_X) | (op > _SHARPNESS):
-            value = tl.load(tables + channel * _LEVELS + (value * 255 + 0.5).to(tl.int32))
+            value = tl.load(tables + channel * _LEVELS + tl.cast(value * 255 + 0.5, tl.int32))
         elif op <= _ROTATE:
             value = _moved(plane, op, magnitude, row, column, height, width, pitch)
         elif op == _SHARPNESS:

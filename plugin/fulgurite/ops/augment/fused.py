@@ -15,7 +15,7 @@ from ..augment_params import JITTER, OPTIONAL
 from ..backend import launcher
 from .colors import NEUTRAL
 from .constants import device_constant
-from .image_list import ImageList, memory_format, upload
+from .image_list import memory_format
 
 _COLORS = (*JITTER, "order", "grayscale", "solarize")  # the columns of the kernels' table
 _AFTER_WARP = frozenset((*_COLORS, "resolution", "policy", "blur"))
@@ -27,10 +27,6 @@ class _Pass:
     setting: Tensor | None = None
     axis: int = 0
     steps: int = 0
-
-
-def layout_of(images: ImageList, like: Tensor) -> tuple[Tensor, int]:
-    return upload(torch.from_numpy(images.layout), like), images.span()
 
 
 def _empty_output(

@@ -11,7 +11,7 @@ from ..backend import use_triton, working_dtype
 from ..checks import FLOAT_DTYPES, check_choice, check_flag
 from . import colors, filters, fused
 from .canvas import PADDINGS, Size, box_mask, canvas_size
-from .image_list import ImageList, memory_format, stacked_shapes
+from .image_list import ImageList, memory_format, stacked_shapes, upload
 from .mixing import mix_images
 from .normalize import PerChannel, gain_and_bias
 from .policy import apply_policy
@@ -100,9 +100,12 @@ def augment_each(images: Tensor | ImageList, params: PackedParams, output: Outpu
     if like.requires_grad:
         like = like.detach()
     if use_triton(like):
-        layout = fused.layout_of(images, like) if isinstance(images, ImageList) else (None, 0)
+        layout = upload(torch.from_numpy(images.layout), like) if isinstance(images, ImageList) else None
+        span = images.span() if isinstance(images, ImageList) else 0
         draws = params.table, params.ranges, [fields.get(name) for name in OPTIONAL]
-        return fused.augment(like, *size, dtype, *draws, *layout, normalization, padding, antialias)
+        return fused.augment(
+            like, size[0], size[1], dtype, *draws, layout, span, normalization, padding, antialias
+        )
     if isinstance(images, Tensor):
         warped = warp(like, params.unpack(), size, padding, antialias)
     else:
