@@ -49,6 +49,7 @@ nav:
           - Augment: augment.md
           - Photos from files: photos.md
           - The Lightning callback: callback.md
+          - Coming from other libraries: coming-from.md
       - Margin softmax:
           - Heads: margins.md
           - Millions of classes: scale.md

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fulgurite import Augment
 from fulgurite.data.images.decode import UnreadableImageError
+from fulgurite.ops.augment.policy import OPS
 
 from ..config.planning import Plan
 from ..data.images.resized import decode_image
@@ -78,13 +80,10 @@ def draw_preview(
         else:
             root = existing_path(config["data"]["root"], "data.root")
             examples = _from_files(sources(plan, root), root, image_sizes)
-        tiles, captions = [], []
-        for name, original, decoded in examples:
-            image = torch.tensor(decoded).permute(2, 0, 1)
-            views = [augment.eval()(image[None]), augment.train()(image.repeat(_DRAWS, 1, 1, 1))]
-            pixels = to_pixels(torch.cat(views), mean=augment.mean, std=augment.std)
-            tiles += [original, *pixels.permute(0, 2, 3, 1).numpy()]
-            captions += [[name], ["evaluation"], *[["training"]] * _DRAWS]
+        images = torch.from_numpy(np.stack([decoded for _, _, decoded in examples])).permute(0, 3, 1, 2)
+        columns = [[(original, [name]) for name, original, _ in examples], _column(augment.eval(), images)]
+        columns += [_column(augment.train(), images) for _ in range(_DRAWS)]
+        tiles, captions = zip(*itertools.chain(*zip(*columns, strict=True)), strict=True)
         height, width = image_sizes.model_input
         title = f"Each original, and what the model sees at {height}×{width}"
         sheet = captioned_sheet(title, tiles, captions, columns=_DRAWS + 2)
@@ -92,6 +91,20 @@ def draw_preview(
     with new_file(folder / "preview.png") as file:
         sheet.save(file, format="png")
     print(file.name)
+
+
+def _column(augment: Augment, images: Tensor) -> list[tuple[np.ndarray, list[str]]]:
+    """Each image's tile and caption. A column is one batch, so that an image is mixed with the one above."""
+    params = augment.sample(images)
+    pixels = to_pixels(augment(images, params), mean=augment.mean, std=augment.std)
+    captions = [["training" if augment.training else "evaluation"] for _ in images]
+    if params.policy is not None:
+        for caption, ops in zip(captions, params.policy[..., 0].long().tolist(), strict=True):
+            caption.append(", ".join(OPS[op] for op in ops))
+    if params.mix is not None:
+        for row, share in enumerate(params.mix.tolist()):
+            captions[row].append(f"{share:.0%} of the {'row above' if row else 'last row'}")
+    return list(zip(pixels.permute(0, 2, 3, 1).numpy(), captions, strict=True))
 
 
 def _built_in(pixels: Tensor, seed: int) -> list[Example]:

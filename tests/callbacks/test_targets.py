@@ -128,6 +128,12 @@ def test_images_without_objects_may_lack_the_entries_or_their_shapes(keys, size)
     assert len(seen[2]["labels"]) == (2 if size else 3)
 
 
+@pytest.mark.parametrize("size", [None, 20])
+def test_a_batch_may_have_no_object_at_all(size):
+    batch = make_batch([(20, 20)] * 2, [[], []])
+    assert_close(run(batch, Augment(size=size, flip=1, degrees=5, elastic_amplitude=1))[1], batch[1])
+
+
 def test_lists_beside_the_images_are_targets_too():
     images, targets = make_batch()
     columns = {name: [target[name] for target in targets] for name in targets[0]}

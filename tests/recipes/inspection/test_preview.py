@@ -4,8 +4,10 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from fulgurite import Augment
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.data.sources import sampling
 from fulgurite.recipes.inspection import preview
@@ -77,6 +79,33 @@ def test_the_built_in_sets_take_every_setting_without_a_plus(recipe, cwd, tiles)
     assert len(tiles) == 64 and len(list(cwd.glob(f"outputs/{recipe}-preview-*/preview.png"))) == 1
     changed = (tiles[2] != tiles[1]).any(2)
     assert changed.shape == (9, 7) and changed.any() and (tiles[2][changed] == 128).all()
+
+
+@pytest.mark.parametrize("recipe", ["face", "classify"])
+@pytest.mark.parametrize("mixing", ["mixup", "cutmix"])
+def test_a_tile_is_mixed_with_the_row_above_as_its_caption_says(recipe, mixing, cwd, monkeypatch):
+    for channel in range(3):
+        write_image(cwd / "plain" / f"{channel}.png", tuple(255 * (channel == own) for own in range(3)))
+    sheets = []
+    monkeypatch.setattr(
+        preview, "captioned_sheet", lambda _, *x, **__: sheets.append(x) or Image.new("L", (1, 1))
+    )
+    line = ["data.root=plain", "data.image_size=16", "augment=none", f"augment.{mixing}=1"]
+    assert main(["preview", f"recipe={recipe}", *line, *["data.align=false"] * (recipe == "face")]) == 0
+    ((tiles, captions),) = sheets
+    colors = np.array([tile.mean((0, 1)) / 255 for tile in tiles]).reshape(3, 8, 3)
+    shares = np.array([float(x[1].split("%")[0]) / 100 for x in captions if x[0] == "training"]).reshape(
+        3, 6, 1
+    )
+    own = colors[:, 1:2]
+    assert shares.max() > 0.3
+    assert colors[:, 2:] == pytest.approx(own + shares * (np.roll(own, 1, 0) - own), abs=0.01)
+
+
+def test_a_policys_operations_are_named():
+    column = preview._column(Augment(policy="trivial", seed=0), torch.full((60, 3, 4, 4), 0.8))
+    inverted = {caption[1] for tile, caption in column if (tile == 51).all()}
+    assert inverted == {"Solarize"}
 
 
 def test_only_what_is_shown_is_listed_and_decoded(cwd, tiles, monkeypatch):
