@@ -27,6 +27,7 @@ data:
   oversample: 1.143  # with augment.crop_area, images are decoded this much larger: 256 for 224
   batch_size: 32  # per process
   num_workers: null
+  decode: auto  # of training images. device: cropped from the whole photo; workers: fitted first; auto: device for JPEGs on a GPU
   holdout: 0.2
   multi_label: null  # whether an image has any number of labels; null: as the data has it
   balance: null  # sampling: all classes come equally often; weights: they weigh equally in the loss

@@ -10,6 +10,7 @@ from .data import ClassifyData
 class _Data(DataCheck, ClassifyData):
     def prepare(self) -> None:
         self.find(training=True)
+        self.decode = "workers"  # every image is tried
         self.read(training=True)
 
 

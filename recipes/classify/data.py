@@ -10,9 +10,11 @@ import torch
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.training_data import trained_on
 from ..data.loading.balancing import WeightedBatches, balancing_weights
-from ..data.loading.image_sets import CachedImages
-from ..data.loading.loaders import ShuffledBatches
+from ..data.loading.encoded import EncodedLoader, gpu_decodes_most
+from ..data.loading.image_sets import CachedImages, StreamedImages
+from ..data.loading.loaders import ImageLoader, ShuffledBatches
 from ..data.loading.module import ImageData
+from ..data.loading.torch_dataset import DatasetImages
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, require_classes
 from ..data.sources.tag_list import LabelledSets, classes_of, tags_of
@@ -27,6 +29,8 @@ from . import digits
 log = logging.getLogger(__name__)
 
 _STRAY_SHARE = 0.02  # of the images; where fewer have other than one label, those may be mistakes
+_MIN_PHOTO_SIDE = 128  # smaller images are quick to decode, and many fit in the cache
+_MAX_READERS = 8  # default workers, where they only read files
 
 
 class ClassifyData(ImageData):
@@ -37,6 +41,7 @@ class ClassifyData(ImageData):
     Attributes:
         checkpoint: What is resumed or evaluated.
         multi_label: Whether an image has any number of classes. ``find`` settles None.
+        decode: Where training images are decoded. ``choose_decoding`` settles ``auto``.
         train_tags: The classes that each label of ``train_set`` stands for, padded with -1, ``[K, T]``.
         val_names: Each validation image's file.
         val_labels: Its index in ``class_names``, int64 ``[N]``; with ``multi_label``, as ``train_tags``.
@@ -57,12 +62,13 @@ class ClassifyData(ImageData):
         holdout: float = 0.2,
         multi_label: bool | None = None,
         balance: str | None = None,
+        decode: str = "workers",
         checkpoint: Checkpoint | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self.holdout, self.checkpoint = holdout, checkpoint
-        self.multi_label, self.balance = multi_label, balance
+        self.multi_label, self.balance, self.decode = multi_label, balance, decode
         self.train_tags = np.empty((0, 1), np.int64)
         self.split: Holdout | None = None
         self._train_files: ImageFiles | None = None
@@ -97,6 +103,20 @@ class ClassifyData(ImageData):
         self._train_files = overlap.train.files if overlap.train else None
         self.val_labels, self.val_trained_on = labels[used], train_set[used]
 
+    def choose_decoding(self, *, is_cropped_alike: bool) -> None:
+        """``is_cropped_alike``: whether augmenting a whole photo gives what evaluation's images look like."""
+        files = self._train_files
+        if self.decode == "device" and not is_cropped_alike:
+            raise UserError(
+                "data.decode=device crops from the whole photo, which suits neither augment.size nor, with "
+                "augment.crop_area, data.fit=pad or stretch.\nLeave one of them out."
+            )
+        if not files or isinstance(files, DatasetImages) or not is_cropped_alike:
+            self.decode = "workers"
+        elif self.decode == "auto":
+            pays = self.pins() and min(self.image_size) >= _MIN_PHOTO_SIDE and gpu_decodes_most(files)
+            self.decode = "device" if pays else "workers"
+
     def read(self, training: bool) -> None:
         """Check and decode what ``find`` listed, without writing anything."""
         self.tally.total = sum(len(files) for files in (self._train_files, self._val_files) if files)
@@ -107,14 +127,31 @@ class ClassifyData(ImageData):
             self.val_names = [self._val_files.name(index) for index in readable]
             self.val_labels, self.val_trained_on = self.val_labels[readable], self.val_trained_on[readable]
         if self._train_files:
-            self.train_set = self.load(self._train_files)
+            load = self.stream if self.decode == "device" else self.load
+            self.train_set = load(self._train_files)
             self.train_tags = self._tags(self._train_files.class_names, self._train_files.folder)
         elif training or not self._val_files:
             self._read_digits()
 
+    def class_shares(self) -> np.ndarray:
+        """The share of the training images that has each class, once they are balanced."""
+        images = np.bincount(self.train_set.labels.numpy(), minlength=len(self.train_tags))
+        images = images * (self.balancing() if self.balance else 1) / len(self.train_set)
+        places, weights = (self.train_tags + 1).ravel(), images.repeat(self.train_tags.shape[1])
+        return np.bincount(places, weights, len(self.class_names) + 1)[1:]
+
     def balancing(self) -> np.ndarray:
         """The weight that evens the classes out, for each label of ``train_set``."""
         return balancing_weights(self.train_set.labels.numpy(), self.train_tags)
+
+    def train_dataloader(self) -> ImageLoader:
+        if not (self.decode == "device" and isinstance(self.train_set, StreamedImages)):
+            return super().train_dataloader()
+        self.check_batch_size()
+        workers = self.workers(_MAX_READERS)
+        return EncodedLoader(
+            self.train_set, self.training_batches(), self.tally, workers=workers, pin=self.pins()
+        )
 
     def training_batches(self) -> ShuffledBatches:
         batches = super().training_batches()

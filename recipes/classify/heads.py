@@ -1,6 +1,5 @@
 """Classification heads: linear under cross-entropy or the SVM loss, or a margin softmax."""
 
-import math
 from typing import Any
 
 import torch
@@ -49,10 +48,19 @@ class LinearHead(nn.Module):
         super().__init__()
         self.linear, self.loss = nn.Linear(embedding_size, num_classes), loss
         nn.init.normal_(self.linear.weight, std=0.01)
-        # One-vs-all starts at its best constant, or the many negatives would drown the one positive.
-        bias = -math.log(num_classes) if isinstance(loss, BinaryCrossEntropy) else 0
-        bias = loss.margin * (2 / num_classes - 1) if isinstance(loss, SVMLoss) else bias
-        nn.init.constant_(self.linear.bias, bias)
+        nn.init.zeros_(self.linear.bias)
+        self.start_from(torch.tensor(1 / num_classes, dtype=torch.float64))
+
+    @torch.no_grad()
+    def start_from(self, shares: Tensor) -> None:
+        """Start one-vs-all at the best constant for classes in these ``shares`` of the images.
+
+        Otherwise the many negatives would drown the few positives.
+        """
+        if isinstance(self.loss, SVMLoss):
+            self.linear.bias.copy_(self.loss.margin * (2 * shares - 1))
+        elif isinstance(self.loss, BinaryCrossEntropy):
+            self.linear.bias.copy_(shares.logit(1e-6))
 
     def logits(self, embeddings: Tensor) -> Tensor:
         """Class scores, ``[B, num_classes]``."""
@@ -83,17 +91,6 @@ def build_head(plan: Plan, num_classes: int) -> Head:
         target = _FOR_SEVERAL_LABELS[node.pop("_target_")]
         return LinearHead(num_classes, embedding_size, build("loss", node, target))
     return LinearHead(num_classes, embedding_size, build("loss", node))
-
-
-def keep_rows_apart(head: Head) -> None:
-    """Make the head give each image's loss, so that it can be weighted."""
-    loss: Any = head.loss if isinstance(head, LinearHead) else head
-    if not hasattr(loss, "reduction"):
-        raise UserError(
-            "data.balance=weights, mixup and cutmix weight each image's loss.\n"
-            f"Give {type(loss).__name__} a `reduction` attribute that may be 'none', as torch's losses have."
-        )
-    loss.reduction = "none"
 
 
 def multi_hot(tags: Tensor, num_classes: int) -> Tensor:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 from lightning import Callback, Trainer
 from torch import nn
 
-from fulgurite import GPUAugmentation
+from fulgurite import Augment
 from fulgurite._compat.lightning import set_max_epochs
 
 from ..backbones import TimmEmbedder
@@ -20,11 +21,12 @@ from ..errors import UserError
 from ..inference.arguments import typed_keys
 from ..inspection.preview import Source, draw_preview, file_source, labelled_sources
 from ..training.callbacks.finetuning import Finetuning
-from ..training.components import build_augment, build_backbone, build_data
+from ..training.components import augmenting, build_augment, build_backbone, build_data
+from ..training.mixing import keep_rows_apart
 from ..training.parts import Parts
 from .data import ClassifyData
 from .digits import load_digits
-from .heads import build_head, keep_rows_apart
+from .heads import LinearHead, build_head
 from .multi_label import MultiLabelTask
 from .probe import MAX_CLASSES, LinearProbe
 from .task import ClassifyTask
@@ -44,12 +46,16 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     backbone = build_backbone(plan, image_size=image_sizes.model_input)
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
     head = build_head(plan, len(data.class_names))
-    if training and data.balance == "weights":
-        keep_rows_apart(head)
+    callbacks: list[Callback] = [augmenting(plan, augment)]
+    if training:
+        _choose_decoding(plan, data, augment, image_sizes)
+    if training and (data.balance == "weights" or augment.mixes):
+        keep_rows_apart(head.loss if isinstance(head, LinearHead) else head)
     data.read(training)
+    if training and data.multi_label and isinstance(head, LinearHead):
+        head.start_from(torch.from_numpy(data.class_shares()))
     _resolve_auto_epochs(plan, trainer, len(data.training_batches()) if training else _MIN_STEPS)
     finetuning = _finetuning(plan, backbone, len(data.class_names))
-    callbacks: list[Callback] = [GPUAugmentation(augment)]
     if finetuning and finetuning.part is backbone and not plan.checkpoint:
         callbacks.append(LinearProbe(augment))
 
@@ -76,6 +82,17 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         trained_on=data.overlap.after_training(),
         validation=data.overlap.validation,
     )
+
+
+def _choose_decoding(plan: Plan, data: ClassifyData, augment: Augment, sizes: ImageSizes) -> None:
+    """Settle ``data.decode``, in the plan too. Validation's images come fitted, and stay as they are."""
+    is_cropped_alike = plan.config["augment"].get("size") is None and (
+        sizes.fit == "crop" or not augment.crop_area
+    )
+    data.choose_decoding(is_cropped_alike=is_cropped_alike)
+    plan.config["data"]["decode"] = data.decode
+    if data.decode == "device":
+        augment.size, augment.fit = sizes.model_input, None if augment.crop_area else sizes.fit
 
 
 def _resolve_auto_epochs(plan: Plan, trainer: Trainer, batches_per_epoch: int) -> None:

@@ -29,6 +29,7 @@ class _Data(SizedDataSettings):
     oversample: float = setting(read_by=RUNNING, at_least=1, at_most=2)  # beyond, Augment would skip pixels
     holdout: float = setting()
     multi_label: bool | None = setting(read_by=RUNNING, formerly=False, fixed=True)
+    decode: Literal["auto", "device", "workers"] = setting(read_by=TRAINING, formerly="workers")
     balance: Literal["sampling", "weights"] | None = setting(read_by=TRAINING)
 
 

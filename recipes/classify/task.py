@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fulgurite import MixedLabels
+
 from ..tracking.report import TRAIN_SET, Report
 from ..training.callbacks.finetuning import Finetuning
 from ..training.image_task import ImageTask
+from ..training.mixing import heavier_labels, mean_loss
 from . import plots
 from .data import ClassifyData
 from .heads import Head
@@ -58,17 +61,21 @@ class ClassifyTask(ImageTask):
     def are_right(self, scores: Tensor, targets: Tensor) -> Tensor:
         return scores.argmax(1) == targets
 
-    def training_step(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+    def training_step(self, batch: tuple[Tensor, Tensor | MixedLabels]) -> dict[str, Tensor]:
         images, labels = batch
         embeddings = self.backbone(images)
-        losses = self.head(embeddings, self.targets(labels))
-        if self.data.balance == "weights":
-            losses = losses.reshape(len(labels), -1).mean(1) * self.balancing[labels]
-        outputs = {"loss": losses.mean()}
+        outputs = {"loss": mean_loss(self._losses, embeddings, labels)}
         if self.is_logging_step():
             scores = self.head.logits(embeddings.detach())
-            outputs["accuracy"] = self.are_right(scores, self.targets(labels)).float().mean()
+            outputs["accuracy"] = self.are_right(scores, self.targets(heavier_labels(labels))).float().mean()
         return outputs
+
+    def _losses(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """Each image's, or their mean if nothing weights them."""
+        losses = self.head(embeddings, self.targets(labels))
+        if losses.ndim > 1:  # a user's own loss may give one for each class
+            losses = losses.mean(1)
+        return losses * self.balancing[labels] if self.data.balance == "weights" else losses
 
     def on_validation_epoch_start(self) -> None:
         self._labels = torch.from_numpy(self.data.val_labels).to(self.device)

@@ -17,6 +17,7 @@ from fulgurite.ops.margin_softmax.memory import capacity, training_bytes
 from ..config.instantiate import blame, build
 from ..config.planning import Plan
 from ..errors import UserError
+from ..training.mixing import keep_rows_apart
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,10 @@ class HeadBuilder:
         if self.sample_rate < 1:
             options["sample_rate"] = self.sample_rate
         size = self._config["backbone"]["embedding_size"]
-        return build("margin", self._config["margin"], num_classes=classes, embedding_size=size, **options)
+        head = build("margin", self._config["margin"], num_classes=classes, embedding_size=size, **options)
+        if any(map(self._config["augment"].get, ("mixup", "cutmix"))):
+            keep_rows_apart(head)
+        return head
 
     def build_on_meta(self, classes: int) -> MarginSoftmaxLoss:
         """Build a head with the shapes that a checkpoint has, and no memory."""

@@ -2,20 +2,22 @@
 
 import copy
 import logging
+from pathlib import Path
 
 import torch
 from lightning import Callback, Trainer
 from torch import nn
 
-from fulgurite import Augment, GPUAugmentation, MarginWarmup
+from fulgurite import Augment, MarginWarmup
 
 from ..backbones import IResNet, MobileFaceNet
 from ..config.instantiate import build
 from ..config.planning import Plan
 from ..data.images.sizes import ImageSizes
 from ..data.loading.image_sets import ImageSet
+from ..inference.arguments import typed_keys
 from ..inspection.preview import draw_preview
-from ..training.components import build_augment, build_backbone, build_data
+from ..training.components import augmenting, build_augment, build_backbone, build_data
 from ..training.parts import Parts
 from .data import FaceData, checkpoint_arguments
 from .head import HeadBuilder
@@ -32,7 +34,10 @@ _IMAGES_TO_UNFOLD = 32
 def assemble(plan: Plan, trainer: Trainer) -> Parts:
     """Build the task and its data. The cheap checks come before any data is read."""
     config, checkpoint, training = plan.config, plan.checkpoint, plan.command == "train"
-    image_sizes = ImageSizes.of(config)
+    image_sizes, root = ImageSizes.of(config), config["data"]["root"]
+    is_spare = not training and config["data"]["val_root"] and not typed_keys(plan, "data.root")
+    if root and is_spare and not Path(root).exists():  # the run's own, which these images can do without
+        config["data"]["root"] = None
     data = build_data(plan, trainer, image_sizes, FaceData, **checkpoint_arguments(plan))
     scorer = build("verification", config["verification"], Scorer)
     if training:
@@ -40,6 +45,7 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
         scorer.mistakes = 0
     backbone = initial_backbone(plan, image_sizes.model_input)
     augment = build_augment(plan, image_sizes, trainer.precision, backbone)
+    callbacks: list[Callback] = [augmenting(plan, augment)]
     head_builder = HeadBuilder(plan, trainer)
 
     data.prepare(training, check_num_classes=head_builder.check_memory)
@@ -51,7 +57,6 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     is_built_now = not checkpoint and not head_builder.is_large(len(class_names))
     classes = len(class_names) or 1  # bare weights have none
     head = head_builder.build(classes) if is_built_now else head_builder.build_on_meta(classes)
-    callbacks: list[Callback] = [GPUAugmentation(augment)]
     if warmup_epochs := config["head"]["warmup_epochs"]:
         callbacks.append(MarginWarmup(epochs=warmup_epochs))
 

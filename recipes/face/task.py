@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.optim import Optimizer
 
-from fulgurite import MarginSoftmaxLoss
+from fulgurite import MarginSoftmaxLoss, MixedLabels
 
 from ..config.instantiate import blame
 from ..training.image_task import ImageTask
+from ..training.mixing import heavier_labels, mean_loss
 from .head import HeadBuilder
 from .metrics import Scorer, monitor_of
 from .validation.sets import ValidationSet
@@ -65,13 +66,13 @@ class FaceTask(ImageTask):
         raw = self.backbone(images).float()
         return raw + self.backbone(images.flip(3)).float() if self.config["mirror"] else raw
 
-    def training_step(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+    def training_step(self, batch: tuple[Tensor, Tensor | MixedLabels]) -> dict[str, Tensor]:
         images, labels = batch
         embeddings = self.backbone(images)
-        outputs = {"loss": self.head(embeddings, labels)}
+        outputs = {"loss": mean_loss(self.head, embeddings, labels)}
         if self.is_logging_step():
             _, classes = self.head.predict(embeddings.detach())
-            outputs["accuracy"] = (classes[:, 0] == labels).float().mean()
+            outputs["accuracy"] = (classes[:, 0] == heavier_labels(labels)).float().mean()
         return outputs
 
     def on_validation_epoch_start(self) -> None:

@@ -93,7 +93,9 @@ class Network(nn.Module):
         decoded, size = self.image_sizes.decoded, self.image_sizes.model_input
         then = None if decoded == size else "resize" if self.augment.resize else "center"
         sizes = {"fit": self.image_sizes.fit, "fit_size": list(decoded), "then": then, "size": list(size)}
-        return sizes | normalization(self.augment)
+        return (
+            sizes | {"antialias": then == "resize" and self.augment.antialias} | normalization(self.augment)
+        )
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

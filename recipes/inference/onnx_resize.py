@@ -21,7 +21,7 @@ class ExportableResize(nn.Module):
         super().__init__()
         image_sizes, augment = network.image_sizes, network.augment
         rows, columns = (
-            _matrix(*lengths, augment.resize)
+            _matrix(*lengths, augment.resize, augment.antialias)
             for lengths in zip(image_sizes.decoded, image_sizes.model_input, strict=True)
         )
         black = augment(torch.zeros(1, 3, *image_sizes.decoded, dtype=torch.uint8))
@@ -33,8 +33,12 @@ class ExportableResize(nn.Module):
         return self.rows @ images @ self.columns + self.padding
 
 
-def _matrix(before: int, after: int, resize: bool) -> Tensor:
+def _matrix(before: int, after: int, resize: bool, antialias: bool) -> Tensor:
     """Each old pixel's weight in each new one, ``[before, after]``."""
+    if resize and antialias and after < before:
+        return interpolate(torch.eye(before)[None, None], (before, after), mode="bilinear", antialias=True)[
+            0, 0
+        ]
     if resize:
         return interpolate(torch.eye(before)[None], after, mode="linear")[0]
     offset = (after - before) // 2

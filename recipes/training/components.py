@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from lightning import Trainer
 
+from fulgurite import Augment, GPUAugmentation
+
 from ..config.instantiate import build, parameter_names
 from ..config.keys import key_of
 from ..config.planning import Plan
@@ -52,6 +54,14 @@ def build_augment(
                 f"augment.{name}={node[name]} must be one number, or three for red, green and blue."
             )
     return augment
+
+
+def augmenting(plan: Plan, augment: Augment) -> GPUAugmentation:
+    """The callback for batches of ``(images, labels)``. Under mixup or CutMix it gives ``MixedLabels``."""
+    for name in sorted({"views", "fit", "crop_fraction"} & set(plan.config["augment"])):
+        cure = "Leave it out." if name == "views" else "Use data.fit."
+        raise UserError(f"recipe={plan.spec.name} does not take augment.{name}. {cure}")
+    return GPUAugmentation(augment, labels=1, label_pairs=True) if augment.mixes else GPUAugmentation(augment)
 
 
 def build_backbone(

@@ -1,7 +1,9 @@
 """Labelled images at one size: decoded once and kept in memory, or decoded for every batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +13,8 @@ from fulgurite.data.images.decode import UnreadableImageError
 
 from ...settings import Fit
 from ..sources.files import ImageFiles
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -58,20 +62,28 @@ class StreamedImages:
 
     def fill(self, pixels: np.ndarray, indices: Sequence[int]) -> tuple[np.ndarray, dict[str, str]]:
         """Decode into the first rows of ``pixels``, and give their labels and the failures."""
-        read: list[int] = []
-        failures: dict[str, str] = {}
+        read, failures = list[int](), dict[str, str]()
+        decode = partial(self.files.read, size=self.size, fit=self.fit)
+        for row, image in enumerate(self.readable(decode, indices, read, failures)):
+            pixels[row] = image
+        return self.labels.numpy()[read], failures
+
+    def readable(
+        self, load: Callable[[int], _T], indices: Sequence[int], read: list[int], failures: dict[str, str]
+    ) -> Iterator[_T]:
+        """``load`` each image or its stand-in, noting which were ``read``, and the ``failures``."""
         self.files.prefetch(indices)
         for index in indices:
             while len(failures) <= self.max_failures and len(failures) < len(self):
                 try:
-                    pixels[len(read)] = self.files.read(index, self.size, self.fit)
+                    image = load(index)
                 except UnreadableImageError as error:
                     failures[self.files.path(index)] = str(error)
                     index = (index + 1) % len(self)
                 else:
                     read.append(index)
+                    yield image
                     break
-        return self.labels.numpy()[read], failures
 
     def pixels_at(self, indices: Sequence[int]) -> Tensor:
         pixels = np.empty((len(indices), *self.size, 3), np.uint8)

@@ -159,11 +159,14 @@ class ImageLoader(Resumable):
                 yield pixels.permute(0, 3, 1, 2), targets
             return
         for step, (pixels, labels, failures) in enumerate(self._stream(self.images)):
-            self.tally.add(failures)
-            if step == 0 and self._training:
-                self._pool_tallies()
-            targets = torch.from_numpy(labels)
-            yield pixels[: len(labels)].permute(0, 3, 1, 2), targets.pin_memory() if self.pin else targets
+            yield pixels[: len(labels)].permute(0, 3, 1, 2), self._count(step, labels, failures)
+
+    def _count(self, step: int, labels: np.ndarray, failures: dict[str, str]) -> Tensor:
+        """Tally a batch's failures, and give its labels for the device."""
+        self.tally.add(failures)
+        if step == 0 and self._training:
+            self._pool_tallies()
+        return torch.from_numpy(labels).pin_memory() if self.pin else torch.from_numpy(labels)
 
     def _stream(self, images: StreamedImages) -> Iterator[_Batch]:
         batches = self.batches
@@ -206,23 +209,30 @@ class ImageLoader(Resumable):
                 "memory, which is not free.\n"
                 "Lower data.num_workers, or enlarge /dev/shm (in docker, with --shm-size)."
             ) from error
-        loader: DataLoader = DataLoader(
-            _RingWriter(images, ring),  # type: ignore[arg-type]
+        loader = self._data_loader(_RingWriter(images, ring), _SlotSampler(weakref.proxy(self), slots))
+        if self._training:
+            self._persistent = loader, ring
+        return loader, ring
+
+    def _data_loader(self, batches: Any, sampler: Any, pin_memory: bool = False) -> DataLoader:
+        """``batches[task]`` makes a whole batch, for each task of the ``sampler``."""
+        loader = DataLoader(
+            batches,
             batch_size=None,
-            sampler=_SlotSampler(weakref.proxy(self), slots),
+            sampler=sampler,
             collate_fn=tuple,  # leaves the labels an array, which travels in the message itself
             num_workers=self.workers,
+            pin_memory=pin_memory,
             worker_init_fn=block_signals_in_worker,
-            prefetch_factor=_PREFETCH,
-            persistent_workers=self._training,
+            prefetch_factor=_PREFETCH if self.workers else None,
+            persistent_workers=self._training and self.workers > 0,
             generator=torch.Generator(),  # leaves the global random state alone
         )
         if self._training:
-            self._persistent = loader, ring
             # Collected in one cycle with the trainer, a loader loses its queues first, and then waits 5 s
             # for each worker. Held from outside until then, it ends them at once.
             weakref.finalize(self, id, loader)
-        return loader, ring
+        return loader
 
     def _pool_tallies(self) -> None:
         """Gather all ranks' unreadable images, since the 1% rule counts the whole set."""

@@ -128,12 +128,16 @@ class ImageData(ShardedData):
 
     def load(self, files: ImageFiles) -> ImageSet:
         """Cache or stream training images. A streamed one is found unreadable only when its batch comes."""
-        labels = torch.from_numpy(files.labels)
         if self._fits(files):
             pixels, kept = self._cache(files)
-            return CachedImages(pixels, labels[kept])
+            return CachedImages(pixels, torch.from_numpy(files.labels[kept]))
         log.info("Streaming %s images: decoded, they do not fit in data.cache_gib.", f"{len(files):,}")
-        return StreamedImages(files, self.image_size, self.fit, labels, self.tally.allowed)
+        return self.stream(files)
+
+    def stream(self, files: ImageFiles) -> StreamedImages:
+        return StreamedImages(
+            files, self.image_size, self.fit, torch.from_numpy(files.labels), self.tally.allowed
+        )
 
     def load_checked(self, files: ImageFiles) -> tuple[ImageSet, list[int]]:
         """Load evaluation images, all read once now so that every rank and epoch scores the same ones.

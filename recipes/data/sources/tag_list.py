@@ -29,7 +29,7 @@ from .listing import image_folders, visible_entries
 
 log = logging.getLogger(__name__)
 
-ROBOFLOW = "_classes.csv"
+ROBOFLOW, _NO_CLASS = "_classes.csv", "Unlabeled"
 _JOINER = "\0"  # which neither a table nor a folder's name can hold
 _MAX_TEXT_BYTES = 2**24  # a larger file that is not named as a table is a list
 
@@ -115,11 +115,12 @@ class _TagTable:
         if table.file.name == ROBOFLOW and len(classes := _flag_columns(table)) == len(table.header) - 1 > 0:
             for index in classes:  # whatever they are called, as they hold nothing else
                 _require_flags(table, index)
-            self.columns, self.flags = [i for i in classes if table.header[i] != "Unlabeled"] or classes, True
+            self.columns, self.flags = classes, True
         else:
             split_columns, splits = table_splits(table, None)
             self.columns, self.flags = find_tag_columns(table, {table.file_column, *split_columns}, False)
-        self.rows = list(tag_rows(table, self.columns, self.flags))
+        classes = [i for i in self.columns if not (self.flags and table.header[i] == _NO_CLASS)]
+        self.rows = list(tag_rows(table, classes or self.columns, self.flags))
         roles = {name: (role_of(name) or "").replace("trainval", "train") for name in set(splits)}
         self.splits = [roles[name] for name in splits] or [""] * len(self.rows)
 
@@ -139,9 +140,24 @@ class _TagTable:
         single_cells = {cell_at(row.cells, self.columns[0]) for row in self.rows}
         if any(len(tags) > 1 for tags in self._tags_by_name(whole_cells=True)):
             return False
-        return not any(re.search(r"[;|]|^\[.*,", cell) for cell in single_cells) and not _recombine(
-            {frozenset(row.tags) for row in self.rows}
+        return (
+            not any(re.search(r"[;|]|^\[.*,", cell) for cell in single_cells) and not self._commas_part_tags()
         )
+
+    def _commas_part_tags(self) -> bool:
+        """Whether the parts of ``cat, dog`` mostly occur elsewhere too, as those of ``cat, tabby`` do not."""
+        combinations = {frozenset(row.tags): row for row in self.rows}
+        counts = Counter(tag for tags in combinations for tag in tags)
+        several = [row for tags, row in combinations.items() if len(tags) > 1]
+        shared = [row for row in several if any(counts[tag] > 1 for tag in row.tags)]
+        if shared and 2 * len(shared) <= len(several):
+            label = cell_at(shared[0].cells, self.columns[0])
+            log.warning(
+                "%s has %r, which is taken as one class. If not, add data.multi_label=true.",
+                shared[0].place,
+                label,
+            )
+        return 2 * len(shared) > len(several)
 
     def parts(self, source: Path) -> tuple[Path | None, Path | None]:
         """The training and the validation rows, as ``list.csv#train``, or else all that ``source`` names."""
@@ -178,8 +194,9 @@ class _TagTable:
         listed: dict[str, tuple[str, set[str]]] = {}
         for row, split in zip(self.rows, self.splits, strict=True):
             name, problem = find_in_split(finder.find, row.name, split)
-            if problem and not (listed or self.table.header or is_image(row.name)):
-                log.info("%s names no image, so it is taken as a title.", row.place)
+            is_title = not (listed or self.table.header)
+            if problem and not is_image(row.name) and (is_title or len(row.cells) == 1):
+                log.warning("%s names no image, so it is left out: %r", row.place, row.name)
                 continue
             if problem and "could be any" in problem:
                 raise UserError(f"{row.place} names {row.name!r}: {problem.partition(', or set')[0]}.")
@@ -203,13 +220,6 @@ class _TagTable:
 def _plain(tag: str) -> str:
     """``7`` for a spreadsheet's ``7.0``."""
     return tag if (number := whole_number(tag)) is None else str(number)
-
-
-def _recombine(combinations: set[frozenset[str]]) -> bool:
-    """Whether the parts of ``cat, dog`` mostly occur elsewhere too, as those of ``cat, tabby`` do not."""
-    counts = Counter(tag for tags in combinations for tag in tags)
-    shared = [any(counts[tag] > 1 for tag in tags) for tags in combinations if len(tags) > 1]
-    return 2 * sum(shared) > len(shared)
 
 
 def _flag_columns(table: Table) -> list[int]:

@@ -75,6 +75,7 @@ def _save_weights(file: Path, plan: Plan, network: Network, threshold: float | N
         "data.align": plan.config["data"]["align"],
         "data.kind": alignment_of(plan).trained_on,
         "augment.resize": network.augment.resize,
+        "augment.antialias": network.augment.antialias,
         **{f"augment.{key}": plan.config["augment"][key] for key in ("size", "mean", "std")},
     }
     state: Any = network.backbone.state_dict()

@@ -67,9 +67,9 @@ def test_chance_is_the_mean_over_all_orders():
 @pytest.mark.parametrize(("loss", "balance"), [("cross_entropy", "weights"), ("svm", "sampling")])
 def test_tags_are_learned_predicted_and_exported(loss, balance, tagged, cwd):
     length = (
-        "trainer.max_epochs=25",
-        "trainer.check_val_every_n_epoch=25",
-        "optimizer.lr=0.005",
+        "trainer.max_epochs=60",
+        "trainer.check_val_every_n_epoch=60",
+        "data.batch_size=32",
         "backbone.width=8",
     )
     folder = train(tagged, cwd / "run", f"loss={loss}", f"data.balance={balance}", "augment=flip", *length)

@@ -11,6 +11,7 @@ from fulgurite.recipes.classify.recipe import assemble
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
 
+from ..faults.jobs import job
 from ..running import checkpoint, metrics, refusal
 from .test_recipe import TINY, write_photos
 
@@ -93,3 +94,20 @@ def test_a_small_set_gets_enough_steps(typed, wanted, photos):
 def test_finetuning_needs_something_pretrained(photos, capsys):
     message = refusal(capsys, "train", *TINY, f"data.root={photos}", "finetune.lr_factor=1")
     assert "is for backbone=pretrained" in message
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_photos_and_start_alike(photos, cwd):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet.r160_in1k"), cwd / "model", safe_serialization=True
+    )
+    line = [*PRETRAINED, f"data.root={photos}", f"backbone.name=local-dir:{cwd}/model", "data.decode=device"]
+    line += ["optimizer.lr=0", "data.image_size=16", "backbone.embedding_size=96"]
+    heads = []
+    for devices in (1, 2):
+        status, output = job(["train", *line, f"trainer.devices={devices}", f"output_dir={devices}"])
+        assert status == 0 and "probe on 28 images" in output, output
+        weights = checkpoint(cwd / str(devices))["state_dict"]
+        heads.append(weights["head.linear.weight"] @ weights["backbone.fc.weight"])
+    torch.testing.assert_close(*heads, rtol=0, atol=0.02 * heads[0].abs().max().item())

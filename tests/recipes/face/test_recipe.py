@@ -91,3 +91,12 @@ def test_unreadable_images_are_named_and_counted(cwd, capsys):
 )
 def test_lightnings_debugging_switches_work(overrides, faces, cwd):
     assert list(history(train(faces, cwd / "run", *overrides), "train/loss")) == [1]
+
+
+def test_other_validation_images_need_no_training_folder(trained, faces, cwd):
+    content = checkpoint(trained)
+    content["fulgurite"]["settings"]["values"]["data.root"] = str(cwd / "gone")
+    torch.save(content, "moved.ckpt")
+    others = write_faces(cwd / "others", people=5, prefix="stranger")
+    assert evaluate("moved.ckpt", f"data.val_root={others}", "output_dir=out") == 0
+    assert "val/accuracy" in metrics(cwd / "out")

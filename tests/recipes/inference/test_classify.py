@@ -11,7 +11,7 @@ from fulgurite.recipes.config import planning
 
 from ..running import refusal
 from .models import answers, noise, run, save_checkpoint, settled
-from .test_export import docs_example, write_photos
+from .test_export import docs_example, docs_examples, write_photos
 from .test_predict import stopped_after_a_batch, table
 
 CLASSES = ["=1+1", "cat, tabby", "dog", "猫"]
@@ -33,10 +33,12 @@ def classifier(*overrides):
     return lambda images: head.logits(backbone(images)).detach()
 
 
-def prepared(photos, fit_size=(16, 24), size=(14, 21), mean=(102, 127.5, 153), std=(63.75,) * 3):
+def prepared(
+    photos, fit_size=(16, 24), size=(14, 21), mean=(102, 127.5, 153), std=(63.75,) * 3, antialias=True
+):
     crops = [ImageOps.fit(Image.open(file), fit_size[::-1], Image.Resampling.BILINEAR) for file in photos]
     pixels = torch.from_numpy((np.stack(crops) - mean) / std).float().permute(0, 3, 1, 2)
-    return F.interpolate(pixels, size, mode="bilinear")
+    return F.interpolate(pixels, size, mode="bilinear", antialias=antialias)
 
 
 @pytest.mark.slow
@@ -58,7 +60,12 @@ def test_predict_lists_the_best_classes(photos, cwd, loss, top, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "image_sizes", ["data.fit=crop", "data.fit=pad augment=none data.image_size=[19,18] augment.size=[14,21]"]
+    "image_sizes",
+    [
+        "data.fit=crop",
+        "augment.antialias=false",
+        "data.fit=pad augment=none data.image_size=[19,18] augment.size=[14,21]",
+    ],
 )
 def test_the_manuals_example_repeats_predict(image_sizes, cwd):
     classifier("loss=svm", *image_sizes.split())
@@ -85,19 +92,35 @@ def test_the_classifier_scores_any_form_of_image(photos):
         classify([photos[0], b"junk"])
 
 
+def test_the_manuals_classifier_runs(cwd):
+    classifier()
+    write_photos()
+    (cwd / "outputs/RUN").mkdir(parents=True)
+    (cwd / "a.ckpt").rename(cwd / "outputs/RUN/last.ckpt")
+    (example,) = [code for code in docs_examples("predict.md") if "Classifier" in code]
+    exec(example, names := {})
+    assert {names["first"], names["second"]} <= set(CLASSES)
+
+
 def test_the_rows_so_far_are_kept_when_a_signal_comes(photos, monkeypatch):
     classifier()
     kept = stopped_after_a_batch(monkeypatch, "checkpoint=a.ckpt", "input=.")
     assert [row[0] for row in table(kept / "classes.csv")] == ["file", "0.png", "1.png"]
 
 
-def test_the_exported_files_suffice_to_repeat_predict(photos, cwd):
+@pytest.mark.parametrize("antialias", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_exported_files_suffice_to_repeat_predict(antialias, photos, cwd):
     classifier("margin=subcenter")
+    if not antialias:  # as a checkpoint from before the setting
+        content = torch.load("a.ckpt")
+        del content["fulgurite"]["settings"]["values"]["augment.antialias"]
+        torch.save(content, "a.ckpt")
     about = run("export", "a.ckpt", cwd / "out")
     run("predict", "a.ckpt", cwd / "out", "input=.")
     steps = about["preprocessing"]
     assert (steps["fit"], steps["then"], about["class_names"]) == ("crop", "resize", CLASSES)
-    images = prepared(photos, *(steps[key] for key in ("fit_size", "size", "mean", "std")))
+    assert steps["antialias"] == antialias
+    images = prepared(photos, *(steps[key] for key in ("fit_size", "size", "mean", "std", "antialias")))
     best = torch.from_numpy(answers(cwd / "out", data=images)[0]).softmax(1).topk(4).values
     scores = np.float32([row[2::2] for row in table(cwd / "out/classes.csv")[1:]])
     np.testing.assert_allclose(scores, best, atol=1e-4)

@@ -130,7 +130,7 @@ def test_the_docs_examples_run(trained, cwd, monkeypatch):
         Image.fromarray(noise(250, 250, 3)).save(f"{name}.jpg")
     run("predict", trained, cwd / "embedded", "input=a.jpg")
     names = {}
-    for code in docs_examples("predict.md")[:-1]:
+    for code in docs_examples("predict.md")[:2]:
         exec(code, names)
     close(names["first"], names["embeddings"][0])
     assert names["names"].tolist() == ["a.jpg"]

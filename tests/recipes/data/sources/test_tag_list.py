@@ -30,6 +30,7 @@ def read(source, multi_label=None):
         "path,label\na.jpg,cat\na.jpg,person\nb.jpg,person\nc.jpg,cat\n",
         "image,labels\na,\"['cat', 'person']\"\nb,['person']\nc,['cat']\n",
         "file,cat,person\na.jpg,1,1\nb.jpg,0,1\nc.jpg,1,0\n",
+        "```\nfile,tags\na.jpg,cat;person\nb.jpg,person\nc.jpg,cat\n```\n",
         "file,cat,person\na.jpg,x,x\nb.jpg,,x\nc.jpg,x,\n",
         "file,label,confidence\na.jpg,cat,1\na.jpg,person,1\nb.jpg,person,1\nb.jpg,cat,0\nc.jpg,cat,1\n",
     ],
@@ -56,6 +57,11 @@ def test_the_setting_decides_what_a_comma_means(tmp_path):
     file = write(tmp_path, 'a.jpg,"cat,dog"\nb.jpg,dog\n')
     assert (read(file, False)["a.jpg"], read(file)["a.jpg"]) == (["cat,dog"], ["cat", "dog"])
     assert read(write(tmp_path, 'a.jpg,"cat,dog"\nb.jpg,\n'), True) == {"a.jpg": ["cat", "dog"], "b.jpg": []}
+
+
+def test_commas_that_may_part_tags_get_a_warning(tmp_path, caplog):
+    file = write(tmp_path, 'a.jpg,"cat, tabby"\nb.jpg,"fox, red"\nc.jpg,cat\n')
+    assert read(file)["a.jpg"] == ["cat, tabby"] and "line 1 has 'cat, tabby'" in caplog.text
 
 
 def test_roboflows_folders_are_found_and_its_classes_may_have_any_name(tmp_path):
