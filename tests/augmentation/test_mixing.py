@@ -65,5 +65,8 @@ def test_labels_stay_in_eval_mode_and_are_checked_in_training():
     ]:
         with pytest.raises(ValueError, match=words):
             augment.mix_labels(arguments[0], params, *arguments[1:])
+    assert_close(augment.mix_labels(labels[:, None], params, 9), augment.mix_labels(labels, params, 9))
+    with pytest.raises(ValueError, match="Integer labels are class indices"):
+        augment.mix_labels(labels.view(2, 1, 1).expand(2, 13, 18), params, 9)
     params = augment.eval().sample(images)
     assert augment.mix_labels(labels, params) is augment.pair_labels(labels, params) is labels

@@ -29,6 +29,11 @@ class Batch:
             self.shapes = images.shapes() if isinstance(images, ImageList) else stacked_shapes(images)  # type: ignore[arg-type]
         self._source = images  # type: ignore[assignment]
 
+    @classmethod
+    def of(cls, images: "Images | Batch") -> "Batch":
+        """A caller that draws and then applies may pass one batch to both, which checks a list only once."""
+        return images if isinstance(images, Batch) else cls(images)
+
     def output_size(self, size: tuple[int, int] | None) -> tuple[int, int]:
         if size is not None:
             return size

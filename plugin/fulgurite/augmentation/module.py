@@ -93,7 +93,7 @@ class Augment(Settings):
 
     def sample(self, images: Images, *, generator: torch.Generator | None = None) -> AugmentParams:
         """Draw one view of the images, from their shapes alone. In eval mode the draws change nothing."""
-        batch = Batch(images)
+        batch = Batch.of(images)
         return self._draw(batch, batch.output_size(self.size), generator).unpack()
 
     def forward(self, images: Images, params: AugmentParams | Sequence[AugmentParams] | None = None) -> Any:
@@ -107,7 +107,7 @@ class Augment(Settings):
         Returns:
             ``[N, C, *size]``, or a list for a list without ``size``. Several views give a list of that.
         """
-        batch = Batch(images)
+        batch = Batch.of(images)
         if self.size is None and params is None and not isinstance(images, Tensor):
             return self._each_at_its_size(batch)
         size = batch.output_size(self.size)

@@ -127,8 +127,9 @@ class View:
 def draw_views(augment: Augment, images: Images, generator: torch.Generator | None) -> list[View]:
     """Augment the images once for each of ``augment.views``. Files are decoded once."""
     if isinstance(images, Tensor) or augment.size is not None:
-        draws = [augment.sample(images, generator=generator) for _ in range(augment.views)]
-        results = augment(images, draws) if len(draws) > 1 else [augment(images, draws[0])]
+        checked: Any = images if isinstance(images, Tensor) else Batch(images)
+        draws = [augment.sample(checked, generator=generator) for _ in range(augment.views)]
+        results = augment(checked, draws) if len(draws) > 1 else [augment(checked, draws[0])]
         size = (images.shape[-2], images.shape[-1]) if isinstance(images, Tensor) else None
         return [View(augment, result, [params], size) for result, params in zip(results, draws, strict=True)]
     if augment.mixes:

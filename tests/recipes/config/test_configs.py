@@ -102,7 +102,7 @@ def test_the_wandb_sweep_composes():
 
 @pytest.mark.parametrize("recipe", composition.groups()["recipe"])
 def test_the_manual_names_every_key_and_option(recipe):
-    pages = [Path(__file__).parents[3] / "docs" / f"{page}.md" for page in ("config", recipe)]
+    pages = [Path(__file__).parents[3] / "docs" / f"{page}.md" for page in ("config", "augment", recipe)]
     words = set(re.findall(r"[\w.]+", "".join(page.read_text(encoding="utf-8") for page in pages)))
     keys = composition.flatten(planning.plan("train", [f"recipe={recipe}"]).config)
     for name in composition.groups()["margin"]:

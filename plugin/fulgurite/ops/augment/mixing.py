@@ -57,7 +57,15 @@ def pair_labels(labels: Tensor, share: Tensor) -> MixedLabels:
 def soft_labels(labels: Tensor, share: Tensor, num_classes: int | None) -> Tensor:
     """Blend labels ``[N, ...]``. Integers ``[N]`` are classes, and become rows of probabilities first."""
     pair_labels(labels, share)
-    if labels.dim() == 1 and not labels.is_floating_point():
+    is_whole = not labels.is_floating_point()
+    if is_whole and labels.dim() == 2 and labels.shape[1] == 1 and num_classes != 1:
+        labels = labels[:, 0]
+    if is_whole and labels.dim() > 1 and labels.shape[1:] != (num_classes or labels.shape[1],):
+        raise ValueError(
+            f"Integer labels are class indices [N], or rows of 0 and 1 [N, classes]; got {list(labels.shape)}. "
+            "To blend them as numbers, convert them with .float()."
+        )
+    if is_whole and labels.dim() == 1:
         if num_classes is None:
             raise ValueError("Mixing class indices needs num_classes, the width of the soft labels.")
         check_count("num_classes", num_classes)
