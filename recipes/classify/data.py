@@ -136,8 +136,8 @@ class ClassifyData(ImageData):
     def class_shares(self) -> np.ndarray:
         """The share of the training images that has each class, once they are balanced."""
         images = np.bincount(self.train_set.labels.numpy(), minlength=len(self.train_tags))
-        images = images * (self.balancing() if self.balance else 1) / len(self.train_set)
-        places, weights = (self.train_tags + 1).ravel(), images.repeat(self.train_tags.shape[1])
+        shares = images * (self.balancing() if self.balance else 1) / len(self.train_set)
+        places, weights = (self.train_tags + 1).ravel(), shares.repeat(self.train_tags.shape[1])
         return np.bincount(places, weights, len(self.class_names) + 1)[1:]
 
     def balancing(self) -> np.ndarray:

@@ -27,6 +27,15 @@ def test_a_signal_to_the_whole_job_saves_first(recipe, name, step, line, unbroke
 
 
 @pytest.mark.slow
+def test_so_does_one_while_workers_read_files_for_the_device(line, unbroken, folder):
+    command = line("classify", folder, *WORKERS, "data.decode=device")
+    status, output = job(command, at="batch", n=4, do="signal INT group")
+    assert status == STATUS["INT"], output
+    assert main(printed_command(output)) == 0
+    assert_same_run(folder, unbroken("classify", "data.decode=device"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "batch", "step", "overrides"),
     [
