@@ -7,7 +7,7 @@ defaults:
   - override /recipe: face
   - override /backbone: iresnet18
   - override /margin: cosface_mild
-  - override /augment: moderate
+  - override /augment: mixup
   - override /optimizer: sgd
   - override /schedule: linear
   - _self_
@@ -16,8 +16,8 @@ data:
   batch_size: 256
 
 optimizer:
-  weight_decay: 2.0e-3
+  weight_decay: 5.0e-3
 
 trainer:
-  max_epochs: 50
-  check_val_every_n_epoch: 10
+  max_epochs: 80
+  check_val_every_n_epoch: 20
