@@ -73,9 +73,9 @@ def with_dali(paths: list[str], options: Namespace) -> Measurement:
     job |= {"jitter": ways.JITTER, "mean": ways.MEAN, "std": ways.STD}
     command = [sys.executable, Path(__file__).with_name("dali_photos.py")]
     done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True, timeout=40)
-    if done.returncode:
+    if not (rows := [line for line in done.stdout.splitlines() if line.startswith('{"ms"')]):
         raise RuntimeError(f"DALI ended with status {done.returncode}:\n{done.stderr[-2000:]}")
-    return json.loads([line for line in done.stdout.splitlines() if line.startswith('{"ms"')][-1])
+    return json.loads(rows[0])
 
 
 def from_files(benchmark: Benchmark, sets: Sets, *, trivial: bool) -> None:
@@ -123,12 +123,13 @@ def trivial_augment(benchmark: Benchmark, sets: Sets) -> None:
         partial(decoded, next(iter(sets.values())), size),
     )
 
-    def kornia() -> Measurement:
-        batches = ways.kornia_from_pixels(images(), side, KORNIA_BATCHES)
+    def kornia(masks_on_gpu: bool) -> Measurement:
+        batches = ways.kornia_from_pixels(images(), side, KORNIA_BATCHES, masks_on_gpu)
         return steady(batches, KORNIA_BATCHES - 1, KORNIA_BATCHES, size)
 
     if is_installed("kornia"):
-        benchmark.add_row(work, "Kornia, from one size", kornia)
+        benchmark.add_row(work, "Kornia, from one size", partial(kornia, False))
+        benchmark.add_row(work, "Kornia, CutMix's masks on the GPU", partial(kornia, True))
     benchmark.compare(work, {"Fulgurite": lambda: ways.ours_from_pixels(images(), side, trivial=True)})
     from_files(benchmark, sets, trivial=True)
 

@@ -49,6 +49,5 @@ def measure(job: dict, share: float) -> dict:
 
 if __name__ == "__main__":
     job = json.load(sys.stdin)
-    print(
-        f"\n{json.dumps(min((measure(job, share) for share in HARDWARE_SHARES), key=lambda row: row['ms']))}"
-    )
+    best = min((measure(job, share) for share in HARDWARE_SHARES), key=lambda row: row["ms"])
+    print(f"\n{json.dumps(best)}", flush=True)

@@ -104,11 +104,12 @@ def torchvision_from_pixels(images: list[Tensor], side: int) -> Step:
     return lambda: normalize(torch.stack([transform(image) for image in images])).bfloat16()
 
 
-def kornia_from_pixels(images: list[Tensor], side: int, period: int) -> Batches:
+def kornia_from_pixels(images: list[Tensor], side: int, period: int, masks_on_gpu: bool) -> Batches:
     """Less work than the others do: Kornia needs one size, so it gets images that are already shrunk.
 
     It also draws one of TrivialAugment's operations for the whole batch. The draws repeat after ``period``
-    batches, so that a warm-up meets every operation that is timed.
+    batches, so that a warm-up meets every operation that is timed. CutMix makes its masks where its
+    ``beta`` is, which by default is the host.
     """
     from kornia import augmentation
 
@@ -121,7 +122,8 @@ def kornia_from_pixels(images: list[Tensor], side: int, period: int) -> Batches:
         augmentation.Normalize(MEAN, STD),
         augmentation.RandomErasing(p=ERASE),
     )
-    cutmix = augmentation.RandomCutMixV2(data_keys=["input", "class"], use_correct_lambda=True)
+    beta = torch.tensor(1.0, device=DEVICE if masks_on_gpu else "cpu")
+    cutmix = augmentation.RandomCutMixV2(beta=beta, data_keys=["input", "class"], use_correct_lambda=True)
     for seed in itertools.cycle(range(period)):
         torch.manual_seed(seed)
         with torch.no_grad():

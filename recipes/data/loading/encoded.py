@@ -21,16 +21,17 @@ from .image_sets import StreamedImages
 from .loaders import ImageLoader
 
 _TRIED_FILES = 16
+_MAX_BYTES = 2**19  # the workers decode a larger photo at a fraction of its size, and a small set only once
 
 
 def gpu_decodes_most(files: ImageFiles) -> bool:
-    """Whether the GPU can decode most of a few files from all over the set."""
+    """Whether the GPU is the quicker at most of a few files from all over the set."""
     if not nvjpeg.is_available():
         return False
     plain = 0
     for index in np.linspace(0, len(files) - 1, _TRIED_FILES).astype(int).tolist():
         with suppress(UnreadableImageError):
-            plain += plain_jpeg(files.encoded(index)) is not None
+            plain += len(file := files.encoded(index)) <= _MAX_BYTES and plain_jpeg(file) is not None
     return 2 * plain > _TRIED_FILES
 
 

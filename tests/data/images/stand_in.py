@@ -55,7 +55,7 @@ def install(monkeypatch):
     """From now on the CPU has a pool of decoders."""
     library, nothing = Library(), lambda *_, **__: None
     cuda = {
-        "Stream": lambda *_, **__: SimpleNamespace(cuda_stream=0, wait_stream=nothing),
+        "Stream": lambda *_, **__: SimpleNamespace(cuda_stream=0, wait_stream=nothing, query=nothing),
         "Event": lambda **_: SimpleNamespace(record=nothing, synchronize=nothing),
         "stream": contextlib.nullcontext,
         "device": contextlib.nullcontext,

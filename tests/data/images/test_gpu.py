@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -108,6 +109,19 @@ def test_the_backend_suits_the_gpu(library, has, capability, used, monkeypatch, 
     assert (library.backend == used and not caplog.text) if used else "status 7" in caplog.text
 
 
+@needs_gpu
+@pytest.mark.usefixtures("_new_pools")
+def test_the_engine_opens_in_a_thread_that_has_not_used_the_gpu(monkeypatch, caplog):
+    if torch.cuda.get_device_capability() not in ((8, 0), (9, 0)):
+        pytest.skip("needs a JPEG engine")
+    monkeypatch.setattr(gpu, "backends", lambda _: (nvjpeg.HARDWARE,))
+    torch.cuda.Stream(priority=-1)  # torch makes all of its streams now, and so calls nothing there
+    with ThreadPoolExecutor(1) as thread:
+        batch = thread.submit(EncodedImages.of([JPEG]).pin_memory).result()
+    assert_as_pillow(batch.decode(), [JPEG], NEAR)
+    assert not caplog.text
+
+
 def test_batches_are_decoded_ahead_within_the_budget(decoder, monkeypatch):
     monkeypatch.setattr(ahead, "AHEAD_BYTES", 2 * SIZE)
     batches = [EncodedImages.of([JPEG]).pin_memory() for _ in range(4)]
@@ -153,9 +167,9 @@ def test_workers_that_are_forked_in_mid_decoding_leave_jpegs_encoded(decoder):
 def test_pixels_in_use_on_a_busy_stream_are_not_overwritten_and_the_stream_is_not_waited_for(on_gpu):
     files = [saved(photo(200, 300, seed)) for seed in range(8)]
     batches = [EncodedImages.of([file] * 64) for file in files] * 3
-    for _ in range(2):  # the first round loads kernels and fills caches, which does wait
+    for cycles in (10**6, 6 * 10**9):  # the first round loads kernels and fills caches, which does wait
         torch.cuda.synchronize()
-        torch.cuda._sleep(2 * 10**9)
+        torch.cuda._sleep(cycles)
         torch.cuda.set_sync_debug_mode("error")
         try:
             copies = [torch.stack(batch.decode()) for batch in batches]

@@ -10,10 +10,13 @@ from PIL import Image
 
 from fulgurite import MixedLabels
 from fulgurite.data import EncodedImages
+from fulgurite.data.images import nvjpeg
 from fulgurite.recipes import UserError
 from fulgurite.recipes.classify.recipe import assemble
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.config import planning
+from fulgurite.recipes.data.loading.encoded import gpu_decodes_most
+from fulgurite.recipes.data.sources.layouts import find_images
 from fulgurite.recipes.inference.network import Network
 
 from ...support import needs_gpu
@@ -69,6 +72,15 @@ def test_the_next_photo_stands_in_for_an_unreadable_one_up_to_one_in_a_hundred(c
     shutil.copy(__file__, files.path(second))
     with pytest.raises(UserError, match="Over 1%"):
         list(loader)
+
+
+def test_by_default_a_cameras_large_photos_are_left_to_the_workers(cwd, monkeypatch):
+    monkeypatch.setattr(nvjpeg, "is_available", lambda: True)
+    root = write_jpegs(cwd / "set", names=NAMES[:2], photos=1, size=(16, 16))
+    assert gpu_decodes_most(find_images(root))
+    for path in root.glob("*/*"):
+        path.write_bytes(path.read_bytes() + bytes(2**19))
+    assert not gpu_decodes_most(find_images(root))
 
 
 def test_what_is_no_file_is_decoded_as_before():

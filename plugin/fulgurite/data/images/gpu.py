@@ -38,6 +38,7 @@ class DeviceResources:
         self.handle: c_void_p | None = None
         try:
             with torch.cuda.device(device):
+                self.memory_stream.query()  # gives a new thread the context that the JPEG engine asks for
                 self.handle = nvjpeg.create_handle(backends(device))
         except nvjpeg.NvjpegError as error:
             self.no_handle = str(error)
