@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -183,6 +184,22 @@ EVERYTHING = {
 def test_undistorted_images_get_none_of_it(device):
     images = photos(2, 7, 9).to(device)
     assert_same(Augment(probability=0, **EVERYTHING)(images), images / 255)
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_the_plain_path_neither_reads_the_device_nor_sends_it_an_index(count, monkeypatch):
+    """Both wait for a GPU. The meta device takes a GPU's branches, and has no values to read."""
+
+    class NoListsAsIndices(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.__getitem__:
+                assert list not in map(type, args[1] if isinstance(args[1], tuple) else args[1:])
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which knows no meta device
+    augment = Augment(size=6, crop_area=(0.2, 1), erase=0.5, probability=0.9, **EVERYTHING)
+    with NoListsAsIndices():
+        assert augment(torch.empty(count, 3, 7, 9, device="meta")).shape == (count, 3, 6, 6)
 
 
 def test_the_new_steps_leave_the_others_draws_alone():

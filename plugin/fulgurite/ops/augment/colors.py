@@ -25,7 +25,10 @@ def jitter(images: Tensor, fields: dict[str, Tensor]) -> Tensor:
     present = [index for index, name in enumerate(JITTER) if name in fields]
     if not present:
         return images
-    keys = fields["order"][:, present] if "order" in fields else images.new_zeros(len(images), len(present))
+    order = fields["order"] if "order" in fields else images.new_zeros(len(images), len(JITTER))
+    keys = torch.stack(
+        [order[:, index] for index in present], 1
+    )  # a list as the index would wait for the GPU
     for turn in keys.argsort(dim=1, stable=True).unbind(1):
         for place, index in enumerate(present):
             factor = fields[JITTER[index]]
