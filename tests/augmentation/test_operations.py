@@ -202,6 +202,16 @@ def test_the_plain_path_neither_reads_the_device_nor_sends_it_an_index(count, mo
         assert augment(torch.empty(count, 3, 7, 9, device="meta")).shape == (count, 3, 6, 6)
 
 
+def test_the_default_dtype_of_true_half_precision_changes_nothing():
+    images = photos(2, 3, 300)  # bfloat16 has no 200.5
+    expected = Augment(seed=0, **EVERYTHING)(images)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(Augment(seed=0, **EVERYTHING)(images), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_the_new_steps_leave_the_others_draws_alone():
     settings = {"degrees": 9, "crop_area": (0.2, 1), "erase": 0.5, "elastic_amplitude": 1, "probability": 0.7}
     before, after = (Augment(seed=1, **settings, **more).sample(photos(5)) for more in ({}, EVERYTHING))

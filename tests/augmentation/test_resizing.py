@@ -146,7 +146,7 @@ def test_a_module_saved_without_antialias_keeps_its_resize():
         ([torch.zeros(3, 5, 5), torch.zeros(3, 5, 5).byte()], "one dtype"),
         ([torch.zeros(3, 5, 5), torch.zeros(3, 0, 5)], r"images\[1\] must have shape"),
         ([torch.zeros(5, 5)], r"images\[0\] must have shape"),
-        (["a.jpg"], r"images\[0\] must be a tensor"),
+        (["a.jpg"], r"images\[0\] must be a tensor, got str. For a path, give the file's bytes"),
     ],
 )
 def test_a_bad_list_is_named(images, words):

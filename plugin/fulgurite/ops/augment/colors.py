@@ -1,5 +1,8 @@
 """Colour jitter in plain torch, on grey or RGB images from 0 to 1."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -20,6 +23,18 @@ def blend(images: Tensor, plain: Tensor, factor: Tensor) -> Tensor:
     return (plain + factor * (images - plain)).clamp(0, 1)
 
 
+def can_look_at(tensor: Tensor) -> bool:
+    """Whether work may be skipped by its values, with no wait for a GPU and no break in a graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def change_some(images: Tensor, chosen: Tensor, change: Callable[..., Tensor], *draws: Tensor) -> Tensor:
+    """Give the ``chosen`` images, ``[N]``, their ``change(images, *draws)``."""
+    if can_look_at(images):
+        return images.index_put((chosen,), change(images[chosen], *(draw[chosen] for draw in draws)))
+    return torch.where(chosen.view(-1, 1, 1, 1), change(images, *draws), images)
+
+
 def jitter(images: Tensor, fields: dict[str, Tensor]) -> Tensor:
     """Apply those of ``JITTER`` that are among the ``fields``, each image in its own order."""
     present = [index for index, name in enumerate(JITTER) if name in fields]
@@ -33,15 +48,12 @@ def jitter(images: Tensor, fields: dict[str, Tensor]) -> Tensor:
         for place, index in enumerate(present):
             factor = fields[JITTER[index]]
             is_due = (turn == place) & (factor != NEUTRAL[index])
-            if images.is_cpu and not torch.compiler.is_compiling():  # a quarter of the work
-                images = images.index_put((is_due,), _adjusted(images[is_due], index, factor[is_due]))
-            else:
-                images = torch.where(is_due.view(-1, 1, 1, 1), _adjusted(images, index, factor), images)
+            images = change_some(images, is_due, partial(_adjusted, JITTER[index]), factor)
     return images
 
 
-def _adjusted(images: Tensor, index: int, factor: Tensor) -> Tensor:
-    name, factor = JITTER[index], factor.view(-1, 1, 1, 1)
+def _adjusted(name: str, images: Tensor, factor: Tensor) -> Tensor:
+    factor = factor.view(-1, 1, 1, 1)
     if name == "brightness":
         return (images * factor).clamp(0, 1)
     if name == "hue":

@@ -1,16 +1,16 @@
-"""Resizing and blurring in plain torch, as a matrix for each image and axis."""
+"""Lowering the resolution and blurring in plain torch, as a matrix for each image and axis."""
 
 import torch
 from torch import Tensor
 
 
-def separable(images: Tensor, down: Tensor, across: Tensor) -> Tensor:
+def _separable(images: Tensor, down: Tensor, across: Tensor) -> Tensor:
     """Filter ``[N, C, h, w]`` by the weights ``down``, ``[N, H, h]``, and ``across``, ``[N, W, w]``."""
     with torch.autocast(images.device.type, enabled=False):
         return down[:, None] @ images @ across[:, None].mT
 
 
-def triangle_weights(positions: Tensor, reach: Tensor, side: int) -> Tensor:
+def _triangle_weights(positions: Tensor, reach: Tensor, side: int) -> Tensor:
     """Give ``[N, K, side]``: the pixels within ``reach``, ``[N]``, of K ``positions``, summing to 1."""
     distance = (torch.arange(side, device=positions.device) - positions[..., None]).abs()
     weights = (1 - distance / reach[:, None, None]).clamp_min(0)
@@ -22,16 +22,16 @@ def lower_resolution(images: Tensor, scale: Tensor) -> Tensor:
     shrinking, enlarging = [], []
     for side in images.shape[2:]:
         small = (scale * side).floor().clamp(1, side)[:, None]
-        step, centers = side / small, torch.arange(side, device=images.device) + 0.5
-        shrinking.append(triangle_weights((centers * step - 0.5).clamp_max(side - 1), step[:, 0], side))
+        step, centers = side / small, torch.arange(side, dtype=scale.dtype, device=scale.device) + 0.5
+        shrinking.append(_triangle_weights((centers * step - 0.5).clamp_max(side - 1), step[:, 0], side))
         positions = (centers / step - 0.5).clamp_min(0).minimum(small - 1)
-        enlarging.append(triangle_weights(positions, torch.ones_like(scale), side))
-    return separable(separable(images, *shrinking), *enlarging)
+        enlarging.append(_triangle_weights(positions, torch.ones_like(scale), side))
+    return _separable(_separable(images, *shrinking), *enlarging)
 
 
 def gaussian_blur(images: Tensor, sigma: Tensor) -> Tensor:
     """Blur each image by its ``sigma``, out to ⌈3·sigma⌉ pixels, mirrored about its outermost ones."""
-    return separable(images, *(_gaussian_weights(sigma[:, None, None], side) for side in images.shape[2:]))
+    return _separable(images, *(_gaussian_weights(sigma[:, None, None], side) for side in images.shape[2:]))
 
 
 def _gaussian_weights(sigma: Tensor, side: int) -> Tensor:

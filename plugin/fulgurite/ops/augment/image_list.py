@@ -33,7 +33,8 @@ class ImageList:
         if not images:
             raise ValueError("images is an empty list, which has no device or channels. Give [0, C, H, W].")
         self.images, first = images, images[0]
-        check_tensor("images[0]", first)
+        if not isinstance(first, Tensor):
+            raise _misfit(0, first, first)
         kind, rows = (3, first.dtype, first.get_device()), []
         for index, image in enumerate(images):
             if not isinstance(image, Tensor) or (image.ndim, image.dtype, image.get_device()) != kind:
@@ -102,7 +103,10 @@ def memory_format(images: Tensor) -> torch.memory_format:
 
 def _misfit(index: int, image: object, first: Tensor) -> Exception:
     if not isinstance(image, Tensor):
-        return TypeError(f"images[{index}] must be a tensor, got {type(image).__name__}.")
+        return TypeError(
+            f"images[{index}] must be a tensor, got {type(image).__name__}. For a path, give the file's "
+            "bytes; for a Pillow image or an array, torchvision's v2.functional.to_image(image)."
+        )
     if image.ndim != 3 or not image.numel():
         return ValueError(
             f"images[{index}] must have shape [C, H, W] with at least one pixel, got {list(image.shape)}."

@@ -62,8 +62,8 @@ def soft_labels(labels: Tensor, share: Tensor, num_classes: int | None) -> Tenso
         labels = labels[:, 0]
     if is_whole and labels.dim() > 1 and labels.shape[1:] != (num_classes or labels.shape[1],):
         raise ValueError(
-            f"Integer labels are class indices [N], or rows of 0 and 1 [N, classes]; got {list(labels.shape)}. "
-            "To blend them as numbers, convert them with .float()."
+            "Integer labels are class indices [N], or rows of 0 and 1 [N, classes]; "
+            f"got {list(labels.shape)}. To blend them as numbers, convert them with .float()."
         )
     if is_whole and labels.dim() == 1:
         if num_classes is None:

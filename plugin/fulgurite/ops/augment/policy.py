@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .colors import blend, grey
+from .colors import blend, change_some, grey
 
 OPS = (  # by number, as in torchvision
     *("Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"),
@@ -15,27 +15,26 @@ MAGNITUDE_BINS = 31
 
 def apply_policy(images: Tensor, op: Tensor, magnitude: Tensor) -> Tensor:
     """Round ``[N, C, H, W]`` images to levels, and apply to each its ``op`` and ``magnitude``, ``[N]``."""
-    levels = (images.clamp(0, 1) * 255 + 0.5).floor().nan_to_num()
-    images, op, magnitude = levels / 255, op.view(-1, 1, 1, 1), magnitude.view(-1, 1, 1, 1)
-    chosen = {name: op == number for number, name in enumerate(OPS)}
-    pixels = levels.flatten(2).long()
-    table = _tables(pixels, {name: is_op[..., 0] for name, is_op in chosen.items()}, magnitude[..., 0])
-    result = table.gather(2, pixels).view(images.shape) / 255
-
-    plain = torch.where(
-        chosen["Color"], grey(images), grey(images).mean((2, 3), keepdim=True) * chosen["Contrast"]
-    )
-    plain = torch.where(chosen["Sharpness"], _smoothed(images), plain)
-    blends = (op >= OPS.index("Brightness")) & (op <= OPS.index("Sharpness"))
-    result = torch.where(blends, blend(images, plain, 1 + magnitude), result)
-    moves = (op >= OPS.index("ShearX")) & (op <= OPS.index("Rotate"))
-    return torch.where(moves, _moved(images, *[magnitude * chosen[name] for name in OPS[1:6]]), result)
+    images = (images.clamp(0, 1) * 255 + 0.5).floor().nan_to_num() / 255
+    for change, first, last in (
+        (_looked_up, "Posterize", "Equalize"),
+        (_blended, "Brightness", "Sharpness"),
+        (_moved, "ShearX", "Rotate"),
+    ):
+        chosen = (op >= OPS.index(first)) & (op <= OPS.index(last))
+        images = change_some(images, chosen, change, op.view(-1, 1, 1, 1), magnitude.view(-1, 1, 1, 1))
+    return images
 
 
-def _moved(
-    images: Tensor, shear_x: Tensor, shear_y: Tensor, shift_x: Tensor, shift_y: Tensor, degrees: Tensor
-) -> Tensor:
+def _blended(images: Tensor, op: Tensor, magnitude: Tensor) -> Tensor:
+    mean = grey(images).mean((2, 3), keepdim=True)
+    plain = torch.where(op == OPS.index("Color"), grey(images), mean * (op == OPS.index("Contrast")))
+    return blend(images, torch.where(op == OPS.index("Sharpness"), _smoothed(images), plain), 1 + magnitude)
+
+
+def _moved(images: Tensor, op: Tensor, magnitude: Tensor) -> Tensor:
     """Shear about the top left corner, shift by whole pixels, or turn anticlockwise. Black moves in."""
+    shear_x, shear_y, shift_x, shift_y, degrees = (magnitude * (op == number) for number in range(1, 6))
     height, width = images.shape[2:]
     x, y = (torch.arange(side, dtype=images.dtype, device=images.device) + 0.5 for side in (width, height))
     y, angle = y[:, None], degrees.deg2rad()
@@ -54,8 +53,10 @@ def _smoothed(images: Tensor) -> Tensor:
     return torch.where(is_inner, (9 * F.avg_pool2d(F.pad(images, [1] * 4), 3, 1) + 4 * images) / 13, images)
 
 
-def _tables(pixels: Tensor, chosen: dict[str, Tensor], magnitude: Tensor) -> Tensor:
-    """What each level becomes, ``[N, C, 256]``, under the ops that look at nothing else of a pixel."""
+def _looked_up(images: Tensor, op: Tensor, magnitude: Tensor) -> Tensor:
+    """Apply the ops that look at nothing of a pixel but its level, as tables ``[N, C, 256]``."""
+    pixels, magnitude = (images * 255 + 0.5).flatten(2).long(), magnitude[..., 0]
+    chosen = {name: op[..., 0] == OPS.index(name) for name in OPS[-4:]}
     level = torch.arange(256, dtype=magnitude.dtype, device=pixels.device)
     counts = pixels.new_zeros(*pixels.shape[:2], 256).scatter_add(
         2, pixels, pixels.new_ones(()).expand_as(pixels)
@@ -69,4 +70,5 @@ def _tables(pixels: Tensor, chosen: dict[str, Tensor], magnitude: Tensor) -> Ten
     table = torch.where(chosen["Equalize"] & (step > 0), equalized.to(level.dtype), level)
     table = torch.where(chosen["AutoContrast"] & (high > low), stretched, table)
     table = torch.where(chosen["Posterize"], level - level % band, table)
-    return torch.where(chosen["Solarize"] & (level + 1e-3 >= 255 * magnitude), 255 - level, table)
+    table = torch.where(chosen["Solarize"] & (level + 1e-3 >= 255 * magnitude), 255 - level, table)
+    return table.gather(2, pixels).view(images.shape) / 255

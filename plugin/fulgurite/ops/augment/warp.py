@@ -3,11 +3,12 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..augment_params import AugmentParams
 from .canvas import SamplingGrid, sampling_grid
-from .filters import separable, triangle_weights
+from .colors import can_look_at
 
 
 def warp(
@@ -42,15 +43,28 @@ def _bilinear(grid: SamplingGrid) -> Tensor:
 def _antialiased(grid: SamplingGrid, reach_x: Tensor, reach_y: Tensor, taps: int) -> Tensor:
     """Average under a triangle that reaches so far, ``[N]``, to each side, over at most ``taps``² pixels."""
     (rows, columns), x, y = grid.source.shape[2:], grid.x, grid.y
-    is_free_to_look = x.is_cpu and not torch.compiler.is_compiling()
-    if is_free_to_look and (x == x[:, :1]).all() and (y == y[..., :1]).all():  # unrotated: many times quicker
-        down, across = triangle_weights(y[..., 0], reach_y, rows), triangle_weights(x[:, 0], reach_x, columns)
-        return separable(grid.source.to(x.dtype), down, across)
+    if can_look_at(x) and x.numel():
+        taps = math.ceil(2 * reach_x.maximum(reach_y).nan_to_num(1).max().item())
+        if (x == x[:, :1]).all() and (y == y[..., :1]).all():  # unrotated: many times quicker
+            shorter = _blend_rows(grid.source, _taps(y[:, None, :, 0], reach_y, rows, taps))
+            return _blend_rows(shorter.mT, _taps(x[:, :1], reach_x, columns, taps)).mT
     total, column_taps = x.new_zeros(()), _taps(x, reach_x, columns, taps)
     for row, row_weight in _taps(y, reach_y, rows, taps):
         for column, weight in column_taps:
             total = total + grid.gather(row, column).to(x.dtype) * (row_weight * weight)[:, None]
     return total
+
+
+def _blend_rows(images: Tensor, taps: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """Give K weighted sums of whole rows, by ``taps`` of shape ``[N, 1, K]``."""
+    count, channels, height, width = images.shape
+    rows, weights = (torch.stack(part, 3) for part in zip(*taps, strict=True))
+    rows = rows + height * torch.arange(count * channels, device=rows.device).view(count, channels, 1, 1)
+    table = images.to(weights.dtype, memory_format=torch.contiguous_format).reshape(-1, width)
+    sums = F.embedding_bag(
+        rows.flatten(0, 2), table, mode="sum", per_sample_weights=weights.expand_as(rows).flatten(0, 2)
+    )
+    return sums.view(count, channels, -1, width)
 
 
 def _taps(positions: Tensor, reach: Tensor, side: int, taps: int) -> list[tuple[Tensor, Tensor]]:
