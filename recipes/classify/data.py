@@ -10,11 +10,10 @@ import torch
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.training_data import trained_on
 from ..data.loading.balancing import WeightedBatches, balancing_weights
-from ..data.loading.encoded import EncodedLoader, gpu_decodes_most
+from ..data.loading.encoded import EncodedLoader
 from ..data.loading.image_sets import CachedImages, StreamedImages
 from ..data.loading.loaders import ImageLoader, ShuffledBatches
 from ..data.loading.module import ImageData
-from ..data.loading.torch_dataset import DatasetImages
 from ..data.sources.files import ImageFiles
 from ..data.sources.layouts import existing_path, require_classes
 from ..data.sources.tag_list import LabelledSets, classes_of, tags_of
@@ -29,7 +28,6 @@ from . import digits
 log = logging.getLogger(__name__)
 
 _STRAY_SHARE = 0.02  # of the images; where fewer have other than one label, those may be mistakes
-_MIN_PHOTO_SIDE = 128  # smaller images are quick to decode, and many fit in the cache
 _MAX_READERS = 8  # default workers, where they only read files
 
 
@@ -41,7 +39,7 @@ class ClassifyData(ImageData):
     Attributes:
         checkpoint: What is resumed or evaluated.
         multi_label: Whether an image has any number of classes. ``find`` settles None.
-        decode: Where training images are decoded. ``choose_decoding`` settles ``auto``.
+        decode: Where training images are decoded. Settle ``auto`` before ``read``.
         train_tags: The classes that each label of ``train_set`` stands for, padded with -1, ``[K, T]``.
         val_names: Each validation image's file.
         val_labels: Its index in ``class_names``, int64 ``[N]``; with ``multi_label``, as ``train_tags``.
@@ -71,7 +69,7 @@ class ClassifyData(ImageData):
         self.multi_label, self.balance, self.decode = multi_label, balance, decode
         self.train_tags = np.empty((0, 1), np.int64)
         self.split: Holdout | None = None
-        self._train_files: ImageFiles | None = None
+        self.train_files: ImageFiles | None = None
         self._val_files: ImageFiles | None = None
 
     def find(self, training: bool) -> None:
@@ -100,36 +98,22 @@ class ClassifyData(ImageData):
         overlap.hash_validation(np.append(name_digests(self.class_names), 0)[labels[counted]])
         used = counted | train_set
         self._val_files = measured.select(used).files
-        self._train_files = overlap.train.files if overlap.train else None
+        self.train_files = overlap.train.files if overlap.train else None
         self.val_labels, self.val_trained_on = labels[used], train_set[used]
-
-    def choose_decoding(self, *, is_cropped_alike: bool) -> None:
-        """``is_cropped_alike``: whether augmenting a whole photo gives what evaluation's images look like."""
-        files = self._train_files
-        if self.decode == "device" and not is_cropped_alike:
-            raise UserError(
-                "data.decode=device crops from the whole photo, which suits neither augment.size nor, with "
-                "augment.crop_area, data.fit=pad or stretch.\nLeave one of them out."
-            )
-        if not files or isinstance(files, DatasetImages) or not is_cropped_alike:
-            self.decode = "workers"
-        elif self.decode == "auto":
-            pays = self.pins() and min(self.image_size) >= _MIN_PHOTO_SIDE and gpu_decodes_most(files)
-            self.decode = "device" if pays else "workers"
 
     def read(self, training: bool) -> None:
         """Check and decode what ``find`` listed, without writing anything."""
-        self.tally.total = sum(len(files) for files in (self._train_files, self._val_files) if files)
+        self.tally.total = sum(len(files) for files in (self.train_files, self._val_files) if files)
         if self._val_files:
             self.val_set, readable = self.load_checked(self._val_files)
             if not readable:
                 raise UserError(f"No validation image in {self._val_files.folder} can be read. Replace them.")
             self.val_names = [self._val_files.name(index) for index in readable]
             self.val_labels, self.val_trained_on = self.val_labels[readable], self.val_trained_on[readable]
-        if self._train_files:
+        if self.train_files:
             load = self.stream if self.decode == "device" else self.load
-            self.train_set = load(self._train_files)
-            self.train_tags = self._tags(self._train_files.class_names, self._train_files.folder)
+            self.train_set = load(self.train_files)
+            self.train_tags = self._tags(self.train_files.class_names, self.train_files.folder)
         elif training or not self._val_files:
             self._read_digits()
 

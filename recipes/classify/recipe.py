@@ -9,7 +9,6 @@ import torch
 from lightning import Callback, Trainer
 from torch import nn
 
-from fulgurite import Augment
 from fulgurite._compat.lightning import set_max_epochs
 
 from ..backbones import TimmEmbedder
@@ -25,6 +24,7 @@ from ..training.components import augmenting, build_augment, build_backbone, bui
 from ..training.mixing import keep_rows_apart
 from ..training.parts import Parts
 from .data import ClassifyData
+from .decoding import choose_decoding, whole_photos
 from .digits import load_digits
 from .heads import LinearHead, build_head
 from .multi_label import MultiLabelTask
@@ -48,7 +48,8 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     head = build_head(plan, len(data.class_names))
     callbacks: list[Callback] = [augmenting(plan, augment)]
     if training:
-        _choose_decoding(plan, data, augment, image_sizes)
+        data.decode = choose_decoding(plan, augment, data.train_files, on_gpu=data.pins())
+        plan.config["data"]["decode"] = data.decode
     if training and (data.balance == "weights" or augment.mixes):
         keep_rows_apart(head.loss if isinstance(head, LinearHead) else head)
     data.read(training)
@@ -84,17 +85,6 @@ def assemble(plan: Plan, trainer: Trainer) -> Parts:
     )
 
 
-def _choose_decoding(plan: Plan, data: ClassifyData, augment: Augment, sizes: ImageSizes) -> None:
-    """Settle ``data.decode``, in the plan too. Validation's images come fitted, and stay as they are."""
-    is_cropped_alike = plan.config["augment"].get("size") is None and (
-        sizes.fit == "crop" or not augment.crop_area
-    )
-    data.choose_decoding(is_cropped_alike=is_cropped_alike)
-    plan.config["data"]["decode"] = data.decode
-    if data.decode == "device":
-        augment.size, augment.fit = sizes.model_input, None if augment.crop_area else sizes.fit
-
-
 def _resolve_auto_epochs(plan: Plan, trainer: Trainer, batches_per_epoch: int) -> None:
     """A small set's run is stretched, with its warm-up and validations. The plan gets the numbers too."""
     node, schedule = plan.config["trainer"], plan.config["schedule"]
@@ -127,7 +117,8 @@ def _finetuning(plan: Plan, backbone: nn.Module, classes: int) -> Finetuning | N
 
 
 def preview(plan: Plan) -> None:
-    draw_preview(plan, lambda size: load_digits(size)[0], ImageSizes.of(plan.config), _preview_sources)
+    sizes = ImageSizes.of(plan.config)
+    draw_preview(plan, lambda size: load_digits(size)[0], sizes, _preview_sources, whole_photos)
 
 
 def _preview_sources(plan: Plan, root: Path) -> Iterator[Source]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fulgurite import Augment
+from fulgurite.data import EncodedImages
 from fulgurite.data.images.decode import UnreadableImageError
 from fulgurite.ops.augment.policy import OPS
 
@@ -34,7 +35,7 @@ _IMAGES, _DRAWS = 8, 6
 _MAX_TRIED = 4 * _IMAGES
 ORIGINAL_SIZE = (256, 256)
 
-Example = tuple[str, np.ndarray, np.ndarray]  # a name, the whole image, and what the augmentation is given
+Example = tuple[str, str, np.ndarray, np.ndarray]  # a path, a name, the whole image, and the decoded one
 Source = tuple[str, str, Callable[[tuple[int, int], Fit], np.ndarray]]  # a path, a name, and what decodes it
 
 
@@ -63,12 +64,14 @@ def draw_preview(
     built_in: Callable[[tuple[int, int]], Tensor],
     image_sizes: ImageSizes,
     sources: Callable[[Plan, Path], Iterable[Source]] = labelled_sources,
+    whole_photos: Callable[[Plan, Augment, list[str]], EncodedImages | None] = lambda *_: None,
 ) -> None:
     """Write the sheet, under a name that no file has, and print its path.
 
     Args:
         built_in: Gives the images to show without a ``data.root``, as uint8 ``[N, H, W, 3]`` of that size.
         sources: Gives those of ``data.root``, in the order in which they are tried.
+        whole_photos: Gives the files at these paths, if training takes them in place of decoded images.
     """
     config = plan.config
     with console():
@@ -80,9 +83,10 @@ def draw_preview(
         else:
             root = existing_path(config["data"]["root"], "data.root")
             examples = _from_files(sources(plan, root), root, image_sizes)
-        images = torch.from_numpy(np.stack([decoded for _, _, decoded in examples])).permute(0, 3, 1, 2)
-        columns = [[(original, [name]) for name, original, _ in examples], _column(augment.eval(), images)]
-        columns += [_column(augment.train(), images) for _ in range(_DRAWS)]
+        images = torch.from_numpy(np.stack([decoded for *_, decoded in examples])).permute(0, 3, 1, 2)
+        columns = [[(original, [name]) for _, name, original, _ in examples], _column(augment.eval(), images)]
+        photos = whole_photos(plan, augment, [path for path, *_ in examples])
+        columns += [_column(augment.train(), photos or images) for _ in range(_DRAWS)]
         tiles, captions = zip(*itertools.chain(*zip(*columns, strict=True)), strict=True)
         height, width = image_sizes.model_input
         title = f"Each original, and what the model sees at {height}×{width}"
@@ -93,11 +97,11 @@ def draw_preview(
     print(file.name)
 
 
-def _column(augment: Augment, images: Tensor) -> list[tuple[np.ndarray, list[str]]]:
+def _column(augment: Augment, images: Tensor | EncodedImages) -> list[tuple[np.ndarray, list[str]]]:
     """Each image's tile and caption. A column is one batch, so that an image is mixed with the one above."""
     params = augment.sample(images)
     pixels = to_pixels(augment(images, params), mean=augment.mean, std=augment.std)
-    captions = [["training" if augment.training else "evaluation"] for _ in images]
+    captions = [["training" if augment.training else "evaluation"] for _ in pixels]
     if params.policy is not None:
         for caption, ops in zip(captions, params.policy[..., 0].long().tolist(), strict=True):
             caption.append(", ".join(OPS[op] for op in ops))
@@ -109,7 +113,7 @@ def _column(augment: Augment, images: Tensor) -> list[tuple[np.ndarray, list[str
 
 def _built_in(pixels: Tensor, seed: int) -> list[Example]:
     chosen = np.random.default_rng(seed).choice(len(pixels), _IMAGES, replace=False)
-    return [("built in", image, image) for image in pixels.numpy()[chosen]]
+    return [("", "built in", image, image) for image in pixels.numpy()[chosen]]
 
 
 def _from_files(sources: Iterable[Source], root: Path, image_sizes: ImageSizes) -> list[Example]:
@@ -120,7 +124,7 @@ def _from_files(sources: Iterable[Source], root: Path, image_sizes: ImageSizes) 
         except UnreadableImageError as error:
             log.warning("Skipping %s: %s.", path, error)
             continue
-        examples.append((name, original, decoded))
+        examples.append((path, name, original, decoded))
         if len(examples) == _IMAGES:
             break
     if not examples:

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 LIST_ROW = "Each line needs an image's path and then its label, such as: alice/001.jpg 7"
 LABEL_TITLES = "label|class(name|id)?|identity|person|category"
-_HEADER = ("path|(image|img|file|imagefile)(path|name)?", LABEL_TITLES)
+_PATH_TITLES = ("path|(image|img|file|imagefile)(path|name)?", "(image|img)id|photo|picture")
+_HEADERS = [(titles, LABEL_TITLES) for titles in _PATH_TITLES]
 _LST_FORMS = (
     re.compile(r"\d+\t(?P<label>[\d.]+)\t(?P<path>[^\t]+)"),  # MXNet's im2rec, with an index first
     re.compile(r"1\t(?P<path>[^\t]+\.\w+)\t(?P<label>\d+)"),  # insightface's, of faces that are aligned
@@ -55,7 +56,7 @@ def splits_of_list(file: Path) -> tuple[Path | None, Path | None]:
     sizes: Counter[str] = Counter()
     columns = None
     with suppress(UserError):  # reading the list says what is wrong
-        rows = dropwhile(lambda row: not row.has_path(), read_rows(file, _HEADER))
+        rows = dropwhile(lambda row: not row.has_path(), read_rows(file, *_HEADERS))
         if (first := next(rows, None)) and (columns := list_split_columns(first)):
             sizes.update(_split_of(row, columns) for row in chain([first], rows))
     held = [split for split in ("val", "test") if split in sizes]
@@ -113,7 +114,7 @@ def read_label_list(source: Path) -> Iterator[tuple[str, str]]:
 
 def _entries(file: Path, wanted: str | None) -> Iterator[Row]:
     """The rows of the ``wanted`` split, or of all, with those of a ``.lst`` file put as ``path label``."""
-    rows = tqdm(read_rows(file, _HEADER), desc=f"Reading {file.name}", unit="line", delay=1, leave=False)
+    rows = tqdm(read_rows(file, *_HEADERS), desc=f"Reading {file.name}", unit="line", delay=1, leave=False)
     columns = None
     for row in skip_titles(rows, LIST_ROW, _is_entry):
         if columns is None:
@@ -161,6 +162,15 @@ def _class_name(row: Row, text: str) -> str:
         return str(number)
     quoted = (row.text.endswith(f'"{text}') or row.text.startswith(f'{text}"')) and '"' not in text
     has_more = re.search(r'^[-+]?[\d.]+\s|[\t,;|"]', text)
-    if re.fullmatch(r"[-+]?[\d.\s]+", text) or (has_more and not quoted):
-        raise row.error(f"The label is {text!r}. Give one whole number from 0 up, or one name, and no more.")
+    if re.fullmatch(r"[-+]?[\d.\s]+", text) or (has_more and not (quoted or _commas_are_text(row, text))):
+        raise row.error(
+            f"The label is {text!r}. Give one whole number from 0 up, or one name.\n"
+            "Further columns need a header, with just one titled path and one titled label."
+        )
     return text
+
+
+def _commas_are_text(row: Row, label: str) -> bool:
+    """Between tabs or semicolons, a spreadsheet saves ``Smith, John`` without quotes."""
+    cells = [cell.strip(' "') for cell in re.split("[\t;]", row.text)]
+    return label in (cells[0], cells[-1]) and not re.search(r'^[-+]?[\d.]+[\s,]|[|"]', label)

@@ -119,8 +119,8 @@ class _TagTable:
         else:
             split_columns, splits = table_splits(table, None)
             self.columns, self.flags = find_tag_columns(table, {table.file_column, *split_columns}, False)
-        classes = [i for i in self.columns if not (self.flags and table.header[i] == _NO_CLASS)]
-        self.rows = list(tag_rows(table, classes or self.columns, self.flags))
+        self.classes = [i for i in self.columns if not (self.flags and table.header[i] == _NO_CLASS)]
+        self.rows = list(tag_rows(table, self.classes or self.columns, self.flags))
         roles = {name: (role_of(name) or "").replace("trainval", "train") for name in set(splits)}
         self.splits = [roles[name] for name in splits] or [""] * len(self.rows)
 
@@ -146,10 +146,10 @@ class _TagTable:
 
     def _commas_part_tags(self) -> bool:
         """Whether the parts of ``cat, dog`` mostly occur elsewhere too, as those of ``cat, tabby`` do not."""
-        combinations = {frozenset(row.tags): row for row in self.rows}
+        combinations = {frozenset(map(fold, row.tags)): row for row in self.rows}
         counts = Counter(tag for tags in combinations for tag in tags)
         several = [row for tags, row in combinations.items() if len(tags) > 1]
-        shared = [row for row in several if any(counts[tag] > 1 for tag in row.tags)]
+        shared = [row for row in several if any(counts[fold(tag)] > 1 for tag in row.tags)]
         if shared and 2 * len(shared) <= len(several):
             label = cell_at(shared[0].cells, self.columns[0])
             log.warning(
@@ -180,7 +180,7 @@ class _TagTable:
     @cached_property
     def _listed(self) -> tuple[Path, dict[str, tuple[str, set[str]]]]:
         """The images' folder, and each one's split and tags. A missing one is named when it is decoded."""
-        log_tag_columns(self.table, self.columns, self.flags)
+        log_tag_columns(self.table, self.classes or self.columns, self.flags)
         if row := next((row for row in self.rows if row.fault), None):
             raise UserError(f"{row.place} {row.fault}")
         if refusal := self._refusal_of_spaces():

@@ -45,6 +45,16 @@ def test_a_plain_folder_gives_a_sheet_and_nothing_is_overwritten(cwd, capsys, mo
     assert sorted(file.name for file in cwd.glob("out*/*")) == ["preview-2.png", "preview.png"]
 
 
+@pytest.mark.parametrize("decode", ["workers", "device"])
+def test_the_ends_of_a_photo_show_only_where_training_sees_them(decode, cwd, tiles):
+    image = Image.new("RGB", (60, 30), "white")
+    image.paste((0, 0, 0), (12, 0, 48, 30))
+    image.save(cwd / "wide.png")
+    line = ["data.root=wide.png", "data.image_size=16", "augment.erase=0", f"data.decode={decode}"]
+    assert main(["preview", "recipe=classify", *line]) == 0
+    assert tiles[1].max() == 0 and (np.max(tiles[2:]) > 128) == (decode == "device")
+
+
 @pytest.mark.parametrize("size", [(48, 48), (40, 72)])
 def test_the_photo_setting_keeps_a_square_square(size, cwd, tiles):
     image = Image.new("RGB", (301, 157))

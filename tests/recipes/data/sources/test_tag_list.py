@@ -44,6 +44,8 @@ def test_every_form_gives_the_same_tags(text, tmp_path):
     [
         ("a.jpg 0\nb.jpg 1\n", ["0", "1"]),
         ('a.jpg,"cat, tabby"\nb.jpg,dog\n', ["cat, tabby", "dog"]),
+        ("a.jpg\tcat, tabby\nb.jpg\tdog\n", ["cat, tabby", "dog"]),
+        ('a.jpg,"cat, tabby"\nb.jpg,"cat, Tabby"\n', ["cat, tabby"] * 2),
         ("path,label,tags\na.jpg,cat,x;y\nb.jpg,dog,y\n", ["cat", "dog"]),
         ("path,label,dark,blurred\na.jpg,0,1,1\nb.jpg,1,0,1\n", ["0", "1"]),
         ("file,has_cat\na.jpg,0\nb.jpg,1\n", ["0", "1"]),

@@ -26,6 +26,10 @@ def write(tmp_path):
         "LABEL\tnote\tImage_Path\n7\t\ta.jpg\ncat, wild\tsee x.jpg\tb, c.jpg\n",
         'label,path\n7,a.jpg\nlabel,path\n"cat, wild","b, c.jpg"\n',
         'path,label\na.jpg,7\nb, c.jpg,"cat, wild"\n',
+        "path;label\na.jpg;7\nb, c.jpg;cat, wild\n",
+        "7\ta.jpg\ncat, wild\tb, c.jpg\n",
+        'image_id,label,age\na.jpg,7,45\n"b, c.jpg","cat, wild",50\n',
+        'image_id,file,label\n1,a.jpg,7\n2,"b, c.jpg","cat, wild"\n',
     ],
 )
 def test_a_header_finds_a_lists_columns(write, text):
@@ -43,7 +47,8 @@ def test_a_header_finds_a_pair_lists_columns(write, tmp_path):
         ("label,path\n7,b, c.jpg\n", "line 2.*\nThe header has 2 columns, and this line 3"),
         ("label,path\n7\n", "and this line 1"),
         ("label,path\n,a.jpg\n", "path and then its label"),
-        ("path,class,label\na.jpg,cat,7\n", "The label is 'cat,7'"),
+        ("path,class,label\na.jpg,cat,7\n", "The label is 'cat,7'.*\n.*header"),
+        ("a.jpg;3,5\n", "The label is '3,5'"),
     ],
 )
 def test_what_a_header_leaves_open_is_refused(write, text, words):
