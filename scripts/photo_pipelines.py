@@ -58,8 +58,10 @@ def our_augment(side: int, *, trivial: bool) -> Augment:
 
 
 def our_step(augment: Augment, images: object, labels: Tensor) -> object:
+    if not augment.mixes:
+        return augment(images), labels
     params = augment.sample(images)
-    return augment(images, params), augment.mix_labels(labels, params, CLASSES) if augment.mixes else labels
+    return augment(images, params), augment.mix_labels(labels, params, CLASSES)
 
 
 def ours_from_files(paths: Sequence[str], batch_size: int, workers: int, side: int, trivial: bool) -> Batches:

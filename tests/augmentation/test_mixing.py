@@ -35,7 +35,7 @@ def test_a_labels_share_is_its_images_share_of_the_pixels(device):
     first, second, weight = augment.pair_labels(labels, params)
     eye = torch.eye(3, device=device)
     assert_close(eye[second].lerp(eye[first], weight[:, None]), shown)
-    is_cut = params.cutmix.any(1)
+    is_cut = (params.cutmix[:, 2:] > params.cutmix[:, :2]).all(1)
     assert is_cut.any() and params.mix[~is_cut].any() and not params.mix.all()
 
 
@@ -70,3 +70,17 @@ def test_labels_stay_in_eval_mode_and_are_checked_in_training():
         augment.mix_labels(labels.view(2, 1, 1).expand(2, 13, 18), params, 9)
     params = augment.eval().sample(images)
     assert augment.mix_labels(labels, params) is augment.pair_labels(labels, params) is labels
+
+
+@pytest.mark.parametrize("alphas", [(0.05, 0), (0, 1), (0.8, 2)])
+def test_both_paths_draw_the_same_boxes_and_shares(device, alphas, monkeypatch):
+    settings = {"size": (30, 47), "crop_area": (0.1, 1), "erase": 0.5, "mix_probability": 0.8, "seed": 0}
+    images = [torch.empty(1, 9 + index % 50, 70 - index % 61, device=device) for index in range(150)]
+
+    def draws():
+        params = Augment(mixup=alphas[0], cutmix=alphas[1], **settings).sample(images)
+        return params.window, params.erase, params.mix, params.cutmix
+
+    drawn = draws()
+    monkeypatch.setenv("FULGURITE_BACKEND", "torch")
+    assert_close(drawn, draws(), atol=5e-4, rtol=0)

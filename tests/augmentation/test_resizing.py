@@ -47,12 +47,14 @@ def test_without_antialiasing_it_is_the_plain_bilinear_resize(device):
 
 @pytest.mark.parametrize(("shorter", "fraction"), [(14, 1), (16, 0.875), (17, 14 / 17)])
 def test_evaluation_is_torchvisions_resize_and_center_crop(device, shorter, fraction):
-    images = ragged(device, [(37, 53), (61, 20), (14, 14), (9, 8), (33, 35)])
+    images = ragged(device, [(37, 53), (41, 31), (14, 14), (9, 8), (33, 35)])
     pipeline = v2.Compose([v2.Resize(shorter), v2.CenterCrop(14)])
     augment = Augment(size=14, crop_area=(0.1, 1), flip=1, crop_fraction=fraction).eval()
-    assert_close(
-        augment(images).cpu(), torch.stack([pipeline(x.cpu() / 255) for x in images]), atol=1e-4, rtol=0
-    )
+    floats = [image / 255 for image in images]
+    assert_close(augment(floats).cpu(), torch.stack([pipeline(x.cpu()) for x in floats]), atol=1e-4, rtol=0)
+    pillows = torch.stack([v2.functional.pil_to_tensor(pipeline(v2.ToPILImage()(x.cpu()))) for x in images])
+    levels_off = (augment(images).cpu() * 255 - pillows).abs()
+    assert levels_off.max() < 1.001 and (levels_off > 1e-3).float().mean() < 0.02
 
 
 def test_letterboxing_and_its_boxes(device):

@@ -26,7 +26,8 @@ def launch_everything():
     images = torch.zeros(2, 5, 1, 1, dtype=torch.uint8)  # sizes of 1 become constants
     Augment(dtype=torch.bfloat16)(images)
     Augment(padding="edge")(images)
-    Augment(size=1, saturation=0.1, solarize=1, mixup=1)([torch.zeros(1, 1, 1, dtype=torch.uint8)])
+    Augment(size=1, saturation=0.1, solarize=1, mixup=1, erase=1)([torch.zeros(1, 1, 1, dtype=torch.uint8)])
+    Augment(size=2, crop_area=(0.5, 1))([images[0]] * 2)
     for size in ((1, 1), (128, 112)):
         blur(torch.zeros(2, *size, dtype=torch.float16), 1, 1)
     one = torch.ones(1, 1, dtype=torch.float16, requires_grad=True)

@@ -3,27 +3,38 @@
 Later settings draw after earlier ones, so that turning one on leaves the others' draws as they were.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.augment.colors import NEUTRAL
 from ..ops.augment.constants import device_constant
 from ..ops.augment.elastic import elastic_field
 from ..ops.augment.image_list import Shapes
-from ..ops.augment.policy import MAGNITUDE_BINS, OPS
-from ..ops.augment_params import PackedParams
+from ..ops.augment.policy import MAGNITUDE_BINS
+from ..ops.augment.random_boxes import random_boxes, random_mixes
+from ..ops.augment_params import JITTER, PackedParams
 from ..ops.backend import working_dtype
 from . import homographies
-from .boxes import cutmix_boxes, fitted_windows, random_boxes
+from .windows import fitted_windows
 
 if TYPE_CHECKING:
     from .module import Augment
 
 Pair = tuple[float, float]
 Fields = Iterator[tuple[str, Tensor]]
+
+
+def fit_of(augment: "Augment", shapes: Shapes) -> str | None:
+    """How a whole image reaches the output's size. None leaves it at its own."""
+    if isinstance(shapes.sizes, Tensor):
+        return augment.fit or "crop"
+    return augment.fit or ("stretch" if augment.resize else None)
 
 
 class Draws:
@@ -76,13 +87,12 @@ class Draws:
         return draws
 
     def _fitted(self) -> list[tuple[str, Tensor]]:
-        augment, sizes = self.augment, self.shapes.sizes
+        fit, sizes = fit_of(self.augment, self.shapes), self.shapes.sizes
+        if fit is None:
+            return []
         if not isinstance(sizes, Tensor):
-            if not (augment.fit or augment.resize):
-                return []
             sizes = device_constant(_column, self.dtype, self.shapes.like, *sizes).expand(2, self.count)
-        fit = augment.fit or ("crop" if isinstance(self.shapes.sizes, Tensor) else "stretch")
-        return [("window", fitted_windows(sizes, self.size, fit, augment.crop_fraction))]
+        return [("window", fitted_windows(sizes, self.size, fit, self.augment.crop_fraction))]
 
     def _homography(self) -> Fields:
         augment, factors = self.augment, []
@@ -117,29 +127,28 @@ class Draws:
         augment = self.augment
         if augment.policy is None:
             return
-        is_trivial = augment.policy == "trivial"
-        op, level, sign = self._uniform(3, 1 if is_trivial else augment.policy_ops)
-        op = (op * len(OPS)).floor()
-        level = (
-            (level * MAGNITUDE_BINS).floor() if is_trivial else torch.full_like(op, augment.policy_magnitude)
-        )
-        table = device_constant(_magnitudes, self.dtype, self.shapes.like, is_trivial, *self.size)
-        weakest, strongest, is_signed = table[op.long()].unbind(2)
-        magnitude = weakest.lerp(strongest, level / (MAGNITUDE_BINS - 1))
-        magnitude = torch.where(sign * is_signed >= 0.5, -magnitude, magnitude)
-        yield "policy", self._sometimes(1, torch.stack([op.T, magnitude.T], 2), 0)
+        if augment.policy == "trivial":
+            count, choices = 1, device_constant(_trivial_augment, self.dtype, self.shapes.like)
+        else:
+            settings = augment.policy_magnitude, *self.size
+            count, choices = (
+                augment.policy_ops,
+                device_constant(_rand_augment, self.dtype, self.shapes.like, *settings),
+            )
+        picks = torch.randint(len(choices), (self.count, count), device=self.device, generator=self.generator)
+        yield "policy", self._sometimes(1, F.embedding(picks, choices), 0)
 
     def _colors(self) -> Fields:
         augment = self.augment
-        spreads = [(name, getattr(augment, name)) for name in ("brightness", "contrast", "saturation", "hue")]
-        if any(spread for _, spread in spreads):
-            is_always = augment.jitter_probability == 1
-            jittered = self.distorted if is_always else self._happens(augment.jitter_probability)
-            for name, spread in spreads:
-                if spread:
-                    middle, least = (0, -spread) if name == "hue" else (1, max(1 - spread, 0))
-                    factors = self._between(least, middle + spread)
-                    yield name, factors if jittered is None else factors.where(jittered, middle)
+        spreads = augment.brightness, augment.contrast, augment.saturation, augment.hue
+        if any(spreads):
+            least, widths, neutral = device_constant(_jitter, self.dtype, self.shapes.like, *spreads)[
+                ..., None
+            ].unbind()
+            factors = least.addcmul(widths, self._uniform(4))
+            if augment.jitter_probability < 1 or self.distorted is not None:
+                factors = factors.where(self._happens(augment.jitter_probability), neutral)
+            yield from itertools.compress(zip(JITTER, factors.unbind(), strict=True), spreads)
             yield "order", self._uniform(4).view(-1, 4)
         if augment.grayscale:
             yield "grayscale", self._happens(augment.grayscale)
@@ -148,19 +157,13 @@ class Draws:
             yield "solarize", never.masked_fill(self._happens(augment.solarize), augment.solarize_threshold)
 
     def _mixing(self) -> Fields:
-        augment, (height, width) = self.augment, self.size
-        if not augment.mixes:
-            return
-        share = self._beta(augment.mixup or augment.cutmix)
-        mixed = self._happens(augment.mix_probability)
-        if augment.cutmix:
-            is_cut = self._uniform() < 0.5 if augment.mixup else mixed
-            boxes = cutmix_boxes(
-                self._uniform(2), self._beta(augment.cutmix) if augment.mixup else share, self.size
-            )
-            share = torch.where(is_cut, (boxes[:, 2:] - boxes[:, :2]).prod(1) / (height * width), share)
-            yield "cutmix", boxes * (is_cut & mixed)[:, None]
-        yield "mix", share * mixed
+        augment = self.augment
+        if augment.mixes:
+            settings = augment.mixup, augment.cutmix, augment.mix_probability
+            share, boxes = random_mixes(self._uniform(6), self.size, *settings)
+            yield "mix", self._sometimes(1, share, 0)
+            if augment.cutmix:
+                yield "cutmix", self._sometimes(1, boxes, 0)
 
     def _uniform(self, *rows: int) -> Tensor:
         return torch.rand(*rows, self.count, dtype=self.dtype, device=self.device, generator=self.generator)
@@ -168,12 +171,6 @@ class Draws:
     def _between(self, least: float, most: float) -> Tensor:
         values = torch.empty(self.count, dtype=self.dtype, device=self.device)
         return values.uniform_(least, most, generator=self.generator)
-
-    def _beta(self, alpha: float) -> Tensor:
-        """Draw from Beta(α, α), which torch does not with a generator: through Student's t of 2α degrees."""
-        radius, turn = self._uniform(2)
-        t = (radius.log() / -alpha).expm1().sqrt() * (turn * (2 * math.pi)).cos()
-        return (1 + t.atan().sin()) / 2
 
     def _happens(self, chance: float) -> Tensor:
         hits = self._uniform() < chance
@@ -214,9 +211,32 @@ def _ranges(
     ]
 
 
-def _magnitudes(is_trivial: bool, height: int, width: int) -> list[tuple[float, float, bool]]:
-    """For each of ``OPS``: its weakest and strongest magnitude as published, and whether it has a sign."""
-    shear, degrees, factor, bits = (0.99, 135, 0.99, 2) if is_trivial else (0.3, 30, 0.9, 4)
-    shifts = (32, 32) if is_trivial else (width * 150 / 331, height * 150 / 331)
-    signed = [(0.0, float(most), True) for most in (shear, shear, *shifts, degrees, *[factor] * 4)]
-    return [(0, 0, False), *signed, (8, bits, False), (1, 0, False), (0, 0, False), (0, 0, False)]
+def _jitter(brightness: float, contrast: float, saturation: float, hue: float) -> list[tuple[float, ...]]:
+    """Give the least value of each, the width of its range, and the value that changes nothing."""
+    ranges = [(max(1 - spread, 0), 1 + spread) for spread in (brightness, contrast, saturation)] + [
+        (-hue, hue)
+    ]
+    return [tuple(least for least, _ in ranges), tuple(most - least for least, most in ranges), NEUTRAL]
+
+
+def _trivial_augment() -> list[Pair]:
+    return _policy_choices(
+        range(MAGNITUDE_BINS), shear=0.99, shifts=(32, 32), degrees=135, factor=0.99, bits=2
+    )
+
+
+def _rand_augment(level: float, height: int, width: int) -> list[Pair]:
+    shifts = width * 150 / 331, height * 150 / 331
+    return _policy_choices([level], shear=0.3, shifts=shifts, degrees=30, factor=0.9, bits=4)
+
+
+def _policy_choices(
+    levels: Sequence[float], *, shear: float, shifts: Pair, degrees: float, factor: float, bits: int
+) -> list[Pair]:
+    """Give all equally likely pairs of an op's number and its magnitude, from the strongest magnitudes."""
+    choices: list[Pair] = []
+    for level, sign in itertools.product(levels, (1, -1)):
+        share = level / (MAGNITUDE_BINS - 1)
+        signed = [sign * share * most for most in (shear, shear, *shifts, degrees, *[factor] * 4)]
+        choices += enumerate([0, *signed, round(8 - share * (8 - bits)), 1 - share, 0, 0])
+    return choices

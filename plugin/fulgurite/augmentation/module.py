@@ -14,7 +14,7 @@ from ..ops.augment.images import Output
 from ..ops.augment_params import AugmentParams, PackedParams
 from ..seeding import seeded_generator
 from .batch import Batch, Images
-from .draws import Draws
+from .draws import Draws, fit_of
 from .settings import Settings
 
 
@@ -115,9 +115,9 @@ class Augment(Settings):
             views = [self._draw(batch, size, None) for _ in range(self.views)]
         else:
             views = [batch.pack(one, size) for one in (params if isinstance(params, Sequence) else [params])]
-        results = batch.augment(
-            views, Output(size, self.mean, self.std, self.dtype, self.padding, self.antialias)
-        )
+        to_levels = fit_of(self, batch.shapes) == "crop" and not (self.training and self.crop_area)
+        output = Output(size, self.mean, self.std, self.dtype, self.padding, self.antialias, to_levels)
+        results = batch.augment(views, output)
         return results if isinstance(params, Sequence) or len(results) > 1 else results[0]
 
     def move_points(

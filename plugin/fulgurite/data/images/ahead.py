@@ -17,6 +17,7 @@ from .gpu import DeviceResources, GpuDecoder
 
 DEVICE_TYPE = "cuda"
 AHEAD_BYTES = 2**30  # and at most a sixteenth of the GPU's memory
+THREADS = 3
 _LARGE_GPU = 30 * 2**30  # has room for a third thread's working memory
 
 # By process too. A forked child has none of its parent's threads, and must not free its GPU memory.
@@ -38,7 +39,7 @@ class DecoderPool:
     def __init__(self, device: torch.device) -> None:
         memory = torch.cuda.get_device_properties(device).total_memory
         self._device, self._budget = device, min(AHEAD_BYTES, memory // 16)
-        self._threads = 3 if memory >= _LARGE_GPU else 2
+        self._threads = THREADS if memory >= _LARGE_GPU else 2
         self._executor = ThreadPoolExecutor(self._threads, thread_name_prefix="fulgurite-decode")
         self._idle: queue.SimpleQueue[GpuDecoder] = queue.SimpleQueue()
         shared = DeviceResources(device)

@@ -27,9 +27,10 @@ def read_file(path: str) -> FileBytes:
     """Read a whole file. A failure shows only when it is screened, so that it cannot fail a batch."""
     try:
         with open(path, "rb", buffering=0) as stream:  # noqa: PTH123 (quicker)
-            if os.fstat(stream.fileno()).st_size > MAX_FILE_BYTES:
+            if (size := os.fstat(stream.fileno()).st_size) > MAX_FILE_BYTES:
                 raise OSError(f"it is larger than {MAX_FILE_BYTES >> 30} GiB")
-            file = FileBytes(stream.readall())
+            data = stream.read(size)  # one system call, where readall makes four
+            file = FileBytes(data if 0 < size == len(data) else data + stream.readall())
     except OSError as error:
         file = FileBytes()
         file.problem = error.strerror or str(error)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ..lazy import import_on_use
 
 if TYPE_CHECKING:
-    from . import adjust, blur, colors, mix, policy, warp
+    from . import adjust, blur, colors, draws, mix, policy, warp
 
-__all__ = ["adjust", "blur", "colors", "mix", "policy", "warp"]
+__all__ = ["adjust", "blur", "colors", "draws", "mix", "policy", "warp"]
 __getattr__ = import_on_use(__name__, __all__)

@@ -89,7 +89,9 @@ def bilinear(corner, taps, row_stride, column_stride, height, width, PADDED: tl.
 
 
 @triton.jit
-def antialiased(image, x, y, reach_x, reach_y, strides, height, width, GROUP: tl.constexpr):
+def antialiased(
+    image, x, y, reach_x, reach_y, strides, height, width, GROUP: tl.constexpr, ROUNDS: tl.constexpr
+):
     """Give each channel's mean under a triangle that reaches so far to each side, and is cut at the edges."""
     channel_stride, row_stride, column_stride = strides
     whole = _BYTE_BOOST if image.dtype.element_ty == tl.uint8 else 1.0
@@ -97,25 +99,35 @@ def antialiased(image, x, y, reach_x, reach_y, strides, height, width, GROUP: tl
     top = tl.maximum(tl.floor(y - reach_y) + 1, 0.0).to(tl.int32)
     taps_x = tl.minimum(tl.ceil(2 * reach_x).to(tl.int32), width)
     taps_y = tl.minimum(tl.ceil(2 * reach_y).to(tl.int32), height)
-    share_x, share_y = (
-        _triangle_sum(left - x, reach_x, taps_x, width - left),
-        _triangle_sum(top - y, reach_y, taps_y, height - top),
-    )
-    whole /= share_x * share_y
-    totals = ()
+    whole /= _triangle_sum(left - x, reach_x, taps_x, width - left)
+    share_y = 1 / _triangle_sum(top - y, reach_y, taps_y, height - top)
+    zeros = ()
     for _ in tl.static_range(GROUP):
-        totals += (tl.zeros(x.shape, tl.float32),)  # type: ignore[assignment]
+        zeros += (tl.zeros(x.shape, tl.float32),)  # type: ignore[assignment]
+    totals = zeros
     for down in range(taps_y):
-        row_weight = whole * _triangle(top - y, reach_y, down, height - top)
-        line = image + tl.minimum(top + down, height - 1) * row_stride
+        line, sums = image + tl.minimum(top + down, height - 1) * row_stride, zeros
         for across in range(taps_x):
-            weight = row_weight * _triangle(left - x, reach_x, across, width - left)
+            weight = whole * _triangle(left - x, reach_x, across, width - left)
             pixel, more = line + tl.minimum(left + across, width - 1) * column_stride, ()
             for member in tl.static_range(GROUP):
                 value = _read(pixel + member * tl.cast(channel_stride, tl.int64), 0, 0, 1, 1, False)
-                more += (totals[member] + weight * value,)  # type: ignore[assignment]
-            totals = more
-    return totals
+                more += (sums[member] + weight * value,)  # type: ignore[assignment]
+            sums = more
+        row_weight, added = share_y * _triangle(top - y, reach_y, down, height - top), ()
+        for member in tl.static_range(GROUP):
+            added += (totals[member] + row_weight * _level(sums[member], ROUNDS),)  # type: ignore[assignment]
+        totals = added
+    levels = ()
+    for member in tl.static_range(GROUP):
+        levels += (_level(totals[member], ROUNDS),)  # type: ignore[assignment]
+    return levels
+
+
+@triton.jit
+def _level(value, ROUNDS: tl.constexpr):
+    """Round a blend of bytes. A half goes up, also when float32 has left it a little short."""
+    return tl.floor(value * 2.0**29 + 0.501) * 2.0**-29 if ROUNDS else value
 
 
 @triton.jit

@@ -18,7 +18,6 @@ from ..launch import launch
 from ..tiling import ceil_div
 from .colors import finish, needs_sums
 from .sampling import (
-    BYTE_REST,
     antialiased,
     bilinear,
     canvas_to_image,
@@ -28,50 +27,14 @@ from .sampling import (
     on_image,
     projected,
 )
+from .table import COLOR_START, coefficient_rows, draw
 
 TILE_ROWS, TILE_COLUMNS, MAX_TILES, WARPS = 16, 16, 32, 4
 MAX_FILTERED_TILES = 4  # a large photo is many taps, which would leave a few programs running alone
+FILTERED_WARPS = 8  # a pixel a thread, since the loops over the taps take many registers
 REGISTERS = 72  # for each thread. Left to itself, ptxas saves some by making the reads wait for each other
 PREFETCH = "prefetch.global.L1 [$1];"
 _LAYOUT_ROW = tl.constexpr(7)  # an offset from the first image, three strides, and C, H and W
-_COLOR_START = tl.constexpr(6)  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
-
-
-@triton.jit
-def _draw(table, ranges, column, UNIFORM: tl.constexpr):
-    """Read one draw. With ``ranges``, the table holds standard normal noise that is yet to be shaped."""
-    value = tl.load(table + column)
-    if ranges is not None:
-        if UNIFORM:
-            value = tl.erf(value * 0.7071067811865476)
-        value = tl.load(ranges + 2 * column) + tl.load(ranges + 2 * column + 1) * value
-    return value
-
-
-@triton.jit
-def _coefficients(table, ranges, normalization, channel, BYTES: tl.constexpr):
-    """Give the factors of the pixel, of 1, of the row and of the column, and the value of a zero."""
-    gain, bias = 1.0, 0.0
-    if normalization is not None:
-        gain, bias = tl.load(normalization + 2 * channel), tl.load(normalization + 2 * channel + 1)
-    at = _COLOR_START + 4 * channel
-    contrast = gain * (1 + _draw(table, ranges, at + 1, False)) * (BYTE_REST if BYTES else 1.0)
-    offset = gain * _draw(table, ranges, at, False) + bias
-    return (
-        contrast,
-        offset,
-        gain * _draw(table, ranges, at + 2, False),
-        gain * _draw(table, ranges, at + 3, False),
-        bias,
-    )
-
-
-@triton.jit
-def _coefficient_rows(table, ranges, normalization, first, GROUP: tl.constexpr, BYTES: tl.constexpr):
-    rows = ()
-    for member in tl.static_range(GROUP):
-        rows += (_coefficients(table, ranges, normalization, first + member, BYTES),)  # type: ignore[assignment]
-    return rows
 
 
 @triton.jit(do_not_specialize=["channels", "image_height", "image_width", "height", "width", "tiles"])
@@ -103,7 +66,7 @@ def _augment(
     CHANNELS_LAST: tl.constexpr,
     PADDING: tl.constexpr,
     PADDED: tl.constexpr,
-    ANTIALIAS: tl.constexpr,
+    RESAMPLING: tl.constexpr,
     STEPS: tl.constexpr,
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -131,18 +94,18 @@ def _augment(
         row_stride, column_stride = tl.cast(row_stride, tl.int64), tl.cast(column_stride, tl.int64)
     plane = pitch * height
 
-    table += sample * (_COLOR_START + 4 * channels)
-    angle, shift_x = _draw(table, ranges, 0, True), _draw(table, ranges, 1, True)
+    table += sample * (COLOR_START + 4 * channels)
+    angle, shift_x = draw(table, ranges, 0, True), draw(table, ranges, 1, True)
     cos, sin = tl.cos(angle), tl.sin(angle)
-    shrink_x, flip = tl.div_rn(1.0, _draw(table, ranges, 3, True)), _draw(table, ranges, 5, True) > 0
+    shrink_x, flip = tl.div_rn(1.0, draw(table, ranges, 3, True)), draw(table, ranges, 5, True) > 0
     half_width, half_height = width * 0.5, height * 0.5
-    shift_y, shrink_y = _draw(table, ranges, 2, True), tl.div_rn(1.0, _draw(table, ranges, 4, True))
+    shift_y, shrink_y = draw(table, ranges, 2, True), tl.div_rn(1.0, draw(table, ranges, 4, True))
     whole_image: tl.constexpr = window is not None or PADDING != "zeros"
     source_width, source_height = (image_width, image_height) if whole_image else (width, height)
     if whole_image:
         step_x, start_x = canvas_to_image(window, sample, width, image_width, 0)
         step_y, start_y = canvas_to_image(window, sample, height, image_height, 1)
-    if ANTIALIAS:  # no window that fits the image needs more
+    if RESAMPLING != "bilinear":  # no window that fits the image needs more
         most = tl.maximum(
             tl.div_rn(image_height * 1.0, height * 1.0), tl.div_rn(image_width * 1.0, width * 1.0)
         )
@@ -162,7 +125,7 @@ def _augment(
             for _ in tl.static_range(GROUP):
                 tl.inline_asm_elementwise(PREFETCH, "=r,l", [ahead], tl.int32, False, 1)
                 ahead += channel_stride
-        coefficients = _coefficient_rows(
+        coefficients = coefficient_rows(
             table, ranges, None if STEPS else normalization, group, GROUP, images.dtype.element_ty == tl.uint8
         )
 
@@ -187,10 +150,19 @@ def _augment(
             if keep is not None:
                 inside &= in_box(keep, sample, row, out_column)
 
-            if ANTIALIAS:
+            if RESAMPLING != "bilinear":
                 strides = channel_stride, row_stride, column_stride
                 blends = antialiased(
-                    source, x, y, reach_x, reach_y, strides, image_height, image_width, GROUP
+                    source,
+                    x,
+                    y,
+                    reach_x,
+                    reach_y,
+                    strides,
+                    image_height,
+                    image_width,
+                    GROUP,
+                    RESAMPLING == "pillow",
                 )
             else:
                 left, across_share = first_tap(x, source_width, image_width)
@@ -229,7 +201,7 @@ def warp(
     steps: int,
     span: int,
     padding: str,
-    antialias: bool,
+    resampling: str,
 ) -> Tensor | None:
     """Fill ``output``. ``settings``, ``steps`` and the result are as those of :func:`.adjust.adjust`.
 
@@ -238,16 +210,15 @@ def warp(
     """
     has_window, is_list = geometry[4] is not None, geometry[2] is not None
     source = ((1, 1), (0, 0, 0, 0)) if is_list else (images.shape[2:], images.stride())
-    variant = padding, has_window, antialias and has_window, steps, span >= 2**31, images.is_cuda
-    programs, scalars, registers = _plan(*source, output.shape, not output.is_contiguous(), *variant)
+    variant = padding, has_window, resampling, steps, span >= 2**31, images.is_cuda
+    programs, scalars, options = _plan(*source, output.shape, not output.is_contiguous(), *variant)
     sums = geometry[0].new_empty((len(output), programs // len(output))) if needs_sums(steps) else None  # type: ignore[union-attr]
     launch(
         _augment,
         programs,
         (images, output, *geometry, *settings, sums),
         scalars,
-        num_warps=WARPS,
-        maxnreg=registers,
+        **options,
     )
     return sums
 
@@ -260,15 +231,16 @@ def _plan(
     channels_last: bool,
     padding: str,
     has_window: bool,
-    antialias: bool,
+    resampling: str,
     steps: int,
     wide: bool,
     on_gpu: bool,
-) -> tuple[int, tuple[Any, ...], int | None]:
-    """Give the number of programs, the kernel's arguments from ``channels`` on, and the registers."""
+) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+    """Give the number of programs, the kernel's arguments from ``channels`` on, and the launch's options."""
     count, channels, height, width = output_shape
     (image_height, image_width), (row_stride, column_stride) = image_size, strides[2:]
     tiles, on_canvas = ceil_div(width, TILE_COLUMNS), padding == "zeros" and not has_window
+    antialias = resampling != "bilinear"
     across = ceil_div(tiles, MAX_FILTERED_TILES if antialias else MAX_TILES)
     span = max(height, image_height) * row_stride + max(width, image_width) * column_stride
     # Masked reads also serve a side of 1, whose second tap may lie beyond the image.
@@ -279,6 +251,20 @@ def _plan(
     group = channels if channels <= 4 else 1
     wide = wide or max(span, channels * height * width) >= 2**31
     prefetch = PREFETCH if on_canvas and not padded and on_gpu else None
-    variant = group, channels_last, padding, padded, antialias, steps, wide, TILE_ROWS, TILE_COLUMNS, prefetch
-    registers = None if antialias or steps else REGISTERS
-    return count * ceil_div(height, TILE_ROWS) * across, (*sizes, *strides, *variant), registers
+    variant = (
+        group,
+        channels_last,
+        padding,
+        padded,
+        resampling,
+        steps,
+        wide,
+        TILE_ROWS,
+        TILE_COLUMNS,
+        prefetch,
+    )
+    options = {
+        "num_warps": FILTERED_WARPS if antialias else WARPS,
+        "maxnreg": None if antialias or steps else REGISTERS,
+    }
+    return count * ceil_div(height, TILE_ROWS) * across, (*sizes, *strides, *variant), options

@@ -49,14 +49,16 @@ def augment(
     span: int,
     normalization: Tensor | None,
     padding: str,
-    antialias: bool,
+    resampling: str,
 ) -> Tensor:
     """With a ``layout``, ``images`` is the first of a list, and ``span`` the largest offset in any."""
     fields = {name: value for name, value in zip(OPTIONAL, optional, strict=True) if value is not None}
     output, erase = _empty_output(images, height, width, dtype, table), fields.get("erase")
     geometry = table, ranges, layout, *map(fields.get, ("displacement", "window", "homography", "keep"))
     if _AFTER_WARP.isdisjoint(fields) or not output.numel():
-        kernels.warp.warp(images, output, geometry, (normalization, erase, None), 0, span, padding, antialias)
+        kernels.warp.warp(
+            images, output, geometry, (normalization, erase, None), 0, span, padding, resampling
+        )
         return output
 
     passes, colors, means = _plan(fields), _color_table(fields, table), None
@@ -66,7 +68,7 @@ def augment(
             between = torch.uint8 if following.read == "policy" else torch.float32
             target, finish = output.new_empty(output.shape, dtype=between), (None, None, colors)
         if now.read == "warp":
-            sums = kernels.warp.warp(images, target, geometry, finish, now.steps, span, padding, antialias)
+            sums = kernels.warp.warp(images, target, geometry, finish, now.steps, span, padding, resampling)
         else:
             statistics = kernels.policy.statistics(images, now.setting) if now.read == "policy" else means
             read = now.read, now.setting, now.axis, statistics

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend import working_dtype
 from ..checks import FLOAT_DTYPES, check_tensor
 
 
@@ -27,38 +28,78 @@ class Shapes(NamedTuple):
 
 
 class ImageList:
-    """Checked ``[C, H, W]`` images of one dtype, device and C. A batch has hundreds: one look at each."""
+    """``[C, H, W]`` images of one dtype, device and C. A batch has hundreds, so no loop here is Python's."""
 
     def __init__(self, images: Sequence[Tensor]) -> None:
         if not images:
             raise ValueError("images is an empty list, which has no device or channels. Give [0, C, H, W].")
-        self.images, first = images, images[0]
-        if not isinstance(first, Tensor):
-            raise _misfit(0, first, first)
-        kind, rows = (3, first.dtype, first.get_device()), []
-        for index, image in enumerate(images):
-            if not isinstance(image, Tensor) or (image.ndim, image.dtype, image.get_device()) != kind:
-                raise _misfit(index, image, first)
-            rows += [image.data_ptr(), *image.stride(), *image.shape]
-        # A row an image: its start from the first one's, three strides, C, H and W.
-        self.layout = np.array(rows, np.int64).reshape(-1, 7)
-        self.layout[:, 0] = (self.layout[:, 0] - rows[0]) // first.element_size()
-        is_odd = (self.layout[:, 4] != len(first)) | (self.layout[:, 4:] == 0).any(1)
-        if is_odd.any():
-            raise _misfit(int(is_odd.argmax()), images[is_odd.argmax()], first)
-        check_images(first[None])
+        self.images = images
+        try:
+            shapes = [*map(Tensor.size, images)]
+        except TypeError:
+            raise self._misfit() from None
+        if {*map(len, shapes)} != {3}:
+            raise self._misfit()
+        self._shapes = _table(shapes, 3)
+        if not self._shapes.all() or (self._shapes[:, 0] != shapes[0][0]).any():
+            raise self._misfit()
+        self.first = images[0][None]
+        check_images(self.first)
 
     def shapes(self) -> Shapes:
-        return list_shapes(self.layout[:, 5:], len(self.images[0]), self.images[0])
+        return list_shapes(self._shapes[:, 1:], self.first.shape[1], self.first)
 
-    def span(self) -> int:
-        """The largest offset within an image."""
-        return int((self.layout[:, 1:4] * self.layout[:, 4:]).sum(1).max())
+    def layout(self) -> tuple[np.ndarray, int]:
+        """Check what the draws do not depend on, and say where the pixels lie.
+
+        Returns:
+            A row an image: its start from the first one's, three strides, C, H and W. Then the largest offset
+            within an image.
+        """
+        if (
+            len({*map(attrgetter("dtype"), self.images)}) > 1
+            or len({*map(Tensor.get_device, self.images)}) > 1
+        ):
+            raise self._misfit()
+        addresses = np.fromiter(map(Tensor.data_ptr, self.images), np.int64, len(self.images))
+        starts, strides = (
+            (addresses - addresses[0]) // self.first.element_size(),
+            _table([*map(Tensor.stride, self.images)], 3),
+        )
+        return np.hstack([starts[:, None], strides, self._shapes]), int((strides * self._shapes).sum(1).max())
+
+    def _misfit(self) -> Exception:
+        """Name the first image that is none, or is unlike the first."""
+        kinds = []
+        for index, image in enumerate(self.images):
+            if not isinstance(image, Tensor):
+                return TypeError(
+                    f"images[{index}] must be a tensor, got {type(image).__name__}. For a path, give the "
+                    "file's bytes; for a Pillow image or an array, v2.functional.to_image(image)."
+                )
+            if image.ndim != 3 or not image.numel():
+                return ValueError(
+                    f"images[{index}] must have shape [C, H, W] with a pixel or more, got {[*image.shape]}."
+                )
+            kinds.append((len(image), image.dtype, image.device))
+        index = next(index for index, kind in enumerate(kinds) if kind != kinds[0])
+        one, other = (
+            f"{x.dtype} {list(x.shape)} on {x.device}" for x in (self.images[0], self.images[index])
+        )
+        return ValueError(
+            "The images of a list need one dtype, device and number of channels, which come first, but "
+            f"images[0] is {one} and images[{index}] is {other}. Grey becomes RGB with .expand(3, -1, -1)."
+        )
+
+
+def _table(rows: Sequence[Sequence[int]], columns: int) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * columns).reshape(-1, columns)
 
 
 def list_shapes(sizes: np.ndarray, channels: int, like: Tensor) -> Shapes:
     """Describe images with these heights and widths, ``[N, 2]``."""
-    return Shapes(len(sizes), channels, upload(torch.tensor(sizes.T, dtype=working_dtype(like)), like), like)
+    table = np.ascontiguousarray(sizes.T, np.float64 if like.dtype == torch.float64 else np.float32)
+    return Shapes(len(sizes), channels, upload(torch.from_numpy(table), like), like)
 
 
 def stacked_shapes(images: Tensor) -> Shapes:
@@ -99,20 +140,3 @@ def memory_format(images: Tensor) -> torch.memory_format:
     """That of the result: channels-last if the ``[N, C, H, W]`` images are."""
     channels_last = not images.is_contiguous() and images.stride(1) == 1 and images.shape[1] > 1
     return torch.channels_last if channels_last else torch.contiguous_format
-
-
-def _misfit(index: int, image: object, first: Tensor) -> Exception:
-    if not isinstance(image, Tensor):
-        return TypeError(
-            f"images[{index}] must be a tensor, got {type(image).__name__}. For a path, give the file's "
-            "bytes; for a Pillow image or an array, torchvision's v2.functional.to_image(image)."
-        )
-    if image.ndim != 3 or not image.numel():
-        return ValueError(
-            f"images[{index}] must have shape [C, H, W] with at least one pixel, got {list(image.shape)}."
-        )
-    one, other = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (first, image))
-    return ValueError(
-        f"The images of a list need one dtype, device and number of channels, which come first, but "
-        f"images[0] is {one} and images[{index}] is {other}. Grey becomes RGB with .expand(3, -1, -1)."
-    )

@@ -21,7 +21,7 @@ _NEED_COLORS = (*JITTER, "grayscale", "policy")
 
 
 class Output(NamedTuple):
-    """The checked settings of :func:`augment`."""
+    """The checked settings of :func:`augment`. ``to_levels`` rounds uint8 as Pillow's resize does."""
 
     size: tuple[int, int]
     mean: PerChannel
@@ -29,6 +29,7 @@ class Output(NamedTuple):
     dtype: torch.dtype | None
     padding: str
     antialias: bool
+    to_levels: bool = False
 
 
 def augment(
@@ -88,8 +89,10 @@ def check_output_settings(dtype: torch.dtype | None, padding: str, antialias: bo
 
 def augment_each(images: Tensor | ImageList, params: PackedParams, output: Output) -> Tensor:
     """Take all steps but mixing, which alone involves other images."""
-    like = images if isinstance(images, Tensor) else images.images[0][None]
-    fields, (size, mean, std, dtype, padding, antialias) = params.fields, output
+    like, layout, span = (images, None, 0) if isinstance(images, Tensor) else (images.first, *images.layout())
+    fields, (size, mean, std, dtype, padding, antialias, to_levels) = params.fields, output
+    resampling = "pillow" if to_levels and like.dtype == torch.uint8 else "triangle"
+    resampling = resampling if antialias and "window" in fields else "bilinear"
     if dtype is None:
         dtype = torch.float32 if like.dtype == torch.uint8 else like.dtype
     if like.shape[1] not in (1, 3) and (named := [name for name in _NEED_COLORS if name in fields]):
@@ -100,18 +103,17 @@ def augment_each(images: Tensor | ImageList, params: PackedParams, output: Outpu
     if like.requires_grad:
         like = like.detach()
     if use_triton(like):
-        layout = upload(torch.from_numpy(images.layout), like) if isinstance(images, ImageList) else None
-        span = images.span() if isinstance(images, ImageList) else 0
+        rows = None if layout is None else upload(torch.from_numpy(layout), like)
         draws = params.table, params.ranges, [fields.get(name) for name in OPTIONAL]
         return fused.augment(
-            like, size[0], size[1], dtype, *draws, layout, span, normalization, padding, antialias
+            like, size[0], size[1], dtype, *draws, rows, span, normalization, padding, resampling
         )
     if isinstance(images, Tensor):
-        warped = warp(like, params.unpack(), size, padding, antialias)
+        warped = warp(like, params.unpack(), size, padding, resampling)
     else:
         each = enumerate(image.detach()[None] for image in images.images)
         warped = torch.cat(
-            [warp(x, params.rows(i, i + 1).unpack(), size, padding, antialias) for i, x in each]
+            [warp(x, params.rows(i, i + 1).unpack(), size, padding, resampling) for i, x in each]
         )
     return _after_warp(warped, fields, normalization).to(dtype).contiguous(memory_format=memory_format(like))
 

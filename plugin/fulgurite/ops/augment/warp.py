@@ -12,16 +12,17 @@ from .colors import can_look_at
 
 
 def warp(
-    images: Tensor, params: AugmentParams, size: tuple[int, int], padding: str, antialias: bool
+    images: Tensor, params: AugmentParams, size: tuple[int, int], padding: str, resampling: str
 ) -> Tensor:
     """Give ``[N, C, *size]`` in the dtype of the draws, with uint8 brought to 0..1."""
     dtype, (height, width) = params.angle.dtype, size
     grid = sampling_grid(images, params, size, padding, dtype)
     most = max(images.shape[2] / height, images.shape[3] / width)
-    if antialias and params.window is not None and most > 1:
+    if params.window is not None and (resampling == "pillow" or (resampling == "triangle" and most > 1)):
+        most = max(most, 1)
         x1, y1, x2, y2 = params.window.unbind(1)
         reach_x, reach_y = ((x2 - x1).abs() / width).clamp(1, most), ((y2 - y1).abs() / height).clamp(1, most)
-        value = _antialiased(grid, reach_x, reach_y, math.ceil(2 * most))
+        value = _antialiased(grid, reach_x, reach_y, math.ceil(2 * most), resampling == "pillow")
     else:
         value = _bilinear(grid)
     value = value / (255 if images.dtype == torch.uint8 else 1)
@@ -40,19 +41,26 @@ def _bilinear(grid: SamplingGrid) -> Tensor:
     return upper.lerp(lower, down)
 
 
-def _antialiased(grid: SamplingGrid, reach_x: Tensor, reach_y: Tensor, taps: int) -> Tensor:
+def _antialiased(grid: SamplingGrid, reach_x: Tensor, reach_y: Tensor, taps: int, rounds: bool) -> Tensor:
     """Average under a triangle that reaches so far, ``[N]``, to each side, over at most ``taps``² pixels."""
     (rows, columns), x, y = grid.source.shape[2:], grid.x, grid.y
     if can_look_at(x) and x.numel():
         taps = math.ceil(2 * reach_x.maximum(reach_y).nan_to_num(1).max().item())
         if (x == x[:, :1]).all() and (y == y[..., :1]).all():  # unrotated: many times quicker
-            shorter = _blend_rows(grid.source, _taps(y[:, None, :, 0], reach_y, rows, taps))
-            return _blend_rows(shorter.mT, _taps(x[:, :1], reach_x, columns, taps)).mT
+            narrower = _level(_blend_rows(grid.source.mT, _taps(x[:, :1], reach_x, columns, taps)), rounds)
+            return _level(_blend_rows(narrower.mT, _taps(y[:, None, :, 0], reach_y, rows, taps)), rounds)
     total, column_taps = x.new_zeros(()), _taps(x, reach_x, columns, taps)
     for row, row_weight in _taps(y, reach_y, rows, taps):
+        line = x.new_zeros(())
         for column, weight in column_taps:
-            total = total + grid.gather(row, column).to(x.dtype) * (row_weight * weight)[:, None]
-    return total
+            line = line + grid.gather(row, column).to(x.dtype) * weight[:, None]
+        total = total + _level(line, rounds) * row_weight[:, None]
+    return _level(total, rounds)
+
+
+def _level(values: Tensor, rounds: bool) -> Tensor:
+    """A half goes up, also when float32 has left it a little short."""
+    return (values + 0.501).floor() if rounds else values
 
 
 def _blend_rows(images: Tensor, taps: list[tuple[Tensor, Tensor]]) -> Tensor:
