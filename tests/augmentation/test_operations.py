@@ -181,6 +181,12 @@ EVERYTHING = {
 }
 
 
+@pytest.mark.parametrize("name", EVERYTHING)
+def test_each_setting_acts_alone(name):
+    images = photos(16)
+    assert (Augment(**{name: EVERYTHING[name]})(images) - images / 255).abs().max() > 0.01
+
+
 def test_undistorted_images_get_none_of_it(device):
     images = photos(2, 7, 9).to(device)
     assert_same(Augment(probability=0, **EVERYTHING)(images), images / 255)

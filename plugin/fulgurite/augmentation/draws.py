@@ -6,6 +6,7 @@ Later settings draw after earlier ones, so that turning one on leaves the others
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,12 +30,18 @@ if TYPE_CHECKING:
 Pair = tuple[float, float]
 Fields = Iterator[tuple[str, Tensor]]
 
+# A face batch takes the GPU less time than Python needs to ask each step whether it is on.
+_FURTHER_SETTINGS = attrgetter(
+    *("perspective", "vertical_flip", "crop_pad", "low_resolution", "blur", "policy"),
+    *(*JITTER, "grayscale", "solarize", "mixup", "cutmix"),
+)
+
 
 def fit_of(augment: "Augment", shapes: Shapes) -> str | None:
     """How a whole image reaches the output's size. None leaves it at its own."""
-    if isinstance(shapes.sizes, Tensor):
-        return augment.fit or "crop"
-    return augment.fit or ("stretch" if augment.resize else None)
+    if isinstance(shapes.sizes, tuple):
+        return augment.fit or ("stretch" if augment.resize else None)
+    return augment.fit or "crop"
 
 
 class Draws:
@@ -67,7 +74,7 @@ class Draws:
             fields["window"] = random_boxes(
                 self._uniform(4), shapes.sizes, augment.crop_area, augment.crop_aspect
             )
-        else:
+        elif fit_of(augment, shapes):
             fields.update(self._fitted())
         if augment.erase:
             boxes = random_boxes(self._uniform(4), size, augment.erase_area, augment.erase_aspect)
@@ -76,14 +83,9 @@ class Draws:
         if augment.probability < 1:
             self.distorted = self._uniform() < augment.probability
             draws = draws.where(self.distorted, self.neutral())
-        for more in (
-            self._homography(),
-            self._degradations(),
-            self._policy(),
-            self._colors(),
-            self._mixing(),
-        ):
-            draws.fields.update(more)
+        if any(_FURTHER_SETTINGS(augment)) or any(augment.shear):
+            for more in (self._homography, self._degradations, self._policy, self._colors, self._mixing):
+                draws.fields.update(more())
         return draws
 
     def _fitted(self) -> list[tuple[str, Tensor]]:

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..ops.augment import annotations, mixing
 from ..ops.augment.annotations import Annotations
 from ..ops.augment.canvas import canvas_size
-from ..ops.augment.images import Output
+from ..ops.augment.image_list import Shapes, stacked_shapes
+from ..ops.augment.images import Output, augment_each
 from ..ops.augment_params import AugmentParams, PackedParams
 from ..seeding import seeded_generator
 from .batch import Batch, Images
@@ -94,7 +95,7 @@ class Augment(Settings):
     def sample(self, images: Images, *, generator: torch.Generator | None = None) -> AugmentParams:
         """Draw one view of the images, from their shapes alone. In eval mode the draws change nothing."""
         batch = Batch.of(images)
-        return self._draw(batch, batch.output_size(self.size), generator).unpack()
+        return self._draw(batch.shapes, batch.output_size(self.size), generator).unpack()
 
     def forward(self, images: Images, params: AugmentParams | Sequence[AugmentParams] | None = None) -> Any:
         """Apply ``params``, or fresh draws.
@@ -107,17 +108,20 @@ class Augment(Settings):
         Returns:
             ``[N, C, *size]``, or a list for a list without ``size``. Several views give a list of that.
         """
+        if params is None and self.views == 1 and isinstance(images, Tensor):  # the host limits small batches
+            shapes = stacked_shapes(images)
+            size = self.size or (images.shape[2], images.shape[3])
+            draws = self._draw(shapes, size, None)
+            return mixing.mix_images(augment_each(images, draws, self._output(shapes, size)), draws)
         batch = Batch.of(images)
         if self.size is None and params is None and not isinstance(images, Tensor):
             return self._each_at_its_size(batch)
         size = batch.output_size(self.size)
         if params is None:
-            views = [self._draw(batch, size, None) for _ in range(self.views)]
+            views = [self._draw(batch.shapes, size, None) for _ in range(self.views)]
         else:
             views = [batch.pack(one, size) for one in (params if isinstance(params, Sequence) else [params])]
-        to_levels = fit_of(self, batch.shapes) == "crop" and not (self.training and self.crop_area)
-        output = Output(size, self.mean, self.std, self.dtype, self.padding, self.antialias, to_levels)
-        results = batch.augment(views, output)
+        results = batch.augment(views, self._output(batch.shapes, size))
         return results if isinstance(params, Sequence) or len(results) > 1 else results[0]
 
     def move_points(
@@ -179,8 +183,11 @@ class Augment(Settings):
         before = canvas_size(self.size if image_size is None else image_size, ())
         return before, self.size or before
 
-    def _draw(self, batch: Batch, size: tuple[int, int], generator: torch.Generator | None) -> PackedParams:
-        shapes = batch.shapes
+    def _output(self, shapes: Shapes, size: tuple[int, int]) -> Output:
+        to_levels = fit_of(self, shapes) == "crop" and not (self.training and self.crop_area)
+        return Output(size, self.mean, self.std, self.dtype, self.padding, self.antialias, to_levels)
+
+    def _draw(self, shapes: Shapes, size: tuple[int, int], generator: torch.Generator | None) -> PackedParams:
         if not self.training:
             return Draws(self, shapes, size, None).neutral()
         if generator is None and self.seed is not None:

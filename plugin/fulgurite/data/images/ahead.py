@@ -17,8 +17,7 @@ from .gpu import DeviceResources, GpuDecoder
 
 DEVICE_TYPE = "cuda"
 AHEAD_BYTES = 2**30  # and at most a sixteenth of the GPU's memory
-THREADS = 3
-_LARGE_GPU = 30 * 2**30  # has room for a third thread's working memory
+THREADS = 2  # more only contend for the GIL and the driver
 
 # By process too. A forked child has none of its parent's threads, and must not free its GPU memory.
 _pools: dict[tuple[int, torch.device], "DecoderPool"] = {}
@@ -39,11 +38,10 @@ class DecoderPool:
     def __init__(self, device: torch.device) -> None:
         memory = torch.cuda.get_device_properties(device).total_memory
         self._device, self._budget = device, min(AHEAD_BYTES, memory // 16)
-        self._threads = THREADS if memory >= _LARGE_GPU else 2
-        self._executor = ThreadPoolExecutor(self._threads, thread_name_prefix="fulgurite-decode")
+        self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="fulgurite-decode")
         self._idle: queue.SimpleQueue[GpuDecoder] = queue.SimpleQueue()
         shared = DeviceResources(device)
-        for _ in range(self._threads):
+        for _ in range(THREADS):
             self._idle.put(GpuDecoder(shared))
         self._lock = threading.Lock()
         self._waiting: deque[weakref.ref[Job]] = deque()
@@ -77,7 +75,7 @@ class DecoderPool:
     def paused(self) -> Iterator[None]:
         decoders: list[GpuDecoder] = []
         try:
-            while len(decoders) < self._threads:
+            while len(decoders) < THREADS:
                 decoders.append(self._idle.get())
             yield
         finally:

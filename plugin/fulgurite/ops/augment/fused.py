@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ...kernels import augment as kernels
-from ..augment_params import JITTER, OPTIONAL
+from ..augment_params import JITTER
 from ..backend import launcher
 from .colors import NEUTRAL
 from .constants import device_constant
 from .image_list import memory_format
 
 _COLORS = (*JITTER, "order", "grayscale", "solarize")  # the columns of the kernels' table
+_GEOMETRY = ("displacement", "window", "homography", "keep")
 _AFTER_WARP = frozenset((*_COLORS, "resolution", "policy", "blur"))
 
 
@@ -44,17 +45,21 @@ def augment(
     dtype: torch.dtype,
     table: Tensor,
     ranges: Tensor | None,
-    optional: list[Tensor | None],
+    names: str,
+    values: list[Tensor],
     layout: Tensor | None,
     span: int,
     normalization: Tensor | None,
     padding: str,
     resampling: str,
 ) -> Tensor:
-    """With a ``layout``, ``images`` is the first of a list, and ``span`` the largest offset in any."""
-    fields = {name: value for name, value in zip(OPTIONAL, optional, strict=True) if value is not None}
+    """``names`` are those of the optional fields' ``values``, with spaces between: a custom op takes no dict.
+
+    With a ``layout``, ``images`` is the first of a list, and ``span`` the largest offset in any.
+    """
+    fields = dict(zip(names.split(), values, strict=True)) if names else {}
     output, erase = _empty_output(images, height, width, dtype, table), fields.get("erase")
-    geometry = table, ranges, layout, *map(fields.get, ("displacement", "window", "homography", "keep"))
+    geometry = table, ranges, layout, *(map(fields.get, _GEOMETRY) if fields else (None,) * 4)
     if _AFTER_WARP.isdisjoint(fields) or not output.numel():
         kernels.warp.warp(
             images, output, geometry, (normalization, erase, None), 0, span, padding, resampling

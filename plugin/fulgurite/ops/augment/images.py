@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..augment_params import JITTER, OPTIONAL, AugmentParams, PackedParams, check_params, pack
+from ..augment_params import JITTER, AugmentParams, PackedParams, check_params, pack
 from ..backend import use_triton, working_dtype
 from ..checks import FLOAT_DTYPES, check_choice, check_flag
 from . import colors, filters, fused
@@ -95,16 +95,20 @@ def augment_each(images: Tensor | ImageList, params: PackedParams, output: Outpu
     resampling = resampling if antialias and "window" in fields else "bilinear"
     if dtype is None:
         dtype = torch.float32 if like.dtype == torch.uint8 else like.dtype
-    if like.shape[1] not in (1, 3) and (named := [name for name in _NEED_COLORS if name in fields]):
+    if (
+        fields
+        and like.shape[1] not in (1, 3)
+        and (named := [name for name in _NEED_COLORS if name in fields])
+    ):
         raise ValueError(f"{named[0]} takes grey or RGB images, but these have {like.shape[1]} channels.")
-    if isinstance(images, ImageList) and "window" not in fields:
+    if layout is not None and "window" not in fields:
         raise ValueError("A list of images needs params.window, the box of each that fills the output.")
     normalization = gain_and_bias(mean, std, like, params.table.dtype)
     if like.requires_grad:
         like = like.detach()
     if use_triton(like):
         rows = None if layout is None else upload(torch.from_numpy(layout), like)
-        draws = params.table, params.ranges, [fields.get(name) for name in OPTIONAL]
+        draws = params.table, params.ranges, " ".join(fields), [*fields.values()]
         return fused.augment(
             like, size[0], size[1], dtype, *draws, rows, span, normalization, padding, resampling
         )

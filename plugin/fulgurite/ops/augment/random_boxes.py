@@ -27,8 +27,8 @@ def random_boxes(uniform: Tensor, size: tuple[int, int] | Tensor, area: Range, a
         x1, y1, x2, y2, ``[N, 4]``.
     """
     if _is_fused(uniform):
-        sizes, sides = (size, (1, 1)) if isinstance(size, Tensor) else (None, size)
-        return kernels.draws.boxes(uniform, sizes, (*area, *map(math.log, aspect), *map(float, sides)))
+        sizes, shared = (size, (1, 1)) if isinstance(size, Tensor) else (None, size)
+        return kernels.draws.boxes(uniform, sizes, (*area, *map(math.log, aspect), *map(float, shared)))
     height, width = size
     low: float | Tensor
     high: float | Tensor
