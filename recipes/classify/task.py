@@ -45,6 +45,7 @@ class ClassifyTask(ImageTask):
             self.monitor = "val/balanced_accuracy"
 
     def on_fit_start(self) -> None:
+        super().on_fit_start()
         data = self.data  # these are no buffers, which DDP would send at every step
         self.train_tags = torch.from_numpy(data.train_tags).to(self.device)
         weights = torch.from_numpy(data.balancing()) if data.balance else torch.ones(len(data.train_tags))

@@ -45,7 +45,7 @@ def _augment_photo(count):
 def _augment_operations(count, **settings):
     """The warp keeps to whole pixels, so that a policy's levels cannot differ between compilers."""
     images = torch.randint(256, (count, 3, 9, 12), dtype=torch.uint8)
-    draws = {name: x for name, x in vars(Augment(**settings).sample(images)).items() if x is not None}
+    draws = {name: x.clone() for name, x in vars(Augment(**settings).sample(images)).items() if x is not None}
 
     def call(images, *values):
         return functional.augment(images, AugmentParams(**dict(zip(draws, values, strict=True))), std=0.5)

@@ -63,7 +63,7 @@ def test_the_demo_is_small_and_a_users_faces_get_the_real_model(capsys, cwd):
 def test_a_group_on_the_command_line_replaces_the_presets_whole(capsys):
     config = shown(capsys, "preset=lfw", "margin=arcface", "optimizer=adamw", "trainer=ddp")
     assert (config.margin.m2, config.margin.m3, config.optimizer.lr) == (0.5, 0.0, 1e-3)
-    assert (config.trainer.max_epochs, config.trainer.strategy, config.data.batch_size) == (50, "ddp", 256)
+    assert (config.trainer.max_epochs, config.trainer.strategy, config.data.batch_size) == (80, "ddp", 256)
 
 
 def test_a_users_own_group_and_an_interpolated_key_can_be_added(capsys, cwd):

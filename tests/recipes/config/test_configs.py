@@ -50,7 +50,8 @@ def test_a_strangers_app_can_instantiate_every_option(group, name, cwd):
             loss = instantiate(node, **({"num_classes": 5, "embedding_size": 5} if name == "margin" else {}))
             assert loss(torch.randn(3, 5), torch.tensor([4, 0, 2])) > 0
         case "augment":
-            assert set(node) - {"_target_"} == set(inspect.signature(Augment).parameters) - {"dtype", "seed"}
+            set_by_recipes = {"dtype", "seed", "fit", "crop_fraction", "views"}
+            assert set(node) - {"_target_"} == set(inspect.signature(Augment).parameters) - set_by_recipes
             augment = instantiate(node)
             assert isinstance(augment, Augment)
             assert augment.eval()(torch.full((2, 3, 7, 5), 255, dtype=torch.uint8)).sub(1).abs().max() < 1e-6
