@@ -10,6 +10,7 @@ import torch
 import fulgurite
 from fulgurite.recipes.config.planning import plan
 
+from ..callbacks.recorder import WIDTH, fit, make_images
 from . import programs
 
 FILES = Path(__file__).parent / "0.1.0"
@@ -82,6 +83,14 @@ def test_a_pickled_head_trains_on(name, optimizer_class):
     head.train()(*batch).backward()
     optimizer.step()
     assert head.eval()(*batch) < before
+
+
+def test_a_pickled_callback_moves_its_images_and_boxes():
+    callback, images = torch.load(FILES / "callback.pt", weights_only=False), make_images()
+    (seen,) = fit(callback, {"image": images, "regions": torch.tensor([[1.0, 2, 4, 7]] * 3)}, times=1)
+    torch.testing.assert_close(seen["image"], images.flip(3) / 255)
+    assert seen["regions"].tolist() == [[WIDTH - 4, 2, WIDTH - 1, 7]] * 3
+    assert callback.stages == ("train", "validate")
 
 
 def test_a_users_checkpoint_resumes_with_its_draws_margin_and_momentum():

@@ -92,6 +92,9 @@ def write_modules():
 
 
 def write_lightning_checkpoint():
+    augment = fulgurite.Augment(flip=1)
+    callback = fulgurite.GPUAugmentation(augment, key="image", boxes="regions", stages=("train", "val"))
+    torch.save(callback, OUT / "callback.pt")
     programs.fit(epochs=1, seed=1).save_checkpoint(OUT / "lightning.ckpt")
     return programs.fit(epochs=3, seed=1).lightning_module.losses[3:]
 

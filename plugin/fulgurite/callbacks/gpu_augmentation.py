@@ -98,6 +98,13 @@ class GPUAugmentation(Callback):
         self._evaluated = 0  # batches drawn for outside training
         self._interceptors: list[Interceptor] = []
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A callback that 0.1.0 saved has its annotations' keys as one list, and none of the later fields."""
+        if "_followers" in state:
+            keys = Keys(state["key"], state.pop("_followers"), set())
+            state = vars(GPUAugmentation(state["augment"])) | state | {"_keys": keys}
+        vars(self).update(state)
+
     @property
     def state_key(self) -> str:
         return f"{type(self).__qualname__}{ {'key': self.key} }"  # as Lightning's own callbacks spell theirs
