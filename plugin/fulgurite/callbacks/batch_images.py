@@ -10,7 +10,7 @@ from torch import Tensor
 from ..augmentation import Augment
 from ..augmentation.batch import Batch
 from ..data import EncodedImages
-from ..data.images.files import is_byte_array
+from ..data.images.files import is_file_content
 from ..ops.augment_params import AugmentParams
 from .batch_keys import EACH, Key, MissingKeyError, Route, get, naming, put, route_to
 
@@ -23,7 +23,7 @@ def images_route(batch: Any, key: Key) -> Route:
     if isinstance(batch, Tensor | EncodedImages):
         return ()
     is_list = isinstance(batch, list | tuple) and len(batch) > 0
-    if is_list and (all(map(_is_file, batch)) or all(map(_is_one_image, batch))):
+    if is_list and (all(map(is_file_content, batch)) or all(map(_is_one_image, batch))):
         return ()
     return route_to(batch, key)
 
@@ -66,7 +66,7 @@ def checked_images(entry: Any, device: torch.device | None = None) -> Images:
 
 def are_images(entry: Any) -> bool:
     if isinstance(entry, list | tuple):
-        return bool(entry) and (_is_file(entry[0]) or _is_one_image(entry[0]))
+        return bool(entry) and (is_file_content(entry[0]) or _is_one_image(entry[0]))
     return isinstance(entry, EncodedImages) or (isinstance(entry, Tensor) and entry.ndim == 4)
 
 
@@ -141,12 +141,8 @@ def draw_views(augment: Augment, images: Images, generator: torch.Generator | No
     ]
 
 
-def _is_file(entry: Any) -> bool:
-    return isinstance(entry, bytes | bytearray | memoryview) or is_byte_array(entry)
-
-
 def _are_files(entry: Any) -> bool:
-    return isinstance(entry, list | tuple) and bool(entry) and _is_file(entry[0])
+    return isinstance(entry, list | tuple) and bool(entry) and is_file_content(entry[0])
 
 
 def _is_one_image(entry: Any) -> bool:

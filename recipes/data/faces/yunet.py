@@ -1,7 +1,6 @@
 """The face detector YuNet (Wu, Peng and Yu, 2023), as OpenCV runs it, and where its file comes from."""
 
 import functools
-import hashlib
 import os
 import threading
 from pathlib import Path
@@ -11,7 +10,7 @@ import cv2
 import numpy as np
 
 from ...errors import UserError
-from ...system.hub import HubError, fetch
+from ...system.hub import HubError, fetch, sha256_of
 from ..lfs import refuse_lfs_pointer
 
 VARIABLE = "FULGURITE_FACE_DETECTOR"
@@ -30,7 +29,7 @@ class YuNet:
         try:
             if file.stat().st_size > _MAX_BYTES:
                 raise UserError(f"{file} is too large to be the face detector.\n{_CURE}")
-            self.checksum = hashlib.sha256(file.read_bytes()).hexdigest()
+            self.checksum = sha256_of(file)
         except OSError as error:
             raise UserError(f"Cannot read the face detector {file}: {error.strerror}.\n{_CURE}") from None
         refuse_lfs_pointer(file)

@@ -1,6 +1,5 @@
 """Write the photos most worth correcting, with the model's boxes, for Label Studio and CVAT."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 from fulgurite.data.images.decode import UnreadableImageError
 
 from ...data.sources.outputs import MODEL_LABELLED
+from ...system.hub import sha256_of
 from ...system.output_folder import numbered, report_full_disk
 from ..photos import Detections, Photo
 from .formats import cvat, label_studio
@@ -85,15 +85,10 @@ def _manifest(folder: Path) -> bytes:
     digests = {}
     for path in sorted(set(folder.rglob("*")) - {folder / MODEL_LABELLED, folder / _IMAGES}):
         if path.name not in _LEFT_BY_BROWSING:
-            digests[path.relative_to(folder).as_posix()] = _digest(path) if path.is_file() else None
+            digests[path.relative_to(folder).as_posix()] = sha256_of(path) if path.is_file() else None
     return to_json(
         {"version": VERSION, "description": DESCRIPTION, "model_labelled": True, "sha256": digests}
     )
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _is_untouched(folder: Path) -> bool:

@@ -45,6 +45,10 @@ def is_byte_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1
 
 
+def is_file_content(value: Any) -> bool:
+    return isinstance(value, bytes | bytearray | memoryview) or is_byte_array(value)
+
+
 def screen_file(file: ImageFile, name: str = "") -> ScreenedImage:
     """Screen a file in any form. Its own path wins over ``name``. Raises ``UnreadableImageError``."""
     if isinstance(file, FileBytes):
@@ -53,7 +57,7 @@ def screen_file(file: ImageFile, name: str = "") -> ScreenedImage:
         return file.screened or screen_image(file, file.path)
     if isinstance(file, ScreenedImage):
         return file
-    if not (isinstance(file, bytes | bytearray | memoryview) or is_byte_array(file)):
+    if not is_file_content(file):
         found = type(file).__name__
         found += f" of {file.dtype} {list(file.shape)}" if isinstance(file, Tensor | np.ndarray) else ""
         raise TypeError(

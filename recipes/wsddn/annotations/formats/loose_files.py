@@ -1,6 +1,5 @@
 """Read every annotation file at a path, without looking for the photos that they name."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from ....data.lfs import refuse_lfs_pointer
 from ....data.sources.listing import files_below
 from ....data.sources.outputs import MODEL_LABELLED
 from ....errors import UnlabelledError, UserError
+from ....system.hub import sha256_of
 from ..entries import Listing, Problems, ReadOptions
 from .coco import is_coco_file, read_coco
 from .cvat import is_cvat_file, read_cvat
@@ -128,5 +128,5 @@ def _was_edited(file: Path) -> bool:
     """The folder of photos to correct records a digest of each file."""
     with suppress(UserError, OSError, LookupError, TypeError):
         written = parse_json(file.with_name(MODEL_LABELLED))["sha256"][file.name]
-        return bool(hashlib.sha256(file.read_bytes()).hexdigest() != written)
+        return bool(sha256_of(file) != written)
     return False
