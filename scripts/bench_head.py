@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -66,16 +67,20 @@ def metric_learning_step(classes: int) -> Step:
     return training_step(head, fused_sgd(head.W), classes)
 
 
-def center_sgd_step(classes: int, sample_rate: float = 1.0) -> Step:
+def center_sgd_step(classes: int, sample_rate: float = 1.0, **settings: Any) -> Step:
     with DEVICE:
         head = MarginSoftmaxLoss.arcface(classes, WIDTH, sample_rate=sample_rate)
-    return training_step(head, CenterSGD(head, lr=0.1, momentum=0.9, weight_decay=5e-4), classes)
+    return training_step(head, CenterSGD(head, lr=0.1, momentum=0.9, weight_decay=5e-4, **settings), classes)
 
 
 def contenders(classes: int, *, dense: bool) -> dict[str, Callable[[], Step]]:
-    ours = {"Fulgurite, CenterSGD": partial(center_sgd_step, classes)}
+    step = partial(center_sgd_step, classes)
+    ours: dict[str, Callable[[], Step]] = {
+        "Fulgurite, CenterSGD": step,
+        "Fulgurite, CenterSGD, bfloat16 momentum": partial(step, momentum_dtype=torch.bfloat16),
+    }
     if not dense:
-        return {"Fulgurite, sample_rate=0.1": partial(center_sgd_step, classes, 0.1), **ours}
+        return {"Fulgurite, sample_rate=0.1": partial(step, 0.1), **ours}
     return {
         "Plain torch": partial(function_step, stock_loss, classes),
         "pytorch-metric-learning": partial(metric_learning_step, classes),

@@ -50,6 +50,7 @@ class CenterAdamW(CenterOptimizer):
             raise ValueError(f"betas must be two numbers below 1, got {betas!r}.")
         super().__init__(head, settings | {"betas": pair}, backbone, moments=2, sparse=sparse)
 
+    @torch.no_grad()
     def _step_centers(self, gradient: SummedGradient | None, dense: Tensor | None) -> None:
         group, centers = self.param_groups[0], self.head.centers
         moments, state = [self._moment(name) for name in ("exp_avg", "exp_avg_sq")], self.state[centers]

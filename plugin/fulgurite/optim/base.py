@@ -1,6 +1,5 @@
 """What the centres' optimizers share: taking the gradient, wrapping the backbone's optimizer, and saving."""
 
-import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._compat.optim import hooked_on_demand
 from ..losses.margin import MarginSoftmaxLoss
 from ..ops.checks import check_flag
 from ..ops.margin_softmax.chunk_loop import CenterRows
 from ..ops.margin_softmax.low_rank_grad import PendingGradients, SummedGradient
 from ..ops.margin_softmax.memory import check_memory, training_bytes
+from .guard import guard_other_optimizers, refuse_foreign_step
 from .state import Group, split_groups
 
 _CHUNK_NUMEL = 2**25
@@ -39,6 +39,7 @@ class CenterOptimizer(Optimizer, ABC):
         backbone: Optimizer | None,
         moments: int,
         sparse: bool,
+        moment_dtype: torch.dtype | None = None,
     ) -> None:
         if not isinstance(head, MarginSoftmaxLoss):
             raise TypeError(f"head must be a MarginSoftmaxLoss itself, got {type(head).__name__}.")
@@ -51,12 +52,13 @@ class CenterOptimizer(Optimizer, ABC):
             raise ValueError(
                 "The backbone's optimizer also has the centres. Give it the other parameters only."
             )
-        cost = training_bytes(moments, head.sample_rate, centers.device, centers.element_size())
+        copies = moments * (moment_dtype or centers.dtype).itemsize / centers.itemsize
+        cost = training_bytes(copies, head.sample_rate, centers.device, centers.itemsize)
         check_memory(
             len(centers), head.embedding_size, cost, centers.device, f"to train with {type(self).__name__}"
         )
         self._attach(head, defaults, backbone)
-        self.sparse = sparse
+        self.sparse, self._moment_dtype = sparse, moment_dtype
 
     @property
     def backbone(self) -> Optimizer | None:
@@ -86,11 +88,13 @@ class CenterOptimizer(Optimizer, ABC):
                 self.add_param_group(group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"head": self.head, "backbone": self.backbone, "sparse": self.sparse}
+        settings = {"sparse": self.sparse, "moment_dtype": self._moment_dtype}
+        return super().__getstate__() | {"head": self.head, "backbone": self.backbone} | settings
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._attach(state["head"], state["defaults"], state["backbone"])
         self.state, self.sparse = state["state"], state.get("sparse", True)
+        self._moment_dtype = state.get("moment_dtype")
         self._update_settings(state["param_groups"][0])
 
     def release(self) -> None:
@@ -113,21 +117,22 @@ class CenterOptimizer(Optimizer, ABC):
         if self.backbone:
             self.backbone.zero_grad(set_to_none)
 
+    @hooked_on_demand(refuse_foreign_step)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step the backbone and the centres. The centres' gradient is used up."""
-        if PendingGradients.of(self.head.centers) is not self._pending:
+        centers, loss = self.head.centers, None
+        if PendingGradients.of(centers) is not self._pending:
             raise RuntimeError(f"This {type(self).__name__} was released, or a newer one has taken its head.")
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        if self.backbone:
-            self.backbone.step()
-        dense = self.head.centers.grad  # from another loss, or from DDP
-        if dense is not None and self._pending.parts and dist.is_available() and dist.is_initialized():
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
+        if backbone := self.backbone:
+            backbone.step()
+        parts, dense = self._pending.take(), centers.grad  # the latter from another loss, or from DDP
+        if dense is not None and parts and dist.is_available() and dist.is_initialized():
             dense = dense if dense.any() else None  # DDP on one rank leaves zeros, which would decay all rows
-        gradient = self._pending.take(all_rows=dense is not None)
-        if gradient or dense is not None:
-            with torch.no_grad():
-                self._step_centers(gradient, dense)
+        if parts or dense is not None:
+            self._step_centers(SummedGradient(parts, all_rows=dense is not None) if parts else None, dense)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -161,8 +166,9 @@ class CenterOptimizer(Optimizer, ABC):
         if self.backbone:
             self.backbone.load_state_dict(state_dict | {"state": states, "param_groups": others})
         self.state.clear()
+        dtype = self._moment_dtype or centers.dtype
         self.state[centers] = {
-            name: value.to(centers.device, centers.dtype if value.dim() else None, copy=True).contiguous()
+            name: value.to(centers.device, dtype if value.dim() else None, copy=True).contiguous()
             for name, value in state.items()
         }
         unused = self._torch_defaults().keys() - self.defaults.keys()
@@ -174,7 +180,7 @@ class CenterOptimizer(Optimizer, ABC):
         self._backbone, self._groups = [backbone], list[Group]()
         head._has_optimizer = True
         weakref.finalize(self, self._pending.release)  # an old loss's graph would keep it alive
-        _guard_other_optimizers()
+        guard_other_optimizers()
         super().__init__([head.centers], defaults)
         self.param_groups[0]["params"] = self._pending.params
 
@@ -188,20 +194,19 @@ class CenterOptimizer(Optimizer, ABC):
     def _local_state(self) -> dict[str, Tensor]:
         """The centres' state, cut to their slice if it dates from before the process group."""
         shard, state = self.head._ensure_shard(), self.state[self.head.centers]
-        for name, value in state.items():
-            if shard.world_size > 1 and (own := shard.local_rows(value)) is not value:
+        for name, value in state.items() if shard.world_size > 1 else ():
+            if (own := shard.local_rows(value)) is not value:
                 state[name] = own.clone()
         return state
 
     def _moment(self, name: str) -> Tensor:
-        centers = self.head.centers
         if name not in (state := self._local_state()):
-            state[name] = centers.new_zeros(centers.shape)
+            state[name] = self.head.centers.new_zeros(self.head.centers.shape, dtype=self._moment_dtype)
         return state[name]
 
     @abstractmethod
     def _step_centers(self, gradient: SummedGradient | None, dense: Tensor | None) -> None:
-        """Step by the sum of the two, of which at least one is given."""
+        """Step by the sum of the two, of which at least one is given. Autograd may be recording."""
 
     def _each_chunk(
         self, gradient: SummedGradient | None, dense: Tensor | None, *moments: Tensor
@@ -229,26 +234,9 @@ class CenterOptimizer(Optimizer, ABC):
 
     def _unsampled(self, gradient: SummedGradient) -> CenterRows | None:
         """The rows outside the sample, if there are any and they are to step by a gradient of zero."""
-        centers, index = self.head.centers, gradient.rows.index
+        centers, index = self._pending.centers, gradient.rows.index
         if self.sparse or index is None or len(index) == len(centers):
             return None
         is_sampled = index.new_zeros(len(centers), dtype=torch.uint8).index_fill_(0, index, 1)
         others = is_sampled.argsort(stable=True)[: len(centers) - len(index)]  # nonzero() would sync
         return CenterRows(centers, index=others)
-
-
-@functools.cache
-def _guard_other_optimizers() -> None:
-    """From now on, refuse the step of an optimizer that has centres whose gradient went to one of ours."""
-
-    def check(optimizer: Optimizer, *_: Any) -> None:
-        if isinstance(optimizer, CenterOptimizer) or not (pending_ids := PendingGradients.pending_ids()):
-            return
-        params = (p for group in optimizer.param_groups for p in group["params"])
-        if any(id(p) in pending_ids and p.grad is None for p in params):
-            raise RuntimeError(
-                f"{type(optimizer).__name__} would not train the class centres, as an earlier CenterSGD or "
-                "CenterAdamW still takes their gradient. Call that optimizer's release() first."
-            )
-
-    register_optimizer_step_pre_hook(check)

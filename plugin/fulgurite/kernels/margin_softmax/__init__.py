@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ..lazy import import_on_use
 
 if TYPE_CHECKING:
-    from . import embedding_grad, negatives, normalize, sgd, target
+    from . import embedding_grad, negatives, normalize, product_sgd, sgd, target
 
-__all__ = ["embedding_grad", "negatives", "normalize", "sgd", "target"]
+__all__ = ["embedding_grad", "negatives", "normalize", "product_sgd", "sgd", "target"]
 __getattr__ = import_on_use(__name__, __all__)

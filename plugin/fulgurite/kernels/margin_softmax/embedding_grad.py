@@ -59,7 +59,6 @@ def _add_product(center_tile, weights, accumulator):
         return tl.dot(center_tile.to(weights.dtype), weights, accumulator)
 
 
-@functools.cache
 def _launch_config(device: int) -> tuple[int, int, int, int]:
     """Give the samples a tile, the warps, the stages, and the programs that run at once."""
     shared = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device >= 0 else 0
@@ -68,13 +67,21 @@ def _launch_config(device: int) -> tuple[int, int, int, int]:
     return TILE, 4, 3, 2 * multiprocessors(device)
 
 
-def weighted_centers(exp_logits: Tensor, centers: Tensor) -> Tensor:
-    """Multiply contiguous ``[B, C]`` and ``[C, D]``, padded to whole tiles, into float32."""
-    samples, (padded_classes, dim) = exp_logits.shape[0], centers.shape
-    rows, warps, stages, resident = _launch_config(centers.get_device())
+@functools.lru_cache(256)
+def _layout(device: int, samples: int, shape: tuple[int, int]) -> tuple[int, int, tuple[int, ...], int, int]:
+    """Give the splits, the programs, the scalars, the warps and the stages."""
+    (padded_classes, dim), (rows, warps, stages, resident) = shape, _launch_config(device)
     tiles = ceil_div(dim, TILE) * ceil_div(samples, rows)
     splits = min(max(resident // tiles, 1), padded_classes // CLASSES)
-    partial = centers.new_empty(splits, samples, dim, dtype=torch.float32)
-    tensors, scalars = (exp_logits, centers, partial), (samples, padded_classes, dim, TILE, rows, CLASSES)
-    launch(_weighted_centers, splits * tiles, tensors, scalars, num_warps=warps, num_stages=stages)
-    return partial.sum(0)
+    return splits, splits * tiles, (samples, padded_classes, dim, TILE, rows, CLASSES), warps, stages
+
+
+def weighted_centers(exp_logits: Tensor, centers: Tensor) -> Tensor:
+    """Multiply contiguous ``[B, C]`` and ``[C, D]``, padded to whole tiles, into float32 parts to sum."""
+    samples, shape = exp_logits.shape[0], centers.shape
+    splits, programs, scalars, warps, stages = _layout(centers.get_device(), samples, shape)
+    parts = centers.new_empty(splits, samples, shape[1], dtype=torch.float32)
+    launch(
+        _weighted_centers, programs, (exp_logits, centers, parts), scalars, num_warps=warps, num_stages=stages
+    )
+    return parts

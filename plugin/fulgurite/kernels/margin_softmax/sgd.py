@@ -12,8 +12,21 @@ from torch import Tensor
 
 from ..launch import launch
 from ..tiling import DIM_TILE, MAX_SCANNED_LABELS, ceil_div, round_up
-from .normalize import inverse_norm, l2_normalize, l2_normalize_backward, row_tile
+from .normalize import l2_normalize, l2_normalize_backward, row_tile
 from .target import LABELS_PER_SCAN, is_first_with_label, sum_for_label
+
+
+@triton.jit
+def as_momentum(update, x, momentum_buffer, centers):
+    """What to store of ``update``. For bfloat16 beside other centres ``x``, see ``optim/rounding.py``."""
+    if momentum_buffer.dtype.element_ty == tl.bfloat16 and centers.dtype.element_ty != tl.bfloat16:
+        bits = update.to(tl.uint32, bitcast=True)
+        noise = x.to(tl.uint32, bitcast=True) * 0x2C1B3C6D + bits
+        noise = ((noise ^ (noise >> 15)) * 0x297A2D39) >> 16
+        bits += tl.where(update == update, noise, 0)
+        return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return update
 
 
 @triton.jit(do_not_specialize=["first", "count"])
@@ -49,7 +62,7 @@ def _step_rows(
     if normalized_grad is not None:
         update += l2_normalize_backward(gradient, x)
     if momentum_buffer is not None:
-        tl.store(momentum_buffer + offsets, update, mask)
+        tl.store(momentum_buffer + offsets, as_momentum(update, x, momentum_buffer, centers), mask)
     x = (x - lr * update).to(centers.dtype.element_ty)
     tl.store(centers + offsets, x, mask)
     if normalized is not None:
@@ -78,19 +91,14 @@ def _step_targets(
         columns = tl.arange(0, WIDTH)
         offsets, mask = label * width + columns, columns < width
         update = sum_for_label(gradients, labels, row, label, samples, columns, width, gradient_width, SCAN)
+        x = tl.load(centers + offsets, mask, 0).to(tl.float32)
         if momentum_buffer is not None:
-            tl.store(
-                momentum_buffer + offsets,
-                tl.load(momentum_buffer + offsets, mask, 0).to(tl.float32) + update,
-                mask,
-            )
-        x = (tl.load(centers + offsets, mask, 0).to(tl.float32) - lr * update).to(centers.dtype.element_ty)
+            total = tl.load(momentum_buffer + offsets, mask, 0).to(tl.float32) + update
+            tl.store(momentum_buffer + offsets, as_momentum(total, x, momentum_buffer, centers), mask)
+        x = (x - lr * update).to(centers.dtype.element_ty)
         tl.store(centers + offsets, x, mask)
         if normalized is not None:
-            x32 = x.to(tl.float32)
-            tl.store(
-                normalized + label * padded_width + columns, x32 * inverse_norm(tl.sum(x32 * x32, 0)), mask
-            )
+            tl.store(normalized + label * padded_width + columns, l2_normalize(x.to(tl.float32)), mask)
 
 
 def step_rows(

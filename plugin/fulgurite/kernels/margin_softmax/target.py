@@ -31,7 +31,16 @@ def _load_normalized(row, columns, stride, mask):
     return x * inverse, inverse
 
 
-@triton.jit(do_not_specialize=["splits", "classes"])
+@triton.jit
+def _sum_parts(first, parts, stride, columns, mask, PARTS: tl.constexpr):
+    total = tl.zeros((PARTS, columns.shape[0]), tl.float32)
+    for start in range(0, parts, PARTS):
+        part = start + tl.arange(0, PARTS).to(tl.int64)[:, None]
+        total += tl.load(first + part * stride + columns[None, :], (part < parts) & mask[None, :], 0)
+    return tl.sum(total, 0)
+
+
+@triton.jit(do_not_specialize=["splits", "parts", "classes"])
 def _loss_and_grads(
     embeddings,
     centers,
@@ -46,6 +55,7 @@ def _loss_and_grads(
     m2,
     m3,
     splits,
+    parts,
     grads_stride,
     classes,
     width,
@@ -57,6 +67,7 @@ def _loss_and_grads(
     UNIT_SLOPE: tl.constexpr,
     MEAN: tl.constexpr,
     WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
     SCAN: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
@@ -92,9 +103,8 @@ def _loss_and_grads(
         cosine_grad = tl.where(has_negatives, weight * scale * p_negative, 0.0)
         direction = -slope * center
         if weighted_centers is not None:
-            direction += (
-                tl.load(weighted_centers + row * padded_width + columns, mask, 0).to(tl.float32) / total
-            )
+            first = weighted_centers + row * padded_width
+            direction += _sum_parts(first, parts, grads_stride, columns, mask, PARTS) / total
         embedding_grad = (direction - embedding * tl.sum(direction * embedding, 0)) * (
             cosine_grad * embedding_inverse
         )
@@ -163,7 +173,7 @@ def loss_and_grads(
         labels: ``[B]``.
         exp_sums: Partial sums of each sample's ``exp_logits``, ``[splits, B]``.
         row_max: The cosines that those are relative to, ``[B]``; None means 0.
-        weighted_centers: ``exp_logits @ normalised centres``, ``[B, padded D]``.
+        weighted_centers: Parts of ``exp_logits @ normalised centres``, float32 ``[n, B, padded D]``.
         grads: Receives ``[3, B, padded D]``: each loss's gradient for its embedding, that for its target's
             centre, and the ``grad_factor`` of the other centres' gradient.
         scale: Multiplies the cosines.
@@ -172,14 +182,15 @@ def loss_and_grads(
     """
     samples, width = embeddings.shape
     padded_width = width if grads is None else grads.shape[2]
-    _, tile, warps = row_tile(padded_width)
+    rows, tile, warps = row_tile(padded_width)
+    parts = 0 if weighted_centers is None else weighted_centers.shape[0]
     losses = exp_sums.new_empty(samples)
     sizes = samples * padded_width, *centers.shape, padded_width, *embeddings.stride(), *centers.stride()
     launch(
         _loss_and_grads,
         samples,
         (embeddings, centers, labels, exp_sums, row_max, weighted_centers, losses, grads),
-        (exp_sums.shape[0], *sizes, margin[3], mean, tile, LABELS_PER_SCAN),
+        (exp_sums.shape[0], parts, *sizes, margin[3], mean, tile, rows, LABELS_PER_SCAN),
         (scale, *margin[:3]),
         num_warps=warps,
         **KEEP_ASSERTS,

@@ -1,6 +1,6 @@
 """A batch against the class centres, a chunk of classes at a time: the negatives' sums and gradients."""
 
-import copy
+import functools
 from typing import NamedTuple, Self
 
 import torch
@@ -64,21 +64,18 @@ class ChunkLoop:
         labels: Tensor,
         rows: CenterRows,
         scale: float,
-        row_max: Tensor,
+        row_max: Tensor | None,
         exp_logits: Tensor | None = None,
     ) -> None:
         self.embeddings, self.labels, self.scale = embeddings, labels, scale
-        self.row_max = row_max if row_max.numel() else None
+        self.row_max = row_max if row_max is not None and row_max.numel() else None
         self.exp_logits = exp_logits if exp_logits is not None and exp_logits.numel() else None
-        multiple = TILE * rows.sub_centers
-        row_bytes = max(labels.shape[0], embeddings.shape[1], DIM_TILE) * embeddings.element_size()
-        self.chunk_size = max(_CHUNK_BYTES // row_bytes // multiple, 1) * multiple
-        if rows.size * row_bytes <= 2 * _CHUNK_BYTES:  # a second chunk's launches would cost too much
-            self.chunk_size = round_up(rows.size, multiple)
-        self._set_rows(rows)
+        row_bytes = max(labels.numel(), embeddings.shape[1], DIM_TILE) * embeddings.element_size()
+        self._set_rows(rows, _chunk_size(rows.size, row_bytes, TILE * rows.sub_centers, _CHUNK_BYTES))
 
-    def _set_rows(self, rows: CenterRows) -> None:
+    def _set_rows(self, rows: CenterRows, chunk_size: int) -> None:
         self.rows, self._positions = rows, self.labels
+        self.chunk_size, self.chunks = chunk_size, _chunks(rows.size, chunk_size)
         if rows.index is not None:
             self._positions = rows.positions(self.labels * rows.sub_centers) // rows.sub_centers
 
@@ -86,35 +83,29 @@ class ChunkLoop:
         """The same batch against more rows, or in other chunks."""
         if rows.index is self.rows.index and chunk_size == self.chunk_size:
             return self
-        loop = copy.copy(self)
-        loop.exp_logits, loop.chunk_size = None, chunk_size
-        loop._set_rows(rows)
+        loop = self.with_exp_logits(None)
+        loop._set_rows(rows, chunk_size)
         return loop
 
-    def with_exp_logits(self, exp_logits: Tensor) -> Self:
+    def with_exp_logits(self, exp_logits: Tensor | None) -> Self:
         """Give a copy that holds the ``exp_logits`` which :meth:`sums` saved."""
-        loop = copy.copy(self)
-        loop.exp_logits = exp_logits if exp_logits.numel() else None
+        loop = object.__new__(type(self))  # several times as quick as copy.copy
+        loop.__dict__.update(self.__dict__)
+        loop.exp_logits = exp_logits if exp_logits is not None and exp_logits.numel() else None
         return loop
-
-    def chunks(self) -> list[slice]:
-        size = self.rows.size
-        return [slice(start, min(start + self.chunk_size, size)) for start in range(0, size, self.chunk_size)]
 
     def sums(self, needs_embedding_grad: bool) -> tuple[Tensor, Tensor | None]:
-        """Give the ``exp_sums``, in parts ``[n, B]``, and if needed the ``weighted_centers``, ``[B, D]``."""
+        """Give parts to sum: of the ``exp_sums``, ``[n, B]``, and the ``weighted_centers``, ``[m, B, D]``."""
         if self.row_max is not None:
             self.row_max.fill_(-1)
-            for chunk in self.chunks():
+            for chunk in self.chunks:
                 self.row_max.clamp_min_(self._max_cosine(chunk))
-        exp_sums = weighted_centers = None
-        for chunk in self.chunks():
+        exp_sums, weighted_centers = self._sums(self.chunks[0], needs_embedding_grad)
+        for chunk in self.chunks[1:]:
             total, weighted = self._sums(chunk, needs_embedding_grad)
-            exp_sums = total if exp_sums is None else exp_sums.add_(total)
+            exp_sums += total
             if weighted_centers is not None and weighted is not None:
-                weighted = weighted_centers.to(total.dtype).add_(weighted)
-            weighted_centers = weighted
-        assert exp_sums is not None
+                weighted_centers[0] += weighted.sum(0)
         return exp_sums, weighted_centers
 
     def normalized_grad(self, chunk: slice, grad_factor: Tensor) -> Tensor:
@@ -157,7 +148,9 @@ class ChunkLoop:
     def _sums(self, chunk: slice, needs_embedding_grad: bool) -> tuple[Tensor, Tensor | None]:
         normalized = self._normalized(chunk)
         exp_logits = self._exp_logits(chunk, normalized)
-        return exp_logits.sum(1)[None], _matmul(exp_logits, normalized) if needs_embedding_grad else None
+        return exp_logits.sum(1)[None], _matmul(exp_logits, normalized)[
+            None
+        ] if needs_embedding_grad else None
 
 
 class FusedChunkLoop(ChunkLoop):
@@ -167,10 +160,15 @@ class FusedChunkLoop(ChunkLoop):
     ``exp_logits`` need range instead, so they and what they multiply are bfloat16.
     """
 
-    def normalized_grad(self, chunk: slice, grad_factor: Tensor) -> Tensor:
+    def chunk_exp_logits(self, chunk: slice) -> Tensor:
+        """Give a chunk's padded ``exp_logits``, saved or computed again."""
         exp_logits = self._exp_logits_buffer(chunk)
         if self.exp_logits is None:
             self._launch(chunk, self._normalized(chunk), row_max=self.row_max, exp_logits=exp_logits)
+        return exp_logits
+
+    def normalized_grad(self, chunk: slice, grad_factor: Tensor) -> Tensor:
+        exp_logits = self.chunk_exp_logits(chunk)
         return _matmul(exp_logits.T, grad_factor.to(exp_logits.dtype))
 
     def write_gradient(self, chunk: slice, grad_factor: Tensor, output: Tensor) -> None:
@@ -183,16 +181,18 @@ class FusedChunkLoop(ChunkLoop):
     def _normalized(self, chunk: slice) -> Tensor:
         if self.rows.normalized is None:
             return normalize_and_pad(self.rows.take(chunk), self.embeddings.dtype)
+        if len(self.chunks) == 1:
+            return self.rows.normalized
         return self.rows.take(slice(chunk.start, round_up(chunk.stop, TILE)), self.rows.normalized)
 
     def _exp_logits_buffer(self, chunk: slice) -> Tensor:
         """Give the buffer for a chunk's ``exp_logits``. Saved ones lie one such block after another."""
+        if self.exp_logits is not None and len(self.chunks) == 1:
+            return self.exp_logits
         samples, stop = self.labels.shape[0], round_up(chunk.stop, TILE)
         if self.exp_logits is None:
             dtype = torch.float32 if self.embeddings.dtype == torch.float32 else torch.bfloat16
             return self.embeddings.new_empty(samples, stop - chunk.start, dtype=dtype)
-        if self.exp_logits.shape[1] == stop - chunk.start:
-            return self.exp_logits
         return self.exp_logits.view(-1)[samples * chunk.start : samples * stop].view(samples, -1)
 
     def _launch(self, chunk: slice, normalized: Tensor, **options: Tensor | None) -> Tensor:
@@ -206,8 +206,23 @@ class FusedChunkLoop(ChunkLoop):
     def _sums(self, chunk: slice, needs_embedding_grad: bool) -> tuple[Tensor, Tensor | None]:
         normalized, exp_logits = self._normalized(chunk), self._exp_logits_buffer(chunk)
         total = self._launch(chunk, normalized, row_max=self.row_max, exp_logits=exp_logits)
-        product = _matmul if normalized.dtype == exp_logits.dtype else kernels.embedding_grad.weighted_centers
-        return total, product(exp_logits, normalized) if needs_embedding_grad else None
+        if not needs_embedding_grad:
+            return total, None
+        if normalized.dtype == exp_logits.dtype:
+            return total, _matmul(exp_logits, normalized)[None]
+        return total, kernels.embedding_grad.weighted_centers(exp_logits, normalized)
+
+
+@functools.lru_cache(256)
+def _chunk_size(size: int, row_bytes: int, multiple: int, chunk_bytes: int) -> int:
+    if size * row_bytes <= 2 * chunk_bytes:  # a second chunk's launches would cost too much
+        return round_up(size, multiple)
+    return max(chunk_bytes // row_bytes // multiple, 1) * multiple
+
+
+@functools.lru_cache(256)
+def _chunks(size: int, chunk_size: int) -> tuple[slice, ...]:
+    return tuple(slice(start, min(start + chunk_size, size)) for start in range(0, size, chunk_size))
 
 
 def normalize_and_pad(rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -220,16 +235,20 @@ def normalize_and_pad(rows: Tensor, dtype: torch.dtype) -> Tensor:
 def empty_row_max_and_exp_logits(
     embeddings: Tensor, size: int, scale: float, keep: bool
 ) -> tuple[Tensor, Tensor]:
-    """Allocate what a fused loop over ``size`` rows fills in; what it can do without is empty.
+    """Allocate what a fused loop over ``size`` rows fills in; what it can do without is empty."""
+    row_max = embeddings.new_empty(embeddings.shape[0] if needs_row_max(scale) else 0, dtype=torch.float32)
+    return row_max, empty_exp_logits(embeddings, size, keep)
 
-    With ``keep``, the ``exp_logits`` are saved unless they would outgrow both 2 GiB and the centres.
-    """
+
+def needs_row_max(scale: float) -> bool:
+    return scale > _MAX_UNSHIFTED_SCALE
+
+
+def empty_exp_logits(embeddings: Tensor, size: int, keep: bool) -> Tensor:
+    """With ``keep``, there is room for all, unless they would outgrow both 2 GiB and the centres."""
     (samples, width), size = embeddings.shape, round_up(size, TILE)
     keep = keep and (samples <= 2 * width or 2 * samples * size <= _ALWAYS_SAVED_BYTES)
-    return (
-        embeddings.new_empty(samples if scale > _MAX_UNSHIFTED_SCALE else 0, dtype=torch.float32),
-        embeddings.new_empty(samples, size if keep else 0, dtype=torch.bfloat16),
-    )
+    return embeddings.new_empty(samples, size if keep else 0, dtype=torch.bfloat16)
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:

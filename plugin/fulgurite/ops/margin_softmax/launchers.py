@@ -21,7 +21,7 @@ def fused_loop(
     rows: CenterRows,
     scale: float,
     autocast: bool,
-    row_max: Tensor,
+    row_max: Tensor | None,
     exp_logits: Tensor,
 ) -> FusedChunkLoop:
     normalized = normalize_and_pad(embeddings, torch.float16 if autocast else torch.float32)
@@ -117,7 +117,7 @@ def negative_sums(
         exp_sums, weighted_centers = loop.sums(needs_embedding_grad)
         torch.sum(exp_sums, 0, out=results[0])
         if weighted_centers is not None:
-            results[1].copy_(weighted_centers[:, : embeddings.shape[1]])
+            results[1].copy_(weighted_centers.sum(0)[:, : embeddings.shape[1]])
     return results
 
 
@@ -146,7 +146,7 @@ def dense_gradient(loop: ChunkLoop, grad_factor: Tensor, targets: Tensor, target
     """Give the gradient for all centres: the negatives' part, plus each target row's own."""
     centers, index = loop.rows.centers, loop.rows.index
     gradient = centers.new_empty(loop.rows.size, centers.shape[1])
-    for chunk in loop.chunks():
+    for chunk in loop.chunks:
         loop.write_gradient(chunk, grad_factor, gradient[chunk])
     loop.add_to_targets(gradient, target_grads, loop.rows.positions(targets))
     return gradient if index is None else centers.new_zeros(centers.shape).index_copy_(0, index, gradient)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels import margin_softmax as kernels
 from ...kernels.tiling import MAX_SCANNED_LABELS
 from ..backend import refuse_second_derivative, use_triton, working_dtype
 from ..checks import check_choice, check_count, check_device, check_floats, check_number, checked_labels
@@ -13,7 +14,7 @@ from ..combined_margin import Margin, checked_margin
 from ..early_gradient import take_early_gradient, wants_early_gradient
 from ..reduction import REDUCTIONS, reduce_rows
 from . import launchers
-from .chunk_loop import CenterRows, empty_row_max_and_exp_logits
+from .chunk_loop import CenterRows, FusedChunkLoop, empty_exp_logits, needs_row_max
 from .low_rank_grad import LowRankGrad, PendingGradients
 from .normalize import normalize
 from .split import LOG_ZERO, SoftmaxParts, softmax_parts
@@ -200,15 +201,24 @@ class _FusedLowRankLoss(torch.autograd.Function):
         pending: PendingGradients,
     ) -> Tensor:
         scale, m1, m2, m3, unit_slope, reduction, autocast, needs_embedding_grad, _ = settings
-        rows = CenterRows(centers, 1, None, pending.normalized_centers() if autocast else None)
-        grads = launchers.empty_grads(embeddings, True)
-        row_max, exp_logits = empty_row_max_and_exp_logits(embeddings, centers.shape[0], scale, autocast)
-        labels = labels.clone()  # the caller may refill them before the step
-        loop = launchers.fused_loop(embeddings, labels, rows, scale, autocast, row_max, exp_logits)
+        grads, exp_logits = (
+            launchers.empty_grads(embeddings, True),
+            empty_exp_logits(embeddings, centers.shape[0], autocast),
+        )
+        row_max = grads.new_empty(labels.shape) if needs_row_max(scale) else None
+        # The labels are copied, since the caller may refill them before the step.
+        if autocast and (cached := pending.cached_normalized()) is not None:
+            batch = kernels.normalize.refresh_with_batch(centers, cached, embeddings, labels)
+            loop = FusedChunkLoop(*batch, CenterRows(centers, 1, None, cached), scale, row_max, exp_logits)
+        else:
+            rows = CenterRows(centers, 1, None, pending.normalized_centers() if autocast else None)
+            loop = launchers.fused_loop(
+                embeddings, labels.clone(), rows, scale, autocast, row_max, exp_logits
+            )
         margin = m1, m2, m3, unit_slope
         loss = launchers.loss_from_loop(loop, embeddings, grads, margin, reduction, needs_embedding_grad)
         loop.exp_logits = None  # saved for backward instead, so that a kept loss does not hold them
-        ctx.loop, ctx.pending = loop, pending
+        ctx.loop, ctx.pending, ctx.is_padded = loop, pending, grads.shape[2] != centers.shape[1]
         ctx.save_for_backward(centers, grads, exp_logits)
         return loss
 
@@ -220,6 +230,6 @@ class _FusedLowRankLoss(torch.autograd.Function):
         embedding_grad, target_grads, grad_factor = grads.unbind()
         part = LowRankGrad(ctx.loop.with_exp_logits(exp_logits), grad_factor, ctx.loop.labels, target_grads)
         ctx.pending.add(part, accumulator=ctx.next_functions[1][0])
-        if embedding_grad.shape[1] != centers.shape[1]:
+        if ctx.is_padded:
             embedding_grad = embedding_grad[:, : centers.shape[1]]
         return embedding_grad if ctx.needs_input_grad[0] else None, None, None, None, None

@@ -81,7 +81,7 @@ class PendingGradients:
 
     def cached_normalized(self) -> Tensor | None:
         is_fresh = self._stamp == (tensor_version(self.centers), self.centers.data_ptr())
-        return self._normalized if is_fresh else None
+        return self._normalized if is_fresh and self.centers.is_contiguous() else None
 
     def after_step(self, *, cache_updated: bool) -> None:
         """Tell autograd that the centres have changed, and note whether their normalised cache followed."""
@@ -117,7 +117,7 @@ class PendingGradients:
         self.parts = []
         self.scaler_proxy.clear()
 
-    def take(self, *, all_rows: bool) -> "SummedGradient | None":
+    def take(self) -> list[LowRankGrad]:
         """Hand over what is pending, freed of the loss scale, and forget it."""
         parts, inverse_scale = self.parts, self.scaler_proxy.inverse_scale
         self.clear()
@@ -131,15 +131,20 @@ class PendingGradients:
                 LowRankGrad(loop, grad_factor * inverse_scale, targets, target_grads * inverse_scale)
                 for loop, grad_factor, targets, target_grads in parts
             ]
-        return SummedGradient(parts, all_rows) if parts else None
+        return parts
 
 
 class SummedGradient:
     """The sum of low-rank gradients, over every row that any of them reaches, or over ``all_rows``."""
 
     def __init__(self, parts: list[LowRankGrad], all_rows: bool) -> None:
-        loops = [part.loop for part in parts]
-        self.parts, self.rows = parts, loops[0].rows
+        self.parts, first = parts, parts[0].loop
+        self.rows, self.chunks, self._loops = first.rows, first.chunks, [first]
+        self.is_fused = isinstance(first, FusedChunkLoop)
+        if all_rows or len(parts) > 1:
+            self._unite([part.loop for part in parts], all_rows)
+
+    def _unite(self, loops: list[ChunkLoop], all_rows: bool) -> None:
         samples = [loop.rows.index for loop in loops if loop.rows.index is not None]
         if all_rows or len(samples) < len(loops):
             self.rows = CenterRows(self.rows.centers, self.rows.sub_centers)
@@ -148,9 +153,7 @@ class SummedGradient:
         chunk_size = min([loop.chunk_size for loop in loops])
         self._loops = [loop.over(self.rows, chunk_size) for loop in loops]
         self.is_fused = all(isinstance(loop, FusedChunkLoop) for loop in loops)
-
-    def chunks(self) -> list[slice]:
-        return self._loops[0].chunks()
+        self.chunks = self._loops[0].chunks
 
     def for_normalized(self, chunk: slice) -> Tensor:
         """Give the negatives' part of the gradient for a chunk's normalised centres, padded. Fused only."""
@@ -164,7 +167,7 @@ class SummedGradient:
     def for_centers(self) -> Iterator[tuple[slice, Tensor]]:
         """Each chunk, and the whole gradient for its centres."""
         centers, positions = self.rows.centers, [self.rows.positions(part.targets) for part in self.parts]
-        for chunk in self.chunks():
+        for chunk in self.chunks:
             total = None
             for part, loop, targets in zip(self.parts, self._loops, positions, strict=True):
                 gradient = centers.new_empty(chunk.stop - chunk.start, centers.shape[1])

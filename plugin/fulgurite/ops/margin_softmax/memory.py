@@ -27,6 +27,9 @@ def check_memory(rows: int, width: int, bytes_per_number: float, device: torch.d
         )
 
 
-def training_bytes(moments: int, sample_rate: float, device: torch.device, itemsize: int = 4) -> float:
-    """Give the bytes a number takes: itself, its moments and, on a GPU, its normalised copy and a logit."""
+def training_bytes(moments: float, sample_rate: float, device: torch.device, itemsize: int = 4) -> float:
+    """Give the bytes a number takes: itself, its moments and, on a GPU, its normalised copy and a logit.
+
+    A moment of half the centres' ``itemsize`` counts as half of one.
+    """
     return itemsize * (1 + moments) + (device.type == "cuda") * (4 if sample_rate == 1 else 2 * sample_rate)

@@ -91,7 +91,7 @@ class _NegativesLogSumExp(torch.autograd.Function):
                 saved = [normalized.new_empty(normalized.shape[0]), normalized.new_empty(0)]
                 ctx.loop = ChunkLoop(normalized.detach(), labels.clone(), rows, scale, saved[0])
             partial_sums, if_needed = ctx.loop.sums(needs_embedding_grad)
-            exp_sums, weighted = partial_sums.sum(0), normalized if if_needed is None else if_needed
+            exp_sums, weighted = partial_sums.sum(0), normalized if if_needed is None else if_needed.sum(0)
             ctx.loop.exp_logits = None  # saved for backward instead, so that a kept loss does not hold them
         ctx.fused, row_max = fused, saved[0]
         ctx.save_for_backward(normalized, centers, labels, targets, index, exp_sums, weighted, *saved)
