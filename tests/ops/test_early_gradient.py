@@ -8,25 +8,24 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LOSSES = {
     "svm": (
         svm,
-        "hinge",
         lambda x: functional.svm_loss(x, torch.zeros(len(x), dtype=torch.int64, device=DEVICE)),
     ),
-    "smooth_l1": (smooth_l1, "smooth_l1", lambda x: functional.smooth_l1_loss(x, torch.zeros_like(x))),
+    "smooth_l1": (smooth_l1, lambda x: functional.smooth_l1_loss(x, torch.zeros_like(x))),
 }
 
 
 @pytest.fixture(params=LOSSES)
 def loss_and_passes(request, monkeypatch):
     """A fused loss, and a list that notes for each pass over the input whether it wrote a gradient."""
-    module, name, loss = LOSSES[request.param]
-    launch, passes = getattr(module, name), []
+    module, loss = LOSSES[request.param]
+    launch, passes = module.launch, []
 
-    def spy(*args, **options):
-        passes.append(options.get("gradient") is not None)
-        launch(*args, **options)
+    def spy(kernel, programs, tensors, *args, **options):
+        passes.append(tensors[kernel.arg_names.index("gradient")] is not None)
+        launch(kernel, programs, tensors, *args, **options)
 
     monkeypatch.setenv("FULGURITE_BACKEND", "triton")
-    monkeypatch.setattr(module, name, spy)
+    monkeypatch.setattr(module, "launch", spy)
     return loss, passes
 
 

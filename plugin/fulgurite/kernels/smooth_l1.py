@@ -4,14 +4,21 @@ A program owns a block of elements. It reads input, target and weight once, and 
 sum or each loss and, if asked, the gradient.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .launch import launch
 from .tiling import ceil_div
+from .totals import add_up, buffers
 
 BLOCK = 2048
+
+# How many elements in a row share a weight, beta, and the reduction. After its last, the weight starts again.
+Formula = tuple[int, float, str]
 
 
 @triton.jit(do_not_specialize=["weight_count", "weight_run"])
@@ -21,6 +28,7 @@ def _smooth_l1(
     weight,
     grad_output,
     losses,
+    total,
     gradient,
     count,
     weight_count,
@@ -44,7 +52,7 @@ def _smooth_l1(
     if losses is not None:
         loss = factor * tl.where(near, 0.5 * error * slope, tl.abs(error) - 0.5 * beta)
         if REDUCE:
-            tl.store(losses + tl.program_id(0), tl.sum(loss, 0))
+            add_up(tl.sum(loss, 0), losses, total)
         else:
             tl.store(losses + index, loss, mask)
     if gradient is not None:
@@ -55,42 +63,42 @@ def _smooth_l1(
         tl.store(gradient + index, slope, mask)
 
 
-def blocks(count: int) -> int:
-    return ceil_div(count, BLOCK)
-
-
-def smooth_l1(
+def loss(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    weight_run: int,
-    beta: float,
-    reduction: str,
-    *,
-    losses: Tensor | None = None,
-    gradient: Tensor | None = None,
-    grad_output: Tensor | None = None,
-) -> None:
-    """Fill ``losses``, or ``gradient``, or both. All tensors are contiguous.
+    formula: Formula,
+    gradient: Tensor | None,
+    is_recorded: bool,
+) -> Tensor:
+    """Give the loss, and fill the input's ``gradient`` if there is one. All tensors are contiguous."""
+    programs, scalars = _plan(input.numel(), None if weight is None else weight.numel(), formula)
+    if formula[2] == "none":
+        losses = input.new_empty(input.shape, dtype=torch.float32)
+        launch(_smooth_l1, programs, (input, target, weight, None, losses, None, gradient), scalars)
+        return losses
+    sums, total = buffers(input, programs, is_recorded)
+    launch(_smooth_l1, programs, (input, target, weight, None, sums, total, gradient), scalars)
+    return sums.sum() if total is None else total
 
-    Args:
-        input: Any shape.
-        target: As many elements.
-        weight: Each of its elements applies to ``weight_run`` in a row, and then it starts again.
-        weight_run: See ``weight``.
-        beta: Where the square gives way to the line.
-        reduction: With ``"none"``, ``losses`` and ``grad_output`` are like the input. Otherwise ``losses``
-            gets one sum a block, and ``grad_output`` is a scalar.
-        losses: Receives the values.
-        gradient: Receives the input's gradient.
-        grad_output: Multiplies the gradient.
-    """
-    count = input.numel()
-    weight_count = count if weight is None else weight.numel()
+
+def backward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    formula: Formula,
+    grad_output: Tensor,
+    gradient: Tensor,
+) -> None:
+    """Fill the input's ``gradient``. ``grad_output`` is like the loss."""
+    programs, scalars = _plan(input.numel(), None if weight is None else weight.numel(), formula)
+    launch(_smooth_l1, programs, (input, target, weight, grad_output, None, None, gradient), scalars)
+
+
+def _plan(count: int, weight_count: int | None, formula: Formula) -> tuple[int, tuple[Any, ...]]:
+    """Give the number of programs, and the kernel's arguments from ``count`` on."""
+    weight_run, beta, reduction = formula
+    weight_count = count if weight_count is None else weight_count
     factor = 1 / count if reduction == "mean" and count else 1.0
-    launch(
-        _smooth_l1,
-        blocks(count),
-        (input, target, weight, grad_output, losses, gradient),
-        (count, weight_count, weight_run, beta, factor, reduction != "none", weight_count != count, BLOCK),
-    )
+    variant = reduction != "none", weight_count != count, BLOCK
+    return ceil_div(count, BLOCK), (count, weight_count, weight_run, beta, factor, *variant)

@@ -1,18 +1,24 @@
 """The one-vs-all hinge: its value, its gradient, or both from one read.
 
-A program owns a tile of rows by classes. It reads the scores once, and writes one sum a row and,
+A program owns a tile of rows by classes. It reads the scores once, and writes its sum or each row's and,
 if asked, the gradient.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .labels import assert_in_range
+from .labels import assert_in_range, count_valid
 from .launch import KEEP_ASSERTS, launch
 from .tiling import ceil_div, next_power_of_2
+from .totals import add_up, buffers
 
 ELEMENTS_PER_TILE, MIN_TILE = 2048, 16
+MAX_SCANNED, _SCAN = 2**21, tl.constexpr(512)  # labels that all programs together read, to count them
+
+# The margin, the coefficient, whether to square, whether negative labels count, and the reduction
+Formula = tuple[float, float, bool, bool, str]
 
 
 @triton.jit(do_not_specialize=["count", "grad_output_stride"])
@@ -22,6 +28,7 @@ def _hinge(
     grad_output,
     divisor,
     sums,
+    total,
     gradient,
     count,
     classes,
@@ -32,6 +39,7 @@ def _hinge(
     coefficient,
     SQUARED: tl.constexpr,
     BACKGROUND: tl.constexpr,
+    REDUCTION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -52,9 +60,14 @@ def _hinge(
     violation = tl.where(~kept | (violation <= 0), 0.0, violation)  # in this order, NaN stays
     if divisor is not None:
         coefficient /= tl.maximum(tl.load(divisor), 1).to(tl.float32)
+    elif REDUCTION == "mean":
+        coefficient /= (count if BACKGROUND else count_valid(labels, count, _SCAN)).to(tl.float32)
     if sums is not None:
-        total = coefficient * tl.sum(violation * violation if SQUARED else violation, 1)
-        tl.store(sums + rows * across + tile % across, total, rows < count)
+        losses = coefficient * tl.sum(violation * violation if SQUARED else violation, 1)
+        if REDUCTION == "none":
+            tl.store(sums + rows * across + tile % across, losses, rows < count)
+        else:
+            add_up(tl.sum(losses, 0), sums, total)
     if gradient is not None:
         slope = -sign * coefficient * (2 * violation if SQUARED else tl.where(violation > 0, 1.0, violation))
         if grad_output is not None:
@@ -62,39 +75,49 @@ def _hinge(
         tl.store(gradient + rows[:, None] * classes + columns[None, :], slope, mask)
 
 
-def sums_per_row(classes: int) -> int:
-    return ceil_div(classes, ELEMENTS_PER_TILE)
-
-
-def hinge(
-    scores: Tensor,
-    labels: Tensor,
-    settings: tuple[float, float, bool, bool],
-    *,
-    divisor: Tensor | None,
-    sums: Tensor | None = None,
-    gradient: Tensor | None = None,
-    grad_output: Tensor | None = None,
-) -> None:
-    """Fill ``sums``, ``[B, sums_per_row(C)]``, or the contiguous ``gradient``, or both.
-
-    Args:
-        scores: ``[B, C]``.
-        labels: ``[B]``.
-        settings: The margin, the coefficient, whether to square, and whether negative labels count.
-        divisor: A count on the device that divides both results, unless it is 0.
-        sums: Receives partial sums of each row's loss.
-        gradient: Receives the gradient.
-        grad_output: Multiplies the gradient: a scalar, or ``[B]``.
-    """
+def loss(
+    scores: Tensor, labels: Tensor, formula: Formula, gradient: Tensor | None, is_recorded: bool
+) -> Tensor:
+    """Give the loss of ``[B, C]`` scores, and fill the contiguous ``gradient`` if there is one."""
     count, classes = scores.shape
+    if formula[4] == "none":
+        sums = scores.new_empty(count, ceil_div(classes, ELEMENTS_PER_TILE), dtype=torch.float32)
+        _launch(scores, labels, formula, None, (sums, None, gradient))
+        return sums.sum(1)
+    sums, total = buffers(scores, _tiling(count, classes)[0], is_recorded)
+    _launch(scores, labels, formula, None, (sums, total, gradient))
+    return sums.sum() if total is None else total
+
+
+def backward(scores: Tensor, labels: Tensor, formula: Formula, grad_output: Tensor, gradient: Tensor) -> None:
+    """Fill the contiguous ``gradient``. ``grad_output`` is like the loss."""
+    _launch(scores, labels, formula, grad_output, (None, None, gradient))
+
+
+def _tiling(count: int, classes: int) -> tuple[int, int, int]:
+    """Give the number of programs, and the rows and columns of a tile."""
     columns = min(max(next_power_of_2(classes), MIN_TILE), ELEMENTS_PER_TILE)
     rows = ELEMENTS_PER_TILE // columns
+    return ceil_div(count, rows) * ceil_div(classes, columns), rows, columns
+
+
+def _launch(
+    scores: Tensor,
+    labels: Tensor,
+    formula: Formula,
+    grad_output: Tensor | None,
+    results: tuple[Tensor | None, ...],
+) -> None:
+    (count, classes), (*_, background, reduction) = scores.shape, formula
+    programs, rows, columns = _tiling(count, classes)
+    divisor = None
+    if reduction == "mean" and not background and programs * count > MAX_SCANNED:
+        divisor = (labels >= 0).sum()
     grad_output_stride = grad_output.stride(0) if grad_output is not None and grad_output.dim() else 0
     launch(
         _hinge,
-        ceil_div(count, rows) * sums_per_row(classes),
-        (scores, labels, grad_output, divisor, sums, gradient),
-        (count, classes, *scores.stride(), grad_output_stride, *settings, rows, columns),
+        programs,
+        (scores, labels, grad_output, divisor, *results),
+        (count, classes, *scores.stride(), grad_output_stride, *formula, rows, columns),
         **KEEP_ASSERTS,
     )

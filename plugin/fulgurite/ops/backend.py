@@ -43,12 +43,21 @@ def _runs_kernels(gpu: torch.device) -> bool:
     return _check_gpu(gpu)
 
 
+def chosen_backend() -> str:
+    return os.environ.get("FULGURITE_BACKEND", "")
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether work on it goes into a compiled or captured graph, which must not hold cached tensors."""
+    return torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def use_triton(first: Tensor, *others: Tensor) -> bool:
     """Say whether these tensors take the Triton path. Float64 never does."""
-    choice = os.environ.get("FULGURITE_BACKEND", "")
+    choice = chosen_backend()
     if choice not in ("", "torch", "triton"):
         raise ValueError(f"FULGURITE_BACKEND is {choice!r}. Set it to 'torch' or 'triton', or unset it.")
-    if choice == "torch" or torch.float64 in [tensor.dtype for tensor in (first, *others)]:
+    if choice == "torch" or working_dtype(first, *others) == torch.float64:
         return False
     if choice == "":
         return first.is_cuda and _runs_kernels(first.device)
@@ -60,6 +69,11 @@ def use_triton(first: Tensor, *others: Tensor) -> bool:
             "Move it to a GPU, or set TRITON_INTERPRET=1 before Python starts."
         )
     return True
+
+
+def use_triton_eagerly(first: Tensor) -> bool:
+    """The same, for a kernel that only saves launches. ``torch.compile`` fuses the plain path itself."""
+    return not torch.compiler.is_compiling() and use_triton(first)
 
 
 def launcher(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher]:
@@ -96,4 +110,7 @@ def refuse_second_derivative() -> None:
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
     """Give the dtype of the plain path's arithmetic: float32, unless an input is float64."""
-    return torch.float64 if torch.float64 in [tensor.dtype for tensor in tensors] else torch.float32
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from .backend import launcher, refuse_second_derivative, use_triton, working_dtype
-from .checks import check_choice, check_device, check_floats, check_number, check_tensor
+from .backend import is_recorded, launcher, refuse_second_derivative, use_triton, working_dtype
+from .checks import FLOAT_DTYPES, check_choice, check_device, check_floats, check_number, check_tensor
 from .early_gradient import take_early_gradient, wants_early_gradient
 from .reduction import REDUCTIONS
 
@@ -33,10 +33,10 @@ def smooth_l1_loss(
     Returns:
         A float32 scalar, or the input's shape; float64 for float64 inputs.
     """
-    _check_pair(input, target)
-    check_smooth_l1_settings(beta, reduction)
-    if target.shape != input.shape:
+    if not _are_alike(input, target):
+        _check_pair(input, target)
         target = target.reshape(input.shape)
+    check_smooth_l1_settings(beta, reduction)
     if weight is not None:
         _check_weight(weight, input)
         weight = weight.detach()
@@ -48,13 +48,25 @@ def smooth_l1_loss(
         weight, weight_run = _repeating(weight, input.shape)
     dtype = torch.promote_types(input.dtype, target.dtype) if target.requires_grad else input.dtype
     early = wants_early_gradient(input.requires_grad or target.requires_grad, dtype, reduction)
-    settings = weight_run, float(beta), reduction, dtype
-    return _FusedSmoothL1.apply(input.contiguous(), target.contiguous(), weight, settings, early)
+    settings = (weight_run, float(beta), reduction), dtype, early
+    return _FusedSmoothL1.apply(input.contiguous(), target.contiguous(), weight, settings)
 
 
 def check_smooth_l1_settings(beta: float, reduction: str) -> None:
     check_number("beta", beta, at_least=0)
     check_choice("reduction", reduction, REDUCTIONS)
+
+
+def _are_alike(input: Tensor, target: Tensor) -> bool:
+    """The usual case, which is quicker to recognise than to check."""
+    return (
+        isinstance(input, Tensor)
+        and isinstance(target, Tensor)
+        and input.dtype == target.dtype
+        and input.dtype in FLOAT_DTYPES
+        and input.shape == target.shape
+        and input.device == target.device
+    )
 
 
 def _check_pair(input: Tensor, target: Tensor) -> None:
@@ -108,13 +120,11 @@ def _plain(input: Tensor, target: Tensor, weight: Tensor | None, beta: float, re
     return losses.sum() if reduction == "sum" else losses.sum() / max(losses.numel(), 1)
 
 
-def _empty_forward(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *_, reduction, dtype, early = rest
-    loss = input.new_empty(input.shape if reduction == "none" else (), dtype=torch.float32)
-    return loss, input.new_empty(input.shape if early else 0, dtype=dtype)
+def _empty_loss(input: Tensor, *rest: Any) -> Tensor:
+    return input.new_empty(input.shape if rest[-2] == "none" else (), dtype=torch.float32)
 
 
-@launcher("smooth_l1_forward", _empty_forward)
+@launcher("smooth_l1_forward", _empty_loss)
 def _forward(
     input: Tensor,
     target: Tensor,
@@ -122,24 +132,9 @@ def _forward(
     weight_run: int,
     beta: float,
     reduction: str,
-    dtype: torch.dtype,
-    early: bool,
-) -> tuple[Tensor, Tensor]:
-    losses = input.new_empty(
-        input.shape if reduction == "none" else kernels.smooth_l1.blocks(input.numel()), dtype=torch.float32
-    )
-    gradient = input.new_empty(input.shape if early else 0, dtype=dtype)
-    kernels.smooth_l1.smooth_l1(
-        input,
-        target,
-        weight,
-        weight_run,
-        beta,
-        reduction,
-        losses=losses,
-        gradient=gradient if early else None,
-    )
-    return losses if reduction == "none" else losses.sum(), gradient
+    recorded: bool,
+) -> Tensor:
+    return kernels.smooth_l1.loss(input, target, weight, (weight_run, beta, reduction), None, recorded)
 
 
 @launcher("smooth_l1_backward", lambda input, *rest: input.new_empty(input.shape, dtype=rest[-1]))
@@ -154,16 +149,8 @@ def _backward(
     dtype: torch.dtype,
 ) -> Tensor:
     gradient = input.new_empty(input.shape, dtype=dtype)
-    kernels.smooth_l1.smooth_l1(
-        input,
-        target,
-        weight,
-        weight_run,
-        beta,
-        reduction,
-        gradient=gradient,
-        grad_output=grad_output.contiguous(),
-    )
+    settings = weight_run, beta, reduction
+    kernels.smooth_l1.backward(input, target, weight, settings, grad_output.contiguous(), gradient)
     return gradient
 
 
@@ -174,27 +161,22 @@ class _FusedSmoothL1(torch.autograd.Function):
         input: Tensor,
         target: Tensor,
         weight: Tensor | None,
-        settings: tuple[int, float, str, torch.dtype],
-        early: bool,
+        settings: tuple[tuple[int, float, str], torch.dtype, bool],
     ) -> Tensor:
-        loss, gradient = _forward(input, target, weight, *settings, early)
+        formula, dtype, early = ctx.settings = settings
         ctx.save_for_backward(input, target, weight)
-        ctx.settings = settings
-        ctx.gradient = gradient if early else None
-        return loss
+        ctx.gradient = gradient = torch.empty_like(input, dtype=dtype) if early else None
+        if early:
+            return kernels.smooth_l1.loss(input, target, weight, formula, gradient, is_recorded(input))
+        return _forward(input, target, weight, *formula, is_recorded(input))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        input, target, weight = ctx.saved_tensors
         gradient = take_early_gradient(ctx, grad_output)
         if gradient is None:
-            gradient = _backward(input, target, weight, grad_output, *ctx.settings)
-        needs_input_grad, needs_target_grad = ctx.needs_input_grad[:2]
-        return (
-            gradient if needs_input_grad else None,
-            -gradient if needs_target_grad else None,
-            None,
-            None,
-            None,
-        )
+            input, target, weight = ctx.saved_tensors
+            (weight_run, beta, reduction), dtype, _ = ctx.settings
+            gradient = _backward(input, target, weight, grad_output, weight_run, beta, reduction, dtype)
+        needs_input_grad, needs_target_grad, _, _ = ctx.needs_input_grad
+        return gradient if needs_input_grad else None, -gradient if needs_target_grad else None, None, None

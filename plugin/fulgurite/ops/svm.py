@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from .backend import launcher, refuse_second_derivative, use_triton, working_dtype
+from .backend import is_recorded, launcher, refuse_second_derivative, use_triton, working_dtype
 from .checks import check_choice, check_flag, check_floats, check_number, checked_labels
 from .early_gradient import take_early_gradient, wants_early_gradient
-from .reduction import REDUCTIONS
+from .reduction import REDUCTIONS, reduce_rows
 
 
 def svm_loss(
@@ -45,13 +45,10 @@ def svm_loss(
     fused = use_triton(scores)
     labels = checked_labels(labels, "scores", scores, scores.shape[1], fused)
     background = negative_label == "background"
-    divisor = None
-    if reduction == "mean":
-        divisor = labels.new_full((), labels.shape[0]) if background else (labels >= 0).sum()
     if fused:
         early = wants_early_gradient(scores.requires_grad, scores.dtype, reduction)
-        settings = float(margin), float(coefficient), bool(squared), background
-        return _FusedHinge.apply(scores, labels, divisor, settings, reduction != "none", early)
+        formula = float(margin), float(coefficient), bool(squared), background, reduction
+        return _FusedHinge.apply(scores, labels, formula, early)
 
     x = scores.to(working_dtype(scores))
     is_target = torch.arange(x.shape[1], device=x.device) == labels[:, None]
@@ -59,9 +56,9 @@ def svm_loss(
     if not background:
         violation = violation.where(labels[:, None] >= 0, 0)
     losses = coefficient * (violation.square() if squared else violation).sum(1)
-    if reduction == "none":
-        return losses
-    return losses.sum() if divisor is None else losses.sum() / divisor.clamp_min(1)
+    if background and reduction == "mean":
+        return losses.sum() / max(losses.shape[0], 1)
+    return reduce_rows(losses, labels, reduction)
 
 
 def check_svm_settings(
@@ -74,71 +71,59 @@ def check_svm_settings(
     check_choice("reduction", reduction, REDUCTIONS)
 
 
-def _empty_forward(scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *_, reduce, early = rest
-    loss = scores.new_empty(() if reduce else scores.shape[:1], dtype=torch.float32)
-    return loss, scores.new_empty(scores.shape if early else 0)
+def _empty_loss(scores: Tensor, *rest: Any) -> Tensor:
+    return scores.new_empty(scores.shape[:1] if rest[-2] == "none" else (), dtype=torch.float32)
 
 
-@launcher("svm_forward", _empty_forward)
+@launcher("svm_forward", _empty_loss)
 def _forward(
     scores: Tensor,
     labels: Tensor,
-    divisor: Tensor | None,
     margin: float,
     coefficient: float,
     squared: bool,
     background: bool,
-    reduce: bool,
-    early: bool,
-) -> tuple[Tensor, Tensor]:
-    sums = scores.new_empty(scores.shape[0], kernels.svm.sums_per_row(scores.shape[1]), dtype=torch.float32)
-    gradient = scores.new_empty(scores.shape if early else 0)
-    settings = margin, coefficient, squared, background
-    kernels.svm.hinge(
-        scores, labels, settings, divisor=divisor, sums=sums, gradient=gradient if early else None
+    reduction: str,
+    recorded: bool,
+) -> Tensor:
+    return kernels.svm.loss(
+        scores, labels, (margin, coefficient, squared, background, reduction), None, recorded
     )
-    return sums.sum() if reduce else sums.sum(1), gradient
 
 
 @launcher("svm_backward", lambda scores, *_: scores.new_empty(scores.shape))
 def _backward(
     scores: Tensor,
     labels: Tensor,
-    divisor: Tensor | None,
     grad_output: Tensor,
     margin: float,
     coefficient: float,
     squared: bool,
     background: bool,
+    reduction: str,
 ) -> Tensor:
-    gradient, settings = scores.new_empty(scores.shape), (margin, coefficient, squared, background)
-    kernels.svm.hinge(scores, labels, settings, divisor=divisor, gradient=gradient, grad_output=grad_output)
+    gradient, formula = scores.new_empty(scores.shape), (margin, coefficient, squared, background, reduction)
+    kernels.svm.backward(scores, labels, formula, grad_output, gradient)
     return gradient
 
 
 class _FusedHinge(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        scores: Tensor,
-        labels: Tensor,
-        divisor: Tensor | None,
-        settings: tuple[float, float, bool, bool],
-        reduce: bool,
-        early: bool,
+        ctx: Any, scores: Tensor, labels: Tensor, formula: tuple[float, float, bool, bool, str], early: bool
     ) -> Tensor:
-        ctx.settings = settings
-        loss, gradient = _forward(scores, labels, divisor, *settings, reduce, early)
-        ctx.save_for_backward(scores, labels, divisor)
-        ctx.gradient = gradient if early else None
-        return loss
+        ctx.formula = formula
+        ctx.save_for_backward(scores, labels)
+        ctx.gradient = gradient = scores.new_empty(scores.shape) if early else None
+        if early:
+            return kernels.svm.loss(scores, labels, formula, gradient, is_recorded(scores))
+        return _forward(scores, labels, *formula, is_recorded(scores))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        scores, labels, divisor = ctx.saved_tensors
         gradient = take_early_gradient(ctx, grad_output)
         if gradient is None:
-            gradient = _backward(scores, labels, divisor, grad_output, *ctx.settings)
-        return gradient, *[None] * 5
+            scores, labels = ctx.saved_tensors
+            gradient = _backward(scores, labels, grad_output, *ctx.formula)
+        return gradient, None, None, None
