@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,11 @@ SHARED_KIB = {
     80: 99,  # the consumer cards since Ampere, which have less than an A100
     90: 113,  # half of a Hopper multiprocessor, on which two programs are to run at once
 }
+
+
+def full_name(module, name):
+    """A module may launch a kernel that another defines."""
+    return f"{getattr(import_module(module), name).fn.__module__}.{name}"
 
 
 @pytest.mark.slow
@@ -26,7 +32,7 @@ def test_every_kernel_compiles(capability):
     shared = json.loads(run.stdout)
     folder = Path(kernels.__file__).parent
     launched = {
-        ".".join(["fulgurite.kernels", *path.relative_to(folder).with_suffix("").parts, name])
+        full_name(".".join(["fulgurite.kernels", *path.relative_to(folder).with_suffix("").parts]), name)
         for path in folder.rglob("*.py")
         for name in re.findall(r" launch\(\s*(_\w+),", path.read_text(), re.MULTILINE)
     }

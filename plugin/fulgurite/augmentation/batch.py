@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..data import EncodedImages
+from ..data.images.files import is_file_content
 from ..ops.augment.image_list import ImageList, list_shapes, stacked_shapes
 from ..ops.augment.images import Output, augment_each
 from ..ops.augment.mixing import mix_images
@@ -21,10 +22,11 @@ class Batch:
     def __init__(self, images: Images) -> None:
         self._source: Tensor | ImageList | EncodedImages
         if isinstance(images, list | tuple):
-            images = EncodedImages.of(images) if images and _is_file(images[0]) else ImageList(images)  # type: ignore[assignment]
+            images = EncodedImages.of(images) if images and is_file_content(images[0]) else ImageList(images)  # type: ignore[assignment]
         if isinstance(images, EncodedImages):
             like = torch.empty(0, dtype=torch.uint8, device=images.device)
-            self.shapes = list_shapes(images.sizes, 3, like)
+            heights, widths = images.sizes.T.tolist()
+            self.shapes = list_shapes(heights, widths, 3, like)
         else:
             self.shapes = images.shapes() if isinstance(images, ImageList) else stacked_shapes(images)  # type: ignore[arg-type]
         self._source = images  # type: ignore[assignment]
@@ -49,10 +51,11 @@ class Batch:
         check_params(params, "images", like, count, size, channels)
         return pack(params, working_dtype(like))
 
-    def images(self) -> Iterator[Tensor]:
-        """Each image of a list, ``[C, H, W]``."""
-        for part in self._parts():
-            yield from part.images
+    def singles(self, mixes: bool) -> Iterator[Tensor]:
+        """Each image of a list as a batch of one, for an ``Augment`` without a size."""
+        if mixes:
+            raise ValueError("mixup and cutmix need images of one size. Give Augment a size.")
+        return (image[None] for part in self._parts() for image in part.images)
 
     def augment(self, views: list[PackedParams], output: Output) -> list[Tensor]:
         """Give a batch for each of the ``views``."""
@@ -71,8 +74,3 @@ class Batch:
         source = self._source
         assert not isinstance(source, Tensor)
         yield from [source] if isinstance(source, ImageList) else map(ImageList, source.chunks())
-
-
-def _is_file(image: object) -> bool:
-    is_tensor_of_bytes = isinstance(image, Tensor) and image.dim() == 1 and image.dtype == torch.uint8
-    return is_tensor_of_bytes or isinstance(image, bytes | bytearray | memoryview)

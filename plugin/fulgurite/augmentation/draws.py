@@ -6,7 +6,6 @@ Later settings draw after earlier ones, so that turning one on leaves the others
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 from ..ops.augment.colors import NEUTRAL
 from ..ops.augment.constants import device_constant
 from ..ops.augment.elastic import elastic_field
-from ..ops.augment.image_list import Shapes
+from ..ops.augment.image_list import Shapes, upload
 from ..ops.augment.policy import MAGNITUDE_BINS
 from ..ops.augment.random_boxes import random_boxes, random_mixes
 from ..ops.augment_params import JITTER, PackedParams
@@ -29,12 +28,6 @@ if TYPE_CHECKING:
 
 Pair = tuple[float, float]
 Fields = Iterator[tuple[str, Tensor]]
-
-# A face batch takes the GPU less time than Python needs to ask each step whether it is on.
-_FURTHER_SETTINGS = attrgetter(
-    *("perspective", "vertical_flip", "crop_pad", "low_resolution", "blur", "policy"),
-    *(*JITTER, "grayscale", "solarize", "mixup", "cutmix"),
-)
 
 
 def fit_of(augment: "Augment", shapes: Shapes) -> str | None:
@@ -52,6 +45,7 @@ class Draws:
     ) -> None:
         self.augment, self.shapes, self.size, self.generator = augment, shapes, size, generator
         self.count, self.device, self.dtype = shapes.count, shapes.like.device, working_dtype(shapes.like)
+        self.sizes = upload(shapes.sizes, shapes.like) if isinstance(shapes.sizes, Tensor) else shapes.sizes
         self.distorted: Tensor | None = None  # None is all images
 
     def neutral(self) -> PackedParams:
@@ -72,24 +66,23 @@ class Draws:
             fields["displacement"] = elastic_field(self.count, size, *elastic, self.device, self.generator)
         if augment.crop_area:
             fields["window"] = random_boxes(
-                self._uniform(4), shapes.sizes, augment.crop_area, augment.crop_aspect
+                self._uniform(4), self.sizes, augment.crop_area, augment.crop_aspect
             )
         elif fit_of(augment, shapes):
             fields.update(self._fitted())
         if augment.erase:
-            boxes = random_boxes(self._uniform(4), size, augment.erase_area, augment.erase_aspect)
-            fields["erase"] = boxes * (self._uniform() < augment.erase)[:, None]
+            bounds = augment.erase_area, augment.erase_aspect
+            fields["erase"] = random_boxes(self._uniform(4), size, *bounds, self._uniform(), augment.erase)
         draws = PackedParams(noise, ranges, fields)
         if augment.probability < 1:
             self.distorted = self._uniform() < augment.probability
             draws = draws.where(self.distorted, self.neutral())
-        if any(_FURTHER_SETTINGS(augment)) or any(augment.shear):
-            for more in (self._homography, self._degradations, self._policy, self._colors, self._mixing):
-                draws.fields.update(more())
+        for more in (self._homography, self._degradations, self._policy, self._colors, self._mixing):
+            draws.fields.update(more())
         return draws
 
     def _fitted(self) -> list[tuple[str, Tensor]]:
-        fit, sizes = fit_of(self.augment, self.shapes), self.shapes.sizes
+        fit, sizes = fit_of(self.augment, self.shapes), self.sizes
         if fit is None:
             return []
         if not isinstance(sizes, Tensor):
@@ -144,9 +137,8 @@ class Draws:
         augment = self.augment
         spreads = augment.brightness, augment.contrast, augment.saturation, augment.hue
         if any(spreads):
-            least, widths, neutral = device_constant(_jitter, self.dtype, self.shapes.like, *spreads)[
-                ..., None
-            ].unbind()
+            ranges = device_constant(_jitter, self.dtype, self.shapes.like, *spreads)
+            least, widths, neutral = ranges.unsqueeze(2).unbind()
             factors = least.addcmul(widths, self._uniform(4))
             if augment.jitter_probability < 1 or self.distorted is not None:
                 factors = factors.where(self._happens(augment.jitter_probability), neutral)

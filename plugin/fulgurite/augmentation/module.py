@@ -8,15 +8,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..ops.augment import annotations, mixing
+from ..ops.augment.affine import RepeatedAffine
 from ..ops.augment.annotations import Annotations
 from ..ops.augment.canvas import canvas_size
 from ..ops.augment.image_list import Shapes, stacked_shapes
 from ..ops.augment.images import Output, augment_each
 from ..ops.augment_params import AugmentParams, PackedParams
+from ..ops.backend import chosen_backend, is_recorded, use_triton
 from ..seeding import seeded_generator
 from .batch import Batch, Images
 from .draws import Draws, fit_of
 from .settings import Settings
+
+_MAX_REPEATS = 16  # layouts of a batch that a module remembers
 
 
 class Augment(Settings):
@@ -83,6 +87,16 @@ class Augment(Settings):
         ```
     """
 
+    _repeats: dict[tuple[Any, ...], RepeatedAffine]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name not in ("training", "_draws"):  # which change with every batch, and are read at every call
+            vars(self)["_repeats"] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_repeats": {}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A saved module gets the defaults of the settings that it lacks, and keeps its resize."""
         super().__setstate__(vars(Augment(antialias=False)) | state)
@@ -108,11 +122,8 @@ class Augment(Settings):
         Returns:
             ``[N, C, *size]``, or a list for a list without ``size``. Several views give a list of that.
         """
-        if params is None and self.views == 1 and isinstance(images, Tensor):  # the host limits small batches
-            shapes = stacked_shapes(images)
-            size = self.size or (images.shape[2], images.shape[3])
-            draws = self._draw(shapes, size, None)
-            return mixing.mix_images(augment_each(images, draws, self._output(shapes, size)), draws)
+        if params is None and self.views == 1 and isinstance(images, Tensor):
+            return self._stacked(images)
         batch = Batch.of(images)
         if self.size is None and params is None and not isinstance(images, Tensor):
             return self._each_at_its_size(batch)
@@ -173,6 +184,28 @@ class Augment(Settings):
         """Do as :meth:`mix_labels`, but give each image's two labels, for losses that take class indices."""
         return labels if params.mix is None else mixing.pair_labels(labels, params.mix)
 
+    def _stacked(self, images: Tensor) -> Tensor:
+        """Draw and apply. The host limits small batches, so a plain warp is checked and planned only once."""
+        key = None
+        if self.training and type(images) is Tensor and not is_recorded(images):
+            key = images.shape, images.stride(), images.dtype, images.device, chosen_backend()
+            if repeat := self._repeats.get(key):
+                return repeat(images, self._own_generator(images))
+        shapes = stacked_shapes(images)
+        size = self.size or (images.shape[2], images.shape[3])
+        draws, output = self._draw(shapes, size, None), self._output(shapes, size)
+        result = mixing.mix_images(augment_each(images, draws, output), draws)
+        if key and draws.ranges is not None and not draws.fields and self._can_repeat(images):
+            if len(self._repeats) >= _MAX_REPEATS:
+                self._repeats.clear()
+            self._repeats[key] = RepeatedAffine(images, result, draws.ranges, output)
+        return result
+
+    def _can_repeat(self, images: Tensor) -> bool:
+        """A list or a tensor that was assigned to a setting may be changed in place, unseen."""
+        is_fixed = all(isinstance(x, tuple | float | int | None) for x in (self.size, self.mean, self.std))
+        return is_fixed and len(images) > 0 and use_triton(images)
+
     def _sizes(
         self, image_size: Sequence[int] | None, params: AugmentParams
     ) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -190,16 +223,21 @@ class Augment(Settings):
     def _draw(self, shapes: Shapes, size: tuple[int, int], generator: torch.Generator | None) -> PackedParams:
         if not self.training:
             return Draws(self, shapes, size, None).neutral()
-        if generator is None and self.seed is not None:
-            rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-            generator = seeded_generator(shapes.like.device, self.seed, rank, self._draws)
-            self._draws += 1
+        if generator is None:
+            generator = self._own_generator(shapes.like)
         return Draws(self, shapes, size, generator).random()
 
+    def _own_generator(self, like: Tensor) -> torch.Generator | None:
+        """Give the next batch's, if the module has a seed."""
+        if self.seed is None:
+            return None
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        generator = seeded_generator(like.device, self.seed, rank, self._draws)
+        self._draws += 1
+        return generator
+
     def _each_at_its_size(self, batch: Batch) -> list[Any]:
-        if self.mixes:
-            raise ValueError("mixup and cutmix need images of one size. Give Augment a size.")
-        results = [self(image[None]) for image in batch.images()]
+        results = [self(image) for image in batch.singles(self.mixes)]
         if self.views == 1:
             return [result[0] for result in results]
         return [[result[view][0] for result in results] for view in range(self.views)]

@@ -132,9 +132,7 @@ def draw_views(augment: Augment, images: Images, generator: torch.Generator | No
         results = augment(checked, draws) if len(draws) > 1 else [augment(checked, draws[0])]
         size = (images.shape[-2], images.shape[-1]) if isinstance(images, Tensor) else None
         return [View(augment, result, [params], size) for result, params in zip(results, draws, strict=True)]
-    if augment.mixes:
-        raise ValueError("mixup and cutmix need images of one size. Give Augment a size.")
-    singles = [draw_views(augment, image[None], generator) for image in Batch(images).images()]
+    singles = [draw_views(augment, image, generator) for image in Batch(images).singles(augment.mixes)]
     return [
         View(augment, [one.images[0] for one in view], [one.draws[0] for one in view])
         for view in zip(*singles, strict=True)

@@ -5,6 +5,7 @@ most of these kernels run. The variant depends only on the scalars, the dtypes a
 a call that repeats those goes straight to it.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -49,3 +50,23 @@ def launch(
             _variants.clear()
         _variants[key] = direct_launcher(variant)
     return None
+
+
+class RepeatedLaunch:
+    """A :func:`launch` whose caller keeps the dtypes and the device the same, so that it needs no search."""
+
+    def __init__(self, kernel: Any, programs: int, scalars: tuple[Any, ...], **options: Any) -> None:
+        self._kernel, self._programs, self._scalars, self._options = kernel, programs, scalars, options
+        self._aligned_variant: Any = None
+
+    def __call__(self, tensors: tuple[Tensor | None, ...], floats: tuple[float, ...] = ()) -> None:
+        device = tensors[0].get_device()  # type: ignore[union-attr]
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if device < 0 or math.gcd(16, *addresses) < 16 or device != torch.cuda.current_device():
+            launch(self._kernel, self._programs, tensors, self._scalars, floats, **self._options)
+        elif self._aligned_variant:
+            run, current_stream, fixed = self._aligned_variant
+            run(self._programs, 1, 1, current_stream(device), *fixed, *addresses, *floats, *self._scalars)
+        else:
+            variant = self._kernel[(self._programs,)](*tensors, *floats, *self._scalars, **self._options)
+            self._aligned_variant = None if variant is None else direct_launcher(variant)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import check_device, check_floats, check_tensor
+from ..kernels import augment as kernels
+from .backend import use_triton_eagerly
+from .checks import FLOAT_DTYPES, check_device, check_floats, check_tensor
 
 COLOR_START = 6  # a row of the table is angle, tx, ty, sx, sy, flip, then 4 terms a channel
 JITTER = ("brightness", "contrast", "saturation", "hue")
@@ -95,14 +97,18 @@ class PackedParams(NamedTuple):
         """Give the noise its ranges: uniform for the geometry, and normal for the colours."""
         if self.ranges is None:
             return self.table
+        if use_triton_eagerly(self.table):
+            return kernels.draws.table(self.table, self.ranges)
         uniform = torch.erf(self.table[:, :COLOR_START] * 0.5**0.5)
         noise = torch.cat([uniform, self.table[:, COLOR_START:]], 1)
         return self.ranges[:, 0].addcmul(self.ranges[:, 1], noise)
 
     def unpack(self) -> AugmentParams:
         table = self.shaped_table()
-        color = table[:, COLOR_START:].unflatten(1, (-1, 4))
-        return AugmentParams(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5] > 0, color, **self.fields)
+        count, terms = table.shape[0], table.shape[1] - COLOR_START
+        angle, translate, scale, flip, color = table.split_with_sizes((1, 2, 2, 1, terms), 1)
+        color = color.view(count, terms // 4, 4)
+        return AugmentParams(angle.squeeze(1), translate, scale, flip.squeeze(1).gt(0), color, **self.fields)
 
     def rows(self, start: int, end: int) -> "PackedParams":
         """The draws of these images alone."""
@@ -124,19 +130,18 @@ def optional_fields(params: AugmentParams) -> dict[str, Tensor]:
 
 
 def pack(params: AugmentParams, dtype: torch.dtype) -> PackedParams:
-    columns = [
-        params.angle[:, None],
-        params.translate,
-        params.scale,
-        params.flip[:, None],
-        params.color.flatten(1),
-    ]
-    table = torch.cat([column.detach().to(dtype) for column in columns], 1).contiguous()
+    columns = params.angle, params.translate, params.scale, params.flip, params.color.flatten(1)
+    table = torch.column_stack([_constant(column, dtype) for column in columns]).contiguous()
     fields = {
-        name: (value if name == "displacement" else value.to(dtype)).detach().contiguous()
+        name: _constant(value, value.dtype if name == "displacement" else dtype).contiguous()
         for name, value in optional_fields(params).items()
     }
     return PackedParams(table, None, fields)
+
+
+def _constant(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """``value.detach().to(dtype)``, without the microseconds that each takes to do nothing."""
+    return value.detach().to(dtype) if value.requires_grad or value.dtype != dtype else value
 
 
 def check_params(
@@ -160,11 +165,15 @@ def check_params(
         shapes["policy"] = [count, params.policy.shape[1] if params.policy.dim() == 3 else 1, 2]
     if params.cutmix is not None and params.mix is None:
         raise ValueError("params.cutmix needs params.mix: the share of each image that its box covers.")
+    device = like.device
     for field, shape in shapes.items():
         value = getattr(params, field)
-        (check_tensor if field in ("flip", "order", "grayscale") else check_floats)(f"params.{field}", value)
-        if list(value.shape) != shape:
+        if not isinstance(value, Tensor) or value.dtype not in FLOAT_DTYPES:
+            check = check_tensor if field in ("flip", "order", "grayscale") else check_floats
+            check(f"params.{field}", value)
+        if [*value.shape] != shape:
             raise ValueError(
                 f"params.{field} must have shape {shape} for these {name}, got {list(value.shape)}."
             )
-        check_device(f"params.{field}", value, name, like)
+        if value.device != device:
+            check_device(f"params.{field}", value, name, like)

@@ -4,13 +4,14 @@ A program owns a run of pixels in one image, with all their channels. Each value
 a filter's other taps come from the cache.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
 from ..tiling import ceil_div
-from .colors import finish, needs_sums
+from .colors import COLOR_FIELDS, finish, needs_sums
 from .policy import policy_pixel
 
 BLOCK, WARPS = 512, 4
@@ -56,7 +57,7 @@ def _low_resolution(line, position, side, stride, scale):
     return before + (at - tl.floor(at)) * (after - before)
 
 
-@triton.jit(do_not_specialize=["channels", "height", "width"])
+@triton.jit(do_not_specialize=["channels", "height", "width"], do_not_specialize_on_alignment=COLOR_FIELDS)
 def _adjust(
     images,
     output,
@@ -64,7 +65,13 @@ def _adjust(
     statistics,
     normalization,
     erase,
-    colors,
+    brightness,
+    contrast,
+    saturation,
+    hue,
+    order,
+    grayscale,
+    solarize,
     sums,
     channels,
     height,
@@ -108,7 +115,17 @@ def _adjust(
         target = output + sample * channels * plane
         target += index * channels + group if CHANNELS_LAST else group * plane + index
         stride, place = 1 if CHANNELS_LAST else plane, (sample, group, row, column)
-        grey = finish(pixel, target, stride, mask, place, (normalization, erase, colors), mean, GROUP, STEPS)
+        grey = finish(
+            pixel,
+            target,
+            stride,
+            mask,
+            place,
+            (normalization, erase, brightness, contrast, saturation, hue, order, grayscale, solarize),
+            mean,
+            GROUP,
+            STEPS,
+        )
         if sums is not None:
             tl.store(sums + tl.program_id(0), tl.sum(grey))
 
@@ -132,7 +149,7 @@ def adjust(
         setting: Each image's sigma, scale, or op and magnitude.
         axis: A filter runs along the columns (0) or the rows (1).
         statistics: The policy's tables, or the sum of each image's grey for the contrast.
-        settings: The normalisation, erase box and table of colours, each of which may be None.
+        settings: The normalisation, erase box and ``COLOR_FIELDS``, each of which may be None.
         steps: What follows the read, in the bits of ``colors.py``.
 
     Returns:
@@ -140,7 +157,7 @@ def adjust(
     """
     count, channels, height, width = output.shape
     blocks = ceil_div(height * width, BLOCK)
-    sums = images.new_empty((count, blocks), dtype=settings[2].dtype) if needs_sums(steps) else None  # type: ignore[union-attr]
+    sums = images.new_empty((count, blocks), dtype=torch.float32) if needs_sums(steps) else None
     layout = (
         channels if channels <= 4 else 1,
         not output.is_contiguous(),

@@ -10,8 +10,8 @@ from .sampling import in_box
 
 BEFORE_CONTRAST, FROM_CONTRAST, SOLARIZE = 1, 2, 4  # the bits of STEPS
 _BEFORE, _FROM, _SOLARIZE = (tl.constexpr(bit) for bit in (BEFORE_CONTRAST, FROM_CONTRAST, SOLARIZE))
-# A row of the table: brightness, contrast, saturation, hue, four keys to order them by, grayscale, solarize.
-_KEYS, _GRAYSCALE, _THRESHOLD, _ROW = (tl.constexpr(column) for column in (4, 8, 9, 10))
+# The draws that these steps take, each with a row an image, or None. The order is four keys to sort them by.
+COLOR_FIELDS = ("brightness", "contrast", "saturation", "hue", "order", "grayscale", "solarize")
 
 
 def needs_sums(steps: int) -> bool:
@@ -39,21 +39,38 @@ def _hue_channel(top, chroma, sixths):
 
 
 @triton.jit
-def _turn_of(keys, OP: tl.constexpr):
+def _turn_of(order, sample, OP: tl.constexpr):
     """Count the ops that come before this one."""
-    own, turn = tl.load(keys + OP), 0
-    for other in tl.static_range(4):
-        key = tl.load(keys + other)
-        turn += (key <= own if other < OP else key < own).to(tl.int32)
-    return turn
+    if order is None:
+        return tl.full((), OP, tl.int32)
+    else:
+        own, turn = tl.load(order + 4 * sample + OP), 0
+        for other in tl.static_range(4):
+            key = tl.load(order + 4 * sample + other)
+            turn += (key <= own if other < OP else key < own).to(tl.int32)
+        return turn
 
 
 @triton.jit
-def _jitter(pixel, row, mean, CHANNELS: tl.constexpr, STEPS: tl.constexpr):
+def _draw_of(field, sample, NEUTRAL: tl.constexpr):
+    if field is None:
+        return tl.full((), NEUTRAL, tl.float32)
+    else:
+        return tl.load(field + sample).to(tl.float32)
+
+
+@triton.jit
+def _jitter(pixel, sample, settings, mean, CHANNELS: tl.constexpr, STEPS: tl.constexpr):
     red, green, blue = pixel[0], pixel[CHANNELS // 2], pixel[CHANNELS - 1]
-    brightness, contrast, saturation, hue = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
-    keys = row + _KEYS
-    turns = _turn_of(keys, 0), _turn_of(keys, 1), _turn_of(keys, 2), _turn_of(keys, 3)
+    brightness, contrast = _draw_of(settings[2], sample, 1), _draw_of(settings[3], sample, 1)
+    saturation, hue = _draw_of(settings[4], sample, 1), _draw_of(settings[5], sample, 0)
+    order = settings[6]
+    turns = (
+        _turn_of(order, sample, 0),
+        _turn_of(order, sample, 1),
+        _turn_of(order, sample, 2),
+        _turn_of(order, sample, 3),
+    )
     for turn in range(0 if _BEFORE & STEPS else turns[1], 4 if _FROM & STEPS else turns[1]):
         if (turn == turns[0]) & (brightness != 1):
             red, green = blend(red, 0.0, brightness), blend(green, 0.0, brightness)
@@ -74,7 +91,7 @@ def _jitter(pixel, row, mean, CHANNELS: tl.constexpr, STEPS: tl.constexpr):
             red, green = _hue_channel(top, chroma, sixths + 5), _hue_channel(top, chroma, sixths + 3)
             blue = _hue_channel(top, chroma, sixths + 1)
     if _FROM & STEPS:  # noqa: SIM102
-        if tl.load(row + _GRAYSCALE) > 0:
+        if _draw_of(settings[7], sample, 0) > 0:
             red = grey((red, green, blue), CHANNELS)
             green, blue = red, red
     return red, green, blue
@@ -84,17 +101,18 @@ def _jitter(pixel, row, mean, CHANNELS: tl.constexpr, STEPS: tl.constexpr):
 def finish(pixel, target, stride, mask, place, settings, mean, GROUP: tl.constexpr, STEPS: tl.constexpr):
     """Take the ``STEPS``, normalise, erase, and store. Gives the grey if the contrast is still to come.
 
-    ``place`` is the sample, first channel, row and column; ``settings`` the normalisation, erase and colours.
+    ``place`` is the sample, first channel, row and column.
+    ``settings`` are the normalisation, the erased box and the ``COLOR_FIELDS``.
     """
     sample, channel, row, column = place
     if (_BEFORE | _FROM) & STEPS:
-        pixel = _jitter(pixel, settings[2] + sample * _ROW, mean, GROUP, STEPS)
+        pixel = _jitter(pixel, sample, settings, mean, GROUP, STEPS)
     if settings[1] is not None:
         erased = in_box(settings[1], sample, row, column)
     for member in tl.static_range(GROUP):
         value = pixel[member]
         if _SOLARIZE & STEPS:
-            value = tl.where(value >= tl.load(settings[2] + sample * _ROW + _THRESHOLD), 1 - value, value)
+            value = tl.where(value >= tl.load(settings[8] + sample), 1 - value, value)
         if settings[0] is not None:
             gain_and_bias = settings[0] + 2 * (channel + member)
             value = value * tl.load(gain_and_bias) + tl.load(gain_and_bias + 1)

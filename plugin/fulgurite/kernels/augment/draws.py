@@ -1,4 +1,4 @@
-"""Shape uniform draws into boxes and mixing shares. In plain torch each takes dozens of launches."""
+"""Shape random numbers into the table, boxes and mixing shares. In plain torch each takes many launches."""
 
 import triton
 import triton.language as tl
@@ -6,8 +6,23 @@ from torch import Tensor
 
 from ..launch import launch
 from ..tiling import ceil_div
+from .table import shaped
 
-BLOCK = 128  # images
+BLOCK = 128  # images, or cells of the table
+
+
+@triton.jit(do_not_specialize=["count", "columns"])
+def _table(noise, ranges, table, count, columns, BLOCK: tl.constexpr):
+    cell = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(
+        table + cell, shaped(tl.load(noise + cell, cell < count, 0), ranges, cell % columns), cell < count
+    )
+
+
+def table(noise: Tensor, ranges: Tensor) -> Tensor:
+    output, count = noise.new_empty(noise.shape), noise.numel()
+    launch(_table, ceil_div(count, BLOCK), (noise, ranges, output), (count, noise.shape[1], BLOCK))
+    return output
 
 
 @triton.jit
@@ -19,7 +34,9 @@ def _store_boxes(boxes, sample, mask, left, top, right, bottom):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _boxes(uniform, sizes, boxes, least, most, low, high, height, width, count, BLOCK: tl.constexpr):
+def _boxes(
+    uniform, sizes, lots, boxes, least, most, low, high, height, width, chance, count, BLOCK: tl.constexpr
+):
     sample = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask, uniform = sample < count, uniform + tl.minimum(sample, count - 1)
     if sizes is not None:
@@ -31,16 +48,19 @@ def _boxes(uniform, sizes, boxes, least, most, low, high, height, width, count, 
     excess = tl.maximum(log_area + tl.abs(log_aspect), 0.0)
     across, down = tl.exp((log_area + log_aspect - excess) / 2), tl.exp((log_area - log_aspect - excess) / 2)
     left, top = (1 - across) * tl.load(uniform + 2 * count), (1 - down) * tl.load(uniform + 3 * count)
+    if lots is not None:
+        is_drawn = (tl.load(lots + sample, mask, 1) < chance).to(tl.float32)
+        height, width = height * is_drawn, width * is_drawn
     _store_boxes(
         boxes, sample, mask, left * width, top * height, (left + across) * width, (top + down) * height
     )
 
 
-def boxes(uniform: Tensor, sizes: Tensor | None, settings: tuple[float, ...]) -> Tensor:
-    """``settings`` are two areas, two log aspects, and a height and width for lack of ``sizes``."""
+def boxes(uniform: Tensor, sizes: Tensor | None, lots: Tensor | None, settings: tuple[float, ...]) -> Tensor:
+    """``settings`` are two areas, two log aspects, a height and width for lack of ``sizes``, and a chance."""
     count = uniform.shape[1]
     output = uniform.new_empty((count, 4))
-    launch(_boxes, ceil_div(count, BLOCK), (uniform, sizes, output), (count, BLOCK), settings)
+    launch(_boxes, ceil_div(count, BLOCK), (uniform, sizes, lots, output), (count, BLOCK), settings)
     return output
 
 

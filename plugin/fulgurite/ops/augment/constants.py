@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from ..backend import is_recorded
+
 Rows = Callable[..., Sequence[Sequence[float]]]
 
 
@@ -15,7 +17,7 @@ def device_constant(rows: Rows, dtype: torch.dtype, beside: Tensor, *settings: H
     A copy from the host would wait for the GPU and cannot be captured. A graph gets tensors of its
     own, because it would outlive those that the cache drops.
     """
-    if torch.compiler.is_compiling() or (beside.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_recorded(beside):
         return _fill(rows, dtype, beside.device, *settings)
     return _cached_fill(rows, dtype, beside.device, *settings)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import augment as kernels
-from ..backend import use_triton
+from ..backend import use_triton_eagerly
 
 _MAX_FUSED_SIDE = 128  # such a plane fits one program's shared memory
 _MAX_MATRIX_SIDE = 1024  # beyond it, a convolution does less work than a mostly empty matrix
@@ -37,7 +37,7 @@ def blur(planes: Tensor, radius: float, gain: float) -> Tensor:
     *_, height, width = planes.shape
     settings = radius, math.sqrt(gain), planes.dtype, planes.device
     fits = max(height, width) <= _MAX_FUSED_SIDE and planes.dtype == torch.float16
-    if fits and not torch.compiler.is_compiling() and use_triton(planes):
+    if fits and use_triton_eagerly(planes):
         kernels.blur.blur_in_place(planes, _blur_matrix(height, *settings), _blur_matrix(width, *settings))
         return planes
     if torch.is_autocast_enabled(planes.device.type):  # entering the block is slow on the host

@@ -13,11 +13,9 @@ from torch import Tensor
 from ...kernels import augment as kernels
 from ..augment_params import JITTER
 from ..backend import launcher
-from .colors import NEUTRAL
-from .constants import device_constant
 from .image_list import memory_format
 
-_COLORS = (*JITTER, "order", "grayscale", "solarize")  # the columns of the kernels' table
+_COLORS = (*JITTER, "order", "grayscale", "solarize")  # in the order of the kernels' arguments
 _GEOMETRY = ("displacement", "window", "homography", "keep")
 _AFTER_WARP = frozenset((*_COLORS, "resolution", "policy", "blur"))
 
@@ -55,25 +53,28 @@ def augment(
 ) -> Tensor:
     """``names`` are those of the optional fields' ``values``, with spaces between: a custom op takes no dict.
 
-    With a ``layout``, ``images`` is the first of a list, and ``span`` the largest offset in any.
+    With a ``layout``, ``images`` is the first of a list, and no offset in a channel passes ``span``.
     """
     fields = dict(zip(names.split(), values, strict=True)) if names else {}
     output, erase = _empty_output(images, height, width, dtype, table), fields.get("erase")
-    geometry = table, ranges, layout, *(map(fields.get, _GEOMETRY) if fields else (None,) * 4)
+    geometry = table, ranges, layout, *map(fields.get, _GEOMETRY)
+    colors = [*map(fields.get, _COLORS)]
     if _AFTER_WARP.isdisjoint(fields) or not output.numel():
-        kernels.warp.warp(
-            images, output, geometry, (normalization, erase, None), 0, span, padding, resampling
+        kernels.warp_launch.warp(
+            images, output, geometry, (normalization, erase, *colors), 0, span, padding, resampling
         )
         return output
 
-    passes, colors, means = _plan(fields), _color_table(fields, table), None
+    passes, means = _plan(fields), None
     for now, following in zip(passes, [*passes[1:], None], strict=True):
-        target, finish = output, (normalization, erase, colors)
+        target, finish = output, (normalization, erase, *colors)
         if following:
             between = torch.uint8 if following.read == "policy" else torch.float32
-            target, finish = output.new_empty(output.shape, dtype=between), (None, None, colors)
+            target, finish = output.new_empty(output.shape, dtype=between), (None, None, *colors)
         if now.read == "warp":
-            sums = kernels.warp.warp(images, target, geometry, finish, now.steps, span, padding, resampling)
+            sums = kernels.warp_launch.warp(
+                images, target, geometry, finish, now.steps, span, padding, resampling
+            )
         else:
             statistics = kernels.policy.statistics(images, now.setting) if now.read == "policy" else means
             read = now.read, now.setting, now.axis, statistics
@@ -98,19 +99,3 @@ def _plan(fields: dict[str, Tensor]) -> list[_Pass]:
     if "solarize" in fields:
         passes[-1].steps |= steps.SOLARIZE
     return passes
-
-
-def _color_table(fields: dict[str, Tensor], like: Tensor) -> Tensor | None:
-    if fields.keys().isdisjoint(_COLORS):
-        return None
-    neutral = (
-        device_constant(_neutral_colors, like.dtype, like).expand(len(like), -1).split([1] * 4 + [4, 1, 1], 1)
-    )
-    columns = [
-        fields[name].view(x.shape) if name in fields else x for name, x in zip(_COLORS, neutral, strict=True)
-    ]
-    return torch.cat(columns, 1).contiguous()
-
-
-def _neutral_colors() -> list[tuple[float, ...]]:
-    return [(*NEUTRAL, 0, 1, 2, 3, 0, torch.inf)]

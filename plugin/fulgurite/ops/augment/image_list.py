@@ -1,23 +1,26 @@
 """A batch of images, stacked or as a list of any sizes: its checks, and where its pixels lie."""
 
+import struct
 import warnings
 from collections.abc import Sequence
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, starmap
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ..backend import working_dtype
 from ..checks import FLOAT_DTYPES, check_tensor
+
+_STRUCT_CODES = {torch.int64: "q", torch.float32: "f", torch.float64: "d"}
+_MAX_INLINE_BYTES = 2**16  # CUDA queues a copy of up to so many with its data, and needs no pinned memory
 
 
 class Shapes(NamedTuple):
     """All that the draws need to know of a batch.
 
     Attributes:
-        sizes: Height and width of stacked images, or of each in a list, ``[2, N]`` on their device.
+        sizes: Height and width of stacked images, or of each in a list, ``[2, N]`` on the host.
         like: A tensor of their dtype and device.
     """
 
@@ -28,7 +31,11 @@ class Shapes(NamedTuple):
 
 
 class ImageList:
-    """``[C, H, W]`` images of one dtype, device and C. A batch has hundreds, so no loop here is Python's."""
+    """``[C, H, W]`` images of one dtype, device and C.
+
+    A batch has hundreds, and asking for their layouts is most of the host's work. So the answers stay in flat
+    lists, over which no loop is Python's.
+    """
 
     def __init__(self, images: Sequence[Tensor]) -> None:
         if not images:
@@ -40,33 +47,30 @@ class ImageList:
             raise self._misfit() from None
         if {*map(len, shapes)} != {3}:
             raise self._misfit()
-        self._shapes = _table(shapes, 3)
-        if not self._shapes.all() or (self._shapes[:, 0] != shapes[0][0]).any():
+        sides = [*chain.from_iterable(shapes)]
+        self._heights, self._widths = sides[1::3], sides[2::3]
+        if not all(sides) or sides[::3].count(sides[0]) != len(images):
             raise self._misfit()
-        self.first = images[0][None]
+        self.first = images[0].unsqueeze(0)
         check_images(self.first)
 
     def shapes(self) -> Shapes:
-        return list_shapes(self._shapes[:, 1:], self.first.shape[1], self.first)
+        return list_shapes(self._heights, self._widths, self.first.shape[1], self.first)
 
-    def layout(self) -> tuple[np.ndarray, int]:
+    def layout(self) -> tuple[Tensor, int]:
         """Check what the draws do not depend on, and say where the pixels lie.
 
         Returns:
-            A row an image: its start from the first one's, three strides, C, H and W. Then the largest offset
-            within an image.
+            ``[6, N]`` on the host: the addresses, three strides, heights and widths. Then a bound on the
+            offsets within a channel.
         """
-        if (
-            len({*map(attrgetter("dtype"), self.images)}) > 1
-            or len({*map(Tensor.get_device, self.images)}) > 1
-        ):
+        images = self.images
+        if len({image.dtype for image in images}) > 1 or len({*map(Tensor.get_device, images)}) > 1:
             raise self._misfit()
-        addresses = np.fromiter(map(Tensor.data_ptr, self.images), np.int64, len(self.images))
-        starts, strides = (
-            (addresses - addresses[0]) // self.first.element_size(),
-            _table([*map(Tensor.stride, self.images)], 3),
-        )
-        return np.hstack([starts[:, None], strides, self._shapes]), int((strides * self._shapes).sum(1).max())
+        strides = [*chain.from_iterable(map(Tensor.stride, images))]
+        down, across = strides[1::3], strides[2::3]
+        rows = [*map(Tensor.data_ptr, images)], strides[::3], down, across, self._heights, self._widths
+        return _table(rows, torch.int64), max(down) * max(self._heights) + max(across) * max(self._widths)
 
     def _misfit(self) -> Exception:
         """Name the first image that is none, or is unlike the first."""
@@ -92,14 +96,16 @@ class ImageList:
         )
 
 
-def _table(rows: Sequence[Sequence[int]], columns: int) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * columns).reshape(-1, columns)
+def _table(rows: Sequence[list[int]], dtype: torch.dtype) -> Tensor:
+    """``torch.tensor(rows, dtype=dtype)``, several times as fast."""
+    if not rows[0]:
+        return torch.empty(len(rows), 0, dtype=dtype, device="cpu")
+    pack = struct.Struct(f"{len(rows[0])}{_STRUCT_CODES[dtype]}").pack
+    return torch.frombuffer(bytearray().join(starmap(pack, rows)), dtype=dtype).view(len(rows), -1)
 
 
-def list_shapes(sizes: np.ndarray, channels: int, like: Tensor) -> Shapes:
-    """Describe images with these heights and widths, ``[N, 2]``."""
-    table = np.ascontiguousarray(sizes.T, np.float64 if like.dtype == torch.float64 else np.float32)
-    return Shapes(len(sizes), channels, upload(torch.from_numpy(table), like), like)
+def list_shapes(heights: list[int], widths: list[int], channels: int, like: Tensor) -> Shapes:
+    return Shapes(len(heights), channels, _table((heights, widths), working_dtype(like)), like)
 
 
 def stacked_shapes(images: Tensor) -> Shapes:
@@ -115,7 +121,9 @@ def upload(table: Tensor, beside: Tensor) -> Tensor:
         raise RuntimeError(
             "A CUDA graph cannot replay a list of images, whose sizes change. Augment outside it."
         )
-    return table.pin_memory().to(beside.device, non_blocking=True)
+    if table.nbytes > _MAX_INLINE_BYTES:
+        table = table.pin_memory()
+    return table.to(beside.device, non_blocking=True)
 
 
 def check_images(images: Tensor) -> None:

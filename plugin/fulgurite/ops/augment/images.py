@@ -107,7 +107,7 @@ def augment_each(images: Tensor | ImageList, params: PackedParams, output: Outpu
     if like.requires_grad:
         like = like.detach()
     if use_triton(like):
-        rows = None if layout is None else upload(torch.from_numpy(layout), like)
+        rows = None if layout is None else upload(layout, like)
         draws = params.table, params.ranges, " ".join(fields), [*fields.values()]
         return fused.augment(
             like, size[0], size[1], dtype, *draws, rows, span, normalization, padding, resampling

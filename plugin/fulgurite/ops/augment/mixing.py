@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...kernels import augment as kernels
 from ..augment_params import PackedParams
-from ..backend import launcher, use_triton
+from ..backend import launcher, use_triton, use_triton_eagerly
 from ..checks import check_count, check_device, check_tensor, checked_labels
 from .canvas import box_mask
 
@@ -46,17 +46,21 @@ def _fused(images: Tensor, share: Tensor, boxes: Tensor | None) -> Tensor:
     return kernels.mix.mix(images, share, boxes)
 
 
-def pair_labels(labels: Tensor, share: Tensor) -> MixedLabels:
+def _check_labels(labels: Tensor, share: Tensor) -> None:
     check_tensor("labels", labels)
     if labels.shape[:1] != share.shape:
         raise ValueError(f"labels must have a row for each of {len(share)} images, got {list(labels.shape)}.")
     check_device("labels", labels, "images", share)
+
+
+def pair_labels(labels: Tensor, share: Tensor) -> MixedLabels:
+    _check_labels(labels, share)
     return MixedLabels(labels, labels.roll(1, 0), 1 - share)
 
 
 def soft_labels(labels: Tensor, share: Tensor, num_classes: int | None) -> Tensor:
     """Blend labels ``[N, ...]``. Integers ``[N]`` are classes, and become rows of probabilities first."""
-    pair_labels(labels, share)
+    _check_labels(labels, share)
     is_whole = not labels.is_floating_point()
     if is_whole and labels.dim() == 2 and labels.shape[1] == 1 and num_classes != 1:
         labels = labels[:, 0]
@@ -69,7 +73,10 @@ def soft_labels(labels: Tensor, share: Tensor, num_classes: int | None) -> Tenso
         if num_classes is None:
             raise ValueError("Mixing class indices needs num_classes, the width of the soft labels.")
         check_count("num_classes", num_classes)
-        labels = checked_labels(labels, "images", share, num_classes, fused=False)
+        fused = share.dtype == torch.float32 and not share.requires_grad and use_triton_eagerly(share)
+        labels = checked_labels(labels, "images", share, num_classes, fused)
+        if fused:
+            return kernels.mix.soft_labels(labels, share.contiguous(), int(num_classes))
         labels = labels[:, None] == torch.arange(num_classes, device=labels.device)
     own = labels.to(torch.promote_types(labels.dtype, share.dtype))
     return own.lerp(own.roll(1, 0), share.to(own.dtype).view(-1, *[1] * (own.dim() - 1)))

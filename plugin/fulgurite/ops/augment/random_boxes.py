@@ -6,12 +6,19 @@ import torch
 from torch import Tensor
 
 from ...kernels import augment as kernels
-from ..backend import use_triton
+from ..backend import use_triton_eagerly
 
 Range = tuple[float, float]
 
 
-def random_boxes(uniform: Tensor, size: tuple[int, int] | Tensor, area: Range, aspect: Range) -> Tensor:
+def random_boxes(
+    uniform: Tensor,
+    size: tuple[int, int] | Tensor,
+    area: Range,
+    aspect: Range,
+    lots: Tensor | None = None,
+    chance: float = 1,
+) -> Tensor:
     """Turn uniform draws into boxes that fit, with no retries.
 
     The area is uniform. The aspect is log-uniform over those at which that area fits; where none of
@@ -22,13 +29,16 @@ def random_boxes(uniform: Tensor, size: tuple[int, int] | Tensor, area: Range, a
         size: Height and width of the images, or of each, ``[2, N]``.
         area: Least and most share of the image.
         aspect: Least and most width over height.
+        lots: More such draws, ``[N]``. A box is all zeros unless its lot is below ``chance``.
+        chance: See ``lots``.
 
     Returns:
         x1, y1, x2, y2, ``[N, 4]``.
     """
-    if _is_fused(uniform):
+    if use_triton_eagerly(uniform):
         sizes, shared = (size, (1, 1)) if isinstance(size, Tensor) else (None, size)
-        return kernels.draws.boxes(uniform, sizes, (*area, *map(math.log, aspect), *map(float, shared)))
+        settings = *area, *map(math.log, aspect), *shared, chance
+        return kernels.draws.boxes(uniform, sizes, lots, tuple(map(float, settings)))
     height, width = size
     low: float | Tensor
     high: float | Tensor
@@ -43,7 +53,8 @@ def random_boxes(uniform: Tensor, size: tuple[int, int] | Tensor, area: Range, a
     sides = (log_sides - log_sides.amax(0).clamp_min(0)).exp()
     start = (1 - sides) * uniform[2:]
     end = start + sides
-    return torch.stack([start[0] * width, start[1] * height, end[0] * width, end[1] * height], 1)
+    boxes = torch.stack([start[0] * width, start[1] * height, end[0] * width, end[1] * height], 1)
+    return boxes if lots is None else boxes * (lots < chance)[:, None]
 
 
 def random_mixes(
@@ -55,7 +66,7 @@ def random_mixes(
     torch cannot draw from Beta(α, α) with a generator, so that comes from Student's t by the polar method.
     """
     cut_chance, (height, width) = bool(cutmix) / (bool(mixup) + bool(cutmix)), size
-    if _is_fused(uniform):
+    if use_triton_eagerly(uniform):
         return kernels.draws.mixes(uniform, tuple(map(float, (mixup, cutmix, cut_chance, chance, *size))))
     is_mixed, is_cut = uniform[0] < chance, uniform[1] < cut_chance
     radial = ((1 - uniform[2]).log() / torch.where(is_cut, float(cutmix), float(mixup))).exp()
@@ -69,7 +80,3 @@ def random_mixes(
     (left, right), (top, bottom) = spans
     share = torch.where(is_cut, (right - left) * (bottom - top) / (height * width), share)
     return share, torch.stack([left, top, right, bottom], 1)
-
-
-def _is_fused(uniform: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and use_triton(uniform)
