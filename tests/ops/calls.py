@@ -71,8 +71,16 @@ def _margin_softmax_loss(count):
     ]
 
 
+def _with_batch(head, count):
+    """A new head's centres are so short that their gradient reaches 200. Where such terms cancel, a logit's
+    last bit moves the remainder by about the tests' absolute tolerance. So these are drawn as the op's are.
+    """
+    torch.nn.init.normal_(head.centers)
+    return head, [torch.randn(count, 10).requires_grad_(), _labels(count, 13)]
+
+
 def _margin_softmax_module(count):
-    return MarginSoftmaxLoss.cosface(13, 10), [torch.randn(count, 10).requires_grad_(), _labels(count, 13)]
+    return _with_batch(MarginSoftmaxLoss.cosface(13, 10), count)
 
 
 def _offsets(count):
@@ -95,16 +103,16 @@ def _margin_softmax_a_sample(count):
 
 def _sub_centers(count):
     head = MarginSoftmaxLoss.arcface(13, 10, scale=16, sub_centers=3, reduction="none")
-    return head, _margin_softmax_module(count)[1]
+    return _with_batch(head, count)
 
 
 def _adaface(count):
     """In eval mode, since in training a second call rightly differs."""
-    return AdaFaceLoss(13, 10).eval(), _margin_softmax_module(count)[1]
+    return _with_batch(AdaFaceLoss(13, 10).eval(), count)
 
 
 def _magface(count):
-    return MagFaceLoss(13, 10, min_norm=1, max_norm=6), _margin_softmax_module(count)[1]
+    return _with_batch(MagFaceLoss(13, 10, min_norm=1, max_norm=6), count)
 
 
 def _svm(count):
