@@ -38,7 +38,7 @@ class HeadBuilder:
 
     def __init__(self, plan: Plan, trainer: Trainer) -> None:
         self._config, self._trainer = plan.config, trainer
-        settings = plan.config["head"]
+        settings, self._itemsize = plan.config["head"], _ITEMSIZES.get(trainer.precision, 4)
         self.sharded, self.sample_rate = False, settings["sample_rate"]
         for name in {"sharded", "sample_rate"} & set(plan.config["margin"]):
             raise UserError(f"margin.{name} is not a setting. Did you mean head.{name}?")
@@ -48,7 +48,7 @@ class HeadBuilder:
         node, several = plan.config["optimizer"], trainer.world_size > 1
         with blame("optimizer"):
             center_optimizer, names = _CENTER_OPTIMIZERS.get(get_object(node["_target_"]), (None, ()))
-        self._moments = int(bool(node.get("momentum"))) if center_optimizer is CenterSGD else 2
+        self._moments: float = int(bool(node.get("momentum"))) if center_optimizer is CenterSGD else 2
         self._unsupported = _unsupported_setting(node, names, example, trainer)
         if self._unsupported and plan.command == "train":
             reason = f"With this {self._unsupported}, torch's optimizer steps the centres"
@@ -60,7 +60,17 @@ class HeadBuilder:
         self.sharded, self.optimizer = several and not self._unsupported, None
         if center_optimizer and not self._unsupported:
             options = {name: node[name] for name in names}
+            if center_optimizer is CenterSGD and settings["momentum_dtype"]:
+                options["momentum_dtype"] = dtype = getattr(torch, settings["momentum_dtype"])
+                self._moments *= dtype.itemsize / self._itemsize
             self.optimizer = partial(center_optimizer, sparse=settings["sparse_updates"], **options)
+        has_center_sgd = center_optimizer is CenterSGD and not self._unsupported
+        if settings["momentum_dtype"] == "bfloat16" and plan.command == "train" and not has_center_sgd:
+            obstacle = self._unsupported or "optimizer"
+            raise UserError(
+                f"head.momentum_dtype=bfloat16 needs CenterSGD, which this {obstacle} rules out. "
+                "Change that, or set head.momentum_dtype=null."
+            )
 
     def build(self, classes: int, *, whole: bool = False) -> MarginSoftmaxLoss:
         """Build a head on torch's default device. With ``whole``, it is not sharded whatever the settings."""
@@ -85,7 +95,7 @@ class HeadBuilder:
     def check_memory(self, classes: int) -> None:
         """Refuse centres that the devices could not train, or the host not save, with nothing else there."""
         trainer, device = self._trainer, self._trainer.strategy.root_device
-        shards, itemsize = trainer.world_size if self.sharded else 1, _ITEMSIZES.get(trainer.precision, 4)
+        shards, itemsize = trainer.world_size if self.sharded else 1, self._itemsize
         if classes < shards:
             raise UserError(f"{classes} identities cannot occupy {shards} devices. Set head.sharded=false.")
         dense = 0 if self.optimizer else 1 + (trainer.world_size > 1)  # the gradient, and DDP's copy of it
@@ -112,6 +122,9 @@ class HeadBuilder:
             "a lower backbone.embedding_size": True,
             "a lower margin.sub_centers": self._sub_centers > 1,
             "optimizer=sgd": self._moments > 1,
+            "head.momentum_dtype=bfloat16": not self._unsupported
+            and self._moments == 1
+            and self._itemsize > 2,
             "head.sample_rate=0.1": on_gpu and self.sample_rate == 1,
         }
         smaller = f"Or make them smaller with {', '.join(cure for cure, helps in savings.items() if helps)}."

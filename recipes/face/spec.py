@@ -50,6 +50,7 @@ class _Head:
     sharded: bool | None = setting()
     sample_rate: float = setting(above=0, at_most=1)
     sparse_updates: bool = setting(formerly=True)
+    momentum_dtype: Literal["float32", "bfloat16"] | None = setting()
     warmup_epochs: float = setting(at_least=0)
 
 

@@ -5,11 +5,13 @@ import io
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from fulgurite import CenterSGD, MarginSoftmaxLoss
 from fulgurite.kernels import margin_softmax as kernels
 from fulgurite.optim.rounding import round_stochastically
 
+from ..processes import start_processes
 from ..support import needs_gpu, relative_error
 from .twins import SGD, Twins
 
@@ -112,6 +114,32 @@ def test_a_state_loads_into_the_other_dtype(saved, loaded):
     second.optimizer.load_state_dict(first.optimizer.state_dict())
     assert momentum(second).dtype == (loaded or torch.float32)
     assert torch.equal(momentum(second), momentum(first).to(momentum(second).dtype))
+
+
+def _compare_sharded_with_whole(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    whole, head = MarginSoftmaxLoss(9, 19, scale=8), MarginSoftmaxLoss(9, 19, scale=8, sharded=True)
+    head.load_state_dict(whole.state_dict())
+    ours, theirs = (
+        CenterSGD(head, lr=1e-3, momentum_dtype=torch.bfloat16),
+        torch.optim.SGD(whole.parameters(), 1e-3, 0.9),
+    )
+    for _ in range(2):
+        embeddings, labels = torch.randn(6, 19), torch.arange(6)
+        (head(embeddings[rank::2], labels[rank::2]) + whole(embeddings, labels)).backward()
+        for optimizer in (ours, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    saved, expected = (each.state_dict()["state"][0]["momentum_buffer"] for each in (ours, theirs))
+    expected = expected[list(head.local_classes)] if rank else expected
+    assert saved.dtype == torch.bfloat16 and relative_error(saved, expected) < 1e-2
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_a_sharded_head_steps_and_gathers_it(tmp_path):
+    start_processes(_compare_sharded_with_whole, (tmp_path / "store",), nprocs=2)
 
 
 def test_a_copy_keeps_the_dtype():

@@ -120,6 +120,16 @@ def test_sampling_leaves_the_other_centres_alone(faces, cwd):
     assert moments[max(moments)]["momentum_buffer"].any(1).sum() == 4
 
 
+@pytest.mark.slow
+def test_a_resumed_run_may_change_the_momentums_dtype(faces, cwd):
+    run, dtypes = train(faces, cwd / "run", "trainer.max_steps=1"), []
+    for steps, line in enumerate((["head.momentum_dtype=bfloat16"], [], ["head.momentum_dtype=float32"]), 2):
+        assert main(["train", f"resume={run}", f"trainer.max_steps={steps}", *line]) == 0
+        _, moments = state(run)
+        dtypes.append(moments[max(moments)]["momentum_buffer"].dtype)
+    assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
 def test_the_margin_warms_up(faces, cwd, monkeypatch):
     seen, step = [], FaceTask.training_step
     monkeypatch.setattr(
@@ -149,6 +159,8 @@ def test_eval_needs_no_room_for_centres_and_draws_none(trained, draws, monkeypat
         (["data.val_root={faces}"], "12 identities need 864.0 GiB", "backbone.embedding_size"),
         (["trainer.devices=3"], "216.0 GiB on each device", "trainer.num_nodes"),
         (["trainer.devices=3", "head.sharded=false"], "1,152.0 GiB", "Leave out head.sharded=false"),
+        (["head.momentum_dtype=float32"], "576.0 GiB", "head.momentum_dtype=bfloat16"),
+        (["head.momentum_dtype=bfloat16"], "432.0 GiB", "at least 5 machines"),
         (["optimizer=adamw"], "864.0 GiB", "optimizer=sgd"),
         (["margin=subcenter"], "1,728.0 GiB", "margin.sub_centers"),
         ([PLAIN["sgd"]], "864.0 GiB", "Leave out +optimizer.dampening"),
@@ -180,6 +192,8 @@ def test_a_sharded_head_that_could_never_be_saved_is_refused(faces, capsys, monk
         (["head.sample_rate=10%"], "head.sample_rate=10% must be a number"),
         (["head.warmup_epochs=-1"], "head.warmup_epochs=-1"),
         (["head.sharded=2"], "head.sharded=2 must be true or false"),
+        (["head.momentum_dtype=bf16"], "bfloat16"),
+        (["head.momentum_dtype=bfloat16", "optimizer=adamw"], "needs CenterSGD, which this optimizer"),
         (["+head.rate=0.1"], "head.rate is not a setting"),
         (["+margin.sample_rate=0.1"], "Did you mean head.sample_rate?"),
         (["trainer.devices=9"], "8 identities cannot occupy 9 devices"),
