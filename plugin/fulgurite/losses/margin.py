@@ -156,8 +156,8 @@ class MarginSoftmaxLoss(ClassCenters):
         """
         if self.sharded or self._has_optimizer or (self.training and self.sample_rate < 1):
             return self._forward_uncompiled(embeddings, labels, m2, m3)
-        margin, penalty = self._margin(embeddings, labels, m2, m3)
         rows = CenterRows(self.centers, self.sub_centers)
+        margin, penalty = self._margin(embeddings, labels, rows.centers, m2, m3)
         return self._local_loss(embeddings, labels, rows, margin, penalty)
 
     def _sample_margins(self, embeddings: Tensor, labels: Tensor) -> SampleMargins:
@@ -165,9 +165,14 @@ class MarginSoftmaxLoss(ClassCenters):
         return SampleMargins(self.m2, self.m3)
 
     def _margin(
-        self, embeddings: Tensor, labels: Tensor, m2: float | Tensor | None, m3: float | Tensor | None
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        centers: Tensor,
+        m2: float | Tensor | None,
+        m3: float | Tensor | None,
     ) -> tuple[Margin, Tensor | None]:
-        check_head_inputs(embeddings, self.centers)
+        check_head_inputs(embeddings, centers)
         own = self._sample_margins(embeddings, labels)
         m2, m3 = own.m2 if m2 is None else m2, own.m3 if m3 is None else m3
         margin = checked_margin(self.m1, m2, m3, self.slope, embeddings)
@@ -181,25 +186,27 @@ class MarginSoftmaxLoss(ClassCenters):
             margin = Margin(
                 1 + (margin.m1 - 1) * strength, margin.m2 * strength, margin.m3 * strength, margin.unit_slope
             )
-        return Margin(*margin[:4], self.easy_margin), own.penalty
+        return Margin(*margin[:4], True) if self.easy_margin else margin, own.penalty
 
     @torch.compiler.disable  # it draws, talks to other ranks, or leaves a gradient for an optimizer
     def _forward_uncompiled(
         self, embeddings: Tensor, labels: Tensor, m2: float | Tensor | None, m3: float | Tensor | None
     ) -> Tensor:
-        shard = self._ensure_shard()
-        margin, penalty = self._margin(embeddings, labels, m2, m3)
-        pending = self._pending_gradients(shard)
+        shard, centers = self._ensure_shard(), self.centers
+        margin, penalty = self._margin(embeddings, labels, centers, m2, m3)
+        pending = self._pending_gradients(shard, centers)
         if shard.world_size > 1 or self.sample_rate < 1:
             labels = checked_labels(labels, "embeddings", embeddings, self.num_classes, fused=False)
         if shard.world_size == 1:
-            return self._local_loss(embeddings, labels, self._rows(labels), margin, penalty, pending)
+            return self._local_loss(embeddings, labels, self._rows(centers, labels), margin, penalty, pending)
 
         global_batch = GlobalBatch.agree(shard, len(labels))
         batch = global_batch.gather(embeddings.to(working_dtype(embeddings)), 0)
         all_labels = global_batch.gather(labels, -1)
-        local_labels, fused = shard.local_labels(all_labels), is_fused(batch, self.centers)
-        part = softmax_parts(batch, local_labels, self._rows(local_labels), self.scale, fused, pending)
+        local_labels, fused = shard.local_labels(all_labels), is_fused(batch, centers)
+        part = softmax_parts(
+            batch, local_labels, self._rows(centers, local_labels), self.scale, fused, pending
+        )
         losses = global_batch.join(part).losses(labels, self.scale, margin)
         if penalty is not None:
             losses = losses + penalty.where(labels >= 0, 0)
@@ -221,15 +228,15 @@ class MarginSoftmaxLoss(ClassCenters):
             return loss
         return loss + reduce_rows(penalty.where(labels >= 0, 0), labels, self.reduction)
 
-    def _rows(self, labels: Tensor) -> CenterRows:
-        rows = CenterRows(self.centers, self.sub_centers)
+    def _rows(self, centers: Tensor, labels: Tensor) -> CenterRows:
+        rows = CenterRows(centers, self.sub_centers)
         is_sampled = self.training and self.sample_rate < 1
         return sample_classes(rows, labels, self.sample_rate) if is_sampled else rows
 
-    def _pending_gradients(self, shard: Shard) -> PendingGradients | None:
+    def _pending_gradients(self, shard: Shard, centers: Tensor) -> PendingGradients | None:
         """Where this call's backward pass leaves the centres' gradient; None for their ``.grad``."""
-        needs_grad = torch.is_grad_enabled() and self.centers.requires_grad
-        pending = PendingGradients.of(self.centers) if needs_grad else None
+        needs_grad = torch.is_grad_enabled() and centers.requires_grad
+        pending = PendingGradients.of(centers) if needs_grad else None
         if shard.world_size > 1:
             self._check_ddp(forms_gradient=needs_grad and pending is None)
         elif pending and rank_and_world_size()[1] > 1:

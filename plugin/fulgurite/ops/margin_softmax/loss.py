@@ -96,7 +96,7 @@ def head_loss(
     own_reduction = "none" if labels.shape[0] > MAX_SCANNED_LABELS else reduction
     needs_embedding_grad = torch.is_grad_enabled() and embeddings.requires_grad
     needs_center_grad = torch.is_grad_enabled() and centers.requires_grad
-    autocast = torch.is_autocast_enabled(embeddings.device.type)
+    autocast = torch.is_autocast_enabled("cuda" if embeddings.is_cuda else "cpu")
     settings = _Settings(scale, *margin[:4], own_reduction, autocast, needs_embedding_grad, needs_center_grad)
     if pending:
         loss = _FusedLowRankLoss.apply(embeddings, centers, labels, settings, pending)
