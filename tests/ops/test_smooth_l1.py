@@ -61,6 +61,27 @@ def test_equals_torch_at_the_corners(device, beta):
     assert_close(torch.autograd.grad(ours.sum(), input), torch.autograd.grad(theirs.sum(), input))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "is_torchs"),
+    [
+        ((3, 4), torch.float32, {}, True),
+        ((3, 4), torch.float32, {"beta": 2, "reduction": "none"}, True),
+        ((3, 4), torch.float32, {"beta": 0}, False),
+        ((3, 4), torch.float32, {"weight": torch.tensor(2.0)}, False),
+        ((3, 4), torch.float16, {}, False),
+        ((0, 4), torch.float32, {}, False),
+    ],
+)
+def test_small_plain_calls_are_left_to_torch(monkeypatch, shape, dtype, options, is_torchs):
+    pair = [torch.randn(shape).to(dtype).requires_grad_(), torch.randn(shape).to(dtype)]
+    monkeypatch.setenv("FULGURITE_BACKEND", "torch")
+    expected = smooth_l1_loss(*pair, **options)
+    monkeypatch.delenv("FULGURITE_BACKEND")
+    loss = smooth_l1_loss(*pair, **options)
+    assert_close(loss, expected)
+    assert loss.grad_fn.name().startswith("SmoothL1Loss") == is_torchs
+
+
 def test_gradcheck(device):
     pair = [torch.randn(3, 4).double().to(device).requires_grad_() for _ in range(2)]
     assert torch.autograd.gradcheck(

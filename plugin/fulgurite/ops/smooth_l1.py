@@ -8,10 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from .backend import is_recorded, launcher, refuse_second_derivative, use_triton, working_dtype
+from .._compat import aten
+from .backend import (
+    chosen_backend,
+    is_recorded,
+    launcher,
+    refuse_second_derivative,
+    use_triton,
+    working_dtype,
+)
 from .checks import FLOAT_DTYPES, check_choice, check_device, check_floats, check_number, check_tensor
 from .early_gradient import take_early_gradient, wants_early_gradient
 from .reduction import REDUCTIONS
+
+# Up to so many elements the host is the limit, and no backward pass in Python keeps up with torch's own.
+_MAX_LEFT_TO_TORCH = 2**22
 
 
 def smooth_l1_loss(
@@ -33,7 +44,10 @@ def smooth_l1_loss(
     Returns:
         A float32 scalar, or the input's shape; float64 for float64 inputs.
     """
-    if not _are_alike(input, target):
+    alike = _are_alike(input, target)
+    if alike and weight is None and _is_left_to_torch(input, beta, reduction):
+        return aten.smooth_l1_loss(input, target, aten.REDUCTION_CODES[reduction], beta)
+    if not alike:
         _check_pair(input, target)
         target = target.reshape(input.shape)
     check_smooth_l1_settings(beta, reduction)
@@ -66,6 +80,19 @@ def _are_alike(input: Tensor, target: Tensor) -> bool:
         and input.dtype in FLOAT_DTYPES
         and input.shape == target.shape
         and input.device == target.device
+    )
+
+
+def _is_left_to_torch(input: Tensor, beta: float, reduction: str) -> bool:
+    """Whether the call is small, and torch's own operator gives just what we promise."""
+    return (
+        not torch.compiler.is_compiling()
+        and input.dtype == torch.float32
+        and 0 < input.numel() <= _MAX_LEFT_TO_TORCH
+        and type(beta) in (float, int)
+        and 0 < beta < math.inf
+        and reduction in REDUCTIONS
+        and not chosen_backend()
     )
 
 
