@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from fulgurite import Augment
 from fulgurite.augmentation import module
+from fulgurite.kernels.augment import warp_launch
 
 from ..support import needs_gpu, scattered
 
@@ -124,6 +125,24 @@ def test_large_batches(shape, monkeypatch):
     fused = augment(images, params)
     monkeypatch.setenv("FULGURITE_BACKEND", "torch")
     assert ((fused - augment(images, params)).abs() > 1e-3).float().mean() < 1e-4  # on the image's very edge
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("shape", "layout", "settings"),
+    [
+        ((5, 3, 112, 112), torch.contiguous_format, {}),
+        ((5, 3, 20, 28), torch.channels_last, {"size": (17, 22), "padding": "reflect"}),
+        ((5, 7, 4, 12), torch.contiguous_format, {}),
+    ],
+)
+def test_images_in_shared_memory_give_the_same(shape, layout, settings, monkeypatch):
+    images, augment = pixels("cuda", *shape).contiguous(memory_format=layout), Augment(**AFFINE | settings)
+    params = augment.sample(images)
+    assert warp_launch._can_stage(images)
+    staged = augment(images, params)
+    monkeypatch.setattr(warp_launch, "_can_stage", lambda _: False)
+    assert ((staged - augment(images, params)).abs() > 1e-4).float().mean() < 1e-4
 
 
 @needs_gpu

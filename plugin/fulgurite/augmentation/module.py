@@ -188,7 +188,8 @@ class Augment(Settings):
         """Draw and apply. The host limits small batches, so a plain warp is checked and planned only once."""
         key = None
         if self.training and type(images) is Tensor and not is_recorded(images):
-            key = images.shape, images.stride(), images.dtype, images.device, chosen_backend()
+            alignment = images.data_ptr() % 16
+            key = images.shape, images.stride(), alignment, images.dtype, images.device, chosen_backend()
             if repeat := self._repeats.get(key):
                 return repeat(images, self._own_generator(images))
         shapes = stacked_shapes(images)

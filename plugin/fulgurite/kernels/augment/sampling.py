@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .staging import read_byte
+
 # Converting bytes to floats would occupy the slow special-function units. A byte's bits, read as a float,
 # are already its value times 2^-149, so the blend's weights and the contrast make up that factor instead.
 _BYTE_BOOST, BYTE_REST = tl.constexpr(2.0**120), tl.constexpr(2.0**29 / 255)
@@ -66,20 +68,22 @@ def first_tap(position, canvas, image):
 
 @triton.jit
 def _read(pointer, row, column, height, width, PADDED: tl.constexpr):
-    if PADDED:
+    if pointer.dtype == tl.int32:
+        value = read_byte(pointer)
+    elif PADDED:
         value = tl.load(pointer, (row >= 0) & (row < height) & (column >= 0) & (column < width), 0)
     else:
         value = tl.load(pointer)
-    return (
-        value.to(tl.uint32).to(tl.float32, bitcast=True) if value.dtype == tl.uint8 else value.to(tl.float32)
-    )
+    return value.to(tl.uint32).to(tl.float32, bitcast=True) if value.dtype.is_int() else value.to(tl.float32)
 
 
 @triton.jit
-def bilinear(corner, taps, row_stride, column_stride, height, width, PADDED: tl.constexpr):
+def bilinear(
+    corner, taps, row_stride, column_stride, height, width, PADDED: tl.constexpr, BYTES: tl.constexpr
+):
     """Blend the pixel at ``corner`` with its neighbours ``down`` and ``across``, by those shares."""
     top, left, down, across = taps
-    whole = _BYTE_BOOST if corner.dtype.element_ty == tl.uint8 else 1.0
+    whole = _BYTE_BOOST if BYTES else 1.0
     lower, upper = whole * down, whole - whole * down
     blend = upper * (1 - across) * _read(corner, top, left, height, width, PADDED)
     blend += upper * across * _read(corner + column_stride, top, left + 1, height, width, PADDED)

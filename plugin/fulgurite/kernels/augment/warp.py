@@ -4,7 +4,8 @@ A program owns a few bands of tiles in one output image, and reads or makes that
 them all. Each output value costs one write and four cached reads, or more where it is antialiased. Colour and
 normalisation are linear, so they become four coefficients a channel, applied after the interpolation instead
 of to its taps. An image of a list has its size and strides in ``layout``, not among the arguments.
-Waiting for the first read of each cache line would be most of the time, so a program asks for its rows ahead.
+Waiting for the first read of each cache line would be most of the time, so a program asks for its rows ahead,
+or copies a small image into shared memory.
 """
 
 import triton
@@ -21,6 +22,7 @@ from .sampling import (
     on_image,
     projected,
 )
+from .staging import finish_copy, start_copy
 from .table import coefficient_rows, pick, read_draws
 
 
@@ -87,8 +89,10 @@ def _augment(
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    LEAD: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    STAGING: tl.constexpr,
 ):
+    BYTES: tl.constexpr = images.dtype.element_ty == tl.uint8
     if GROUP > 1:
         channels = GROUP
     across, down = tl.cdiv(width, tiles * COLUMNS), tl.cdiv(height, bands * ROWS)
@@ -110,6 +114,8 @@ def _augment(
         )
         if not WIDE:
             row_stride, column_stride = row_stride.to(tl.int32), column_stride.to(tl.int32)
+    if STAGING is not None:
+        staged = start_copy(images, channels * image_height * image_width, STAGING)
     pitch = width
     if WIDE:  # offsets within one image pass 2^31
         pitch = tl.cast(width, tl.int64)
@@ -137,25 +143,25 @@ def _augment(
     if displacement is not None:
         displacement += sample * 2 * plane
     grey = tl.zeros(cell.shape, tl.float32)
+    if STAGING is not None:
+        finish_copy(staged)
 
     for group in range(0, channels, GROUP):
-        source = images + tl.cast(group, tl.int64) * channel_stride
+        if STAGING is None:
+            source = images + tl.cast(group, tl.int64) * channel_stride
+        else:
+            source = staged + group * channel_stride
         target = output + sample * channels * plane + (group if CHANNELS_LAST else group * plane)
-        if LEAD:  # the pixels that the first bands would read if nothing were warped
+        if PREFETCH:  # the pixels that these tiles would read if nothing were warped
             near = tl.minimum(first_column + cell % COLUMNS * tiles, width - 1)
             near = tl.where(flip, width - 1 - near, near)
-            for band in range(tl.minimum(bands, LEAD)):
+            for band in range(bands):
                 _prefetch(source, tl.minimum(first_row + band * ROWS, height - 1), near, strides, GROUP)
         terms = draws if GROUP > 1 else read_draws(table, ranges, seed, offset, sample, channels, group, 1)
-        coefficients = coefficient_rows(
-            terms, None if STEPS else normalization, group, GROUP, images.dtype.element_ty == tl.uint8
-        )
+        coefficients = coefficient_rows(terms, None if STEPS else normalization, group, GROUP, BYTES)
 
         for band in range(bands):
             row = first_row + band * ROWS
-            if LEAD:  # noqa: SIM102 (decided when compiling)
-                if band + LEAD < bands:
-                    _prefetch(source, tl.minimum(row + LEAD * ROWS, height - 1), near, strides, GROUP)
             for tile in range(tiles):
                 out_column = first_column + tile * COLUMNS + cell % COLUMNS
                 mask = (row < height) & (out_column < width)
@@ -200,7 +206,14 @@ def _augment(
                     for _ in tl.static_range(GROUP):  # all reads first, since none may overtake a write
                         blends += (
                             bilinear(
-                                corner, taps, row_stride, column_stride, image_height, image_width, PADDED
+                                corner,
+                                taps,
+                                row_stride,
+                                column_stride,
+                                image_height,
+                                image_width,
+                                PADDED,
+                                BYTES,
                             ),
                         )
                         corner += channel_stride

@@ -3,23 +3,27 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..launch import RepeatedLaunch, launch
 from ..tiling import ceil_div, multiprocessors
+from . import staging
 from .colors import COLOR_FIELDS, needs_sums
 from .warp import _augment
 
 TILE_ROWS, TILE_COLUMNS, MAX_TILES, WARPS = 16, 16, 32, 4
-MAX_BANDS = 7  # a program's start costs as much as three tiles, so it takes several bands of them
+# A program's start costs as much as three tiles, so it takes several bands of them. With many, too few
+# programs would be left to hide the waits for the cache, of which a staged image has none.
+MAX_BANDS, MAX_STAGED_BANDS = 2, 8
 PROGRAMS_A_MULTIPROCESSOR = 3  # at least, where a batch has enough bands
-LEAD = 2  # bands that a program asks for ahead
-MAX_FILTERED_TILES, FILTERED_BANDS = 4, 1  # a large photo is many taps, which would leave a few running alone
+MAX_FILTERED_TILES = 8  # a large photo is many taps, which would leave a few programs running alone
 FILTERED_WARPS, FILTERED_REGISTERS = (
     8,
     64,
 )  # a pixel a thread, since the loops over the taps take many registers
 REGISTERS = 96  # for each thread. Left to itself, ptxas saves some by making the reads wait for each other
+STAGED_WARPS, STAGED_REGISTERS = 4, 96
 NO_STATE = 0, 0  # the seed and offset of a launch that is given its table
 
 
@@ -40,7 +44,15 @@ def warp(
     """
     has_window, is_list = geometry[4] is not None, geometry[2] is not None
     source = ((1, 1), (0, 0, 0, 0)) if is_list else (images.shape[2:], images.stride())
-    variant = padding, images.get_device(), has_window, resampling, steps, span >= 2**31
+    variant = (
+        padding,
+        images.get_device(),
+        not is_list and _can_stage(images),
+        has_window,
+        resampling,
+        steps,
+        span >= 2**31,
+    )
     programs, scalars, options = _plan(*source, output.shape, not output.is_contiguous(), *variant)
     count = output.shape[0]
     sums = geometry[0].new_empty((count, programs // count)) if needs_sums(steps) else None  # type: ignore[union-attr]
@@ -49,13 +61,13 @@ def warp(
 
 
 class AffineWarp:
-    """The warp with no draws but its table, for batches that are all laid out as these two."""
+    """The warp with no draws but its table, for batches that are laid out and aligned as these two."""
 
     def __init__(
         self, images: Tensor, output: Tensor, ranges: Tensor, normalization: Tensor | None, padding: str
     ) -> None:
         layout = images.shape[2:], images.stride(), output.shape, not output.is_contiguous()
-        programs, scalars, options = _plan(*layout, padding, images.get_device())
+        programs, scalars, options = _plan(*layout, padding, images.get_device(), _can_stage(images))
         self._launch = RepeatedLaunch(_augment, programs, scalars, **options)
         self._constants = ranges, *[None] * 5, normalization, *[None] * (len(COLOR_FIELDS) + 2)
 
@@ -66,6 +78,19 @@ class AffineWarp:
         self._launch((images, output, noise, *self._constants), state)
 
 
+def _can_stage(images: Tensor) -> bool:
+    """Whether each image is one small, aligned run of bytes on a GPU."""
+    _, channels, height, width = images.shape
+    size = channels * height * width
+    return (
+        size <= staging.MAX_BYTES
+        and images.dtype == torch.uint8
+        and images.is_cuda
+        and not (size | images.data_ptr()) % staging.ALIGNMENT
+        and (images.is_contiguous() or images.is_contiguous(memory_format=torch.channels_last))
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def _plan(
     image_size: tuple[int, ...],
@@ -74,6 +99,7 @@ def _plan(
     channels_last: bool,
     padding: str,
     device: int,
+    can_stage: bool,
     has_window: bool = False,
     resampling: str = "bilinear",
     steps: int = 0,
@@ -83,25 +109,33 @@ def _plan(
     count, channels, height, width = output_shape
     (image_height, image_width), (row_stride, column_stride) = image_size, strides[2:]
     on_canvas, antialias = padding == "zeros" and not has_window, resampling != "bilinear"
-    tiles, bands = ceil_div(width, TILE_COLUMNS), ceil_div(height, TILE_ROWS)
-    across = ceil_div(tiles, MAX_FILTERED_TILES if antialias else MAX_TILES)
-    if antialias or steps:  # the order of an image's sums must not depend on the batch
-        down = ceil_div(bands, FILTERED_BANDS)
-    else:
-        spare = count * bands * across // (PROGRAMS_A_MULTIPROCESSOR * multiprocessors(device))
-        down = ceil_div(bands, min(max(spare, 1), MAX_BANDS))
-    sizes = channels, image_height, image_width, height, width, ceil_div(tiles, across), ceil_div(bands, down)
-
     span = max(height, image_height) * row_stride + max(width, image_width) * column_stride
     wide = wide or max(span, channels * height * width) >= 2**31
     # Masked reads also serve a side of 1, whose second tap may lie beyond the image.
     padded = 1 in (image_height, image_width, height, width) or (
         on_canvas and (height > image_height or width > image_width)
     )
+    staged = can_stage and not (padded or wide or antialias or steps)
+
+    tiles, bands = ceil_div(width, TILE_COLUMNS), ceil_div(height, TILE_ROWS)
+    across, down = ceil_div(tiles, MAX_FILTERED_TILES if antialias else MAX_TILES), bands
+    if not (antialias or steps):  # the order of an image's sums must not depend on the batch
+        spare = count * bands * across // (PROGRAMS_A_MULTIPROCESSOR * multiprocessors(device))
+        down = ceil_div(bands, min(max(spare, 1), MAX_STAGED_BANDS if staged else MAX_BANDS))
+    sizes = channels, image_height, image_width, height, width, ceil_div(tiles, across), ceil_div(bands, down)
+
     variant = channels if channels <= 4 else 1, channels_last, padding, padded, resampling, steps, wide
-    tile = TILE_ROWS, TILE_COLUMNS, LEAD if on_canvas and not padded and device >= 0 else 0
+    prefetch = on_canvas and device >= 0 and not (padded or staged)
+    room = staging.declaration(channels * image_height * image_width) if staged else None
+    tile = TILE_ROWS, TILE_COLUMNS, prefetch, room
     options = {
-        "num_warps": FILTERED_WARPS if antialias else WARPS,
-        "maxnreg": FILTERED_REGISTERS if antialias else None if steps else REGISTERS,
+        "num_warps": FILTERED_WARPS if antialias else STAGED_WARPS if staged else WARPS,
+        "maxnreg": FILTERED_REGISTERS
+        if antialias
+        else None
+        if steps
+        else STAGED_REGISTERS
+        if staged
+        else REGISTERS,
     }
     return count * down * across, (*sizes, *strides, *variant, *tile), options

@@ -12,7 +12,7 @@ class RepeatedAffine:
     """Repeats a fused call whose only draws were the table, with all that the host had to work out kept.
 
     Args:
-        images: That call's. Later ones must have their shape, strides, dtype and device.
+        images: That call's. Later ones must have their shape, strides, alignment, dtype and device.
         result: What it gave.
         ranges: Of its :class:`PackedParams`.
         output: Its settings.
