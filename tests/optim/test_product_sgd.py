@@ -40,7 +40,7 @@ def check(twins, samples):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("classes", "samples", "head"), [(131, 35, {}), (2, 1, {}), (23, 5, {"sub_centers": 3, "scale": 70.0})]
+    ("classes", "samples", "head"), [(131, 67, {}), (2, 1, {}), (23, 5, {"sub_centers": 3, "scale": 70.0})]
 )
 def test_equals_torch(device, monkeypatch, classes, samples, head):
     monkeypatch.setattr(chunk_loop, "_CHUNK_BYTES", 1)

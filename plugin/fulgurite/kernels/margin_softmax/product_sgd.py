@@ -16,13 +16,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
+from ..tiling import ceil_div
 from .normalize import exact_inverse_norm, inverse_norm
 from .sgd import as_momentum
 
-WIDTH, MAX_SAMPLES = 512, 512  # at a larger batch the product takes most of the time, and cuBLAS's is faster
-WARPS, STAGES = 8, 5
-_WIDTH, _LANE, _SAMPLES = tl.constexpr(WIDTH), tl.constexpr(128), tl.constexpr(32)
-_ROWS, _PIECE, _AHEAD = tl.constexpr(64), tl.constexpr(8), tl.constexpr(2)
+WIDTH, MAX_SAMPLES = 512, 512  # at twice that batch, cuBLAS and a separate update are as fast
+WARPS, STAGES = 8, 3
+_WIDTH, _LANE, _SAMPLES = tl.constexpr(WIDTH), tl.constexpr(128), tl.constexpr(64)
+_ROWS, _PIECE = tl.constexpr(64), tl.constexpr(8)
+_EARLY, _AHEAD = tl.constexpr(2), tl.constexpr(3)  # pieces loaded during the product, and after it
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
@@ -37,7 +39,8 @@ def _offsets_and_mask(piece, count):
 @triton.jit
 def _load_piece(centers, momentum_buffer, piece, count):
     offsets, mask = _offsets_and_mask(piece, count)
-    return tl.load(centers + offsets, mask, 0), tl.load(momentum_buffer + offsets, mask, 0)
+    x = tl.load(centers + offsets, mask, eviction_policy="evict_first")
+    return x, tl.load(momentum_buffer + offsets, mask, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -71,6 +74,7 @@ def _halves(x):
 @triton.jit
 def _gradient(exp_logits, grad_factor, samples, padded_classes):
     total, rows, columns = tl.zeros((_ROWS, _WIDTH), tl.float32), tl.arange(0, _ROWS), tl.arange(0, _WIDTH)
+    tl.assume(samples > 0)
     for start in range(0, samples, _SAMPLES):
         k = start + tl.arange(0, _SAMPLES)
         left = tl.load(exp_logits + (k[None, :] * padded_classes + rows[:, None]), k[None, :] < samples, 0)
@@ -101,9 +105,12 @@ def _multiply_and_step(
     offset = (first + row).to(tl.int64) * _WIDTH
     state, count = (centers + offset, momentum_buffer + offset, normalized + offset), count - row
     loaded = ()
-    for piece in tl.static_range(_AHEAD):
+    for piece in tl.static_range(_EARLY):
         loaded += (_load_piece(state[0], state[1], piece, count),)
-    top, bottom = _halves(_gradient(exp_logits + row, grad_factor, samples, padded_classes))
+    gradient = _gradient(exp_logits + row, grad_factor, samples, padded_classes)
+    for piece in tl.static_range(_EARLY, _AHEAD):
+        loaded += (_load_piece(state[0], state[1], piece, count),)
+    top, bottom = _halves(gradient)
     quarters = _halves(top) + _halves(bottom)
     pieces = _halves(quarters[0]) + _halves(quarters[1]) + _halves(quarters[2]) + _halves(quarters[3])
     for piece in tl.static_range(_ROWS // _PIECE):
@@ -116,7 +123,7 @@ def _multiply_and_step(
 def _stages(device: int) -> int:
     """Give 0 for a GPU other than Hopper, for whose registers and shared memory the tiles are sized."""
     if device < 0:
-        return 2
+        return 1
     return STAGES if torch.cuda.get_device_capability(device)[0] == 9 else 0
 
 
@@ -136,7 +143,7 @@ def multiply_and_step(
     count = chunk.stop - chunk.start
     launch(
         _multiply_and_step,
-        -(-count // _ROWS.value),
+        ceil_div(count, _ROWS.value),
         (*state, exp_logits, grad_factor),
         (chunk.start, count, *exp_logits.shape),
         settings,

@@ -54,7 +54,7 @@ class ChunkLoop:
         labels: ``[B]``. A negative label has no negatives, and one past the last class has all classes.
         rows: The centres.
         scale: Multiplies the cosines.
-        row_max: ``[B]``, which :meth:`sums` fills in; empty for 0.
+        row_max: ``[B]``, which :meth:`sums` fills in; None or empty for 0.
         exp_logits: A buffer in which :meth:`sums` saves them; with none, they are computed again.
     """
 
