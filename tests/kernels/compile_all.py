@@ -41,15 +41,16 @@ def launch_everything():
 
 def train_heads():
     """Two steps each, since only the second finds normalised centres to refresh."""
-    embeddings, labels = torch.randn(3, 70, requires_grad=True), torch.arange(3)
-    for autocast, momentum, settings in [
-        (True, 0.9, {}),
-        (True, 0.9, {"sub_centers": 3, "scale": 128}),
-        (True, 0, {"sample_rate": 0.5}),
-        (False, 0.9, {}),
+    for width, autocast, options, settings in [
+        (70, True, {}, {}),
+        (70, True, {"momentum_dtype": torch.bfloat16}, {"sub_centers": 3, "scale": 128}),
+        (70, True, {"momentum": 0}, {"sample_rate": 0.5}),
+        (70, False, {}, {}),
+        (512, True, {"momentum_dtype": torch.bfloat16}, {}),
     ]:
-        head = MarginSoftmaxLoss(13, 70, **settings)
-        optimizer = CenterSGD(head, lr=0.1, momentum=momentum, sparse=False)
+        embeddings, labels = torch.randn(3, width, requires_grad=True), torch.arange(3)
+        head = MarginSoftmaxLoss(13, width, **settings)
+        optimizer = CenterSGD(head, lr=0.1, sparse=False, **options)
         for _ in range(2):
             with torch.autocast("cpu", enabled=autocast):
                 loss = head(embeddings, labels)
