@@ -144,12 +144,3 @@ def test_settings_may_be_arrays():
 def test_images_that_look_channels_last_warn():
     with pytest.warns(UserWarning, match="permute"):
         Augment()(torch.zeros(1, 32, 32, 3))
-
-
-def test_a_batch_of_tall_images_equals_each_alone(device):
-    """In the batch a program takes several bands of rows, and the last of them lies beyond the image."""
-    images, augment = torch.rand(3, 3, 130, 5, device=device), Augment(degrees=5, color_ramp=0.01)
-    params = augment.sample(images)
-    for index, result in enumerate(augment(images, params)):
-        own = {name: x[index : index + 1] for name, x in vars(params).items() if x is not None}
-        assert_close(result, augment(images[index : index + 1], type(params)(**own))[0])

@@ -115,7 +115,7 @@ def test_plans_are_neither_saved_nor_shared_with_a_changed_copy(device):
 
 
 @needs_gpu
-@pytest.mark.parametrize("shape", [(512, 3, 112, 112), (700, 3, 130, 20), (40_000, 3, 2, 2)])
+@pytest.mark.parametrize("shape", [(512, 3, 112, 112), (700, 3, 130, 24), (40_000, 3, 2, 2)])
 def test_large_batches(shape, monkeypatch):
     """A program takes several bands of the first two. The last has more draws than the GPU has threads."""
     images = pixels("cuda", *shape)

@@ -1,6 +1,10 @@
 """torch's operators without their Python wrappers, where those take as long as our checks."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 REDUCTION_CODES = {"none": 0, "mean": 1, "sum": 2}
-smooth_l1_loss = torch._C._nn.smooth_l1_loss  # (input, target, reduction code, beta), for a beta above 0
+# Of the input, the target, a reduction's code and a beta above 0
+smooth_l1_loss: Callable[..., Tensor] = torch._C._nn.smooth_l1_loss

@@ -1,6 +1,6 @@
 """Centre or resize, colour, warp, flip, normalise, erase and cast in one gather.
 
-A program owns a few bands of tiles in one output image, and reads or makes that image's draws once for
+A program owns a band of tiles in one output image, or several, and reads or makes its draws once for
 them all. Each output value costs one write and four cached reads, or more where it is antialiased. Colour and
 normalisation are linear, so they become four coefficients a channel, applied after the interpolation instead
 of to its taps. An image of a list has its size and strides in ``layout``, not among the arguments.
@@ -155,8 +155,7 @@ def _augment(
         if PREFETCH:  # the pixels that these tiles would read if nothing were warped
             near = tl.minimum(first_column + cell % COLUMNS * tiles, width - 1)
             near = tl.where(flip, width - 1 - near, near)
-            for band in range(bands):
-                _prefetch(source, tl.minimum(first_row + band * ROWS, height - 1), near, strides, GROUP)
+            _prefetch(source, tl.minimum(first_row, height - 1), near, strides, GROUP)
         terms = draws if GROUP > 1 else read_draws(table, ranges, seed, offset, sample, channels, group, 1)
         coefficients = coefficient_rows(terms, None if STEPS else normalization, group, GROUP, BYTES)
 

@@ -13,17 +13,12 @@ from .colors import COLOR_FIELDS, needs_sums
 from .warp import _augment
 
 TILE_ROWS, TILE_COLUMNS, MAX_TILES, WARPS = 16, 16, 32, 4
-# A program's start costs as much as three tiles, so it takes several bands of them. With many, too few
-# programs would be left to hide the waits for the cache, of which a staged image has none.
-MAX_BANDS, MAX_STAGED_BANDS = 2, 8
-PROGRAMS_A_MULTIPROCESSOR = 3  # at least, where a batch has enough bands
+MAX_STAGED_BANDS = 8  # a program that copies a whole image takes several bands of tiles from it
+PROGRAMS_A_MULTIPROCESSOR = 3  # but leaves at least so many
 MAX_FILTERED_TILES = 8  # a large photo is many taps, which would leave a few programs running alone
-FILTERED_WARPS, FILTERED_REGISTERS = (
-    8,
-    64,
-)  # a pixel a thread, since the loops over the taps take many registers
-REGISTERS = 96  # for each thread. Left to itself, ptxas saves some by making the reads wait for each other
-STAGED_WARPS, STAGED_REGISTERS = 4, 96
+FILTERED_WARPS = 8  # a pixel a thread, since the loops over the taps take many registers
+# For each thread. Left to itself, ptxas saves some by making the reads wait for each other.
+REGISTERS, STAGED_REGISTERS, FILTERED_REGISTERS = 72, 96, 64
 NO_STATE = 0, 0  # the seed and offset of a launch that is given its table
 
 
@@ -119,23 +114,16 @@ def _plan(
 
     tiles, bands = ceil_div(width, TILE_COLUMNS), ceil_div(height, TILE_ROWS)
     across, down = ceil_div(tiles, MAX_FILTERED_TILES if antialias else MAX_TILES), bands
-    if not (antialias or steps):  # the order of an image's sums must not depend on the batch
+    if staged:
         spare = count * bands * across // (PROGRAMS_A_MULTIPROCESSOR * multiprocessors(device))
-        down = ceil_div(bands, min(max(spare, 1), MAX_STAGED_BANDS if staged else MAX_BANDS))
+        down = ceil_div(bands, min(max(spare, 1), MAX_STAGED_BANDS))
     sizes = channels, image_height, image_width, height, width, ceil_div(tiles, across), ceil_div(bands, down)
 
     variant = channels if channels <= 4 else 1, channels_last, padding, padded, resampling, steps, wide
     prefetch = on_canvas and device >= 0 and not (padded or staged)
     room = staging.declaration(channels * image_height * image_width) if staged else None
     tile = TILE_ROWS, TILE_COLUMNS, prefetch, room
-    options = {
-        "num_warps": FILTERED_WARPS if antialias else STAGED_WARPS if staged else WARPS,
-        "maxnreg": FILTERED_REGISTERS
-        if antialias
-        else None
-        if steps
-        else STAGED_REGISTERS
-        if staged
-        else REGISTERS,
-    }
+    options = {"num_warps": WARPS, "maxnreg": STAGED_REGISTERS if staged else None if steps else REGISTERS}
+    if antialias:
+        options = {"num_warps": FILTERED_WARPS, "maxnreg": FILTERED_REGISTERS}
     return count * down * across, (*sizes, *strides, *variant, *tile), options
