@@ -183,7 +183,10 @@ class ImageRecipeSettings(RecipeSettings):
         read_by=RUNNING,
         with_weights=True,
         own_class_keeps=("embedding_size",),
-        within=dict.fromkeys(("embedding_size", "width"), Marks(at_least=1)),
+        within={
+            **dict.fromkeys(("embedding_size", "width"), Marks(at_least=1)),
+            "precision": Marks(read_by=TRAINING, with_weights=False),
+        },
     )
     augment: Component = setting(
         within={

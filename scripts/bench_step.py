@@ -9,6 +9,7 @@ import argparse
 import io
 import itertools
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from timing import DEVICE, ON_GPU, Measurement, peak_gib, synchronized_clock
 from torch import Tensor
 
 from fulgurite.models import IResNet
+from fulgurite.ops.resnet.conv import why_not_fp8
 from fulgurite.recipes.commands.runner import assemble_parts
 from fulgurite.recipes.config import planning
 from fulgurite.recipes.config.overrides import quote
@@ -150,6 +152,7 @@ class Repeated:
 
 
 Train = Callable[[argparse.Namespace, int, Stopwatch], None]
+FP8 = "backbone.precision=fp8"
 
 CONTENDERS: dict[str, Train] = {
     "Stock, float16, NCHW, eager": partial(stock, tuned=False),
@@ -159,11 +162,14 @@ CONTENDERS: dict[str, Train] = {
     "Fulgurite, fuse=false compile=true": partial(ours, keys="fuse=false compile=true"),
     "Fulgurite": ours,
     "Fulgurite, from RecordIO": partial(ours, streamed=True),
+    "Fulgurite, fp8": partial(ours, keys=FP8),
+    "Fulgurite, fp8, from RecordIO": partial(ours, keys=FP8, streamed=True),
 }
 SMALL_BATCH_CONTENDERS: dict[str, Train] = {
     "Stock, compiled by block": partial(stock, tuned=True, compiled="blocks"),
     "Fulgurite, cuda_graphs=false": partial(ours, keys="cuda_graphs=false"),
     "Fulgurite, cuda_graphs=true": partial(ours, keys="cuda_graphs=true"),
+    "Fulgurite, fp8": partial(ours, keys=FP8),
 }
 ONLY_WITH_ALL = ("Stock, compiled whole", "Fulgurite, fuse=false compile=true")
 
@@ -199,6 +205,9 @@ def main() -> None:
     else:
         cases = {options.batch: CONTENDERS, options.small_batch: SMALL_BATCH_CONTENDERS}
     torch.backends.cudnn.benchmark = True
+    if reason := why_not_fp8(DEVICE, torch.bfloat16):
+        print(f"The rows in fp8 are left out: {reason}.", file=sys.stderr)
+        options.skip += ["fp8"]
 
     with (
         open_benchmark(options, ["lightning"], needs_gpu=False) as benchmark,

@@ -16,7 +16,7 @@ weights: null  # to start from: a run's folder, a model's file or a timm name
 init: torch  # of a backbone without weights; arcface_torch: as that starts IResNet and MobileFaceNet
 fuse: null  # an IResNet's norms, PReLUs and additions; null: on CUDA, unless compile=true
 compile: null  # a backbone that is not fused; null: on CUDA, for runs of 5,000 batches or more
-cuda_graphs: null  # null: for a fused backbone on one GPU
+cuda_graphs: null  # null: for a fused backbone
 reference_batch: null  # the images a step that optimizer.lr is meant for; it is then scaled to this run's
 sum_gradients: false  # true: accumulated batches add up, beyond those that fill reference_batch
 

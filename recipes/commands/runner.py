@@ -32,6 +32,7 @@ from ..system.output_folder import (
 )
 from ..tracking.run_logger import RunLogger
 from ..tracking.wandb_run import prepare_wandb
+from ..training.acceleration import check_fp8
 from ..training.callbacks.checkpointing import RunCheckpoints
 from ..training.callbacks.configured import CallbackChecks, build_callbacks, find_callbacks
 from ..training.callbacks.divergence import Diverged, DivergenceGuard
@@ -224,6 +225,8 @@ def _later_step(plan: Plan, folder: Path) -> int | None:
 
 def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:
     """The recipe's parts, with a checkpoint's weights in them."""
+    if plan.command == "train":
+        check_fp8(plan, trainer)
     torch.manual_seed(plan.config["seed"])
     parts: Parts = resolve_name(plan.spec.build)(plan, trainer)
     if plan.config["trainer"].get("max_epochs") == "auto":  # a recipe that knows it has put in a number

@@ -128,13 +128,15 @@ _HELP = {
 fulgurite train recipe=face                       # the built-in set, on any machine
 fulgurite train recipe=face data.root=faces       # your images, a folder for each identity
 fulgurite train preset=ms1mv3 data.root=ms1m      # insightface's RecordIO, with its published settings
+fulgurite train preset=ms1mv3 data.root=ms1m backbone.precision=fp8  # faster, on an H100 or newer
 fulgurite train preset=finetune weights=backbone.pt data.root=faces
 fulgurite train recipe=face data.root=faces margin=adaface head.warmup_epochs=1
 fulgurite train recipe=face data.root=faces trainer=ddp head.sample_rate=0.1  # millions of identities
 fulgurite train -m recipe=face margin=arcface,cosface
 
 data.val_root  data.pairs  data.bins  data.query  data.gallery  data.image_size  data.align  mirror  weights
-head.sharded  head.sample_rate  head.warmup_epochs  margin.scale  fuse  compile  cuda_graphs""",
+head.sharded  head.sample_rate  head.warmup_epochs  margin.scale
+backbone.precision  fuse  compile  cuda_graphs""",
     "eval": """
 fulgurite eval checkpoint=outputs/RUN/checkpoints/best.ckpt data.root=faces data.pairs=pairs.txt
 fulgurite eval checkpoint=backbone.pt data.bins=lfw.bin      # arcface_torch's weights

@@ -10,9 +10,12 @@ from torch import nn
 from fulgurite.callbacks.graph_replay import replay_in_training
 from fulgurite.models import IResNet
 from fulgurite.ops.backend import use_triton
+from fulgurite.ops.resnet.conv import why_not_fp8
 
+from ..config.planning import Plan
 from ..errors import UserError
 from .compilation import can_compile, compile_for_training
+from .trainer import compute_dtype
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,8 @@ class Acceleration(Callback):
             if isinstance(module, IResNet):
                 module.fused = fused
         if fused:
-            log.info("Training through fused kernels. fuse=false leaves that out.")
+            detail = ", in fp8." if backbone.precision == "fp8" else ". fuse=false leaves that out."
+            log.info("Training through fused kernels%s", detail)
         elif self.fuse:
             log.warning(
                 "fuse=true has no effect: it takes an IResNet, an NVIDIA GPU since Ampere and a C compiler, "
@@ -54,10 +58,28 @@ class Acceleration(Callback):
             log.info("Compiling the backbone, so the first step is slow. compile=false leaves that out.")
             compile_for_training(backbone)
 
-        # A replay gives all gradients at once, too late to overlap DDP's sums.
-        is_single_process = trainer.world_size == 1
-        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused and is_single_process)):
+        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused)):
             if synced:
                 raise UserError("cuda_graphs=true cannot capture trainer.sync_batchnorm. Leave one out.")
             log.info("Replaying the backbone from CUDA graphs. cuda_graphs=false leaves that out.")
             replay_in_training(backbone, task.device, "Set cuda_graphs=false.")
+
+
+def check_fp8(plan: Plan, trainer: Trainer) -> None:
+    """Refuse ``backbone.precision=fp8`` where it could not apply, before any data is read."""
+    config = plan.config
+    if config.get("backbone", {}).get("precision") != "fp8" or "backbone" in plan.own_classes:
+        return
+    unfused = {
+        f"recipe={plan.spec.name}": "fuse" not in config,
+        "fuse=false": config.get("fuse") is False,
+        "compile=true": config.get("compile"),
+        "finetune.keep_statistics=true": config.get("finetune", {}).get("keep_statistics"),
+        "trainer.sync_batchnorm=true": config["trainer"].get("sync_batchnorm"),
+    }
+    if setting := next(filter(unfused.get, unfused), None):
+        raise UserError(
+            f"backbone.precision=fp8 needs the fused kernels, which {setting} does without. Leave one out."
+        )
+    if reason := why_not_fp8(trainer.strategy.root_device, compute_dtype(trainer.precision)):
+        raise UserError(f"backbone.precision=fp8 cannot train here: {reason}.\nSet backbone.precision=null.")

@@ -15,8 +15,7 @@ from ..config.targets import import_target
 from ..data.images.sizes import ImageSizes
 from ..errors import UserError
 from .datasets import build_datasets
-
-_INPUT_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+from .trainer import compute_dtype
 
 
 def build_data(
@@ -37,14 +36,13 @@ def build_augment(
 
     A ``mean`` or ``std`` of ``auto`` becomes the backbone's, in the plan too, so that checkpoints keep it.
     """
-    dtype = _INPUT_DTYPES.get(precision.split("-")[0], torch.float32)
     node = plan.config["augment"]
     node |= {name: getattr(backbone, name, 0.5) for name in ("mean", "std") if node.get(name) == "auto"}
     if not plan.config.get("mirror", True):
         node = node | {"flip": 0.0}
     if image_sizes.model_input != image_sizes.decoded:
         node = node | {"size": list(image_sizes.model_input)}
-    augment = build("augment", {"seed": plan.config["seed"], **node}, dtype=dtype)
+    augment = build("augment", {"seed": plan.config["seed"], **node}, dtype=compute_dtype(precision))
     if node.get("crop_area"):  # so that an aspect of 1 distorts nothing, whatever the output's shape
         height, width = image_sizes.model_input
         augment.crop_aspect = tuple(aspect * width / height for aspect in augment.crop_aspect)
@@ -86,6 +84,8 @@ def build_backbone(
         return source.network
     if source and "pretrained" in node:
         node = node | {"pretrained": False}
+    if node.get("precision") is None:  # an IResNet's default, of which a user's own class need not know
+        node = {key: value for key, value in node.items() if key != "precision"}
     backbone = build("backbone", node, optional=optional if is_own else (), **extra)
     if is_own and not isinstance(backbone, torch.nn.Module):
         raise UserError(f"{_named(plan)} gives a {type(backbone).__name__}, and no torch.nn.Module.")

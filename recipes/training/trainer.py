@@ -30,6 +30,9 @@ class TimmSyncBatchNorm(TorchSyncBatchNorm):
         return model  # the run ends with training
 
 
+_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+
+
 def precision_of(node: Mapping[str, Any]) -> str | int:
     """The user's precision or, for null, the fastest that the device has."""
     if node.get("precision") is not None:
@@ -37,6 +40,11 @@ def precision_of(node: Mapping[str, Any]) -> str | int:
     if node.get("accelerator") in ("auto", "gpu", "cuda") and torch.cuda.is_available():
         return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
     return "32-true"
+
+
+def compute_dtype(precision: str) -> torch.dtype:
+    """The dtype that convolutions take under one of the Trainer's precisions."""
+    return _DTYPES.get(precision.split("-")[0], torch.float32)
 
 
 def has_loss_scaler(trainer: Trainer) -> bool:

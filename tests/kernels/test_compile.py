@@ -14,6 +14,8 @@ SHARED_KIB = {
     80: 99,  # the consumer cards since Ampere, which have less than an A100
     90: 113,  # half of a Hopper multiprocessor, on which two programs are to run at once
 }
+STEM = {f"fulgurite.kernels.resnet.stem.{name}" for name in ("_forward", "_backward")}
+CONVOLUTIONS = "conv._conv", "conv_weight_grad._weight_grad"
 
 
 def full_name(module, name):
@@ -36,5 +38,9 @@ def test_every_kernel_compiles(capability):
         for path in folder.rglob("*.py")
         for name in re.findall(r" launch\(\s*(_\w+),", path.read_text(), re.MULTILINE)
     }
-    assert set(shared) == launched
+    if capability < 90:
+        launched = {name for name in launched if not re.search(r"\.(fp8|conv_weights)\.", name)}
+    else:  # a convolution may have a multiprocessor to itself
+        assert max(shared.pop(f"fulgurite.kernels.resnet.{name}") for name in CONVOLUTIONS) <= 200 * 1024
+    assert set(shared) == launched | STEM
     assert max(shared.values()) <= SHARED_KIB[capability] * 1024

@@ -65,7 +65,7 @@ def test_the_first_argument_is_the_embedding_size():
     ("build", "message"),
     [
         (lambda: IResNet(101), r"depth 101.*50, 100, 200"),
-        (lambda: models.iresnet50(precision="fp8"), "no precision='fp8'.*autocast"),
+        (lambda: models.iresnet50(precision="bf16"), "no precision='bf16'.*autocast"),
         (lambda: models.iresnet50(False), "embedding_size must be 1 or more"),
     ],
 )

@@ -1,6 +1,8 @@
 """One typical call of each op and loss module, for the tests that all of them must pass."""
 
+import os
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -45,7 +47,9 @@ def _augment_photo(count):
 def _augment_operations(count, **settings):
     """The warp keeps to whole pixels, so that a policy's levels cannot differ between compilers."""
     images = torch.randint(256, (count, 3, 9, 12), dtype=torch.uint8)
-    draws = {name: x.clone() for name, x in vars(Augment(**settings).sample(images)).items() if x is not None}
+    with mock.patch.dict(os.environ, FULGURITE_BACKEND="torch"):  # they are drawn on the CPU, beside any GPU
+        params = Augment(**settings).sample(images)
+    draws = {name: x.clone() for name, x in vars(params).items() if x is not None}
 
     def call(images, *values):
         return functional.augment(images, AugmentParams(**dict(zip(draws, values, strict=True))), std=0.5)

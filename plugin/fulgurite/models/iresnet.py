@@ -1,6 +1,7 @@
 """The residual network of the ArcFace paper, with the state-dict keys of arcface_torch's ``backbone.pt``."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from .._compat.torch import has_hooks
 from ..ops.backend import use_triton
 from ..ops.resnet.batch_norm import is_fusable, join_and_normalize, normalize_and_activate
-from ..ops.resnet.stem import stem
+from ..ops.resnet.conv import Conv, Fp8Conv, fastest_exact, why_not_fp8
+from ..ops.resnet.stem import compute_dtype, stem
 
 BLOCKS_PER_STAGE = {
     18: (2, 2, 2, 2),
@@ -66,13 +68,15 @@ class IResNet(nn.Module):
         embedding_size: Width of the output.
         image_size: ``(H, W)``. The last feature map is flattened, not pooled, so this sizes ``fc``.
         dropout: Probability of dropping a feature before ``fc``.
-        precision: Only None, which leaves the precision to autocast.
+        precision: None leaves it to autocast. With ``"fp8"`` the 3×3 convolutions take 8-bit operands in
+            training, which needs 16-bit autocast and an H100 or newer. Weights and eval mode stay the same.
 
     Attributes:
         fused: Set it to False to train in plain torch.
     """
 
     fused = True
+    precision: str | None = None
 
     def __init__(
         self,
@@ -87,14 +91,14 @@ class IResNet(nn.Module):
         if depth not in BLOCKS_PER_STAGE:
             depths = ", ".join(map(str, BLOCKS_PER_STAGE))
             raise ValueError(f"There is no IResNet of depth {depth!r}. Choose one of {depths}.")
-        if precision is not None:
+        if precision not in (None, "fp8"):
             raise ValueError(
-                f"IResNet has no precision={precision!r}. Leave it None; for 16 bits, use torch.autocast or "
-                'Trainer(precision="bf16-mixed").'
+                f'IResNet has no precision={precision!r}. Choose None or "fp8"; for 16 bits, use '
+                'torch.autocast or Trainer(precision="bf16-mixed").'
             )
         if isinstance(embedding_size, bool) or embedding_size < 1:  # arcface_torch's first is pretrained
             raise ValueError(f"embedding_size must be 1 or more, but is {embedding_size!r}.")
-        self.depth, blocks = depth, BLOCKS_PER_STAGE[depth]
+        self.depth, self.precision, blocks = depth, precision, BLOCKS_PER_STAGE[depth]
         self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(64)
         self.prelu = nn.PReLU(64)
@@ -135,8 +139,23 @@ class IResNet(nn.Module):
 
     def _can_fuse(self, images: Tensor) -> bool:
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or not isinstance(images, Tensor)
-        if is_traced or not (self.fused and self.training):
+        if is_traced or not self.training:
             return False
+        fuses = self.fused and self._suits_kernels(images)
+        if self.precision == "fp8" and torch.is_grad_enabled():
+            if reason := why_not_fp8(images.device, compute_dtype(images)):
+                raise RuntimeError(
+                    f'IResNet cannot train with precision="fp8": {reason}. Set precision=None.'
+                )
+            if not fuses and len(images) > 1:
+                warnings.warn(
+                    'IResNet trains without precision="fp8" while it is not fused: with fused=False, or if a '
+                    "layer of its trunk is replaced, has a hook, or is a frozen or synchronised BatchNorm.",
+                    stacklevel=1,
+                )
+        return fuses
+
+    def _suits_kernels(self, images: Tensor) -> bool:
         if images.ndim != 4 or len(images) < 2 or not images.is_floating_point() or not use_triton(images):
             return False
         trunk = self._trunk_modules()
@@ -144,27 +163,36 @@ class IResNet(nn.Module):
         return self._is_standard(trunk) and all(map(is_fusable, norms)) and not has_hooks(trunk)
 
     def _fused_trunk(self, images: Tensor) -> Tensor:
-        """The feature map after ``bn2``, with only the convolutions left to torch.
+        """The feature map after ``bn2``.
 
-        The end of a block and the start of the next are one op, so this loop runs across the blocks.
+        An op reaches from a norm to the convolution after it, and the end of a block and the start of the
+        next are one op, so this loop runs across the blocks.
         """
         blocks: list[Any] = [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
-        normalized, skip = stem(images, self.conv1, self.bn1, self.prelu, blocks[0].bn1)
+        x, skip = stem(images, self.conv1, self.bn1, self.prelu, blocks[0].bn1)
+        in_fp8 = self.precision == "fp8" and not why_not_fp8(x.device, x.dtype)
+        kind = Fp8Conv if in_fp8 else fastest_exact(x)
+        x = blocks[0].conv1(x)  # 8 bits would gain little here, and be nearest to the pixels
+        conv1: Conv | None = None
         for block, following in zip(blocks, [*blocks[1:], None], strict=True):
-            hidden = normalize_and_activate(block.conv1(normalized), block.bn2, block.prelu)
+            conv2 = kind(block.conv2)
+            x = normalize_and_activate(x, block.bn2, block.prelu, before=conv1, after=conv2)
             skip_norm = None
             if _has_shortcut(block):
                 shortcut, skip_norm = block.downsample
                 skip = F.conv2d(skip, shortcut.weight)  # its stride has been taken already
-            normalized, skip = join_and_normalize(
-                block.conv2(hidden),
+            conv1 = None if following is None else kind(following.conv1)
+            x, skip = join_and_normalize(
+                x,
                 block.bn3,
                 self.bn2 if following is None else following.bn1,
                 skip=skip,
                 skip_norm=skip_norm,
                 strided=following is not None and _has_shortcut(following),
+                before=conv2,
+                after=conv1,
             )
-        return normalized
+        return x
 
 
 def _has_shortcut(block: ResidualBlock) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ...support import needs_gpu
+from ...support import needs_fp8, needs_gpu
 from ..running import checkpoint, refusal
 from .jobs import job
 
@@ -20,10 +20,12 @@ def gpu_line(line):
     return gpu_line
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(gpu_line, cwd):
-    status, output = job(gpu_line(cwd / "cut"), at="batch", n=3, do="signal TERM group")
+@pytest.mark.parametrize("precision", ["null", pytest.param("fp8", marks=needs_fp8)])
+def test_a_stopped_run_resumes_to_the_same_weights(gpu_line, cwd, precision):
+    cut, whole = (gpu_line(cwd / name, f"backbone.precision={precision}") for name in ("cut", "whole"))
+    status, output = job(cut, at="batch", n=3, do="signal TERM group")
     assert status == 143 and "fused kernels" in output and "CUDA graphs" in output, output
-    assert job(["train", f"resume={cwd / 'cut'}"]).status == job(gpu_line(cwd / "whole")).status == 0
+    assert job(["train", f"resume={cwd / 'cut'}"]).status == job(whole).status == 0
     torch.testing.assert_close(*(checkpoint(cwd / name)["state_dict"] for name in ("cut", "whole")))
 
 

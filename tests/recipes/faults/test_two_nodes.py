@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from ...support import needs_gpu
+from ...support import needs_fp8, needs_gpu
 from ..running import checkpoint, history, refusal
 from .jobs import job, side_by_side
 
@@ -141,3 +141,22 @@ def test_torchrun_with_other_devices_is_refused(line, folder, monkeypatch, capsy
     }.items():
         monkeypatch.setenv(name, value)
     assert "world size (4)" in refusal(capsys, *line("face", folder, "trainer.devices=2"))
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "extra",
+    ["trainer.accumulate_grad_batches=2", pytest.param("backbone.precision=fp8", marks=needs_fp8)],
+)
+def test_two_nccl_ranks_replay_graphs_by_default_and_end_as_without_them(line, cwd, extra):
+    def run(name, *overrides):
+        words = line("face", cwd / name, *ON_TWO, "trainer.max_steps=4", "trainer.deterministic=true")
+        words = [word for word in words if not word.startswith(("backbone=", "backbone.width", "trainer="))]
+        statuses, output = on_two_nodes([*words, "backbone=iresnet18", "trainer=gpu", extra, *overrides])
+        assert statuses == [0, 0] and "2 × cuda" in output and "fused kernels" in output, output
+        return "Replaying the backbone" in output
+
+    assert run("replayed") and not run("eager", "cuda_graphs=false")
+    torch.testing.assert_close(
+        *(weights_and_moments(cwd / name) for name in ("replayed", "eager")), rtol=0, atol=0
+    )

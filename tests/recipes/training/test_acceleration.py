@@ -7,8 +7,10 @@ from fulgurite.recipes.backbones import IResNet
 from fulgurite.recipes.cli import main
 from fulgurite.recipes.training import acceleration
 
-from ...support import needs_gpu
+from ...support import needs_fp8, needs_gpu
 from ..running import TINY, checkpoint, refusal, train
+
+NO_BACKBONE = [word for word in TINY if not word.startswith(("backbone=", "backbone.width", "trainer="))]
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +23,8 @@ def _repeatable(monkeypatch):
     ("settings", "run", "wanted"),
     [
         ({}, {}, {"fused", "replayed"}),
-        ({}, {"world_size": 8}, {"fused"}),
-        ({"cuda_graphs": True}, {"world_size": 8}, {"fused", "replayed"}),
+        ({}, {"world_size": 8}, {"fused", "replayed"}),
+        ({"cuda_graphs": True, "fuse": False}, {}, {"compiled", "replayed"}),
         ({"cuda_graphs": False, "compile": False}, {}, {"fused"}),
         ({"compile": True}, {}, {"compiled"}),
         ({"fuse": False}, {}, {"compiled"}),
@@ -61,6 +63,38 @@ def test_fusion_that_cannot_be_had_is_reported(caplog, faces, tmp_path):
     assert "fuse=true has no effect" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("trainer=cpu", "do not run on cpu here.\nSet backbone.precision=null."),
+        ("compile=true", "which compile=true does without"),
+        ("fuse=false", "which fuse=false does without"),
+        ("recipe=classify", "which recipe=classify does without"),
+        ("backbone.precision=int8", "no precision='int8'"),
+        pytest.param("trainer.precision=32-true", "not in torch.float32", marks=needs_fp8),
+    ],
+)
+def test_fp8_is_refused_where_it_cannot_apply(capsys, faces, cwd, extra, message):
+    line = *NO_BACKBONE, "backbone=iresnet18", f"data.root={faces}", "backbone.precision=fp8", extra
+    assert message in refusal(capsys, "train", *line, "output_dir=run")
+    assert not (cwd / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_trained_in_fp8_serves_any_device(faces, cwd, capsys):
+    line = *NO_BACKBONE, "backbone=iresnet18", "trainer=cpu", f"data.root={faces}", "trainer.max_steps=1"
+    assert main(["train", *line, "output_dir=run"]) == 0
+    path = cwd / "run" / "checkpoints" / "last.ckpt"
+    saved = torch.load(path)
+    saved["fulgurite"]["settings"]["values"]["backbone.precision"] = "fp8"
+    torch.save(saved, path)
+    assert main(["eval", f"checkpoint={path}", "trainer=cpu", "logger=csv", "output_dir=eval"]) == 0
+    assert main(["train", *line, f"weights={path}", "output_dir=tuned"]) == 0
+    resume = "train", f"resume={path}", "trainer.max_steps=2"
+    assert "backbone.precision=null" in refusal(capsys, *resume)
+    assert main([*resume, "backbone.precision=null"]) == 0
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     "extra",
@@ -68,12 +102,12 @@ def test_fusion_that_cannot_be_had_is_reported(caplog, faces, tmp_path):
         "backbone=iresnet18 data.num_workers=2 data.cache_gib=0",
         "backbone=iresnet18 trainer.precision=16-mixed trainer.accumulate_grad_batches=2",
         "backbone=iresnet18 trainer.strategy=ddp",
+        pytest.param("backbone=iresnet18 backbone.precision=fp8", marks=needs_fp8),
         "backbone=small compile=true",
     ],
 )
 def test_a_run_ends_alike_with_and_without_graphs(faces, tmp_path, extra):
-    settings = [word for word in TINY if not word.startswith(("backbone=", "backbone.width", "trainer="))]
-    settings += [f"data.root={faces}", "trainer.benchmark=false", *extra.split()]
+    settings = [*NO_BACKBONE, f"data.root={faces}", "trainer.benchmark=false", *extra.split()]
     for graphs in ("true", "false"):
         assert main(["train", *settings, f"cuda_graphs={graphs}", f"output_dir={tmp_path / graphs}"]) == 0
     weights = [checkpoint(tmp_path / graphs)["state_dict"] for graphs in ("true", "false")]

@@ -113,14 +113,27 @@ def _update_running(running, value, momentum):
 
 @triton.jit(do_not_specialize=["rows", "splits"])
 def _finalize(
-    sums, weight, bias, running_mean, running_variance, batches, stats, momentum, eps, rows, splits, channels
+    sums,
+    weight,
+    bias,
+    running_mean,
+    running_variance,
+    batches,
+    stats,
+    momentum,
+    eps,
+    rows,
+    splits,
+    channels,
+    PIVOT: tl.constexpr,
 ):
     channel = tl.program_id(0) * SUMMED_CHANNELS + tl.arange(0, SUMMED_CHANNELS)
     count = rows.to(tl.float32)
     offset = sum_splits(sums, 0, splits, channels, channel) / count
     variance = sum_splits(sums, 1, splits, channels, channel) / count - offset * offset
     variance = tl.where(variance < 0, 0.0, variance)  # keeps a NaN
-    mean, inverse = tl.load(sums + 2 * splits * channels + channel) + offset, 1 / tl.sqrt_rn(variance + eps)
+    mean = tl.load(sums + 2 * splits * channels + channel) + offset if PIVOT else offset
+    inverse = 1 / tl.sqrt_rn(variance + eps)
     scale = tl.load(weight + channel).to(tl.float32) * inverse
     tl.store(stats + MEAN * channels + channel, mean)
     tl.store(stats + INVSTD * channels + channel, inverse)
@@ -155,14 +168,14 @@ def finalize(sums: Tensor, rows: int, state: tuple[Tensor, ...], momentum: float
     """Give a norm's ``stats``, ``[4, C]``, and update its running statistics.
 
     Args:
-        sums: The splits' partial moments, and the pivots.
+        sums: The splits' partial moments and, unless those are about zero, a last row of pivots.
         rows: How many values a channel they cover.
         state: Weight, bias, running mean, running variance and count of batches.
         momentum, eps: As in ``nn.BatchNorm2d``.
     """
-    splits, channels = sums.shape[0] // 2, sums.shape[1]
+    (splits, has_pivots), channels = divmod(sums.shape[0], 2), sums.shape[1]
     stats, programs = sums.new_empty(4, channels), channels // SUMMED_CHANNELS.value
-    launch(_finalize, programs, (sums, *state, stats), (rows, splits, channels), (momentum, eps))
+    launch(_finalize, programs, (sums, *state, stats), (rows, splits, channels, has_pivots), (momentum, eps))
     return stats
 
 

@@ -21,6 +21,7 @@ from .batch_norm_tiles import (
     SHIFT,
     SUMMED_CHANNELS,
     LaunchConfig,
+    load_splits,
     per_channel,
     program_channels,
     row_offsets,
@@ -32,6 +33,8 @@ from .batch_norm_tiles import (
 
 REDUCE, INPUT_GRAD, BOTH = LaunchConfig(64, 3, 4, 2), LaunchConfig(64, 1, 4, 4), LaunchConfig(16, 4, 4, 2)
 
+BOUND = tl.constexpr(2)  # the row of corrections
+
 
 class Layer(NamedTuple):
     """A norm's input, its stats, and the slopes of the PReLU after it, if there is one."""
@@ -42,7 +45,7 @@ class Layer(NamedTuple):
 
 
 @triton.jit
-def _activation(stats, slopes, channels, channel):
+def load_activation(stats, slopes, channels, channel):
     slope = 1.0
     if slopes is not None:
         slope = per_channel(slopes, 0, channels, channel)
@@ -50,7 +53,7 @@ def _activation(stats, slopes, channels, channel):
 
 
 @triton.jit
-def _prelu_backward(gradient, x, activation):
+def prelu_backward(gradient, x, activation):
     """Give the gradient for the PReLU's input, and the terms of that for its slope."""
     scale, shift, slope = activation
     normalized = x * scale + shift
@@ -78,21 +81,22 @@ def _backward(
     width,
     reverse,
     SUBSAMPLED: tl.constexpr,
+    PEAK: tl.constexpr,
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     split, splits, channel = program_channels(channels)
     if outer is not None:
-        outer_activation = _activation(outer_stats, outer_slopes, channels, channel)
+        outer_activation = load_activation(outer_stats, outer_slopes, channels, channel)
         x_factor, constant = (
             per_channel(corrections, 0, channels, channel),
             per_channel(corrections, 1, channels, channel),
         )
     if inner is not None:
-        inner_activation = _activation(inner_stats, inner_slopes, channels, channel)
+        inner_activation = load_activation(inner_stats, inner_slopes, channels, channel)
         mean = per_channel(inner_stats, MEAN, channels, channel)
         bias_grad = tl.zeros((ROWS, CHANNELS), tl.float32)
-        weight_grad, slope_grad = bias_grad, bias_grad
+        weight_grad, slope_grad, peak = bias_grad, bias_grad, bias_grad
 
     for step in tl.range(split, tl.cdiv(rows, ROWS), splits, num_stages=STAGES):
         row = tile_rows(step, rows, reverse, ROWS)
@@ -110,7 +114,7 @@ def _backward(
             elif extra is not None:
                 added = tl.load(extra + offsets, mask, 0)
             if outer_slopes is not None:
-                grad = _prelu_backward(grad, x, outer_activation)[0]
+                grad = prelu_backward(grad, x, outer_activation)[0]
             grad = grad * outer_activation[0] + (x * x_factor + constant)
             if extra is not None:
                 grad += added.to(tl.float32)
@@ -119,23 +123,31 @@ def _backward(
             grad = tl.where(mask, stored.to(tl.float32), 0.0)
         if inner is not None:
             if inner_slopes is not None:
-                grad, slope_terms = _prelu_backward(grad, inner_x, inner_activation)
+                grad, slope_terms = prelu_backward(grad, inner_x, inner_activation)
                 slope_grad += slope_terms
             bias_grad += grad
             weight_grad += grad * (inner_x - mean)
+            if PEAK:
+                peak = tl.maximum(peak, tl.abs(grad))
 
     if inner is not None:
         store_partial_sum(sums, 0, weight_grad, split, splits, channels, channel)
         store_partial_sum(sums, 1, bias_grad, split, splits, channels, channel)
         if inner_slopes is not None:
             store_partial_sum(sums, 2, slope_grad, split, splits, channels, channel)
+        if PEAK:
+            kind: tl.constexpr = 2 if inner_slopes is None else 3
+            tl.store(sums + (kind * splits + split) * channels + channel, tl.max(peak, 0))
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
-def _finalize(sums, stats, corrections, gradients, rows, splits, channels, ACTIVATED: tl.constexpr):
+def _finalize(
+    sums, stats, corrections, gradients, rows, splits, channels, ACTIVATED: tl.constexpr, PEAK: tl.constexpr
+):
     channel = tl.program_id(0) * SUMMED_CHANNELS + tl.arange(0, SUMMED_CHANNELS)
     inverse = tl.load(stats + INVSTD * channels + channel)
-    share = tl.load(stats + SCALE * channels + channel) / rows.to(tl.float32)
+    scale = tl.load(stats + SCALE * channels + channel)
+    share = scale / rows.to(tl.float32)
     mean = tl.load(stats + MEAN * channels + channel)
     weight_grad, bias_grad = (
         sum_splits(sums, 0, splits, channels, channel) * inverse,
@@ -143,6 +155,9 @@ def _finalize(sums, stats, corrections, gradients, rows, splits, channels, ACTIV
     )
     if ACTIVATED:
         tl.store(gradients + 2 * channels + channel, sum_splits(sums, 2, splits, channels, channel))
+    if PEAK:
+        peak = tl.max(load_splits(sums, 3 if ACTIVATED else 2, splits, channels, channel), 0)
+        tl.store(corrections + BOUND * channels + channel, peak * scale)
     tl.store(gradients + channel, weight_grad)
     tl.store(gradients + channels + channel, bias_grad)
     x_factor = -share * inverse * weight_grad
@@ -155,6 +170,7 @@ class Sums(NamedTuple):
 
     Attributes:
         corrections: The factor of the input, and the constant, that the second pass adds: ``[2, C]``.
+            If the peak was asked for, a third row bounds the gradient to which they are added.
         gradients: For the weight, the bias and any slopes: ``[2 or 3, C]``.
     """
 
@@ -170,32 +186,31 @@ def _run(
     *,
     reverse: bool,
     subsampled: bool = False,
+    peak: bool = False,
 ) -> Sums | None:
     (rows, splits, programs), (_, channels, height, width) = config.grid(gradient), gradient.shape
-    scalars = rows, channels, height, width, int(reverse), subsampled, config.rows, config.stages
+    scalars = rows, channels, height, width, int(reverse), subsampled, peak, config.rows, config.stages
     if inner is None:
         launch(_backward, programs, (gradient, *outer, *[None] * 4), scalars, num_warps=config.warps)
         return None
     activated = inner.slopes is not None
-    partial = inner.stats.new_empty(2 + activated, splits, channels)
+    partial = inner.stats.new_empty(2 + activated + peak, splits, channels)
     launch(_backward, programs, (gradient, *outer, *inner, partial), scalars, num_warps=config.warps)
-    return finalize(partial, inner.stats, rows)
+    return finalize(partial, inner.stats, rows, peak=peak)
 
 
-def finalize(partial: Tensor, stats: Tensor, rows: int) -> Sums:
-    """Add up the splits' sums over ``rows`` values a channel, ``[2 or 3, splits, C]``."""
-    count, splits, channels = partial.shape
-    sums, programs = (
-        Sums(stats.new_empty(2, channels), stats.new_empty(count, channels)),
-        channels // SUMMED_CHANNELS.value,
-    )
-    launch(_finalize, programs, (partial, stats, *sums), (rows, splits, channels, count == 3))
+def finalize(partial: Tensor, stats: Tensor, rows: int, *, peak: bool = False) -> Sums:
+    """Add up the splits' sums over ``rows`` values a channel, ``[2 or 3, splits, C]`` and any ``peak``."""
+    kinds, splits, channels = partial.shape
+    sums = Sums(stats.new_empty(2 + peak, channels), stats.new_empty(kinds - peak, channels))
+    scalars = rows, splits, channels, kinds - peak == 3, peak
+    launch(_finalize, channels // SUMMED_CHANNELS.value, (partial, stats, *sums), scalars)
     return sums
 
 
-def reduce(gradient: Tensor, layer: Layer) -> Sums:
-    """Sum the ``gradient`` of a layer's output over the rows: the first pass."""
-    sums = _run(REDUCE, gradient, (None,) * 6, layer, reverse=True)
+def reduce(gradient: Tensor, layer: Layer, *, peak: bool = False) -> Sums:
+    """Sum the ``gradient`` of a layer's output over the rows, with any ``peak``: the first pass."""
+    sums = _run(REDUCE, gradient, (None,) * 6, layer, reverse=True, peak=peak)
     assert sums is not None
     return sums
 
@@ -208,7 +223,7 @@ def input_grad(gradient: Tensor, layer: Layer, sums: Sums, *, reverse: bool) -> 
 
 
 def input_grad_and_reduce(
-    gradient: Tensor, outer: Layer, sums: Sums, extra: Tensor | None, inner: Layer
+    gradient: Tensor, outer: Layer, sums: Sums, extra: Tensor | None, inner: Layer, *, peak: bool
 ) -> tuple[Tensor, Sums]:
     """Fuse ``input_grad`` of ``outer`` with ``reduce`` of ``inner``, whose output is its input.
 
@@ -217,6 +232,6 @@ def input_grad_and_reduce(
     output = torch.empty_like(outer.source)
     subsampled = extra is not None and extra.shape != output.shape
     tensors = *outer, sums.corrections, extra, output
-    inner_sums = _run(BOTH, gradient, tensors, inner, reverse=False, subsampled=subsampled)
+    inner_sums = _run(BOTH, gradient, tensors, inner, reverse=False, subsampled=subsampled, peak=peak)
     assert inner_sums is not None
     return output, inner_sums

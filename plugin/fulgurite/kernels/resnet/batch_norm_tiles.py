@@ -15,11 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..launch import launch
 from ..tiling import NORM_CHANNELS, ceil_div, multiprocessors
 
 CHANNELS = tl.constexpr(NORM_CHANNELS)
 MAX_SPLITS = tl.constexpr(1024)
 SUMMED_CHANNELS = tl.constexpr(4)  # by one program of the second kernel
+_MERGED_SPLITS, _MERGED_ROWS = 256, tl.constexpr(32)
 MEAN, INVSTD, SCALE, SHIFT = (tl.constexpr(row) for row in range(4))  # the rows of stats
 
 
@@ -78,8 +80,36 @@ def store_partial_sum(sums, which, terms, split, splits, channels, channel):
 
 
 @triton.jit
-def sum_splits(sums, which, splits, channels, channel):
+def load_splits(sums, which, splits, channels, channel):
     split = tl.arange(0, MAX_SPLITS)[:, None]
-    return tl.sum(
-        tl.load(sums + (which * splits + split) * channels + channel[None, :], split < splits, 0), 0
-    )
+    return tl.load(sums + (which * splits + split) * channels + channel[None, :], split < splits, 0)
+
+
+@triton.jit
+def sum_splits(sums, which, splits, channels, channel):
+    return tl.sum(load_splits(sums, which, splits, channels, channel), 0)
+
+
+@triton.jit(do_not_specialize=["splits", "peak_kind"])
+def _merge(sums, merged, splits, peak_kind, channels, MERGED: tl.constexpr):
+    group, _, channel = program_channels(channels)
+    kind, is_peak = group // MERGED, group // MERGED == peak_kind
+    total = tl.zeros((_MERGED_ROWS, CHANNELS), tl.float32)
+    for first in range(group % MERGED, splits, MERGED * _MERGED_ROWS):
+        split = first + MERGED * tl.arange(0, _MERGED_ROWS)[:, None]
+        terms = tl.load(
+            sums + row_offsets(kind.to(tl.int64) * splits + split, channels, channel), split < splits, 0
+        )
+        total = tl.where(is_peak, tl.maximum(total, terms), total + terms)
+    tl.store(merged + group * channels + channel, tl.where(is_peak, tl.max(total, 0), tl.sum(total, 0)))
+
+
+def merge_splits(sums: Tensor, *, peak: bool) -> Tensor:
+    """Bring ``[kinds, splits, C]`` within ``MAX_SPLITS``. With ``peak``, the last kind holds maxima."""
+    kinds, splits, channels = sums.shape
+    if splits <= MAX_SPLITS.value:
+        return sums
+    merged = sums.new_empty(kinds, _MERGED_SPLITS, channels)
+    scalars = splits, kinds - peak, channels, _MERGED_SPLITS
+    launch(_merge, merged.numel() // CHANNELS.value, (sums, merged), scalars)
+    return merged

@@ -9,6 +9,8 @@ coefficients of two channels and not sixteen. The images are padded to 4 channel
 patch is four aligned runs of 16 numbers.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -16,9 +18,15 @@ from torch import Tensor
 
 from ..launch import launch
 from ..tiling import ceil_div, multiprocessors, round_up
-from .batch_norm_tiles import CHANNELS, MAX_SPLITS, MEAN, SCALE, SHIFT
+from .batch_norm_tiles import CHANNELS, MAX_SPLITS, MEAN, SCALE, SHIFT, LaunchConfig
 
-LINES, WARPS, STAGES, PROGRAMS_PER_SM = 4, 4, 3, 6  # a tile's lines, and the programs a multiprocessor
+LINES = 8  # the most that a tile has; they are a config's rows
+FORWARD = LaunchConfig(LINES, 3, 4, 4)
+BACKWARD = (
+    LaunchConfig(LINES, 2, 4, 6),
+    LaunchConfig(4, 3, 4, 6),
+    LaunchConfig(LINES, 2, 4, 4),
+)  # pass by pass
 WINDOW = 4  # its side, and the channels of a pixel
 _COLUMNS, _TAPS = tl.constexpr(16), tl.constexpr(WINDOW**3)
 
@@ -215,18 +223,12 @@ class StemKernels:
     """
 
     def __init__(self, padded: Tensor, matrix: Tensor, size: tuple[int, int]) -> None:
-        tiles = len(padded) * ceil_div(size[0], LINES) * ceil_div(size[1], _COLUMNS.value)
-        self._splits = min(tiles, multiprocessors(padded.get_device()) * PROGRAMS_PER_SM, MAX_SPLITS.value)
-        ragged = bool(size[0] % LINES or size[1] % _COLUMNS.value)
-        self._inputs, self._scalars = (
-            (padded, matrix),
-            (tiles, *size, *padded.shape[1:3], LINES, STAGES, ragged),
-        )
+        self._inputs, self._size = (padded, matrix), size
 
     def moments(self, stats: Tensor | None = None, slopes: Tensor | None = None) -> Tensor:
         """Give the partial moments of the convolution or, with its norm's stats, of the activation."""
-        sums = self._empty(2 * self._splits + 1, CHANNELS.value)
-        self._launch_forward(stats, slopes, None, None, None, sums)
+        sums = self._empty(2 * self._grid(FORWARD)[1] + 1, CHANNELS.value)
+        self._launch(_forward, FORWARD, stats, slopes, None, None, None, sums)
         return sums
 
     def write(self, all_stats: tuple[Tensor, ...], output: Tensor, subsampled: Tensor) -> None:
@@ -234,24 +236,37 @@ class StemKernels:
 
         ``all_stats`` are the first norm's, the slopes, and the second norm's.
         """
-        self._launch_forward(*all_stats, output, subsampled, None)
+        self._launch(_forward, FORWARD, *all_stats, output, subsampled, None)
 
     def reduce(
         self, all_stats: tuple[Tensor, ...], gradients: tuple[Tensor, ...], *corrections: Tensor
     ) -> Tensor:
         """Give partial sums for the second norm, the first or the matrix, as ``corrections`` grow."""
-        known, splits, channels = len(corrections), self._splits, CHANNELS.value
+        known, channels = len(corrections), CHANNELS.value
+        _, splits = self._grid(BACKWARD[known])
         sums = (
             self._empty(splits, channels, _TAPS.value)
             if known == 2
             else self._empty(2 + known, splits, channels)
         )
-        tensors = *self._inputs, *all_stats, *gradients, *corrections, *[None] * (2 - known), sums
-        launch(_backward, splits, tensors, self._scalars, num_warps=WARPS)
+        self._launch(
+            _backward, BACKWARD[known], *all_stats, *gradients, *corrections, *[None] * (2 - known), sums
+        )
         return sums
 
-    def _launch_forward(self, *tensors: Tensor | None) -> None:
-        launch(_forward, self._splits, (*self._inputs, *tensors), self._scalars, num_warps=WARPS)
+    def _grid(self, config: LaunchConfig) -> tuple[int, int]:
+        """Give the tiles and the programs."""
+        (height, width), padded = self._size, self._inputs[0]
+        tiles = len(padded) * ceil_div(height, config.rows) * ceil_div(width, _COLUMNS.value)
+        return tiles, min(
+            tiles, multiprocessors(padded.get_device()) * config.programs_per_sm, MAX_SPLITS.value
+        )
+
+    def _launch(self, kernel: Any, config: LaunchConfig, *tensors: Tensor | None) -> None:
+        (tiles, programs), (height, width) = self._grid(config), self._size
+        ragged = bool(height % config.rows or width % _COLUMNS.value)
+        scalars = tiles, height, width, *self._inputs[0].shape[1:3], config.rows, config.stages, ragged
+        launch(kernel, programs, (*self._inputs, *tensors), scalars, num_warps=config.warps)
 
     def _empty(self, *shape: int) -> Tensor:
         return self._inputs[0].new_empty(shape, dtype=torch.float32)

@@ -1,6 +1,9 @@
 """``nn.BatchNorm2d`` in training, fused with the PReLU, the addition and the norm around it.
 
 The modules stay torch's own, with their parameters and running statistics. The plain path is to call them.
+
+Each op takes the convolution ``before`` it, if that made its input, and runs the one ``after`` it, if it is
+given one.
 """
 
 from typing import Any
@@ -11,6 +14,7 @@ from torch import Tensor, nn
 from ...kernels import resnet as kernels
 from ...kernels.tiling import NORM_CHANNELS
 from ..backend import refuse_second_derivative
+from .conv import Conv, Saved
 
 
 def is_fusable(norm: nn.Module) -> bool:
@@ -25,9 +29,17 @@ def is_fusable(norm: nn.Module) -> bool:
     )
 
 
-def normalize_and_activate(source: Tensor, norm: nn.BatchNorm2d, prelu: nn.PReLU) -> Tensor:
-    """Give ``prelu(norm(source))`` for ``[B, C, H, W]`` and a slope a channel, channels-last."""
-    return _NormPReLU.apply(channels_last(source), norm.weight, norm.bias, prelu.weight, norm)
+def normalize_and_activate(
+    source: Tensor,
+    norm: nn.BatchNorm2d,
+    prelu: nn.PReLU,
+    *,
+    before: Conv | None = None,
+    after: Conv | None = None,
+) -> Tensor:
+    """Give ``after(prelu(norm(source)))`` for ``[B, C, H, W]`` and a slope a channel, channels-last."""
+    parameters = norm.weight, norm.bias, prelu.weight, after and after.weight
+    return _NormPReLU.apply(channels_last(source), norm, (before, after), *parameters)
 
 
 def join_and_normalize(
@@ -39,22 +51,26 @@ def join_and_normalize(
     skip: Tensor | None = None,
     skip_norm: nn.BatchNorm2d | None = None,
     strided: bool = False,
+    before: Conv | None = None,
+    after: Conv | None = None,
 ) -> tuple[Tensor, Tensor]:
     """End one residual block and start the next: ``x = prelu(norm(branch)) + skip_norm(skip)``.
 
     What is None is left out. All maps are ``[B, C, H, W]``, of one dtype.
 
     Returns:
-        ``next_norm(x)``, and ``x`` for the next skip path; if that is ``strided``, ``x[:, :, ::2, ::2]``.
+        ``after(next_norm(x))``, and ``x`` for the next skip path, or if that is ``strided``
+        ``x[:, :, ::2, ::2]``.
     """
     return _NormAddNorm.apply(
         channels_last(branch),
         None if skip is None else channels_last(skip),
         (norm, skip_norm, next_norm),
+        (before, after),
         strided,
         *(norm.weight, norm.bias, None if prelu is None else prelu.weight),
         *((None, None) if skip_norm is None else (skip_norm.weight, skip_norm.bias)),
-        *(next_norm.weight, next_norm.bias),
+        *(next_norm.weight, next_norm.bias, after and after.weight),
     )
 
 
@@ -73,34 +89,64 @@ def _batch_stats(norm: Any, source: Tensor, sums: Tensor | None = None) -> Tenso
     return finalize(norm, sums, source.numel() // source.shape[1])
 
 
-def _backward(gradient: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-    """Give the gradients for one layer's input and parameters."""
-    backward = kernels.batch_norm_backward
-    layer = backward.Layer(*saved)
-    sums = backward.reduce(gradient, layer)
-    return backward.input_grad(gradient, layer, sums, reverse=False), *sums.gradients.unbind()
+def _output(layer: Any, norm: Any, after: Conv | None, *, reverse: bool) -> tuple[Tensor, Saved]:
+    """Give the layer's output or its convolution, and what the latter's backward pass needs."""
+    if after is None:
+        return kernels.batch_norm.apply(*layer, reverse=reverse), ()
+    return after.forward(layer, norm, reverse=reverse)
+
+
+def _output_backward(
+    ctx: Any, gradient: Tensor | None, layer: Any, saved: Saved, *, peak: bool
+) -> tuple[Tensor, Any, Tensor | None]:
+    """Give the gradient for the layer's output, its sums if found, and that for the weights after it."""
+    after, gradient = ctx.convs[1], None if gradient is None else channels_last(gradient)
+    received = gradient if after is None else after.receive(gradient)
+    if after is None or received is None:
+        return torch.zeros_like(layer.source) if gradient is None else gradient, None, None
+    weight_grad = after.weight_grad(received, saved) if ctx.needs_input_grad[-1] else None
+    gradient, sums = after.input_grad(received, saved, layer, peak=peak)  # last, to stay in the cache
+    return gradient, sums, weight_grad
+
+
+def _input_grad(
+    gradient: Tensor, layer: Any, sums: Any, before: Conv | None, *, reverse: bool
+) -> Tensor | None:
+    finish = kernels.batch_norm_backward.input_grad if before is None else before.pass_back
+    return finish(gradient, layer, sums, reverse=reverse)
 
 
 class _NormPReLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: Tensor, weight: Tensor, bias: Tensor, slopes: Tensor, norm: Any) -> Tensor:
-        stats = _batch_stats(norm, source)
-        ctx.save_for_backward(source, stats, slopes)
-        return kernels.batch_norm.apply(source, stats, slopes, reverse=False)
+    def forward(ctx: Any, source: Tensor, norm: Any, convs: Any, *parameters: Any) -> Tensor:
+        before, after = ctx.convs = convs
+        stats = _batch_stats(norm, source, before and before.take_moments())
+        layer = kernels.batch_norm_backward.Layer(source, stats, parameters[2])
+        output, saved = _output(layer, norm, after, reverse=False)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*layer, *saved)
+        return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        return *_backward(channels_last(gradient), *ctx.saved_tensors), None
+        backward, before = kernels.batch_norm_backward, ctx.convs[0]
+        source, stats, slopes, *saved = ctx.saved_tensors
+        layer, peak = backward.Layer(source, stats, slopes), bool(before and before.needs_peak)
+        gradient, sums, weight_grad = _output_backward(ctx, grad_output, layer, saved, peak=peak)
+        sums = sums or backward.reduce(gradient, layer, peak=peak)
+        source_grad = _input_grad(gradient, layer, sums, before, reverse=False)
+        return source_grad, None, None, *sums.gradients.unbind(), weight_grad
 
 
 class _NormAddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, branch: Tensor, skip: Tensor | None, norms: Any, strided: bool, *parameters: Any
+        ctx: Any, branch: Tensor, skip: Tensor | None, norms: Any, convs: Any, strided: bool, *parameters: Any
     ) -> tuple[Tensor, Tensor]:
         (norm, skip_norm, next_norm), slopes = norms, parameters[2]
-        stats = _batch_stats(norm, branch)
+        before, after = ctx.convs = convs
+        stats = _batch_stats(norm, branch, before and before.take_moments())
         skip_stats = None if skip_norm is None or skip is None else _batch_stats(skip_norm, skip)
         summed = torch.empty_like(branch)
         subsampled = (
@@ -109,34 +155,45 @@ class _NormAddNorm(torch.autograd.Function):
         sums = kernels.batch_norm.add_residual(
             (branch, stats, slopes), (skip, skip_stats), summed, subsampled
         )
-        next_stats = _batch_stats(next_norm, summed, sums)
+        outer = kernels.batch_norm_backward.Layer(summed, _batch_stats(next_norm, summed, sums))
+        output, saved = _output(outer, next_norm, after, reverse=True)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(
-            summed, next_stats, branch, stats, slopes, None if skip_stats is None else skip, skip_stats
+            summed,
+            outer.stats,
+            branch,
+            stats,
+            slopes,
+            None if skip_stats is None else skip,
+            skip_stats,
+            *saved,
         )
-        normalized = kernels.batch_norm.apply(summed, next_stats, None, reverse=True)
-        return normalized, summed if subsampled is None else subsampled
+        return output, summed if subsampled is None else subsampled
 
     @staticmethod
-    def backward(
-        ctx: Any, normalized_grad: Tensor | None, skip_grad: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor | None, skip_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        backward = kernels.batch_norm_backward
-        summed, next_stats, branch, stats, slopes, skip, skip_stats = ctx.saved_tensors
+        backward, before = kernels.batch_norm_backward, ctx.convs[0]
+        summed, next_stats, branch, stats, slopes, skip, skip_stats, *saved = ctx.saved_tensors
         outer, inner = backward.Layer(summed, next_stats), backward.Layer(branch, stats, slopes)
-        gradient = torch.zeros_like(summed) if normalized_grad is None else channels_last(normalized_grad)
         extra = None if skip_grad is None else channels_last(skip_grad)
 
-        outer_sums = backward.reduce(gradient, outer)
-        gradient, sums = backward.input_grad_and_reduce(gradient, outer, outer_sums, extra, inner)
-        branch_grad = backward.input_grad(gradient, inner, sums, reverse=True)
-        skip_input_grad, *skip_norm_grads = (
-            (gradient, None, None) if skip is None else _backward(gradient, skip, skip_stats)
+        gradient, outer_sums, weight_grad = _output_backward(ctx, grad_output, outer, saved, peak=False)
+        outer_sums = outer_sums or backward.reduce(gradient, outer)
+        gradient, sums = backward.input_grad_and_reduce(
+            gradient, outer, outer_sums, extra, inner, peak=bool(before and before.needs_peak)
         )
-        return (  # for the four inputs, norm and PReLU, skip_norm, and next_norm
-            *(branch_grad, skip_input_grad if ctx.needs_input_grad[1] else None, None, None),
+        branch_grad = _input_grad(gradient, inner, sums, before, reverse=True)
+        skip_norm_grads: tuple[Tensor | None, ...] = None, None
+        if skip is not None:
+            shortcut = backward.Layer(skip, skip_stats)
+            skip_sums = backward.reduce(gradient, shortcut)
+            gradient = backward.input_grad(gradient, shortcut, skip_sums, reverse=False)
+            skip_norm_grads = skip_sums.gradients.unbind()
+        return (  # for the five inputs, norm and PReLU, skip_norm, next_norm and the convolution
+            *(branch_grad, gradient if ctx.needs_input_grad[1] else None, None, None, None),
             *(*sums.gradients.unbind(), None)[:3],
             *skip_norm_grads,
             *outer_sums.gradients.unbind(),
+            weight_grad,
         )

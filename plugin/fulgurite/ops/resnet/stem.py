@@ -11,6 +11,12 @@ from ..backend import refuse_second_derivative
 from .batch_norm import channels_last, finalize, join_and_normalize
 
 
+def compute_dtype(images: Tensor) -> torch.dtype:
+    """Give the dtype that a convolution of these images would have."""
+    device = images.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else images.dtype
+
+
 def stem(
     images: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, prelu: nn.PReLU, next_norm: nn.BatchNorm2d
 ) -> tuple[Tensor, Tensor]:
@@ -19,8 +25,7 @@ def stem(
     ``conv`` is 3×3 from 3 channels to 64, with a padding of 1 and no bias. In float32, and where the images
     need a gradient, it stays torch's.
     """
-    device = images.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else images.dtype
+    dtype = compute_dtype(images)
     if dtype == torch.float32 or images.requires_grad or images.shape[1] != conv.in_channels:
         return join_and_normalize(conv(images), norm, next_norm, prelu=prelu, strided=True)
     matrix = F.pad(conv.weight.permute(0, 2, 3, 1), (0, 1) * 3).flatten(1).contiguous()
