@@ -47,6 +47,13 @@ def test_equals_torch(device, monkeypatch, classes, samples, head):
     check(Twins(device, classes=classes, **SETTINGS, **head), samples)
 
 
+@pytest.mark.parametrize("sub_centers", [1, 2])
+def test_the_embeddings_may_be_transposed(device, sub_centers):
+    twins = Twins(device, classes=7, **SETTINGS, sub_centers=sub_centers)
+    twins.body.register_forward_hook(lambda _, __, embeddings: embeddings.T.contiguous().T)
+    check(twins, 5)
+
+
 @needs_gpu
 @pytest.mark.parametrize("samples", [33, 512])
 def test_full_sizes(device, samples):

@@ -148,9 +148,8 @@ class ChunkLoop:
     def _sums(self, chunk: slice, needs_embedding_grad: bool) -> tuple[Tensor, Tensor | None]:
         normalized = self._normalized(chunk)
         exp_logits = self._exp_logits(chunk, normalized)
-        return exp_logits.sum(1)[None], _matmul(exp_logits, normalized)[
-            None
-        ] if needs_embedding_grad else None
+        weighted_centers = _matmul(exp_logits, normalized)[None] if needs_embedding_grad else None
+        return exp_logits.sum(1)[None], weighted_centers
 
 
 class FusedChunkLoop(ChunkLoop):

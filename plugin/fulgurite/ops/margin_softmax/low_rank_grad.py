@@ -20,7 +20,7 @@ class LowRankGrad(NamedTuple):
 
     Attributes:
         loop: Has the ``exp_logits``, or can compute them again.
-        grad_factor: ``[B, D]``. The product is the gradient for the normalised centres.
+        grad_factor: ``[B, D]``, contiguous. The product is the gradient for the normalised centres.
         targets: The centre that each of ``target_grads`` is for; negative for none.
         target_grads: For the centres themselves, not their normalised rows.
     """

@@ -113,7 +113,7 @@ class _NegativesLogSumExp(torch.autograd.Function):
         center_grad = None
         if ctx.pending:
             loop = ctx.loop.with_exp_logits(saved[1])
-            part = LowRankGrad(loop, grad_factor, targets, target_grads.contiguous())
+            part = LowRankGrad(loop, grad_factor.contiguous(), targets, target_grads.contiguous())
             ctx.pending.add(part, accumulator=ctx.next_functions[1][0])
         elif needs_center_grad and ctx.fused:
             inputs = normalized, centers, labels, index, sub_centers, scale, autocast, saved
