@@ -49,6 +49,23 @@ def test_later_calls_keep_to_the_modules_own_stream(device):
         assert_close(first(images), second(images, second.sample(images)))
 
 
+@pytest.mark.parametrize("settings", [{}, {"erase": 0.5}, {"views": 2}, {"seed": 1}])
+def test_a_given_generator_yields_the_very_bits_of_sample(device, settings):
+    images = pixels(device, 3, 3, 8, 14)
+    augment = used(images, **settings)
+    ours, theirs = (torch.Generator(device).manual_seed(5) for _ in range(2))
+    for _ in range(2):
+        draws = [augment.sample(images, generator=theirs) for _ in range(augment.views)]
+        expected = augment(images, draws if len(draws) > 1 else draws[0])
+        assert_close(augment(images, generator=ours), expected, rtol=0, atol=0)
+
+
+def test_a_given_generator_reaches_each_image_of_a_list(device):
+    images, augment = [pixels(device, 3, 5, width) for width in (6, 7)], Augment(**AFFINE)
+    first, second = (augment(images, generator=torch.Generator(device).manual_seed(5)) for _ in range(2))
+    assert_close(first, second, rtol=0, atol=0)
+
+
 def test_a_layout_is_checked_once(monkeypatch):
     monkeypatch.setenv("FULGURITE_BACKEND", "triton")
     images = pixels("cuda" if torch.cuda.is_available() else "cpu")
@@ -102,6 +119,13 @@ def test_bad_images_are_still_named(device):
         augment(images.char())
     with pytest.raises(ValueError, match="mean has 3 values"):
         augment(images[:, :2])
+
+
+def test_the_plain_path_takes_images_that_have_no_address():
+    augment, images = Augment(flip=1), torch.rand(2, 3, 1, 4, 5)
+    assert_close(torch.func.vmap(augment, randomness="same")(images), images.flip(-1))
+    gradient = torch.func.grad(lambda weight, x: weight * augment(x).sum())(torch.ones(()), images[0])
+    assert_close(gradient, images[0].sum())
 
 
 def test_plans_are_neither_saved_nor_shared_with_a_changed_copy(device):

@@ -45,6 +45,26 @@ def test_the_global_generator_is_left_alone():
     assert torch.equal(state_after(GPUAugmentation(make_augment(elastic_amplitude=2))), state_after())
 
 
+@pytest.mark.parametrize("settings", [{}, {"size": (7, 16), "erase": 0.5, "elastic_amplitude": 2}])
+def test_images_alone_are_one_call_with_the_same_draws(device, monkeypatch, settings):
+    batch, options = (make_images(), torch.ones(3, 2)), {"accelerator": device.type}
+    augment = make_augment(seed=1, flip=0.5, color_gain=0.1, mean=0.5, **settings)
+    followed = fit(GPUAugmentation(augment, points=1), batch, 3, **options)
+    monkeypatch.delattr(Augment, "sample")
+    alone = fit(GPUAugmentation(augment), batch, 3, **options)
+    assert_close([x for x, _ in alone], [x for x, _ in followed], rtol=0, atol=0)
+
+
+def test_a_subclass_draws_with_its_own_sample():
+    class Mirror(Augment):
+        def sample(self, images, *, generator=None):
+            params = super().sample(images, generator=generator)
+            params.flip.fill_(True)
+            return params
+
+    assert_close(fit(GPUAugmentation(Mirror()), make_images(), 1), [make_images().flip(-1) / 255])
+
+
 def test_two_instances_draw_differently_and_both_unwrap():
     augment, module = make_augment(seed=1), Recorder()
     trainer = make_trainer(GPUAugmentation(augment, key=0), GPUAugmentation(augment, key=1))

@@ -1,6 +1,7 @@
 """Draw an augmentation for each image, on the images' device, and apply it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -111,25 +112,32 @@ class Augment(Settings):
         batch = Batch.of(images)
         return self._draw(batch.shapes, batch.output_size(self.size), generator).unpack()
 
-    def forward(self, images: Images, params: AugmentParams | Sequence[AugmentParams] | None = None) -> Any:
+    def forward(
+        self,
+        images: Images,
+        params: AugmentParams | Sequence[AugmentParams] | None = None,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> Any:
         """Apply ``params``, or fresh draws.
 
         Args:
             images: ``[N, C, H, W]``; a list of ``[C, H, W]`` of any sizes; a list of encoded files, as bytes
                 or 1-D uint8 tensors; or :class:`fulgurite.data.EncodedImages`. uint8 is read as value / 255.
             params: What :meth:`sample` gave, or a list of those for several views.
+            generator: The source of fresh draws, as for :meth:`sample`.
 
         Returns:
             ``[N, C, *size]``, or a list for a list without ``size``. Several views give a list of that.
         """
         if params is None and self.views == 1 and isinstance(images, Tensor):
-            return self._stacked(images)
+            return self._stacked(images, generator)
         batch = Batch.of(images)
         if self.size is None and params is None and not isinstance(images, Tensor):
-            return self._each_at_its_size(batch)
+            return self._each_at_its_size(batch, generator)
         size = batch.output_size(self.size)
         if params is None:
-            views = [self._draw(batch.shapes, size, None) for _ in range(self.views)]
+            views = [self._draw(batch.shapes, size, generator) for _ in range(self.views)]
         else:
             views = [batch.pack(one, size) for one in (params if isinstance(params, Sequence) else [params])]
         results = batch.augment(views, self._output(batch.shapes, size))
@@ -184,22 +192,19 @@ class Augment(Settings):
         """Do as :meth:`mix_labels`, but give each image's two labels, for losses that take class indices."""
         return labels if params.mix is None else mixing.pair_labels(labels, params.mix)
 
-    def _stacked(self, images: Tensor) -> Tensor:
+    def _stacked(self, images: Tensor, generator: torch.Generator | None) -> Tensor:
         """Draw and apply. The host limits small batches, so a plain warp is checked and planned only once."""
-        key = None
-        if self.training and type(images) is Tensor and not is_recorded(images):
-            alignment = images.data_ptr() % 16
-            key = images.shape, images.stride(), alignment, images.dtype, images.device, chosen_backend()
-            if repeat := self._repeats.get(key):
-                return repeat(images, self._own_generator(images))
+        is_eager = self.training and type(images) is Tensor and not is_recorded(images)
+        if is_eager and self._repeats and (repeat := self._repeats.get(_layout(images))):
+            return repeat(images, self._own_generator(images) if generator is None else generator)
         shapes = stacked_shapes(images)
         size = self.size or (images.shape[2], images.shape[3])
-        draws, output = self._draw(shapes, size, None), self._output(shapes, size)
+        draws, output = self._draw(shapes, size, generator), self._output(shapes, size)
         result = mixing.mix_images(augment_each(images, draws, output), draws)
-        if key and draws.ranges is not None and not draws.fields and self._can_repeat(images):
+        if is_eager and draws.ranges is not None and not draws.fields and self._can_repeat(images):
             if len(self._repeats) >= _MAX_REPEATS:
                 self._repeats.clear()
-            self._repeats[key] = RepeatedAffine(images, result, draws.ranges, output)
+            self._repeats[_layout(images)] = RepeatedAffine(images, result, draws.ranges, output)
         return result
 
     def _can_repeat(self, images: Tensor) -> bool:
@@ -237,8 +242,15 @@ class Augment(Settings):
         self._draws += 1
         return generator
 
-    def _each_at_its_size(self, batch: Batch) -> list[Any]:
-        results = [self(image) for image in batch.singles(self.mixes)]
+    def _each_at_its_size(self, batch: Batch, generator: torch.Generator | None) -> list[Any]:
+        draw = self if generator is None else partial(self, generator=generator)  # a subclass may take none
+        results = [draw(image) for image in batch.singles(self.mixes)]
         if self.views == 1:
             return [result[0] for result in results]
         return [[result[view][0] for result in results] for view in range(self.views)]
+
+
+def _layout(images: Tensor) -> tuple[Any, ...]:
+    """All that a plan depends on. It needs an address, which the tensors of ``torch.func`` lack."""
+    alignment = images.data_ptr() % 16
+    return images.shape, images.stride(), alignment, images.dtype, images.device, chosen_backend()

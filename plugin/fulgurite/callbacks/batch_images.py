@@ -139,6 +139,13 @@ def draw_views(augment: Augment, images: Images, generator: torch.Generator | No
     ]
 
 
+def is_one_call(augment: Augment, images: Images) -> bool:
+    """Whether calling the module gives :func:`draw_views`' only view, and no labels need its draws."""
+    is_stack = isinstance(images, Tensor) and images.ndim == 4
+    is_ours = type(augment) is Augment  # a subclass may have its own ``sample``
+    return is_stack and is_ours and augment.views == 1 and not augment.mixes
+
+
 def _are_files(entry: Any) -> bool:
     return isinstance(entry, list | tuple) and bool(entry) and is_file_content(entry[0])
 

@@ -15,7 +15,15 @@ from ..augmentation import Augment
 from ..ops.checks import check_count, check_flag
 from ..seeding import seeded_generator
 from .base import Callback
-from .batch_images import View, checked_images, draw_views, images_route, moves_pixels, pack_files
+from .batch_images import (
+    View,
+    checked_images,
+    draw_views,
+    images_route,
+    is_one_call,
+    moves_pixels,
+    pack_files,
+)
 from .batch_keys import EACH, MissingKeyError, Route, get, naming, put, read, replace, route_to
 from .followers import Followers, Keys
 from .interceptor import Interceptor
@@ -214,15 +222,22 @@ class GPUAugmentation(Callback):
         optional = stage == "predict"  # data to predict on has no labels
         cast = trainer.precision_plugin.convert_input
 
-        with naming("key", self.key), _in_mode(self.augment, training=stage in self.stages):
+        with naming("key", self.key):
             route = images_route(batch, self.key)
             images = checked_images(get(batch, route), trainer.strategy.root_device)
+        # Of any other images, the followers are looked for only after Augment's checks.
+        one_call = is_one_call(self.augment, images)
+        followers = self._followers(batch, images, optional=optional) if one_call else None
+        with naming("key", self.key), _in_mode(self.augment, training=stage in self.stages):
             device = images[0].device if isinstance(images, list) else images.device
             generator = self._generator(trainer, stage, device) if stage in self.stages else None
+            if one_call and not followers:  # nothing needs the draws, so the kernel may make them
+                return put(batch, {route: cast(self.augment(images, generator=generator))})
             views = draw_views(self.augment, images, generator)
         self._list_length = None if isinstance(images, Tensor) else len(images)
 
-        followers = self._followers(batch, images, optional=optional)
+        if followers is None:
+            followers = self._followers(batch, images, optional=optional)
         changes = follow(followers, views, self.flip_pairs, trainer.precision)
         for view, entries in zip(views, changes, strict=True):
             # uint8 images became floats only now, after the cast that a "-true" precision makes.
