@@ -185,7 +185,7 @@ class ImageRecipeSettings(RecipeSettings):
         own_class_keeps=("embedding_size",),
         within={
             **dict.fromkeys(("embedding_size", "width"), Marks(at_least=1)),
-            "precision": Marks(read_by=TRAINING, with_weights=False),
+            "precision": Marks(with_weights=False),
         },
     )
     augment: Component = setting(

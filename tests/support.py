@@ -5,9 +5,9 @@ import pytest
 import torch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-_IS_OLD_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 9
-hopper_or_interpreter = pytest.mark.skipif(_IS_OLD_GPU, reason="needs a Hopper GPU, or none")
-needs_fp8 = pytest.mark.skipif(_IS_OLD_GPU or not torch.cuda.is_available(), reason="needs a Hopper GPU")
+_IS_OTHER_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9
+hopper_or_interpreter = pytest.mark.skipif(_IS_OTHER_GPU, reason="needs a Hopper GPU, or none")
+needs_fp8 = pytest.mark.skipif(_IS_OTHER_GPU or not torch.cuda.is_available(), reason="needs a Hopper GPU")
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 

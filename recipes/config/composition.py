@@ -249,6 +249,8 @@ def _hint(key: str, defaults: Defaults) -> str:
         return f" It comes with recipe={' and '.join(owners)}."
     if key in ("backbone.name", "backbone.pretrained"):
         return " It comes with backbone=timm and backbone=pretrained."
+    if key == "backbone.precision":
+        return " It comes with backbone=iresnet18 to iresnet200."
     nearest = did_you_mean(key, [*filter(PLAIN_KEY.fullmatch, defaults.values), *groups(), *own_keys()])
     if section == "callbacks" and name not in defaults.tree[section]:
         is_option = name in groups()[section]

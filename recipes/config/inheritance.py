@@ -81,8 +81,8 @@ def with_pretrained_backbone(
         values.pop("data.fit", None)
     with open_dict(composed):
         for key, value in values.items():
-            is_taken = key in known or (is_same_class and section_of(key) == "backbone")
-            if is_taken and mark(spec, key, "with_weights") and key not in typed:
+            is_own_argument = is_same_class and section_of(key) == "backbone"
+            if (is_own_argument or (key in known and mark(spec, key, "with_weights"))) and key not in typed:
                 OmegaConf.update(composed, key, value, merge=False)
     return resolved(composed), defaults
 

@@ -204,10 +204,12 @@ def _new_run(command: str, overrides: Sequence[str]) -> tuple[dict[str, Any], De
             overrides = [*overrides, option]
     overrides = with_named_weights(overrides, spec)
     defaults = defaults_of(overrides)
-    config = resolved(compose(overrides, defaults))
+    # A file of weights may bring another backbone, which has keys that this one lacks.
+    known = [x for x in overrides if not x.startswith("backbone.") or key_of(x) in defaults.values]
+    config = resolved(compose(known, defaults))
     if command == "train" and (source := starting_weights(config)):
         return *with_pretrained_backbone(overrides, source), source
-    return config, defaults, None
+    return config if known == list(overrides) else resolved(compose(overrides, defaults)), defaults, None
 
 
 def _refuse_others_options(spec: RecipeSpec, choices: dict[str, str]) -> None:

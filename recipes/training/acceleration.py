@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from fulgurite.callbacks.graph_replay import replay_in_training
@@ -58,7 +59,8 @@ class Acceleration(Callback):
             log.info("Compiling the backbone, so the first step is slow. compile=false leaves that out.")
             compile_for_training(backbone)
 
-        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused)):
+        keeps_weights_whole = trainer.world_size == 1 or type(trainer.strategy) is DDPStrategy
+        if on_gpu and (self.cuda_graphs or (self.cuda_graphs is None and fused and keeps_weights_whole)):
             if synced:
                 raise UserError("cuda_graphs=true cannot capture trainer.sync_batchnorm. Leave one out.")
             log.info("Replaying the backbone from CUDA graphs. cuda_graphs=false leaves that out.")
@@ -68,7 +70,8 @@ class Acceleration(Callback):
 def check_fp8(plan: Plan, trainer: Trainer) -> None:
     """Refuse ``backbone.precision=fp8`` where it could not apply, before any data is read."""
     config = plan.config
-    if config.get("backbone", {}).get("precision") != "fp8" or "backbone" in plan.own_classes:
+    backbone = config.get("backbone", {})
+    if backbone.get("precision") != "fp8" or not backbone["_target_"].startswith("fulgurite."):
         return
     unfused = {
         f"recipe={plan.spec.name}": "fuse" not in config,

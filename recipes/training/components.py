@@ -85,7 +85,7 @@ def build_backbone(
     if source and "pretrained" in node:
         node = node | {"pretrained": False}
     if node.get("precision") is None:  # an IResNet's default, of which a user's own class need not know
-        node = {key: value for key, value in node.items() if key != "precision"}
+        optional = [*optional, "precision"]
     backbone = build("backbone", node, optional=optional if is_own else (), **extra)
     if is_own and not isinstance(backbone, torch.nn.Module):
         raise UserError(f"{_named(plan)} gives a {type(backbone).__name__}, and no torch.nn.Module.")

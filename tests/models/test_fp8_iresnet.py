@@ -3,6 +3,7 @@
 import copy
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,6 +61,24 @@ def test_every_parameter_around_two_convolutions_gets_its_gradient(kind, toleran
             assert relative_error(ours.grad, theirs.grad) < tolerance, name
     for ours, theirs in zip(both.buffers(), exact.buffers(), strict=True):
         assert relative_error(ours, theirs) < tolerance
+
+
+@hopper_or_interpreter
+def test_a_float16_overflow_is_not_hidden_from_the_loss_scaler():
+    """Rounding to 8 bits saturates, and would turn an infinite gradient into a large one."""
+    block = iresnet.ResidualBlock(64, 64, 1).to(DEVICE)
+    block.bn2.weight.data.fill_(0.01)  # so that the gradient for its output is the first to overflow
+    hidden, upstream = torch.randn(2, 8, 64, 2, 2, device=DEVICE)
+
+    def gradient(loss_scale):
+        first, second = conv.Fp8Conv(block.conv1), conv.Fp8Conv(block.conv2)
+        x = iresnet.normalize_and_activate(hidden.half(), block.bn1, block.prelu, after=first)
+        x = iresnet.normalize_and_activate(x, block.bn2, block.prelu, before=first, after=second)
+        x = iresnet.normalize_and_activate(x, block.bn3, block.prelu, before=second)
+        return torch.autograd.grad((x * upstream).sum() * loss_scale, block.conv1.weight)[0] / loss_scale
+
+    with np.errstate(all="ignore"):
+        assert relative_error(gradient(16), gradient(1)) < 0.05 and not gradient(1024).isfinite().all()
 
 
 @needs_fp8

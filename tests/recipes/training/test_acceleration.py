@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 
 from fulgurite.recipes.backbones import IResNet
 from fulgurite.recipes.cli import main
@@ -23,7 +24,8 @@ def _repeatable(monkeypatch):
     ("settings", "run", "wanted"),
     [
         ({}, {}, {"fused", "replayed"}),
-        ({}, {"world_size": 8}, {"fused", "replayed"}),
+        ({}, {"world_size": 8, "strategy": DDPStrategy()}, {"fused", "replayed"}),
+        ({}, {"world_size": 8, "strategy": FSDPStrategy()}, {"fused"}),
         ({"cuda_graphs": True, "fuse": False}, {}, {"compiled", "replayed"}),
         ({"cuda_graphs": False, "compile": False}, {}, {"fused"}),
         ({"compile": True}, {}, {"compiled"}),
@@ -69,6 +71,9 @@ def test_fusion_that_cannot_be_had_is_reported(caplog, faces, tmp_path):
         ("trainer=cpu", "do not run on cpu here.\nSet backbone.precision=null."),
         ("compile=true", "which compile=true does without"),
         ("fuse=false", "which fuse=false does without"),
+        ("trainer.sync_batchnorm=true", "which trainer.sync_batchnorm=true does without"),
+        ("finetune.keep_statistics=true", "which finetune.keep_statistics=true does without"),
+        ("backbone=irnet", "It comes with backbone=iresnet18"),
         ("recipe=classify", "which recipe=classify does without"),
         ("backbone.precision=int8", "no precision='int8'"),
         pytest.param("trainer.precision=32-true", "not in torch.float32", marks=needs_fp8),
@@ -90,6 +95,8 @@ def test_a_checkpoint_trained_in_fp8_serves_any_device(faces, cwd, capsys):
     torch.save(saved, path)
     assert main(["eval", f"checkpoint={path}", "trainer=cpu", "logger=csv", "output_dir=eval"]) == 0
     assert main(["train", *line, f"weights={path}", "output_dir=tuned"]) == 0
+    tune = "train", "preset=finetune", f"weights={path}", f"data.root={faces}", "backbone.precision=fp8"
+    assert "finetune.keep_statistics=true does without" in refusal(capsys, *tune)
     resume = "train", f"resume={path}", "trainer.max_steps=2"
     assert "backbone.precision=null" in refusal(capsys, *resume)
     assert main([*resume, "backbone.precision=null"]) == 0

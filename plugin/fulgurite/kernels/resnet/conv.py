@@ -112,7 +112,8 @@ def _conv(
         tl.store(sums + sums_stride, tl.sum(total * total, 1) * scale * scale)
     elif PEAK:
         steepest = tl.maximum(tl.abs(tl.load(slopes + channel).to(tl.float32)), 1.0)
-        tl.store(sums + 3 * sums_stride, tl.max(tl.abs(total), 1) * scale * steepest)
+        peak = (tl.max(tl.abs(total), 1) * scale).to(output.dtype)  # as stored, so that an overflow shows
+        tl.store(sums + 3 * sums_stride, peak.to(tl.float32) * steepest)
     place = [first_image, pixel * OUTPUTS + first_channel]
     output.store(place, (total * scale[:, None]).to(output.dtype).T)
     if transposed:

@@ -23,7 +23,6 @@ from .batch_norm_tiles import CHANNELS, LaunchConfig, per_channel, program_chann
 DTYPE = torch.float8_e4m3fn
 IMAGES = tl.constexpr(128)  # in a block of the transposed layout
 APPLY, INPUT_GRAD = LaunchConfig(IMAGES.value, 1, 8, 3), LaunchConfig(IMAGES.value, 1, 8, 2)
-_WORDS = tl.constexpr(IMAGES.value // 4)
 _LARGEST = tl.constexpr(torch.finfo(DTYPE).max)
 _REGISTERS = 2**16  # of a multiprocessor
 _DEVIATIONS = 64.0  # from the mean, at which the widest channel of a normalised map saturates
@@ -50,16 +49,20 @@ def scale_for(magnitudes):
 
 
 @triton.jit
-def _value(x, grad, activation, correction, ACTIVATED: tl.constexpr, BACKWARD: tl.constexpr):
-    x, grad = x.to(tl.float32), grad.to(tl.float32)
+def _value(source, gradient, offsets, mask, activation, correction, ACTIVATED: tl.constexpr):
+    """Give the norm's output or, with a ``gradient``, that for its input, and zeros past the batch."""
+    x = tl.load(source + offsets, mask).to(tl.float32)
     gain, shift, slope = activation
-    if BACKWARD:
+    if gradient is None:
+        x = x * gain + shift
+        if ACTIVATED:
+            x = tl.where(x > 0, x, slope * x)
+    else:
+        grad = tl.load(gradient + offsets, mask).to(tl.float32)
         if ACTIVATED:
             grad = prelu_backward(grad, x, activation)[0]
-        return grad * gain + (x * correction[0] + correction[1])
-    else:
-        x = x * gain + shift
-        return tl.where(x > 0, x, slope * x) if ACTIVATED else x
+        x = grad * gain + (x * correction[0] + correction[1])
+    return tl.where(mask, x, 0.0)
 
 
 @triton.jit(do_not_specialize=["count", "pixels", "reverse"])
@@ -82,7 +85,7 @@ def _round_map(
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Write the norm's output or, given its ``gradient``, that for its input: up to reach·spread + center."""
+    """Write ``_value`` in both layouts. The largest of reach·|spread| + |center| sets the scale."""
     every = tl.arange(0, WIDTH)
     bounds = reach * tl.abs(tl.load(spread + every, every < channels, 0).to(tl.float32))
     if center is not None:
@@ -93,35 +96,52 @@ def _round_map(
     split, splits, channel = program_channels(channels)
     gain, shift, slope = load_activation(stats, slopes, channels, channel)
     activation = gain / scale, shift / scale, slope
+    activated: tl.constexpr = slopes is not None
     correction = 0.0, 0.0
     if gradient is not None:
         x_factor = per_channel(corrections, 0, channels, channel)
         correction = x_factor / scale, per_channel(corrections, 1, channels, channel) / scale
 
-    # Four images fill a word of the transposed layout, so a thread takes all four and packs them itself.
-    tiles, word = tl.cdiv(count, IMAGES) * pixels, tl.arange(0, _WORDS)[:, None]
-    image_stride, words = pixels.to(tl.int64) * channels, transposed.to(tl.pointer_type(tl.uint32))
+    # Four images fill a word of the transposed layout, so a thread takes all four.
+    tiles, word = tl.cdiv(count, IMAGES) * pixels, tl.arange(0, IMAGES // 4)[:, None]
+    image_stride = pixels.to(tl.int64) * channels
     inside = 4 * word * image_stride + channel[None, :]
+    inside_transposed = channel[:, None] * IMAGES + tl.arange(0, IMAGES)[None, :]
     for step in tl.range(split, tiles, splits, num_stages=STAGES):
         tile = tl.where(reverse != 0, tiles - 1 - step, step)
         first_image = tile // pixels * IMAGES
         start, left = first_image * image_stride + tile % pixels * channels, count - first_image - 4 * word
-        loaded = ()
-        for image in tl.static_range(4):  # all before the first store, which no load may overtake
-            offsets = start + image * image_stride + inside
-            x = tl.load(source + offsets, image < left)
-            grad = x if gradient is None else tl.load(gradient + offsets, image < left)
-            loaded = loaded + ((x, grad),)  # type: ignore[assignment]  # noqa: RUF005, as Triton has no *
-        packed = tl.zeros((_WORDS, CHANNELS), tl.uint32)
+        four = (
+            _value(source, gradient, start + inside, left > 0, activation, correction, activated),
+            _value(
+                source, gradient, start + image_stride + inside, left > 1, activation, correction, activated
+            ),
+            _value(
+                source,
+                gradient,
+                start + 2 * image_stride + inside,
+                left > 2,
+                activation,
+                correction,
+                activated,
+            ),
+            _value(
+                source,
+                gradient,
+                start + 3 * image_stride + inside,
+                left > 3,
+                activation,
+                correction,
+                activated,
+            ),
+        )
         for image in tl.static_range(4):
-            x, grad = loaded[image]
-            value = _value(x, grad, activation, correction, slopes is not None, gradient is not None)
-            rounded = value.to(values.dtype.element_ty)
             offsets = tl.max_contiguous(start + image * image_stride + inside, [1, 8])  # as the loads' are
-            tl.store(values + offsets, rounded, image < left)
-            packed |= rounded.to(tl.uint8, bitcast=True).to(tl.uint32) << 8 * image
-        packed &= tl.where(left >= 4, -1, (1 << 8 * tl.maximum(left, 0)) - 1).to(tl.uint32)
-        tl.store(words + tile.to(tl.int64) * channels * _WORDS + (channel[None, :] * _WORDS + word), packed)
+            tl.store(values + offsets, four[image], image < left)
+        # Each layout rounds for itself: ptxas 12.8 miscompiles an 8-bit pair that is packed and also split.
+        block = tl.join(tl.join(four[0], four[2]), tl.join(four[1], four[3])).to(transposed.dtype.element_ty)
+        block = block.permute(1, 0, 2, 3).reshape(CHANNELS, IMAGES)
+        tl.store(transposed + tile.to(tl.int64) * channels * IMAGES + inside_transposed, block)
 
 
 def _run(

@@ -109,9 +109,10 @@ def _output_backward(
     return gradient, sums, weight_grad
 
 
-def _input_grad(
-    gradient: Tensor, layer: Any, sums: Any, before: Conv | None, *, reverse: bool
-) -> Tensor | None:
+def _input_grad(ctx: Any, gradient: Tensor, layer: Any, sums: Any, *, reverse: bool) -> Tensor | None:
+    if not ctx.needs_input_grad[0]:
+        return None
+    before = ctx.convs[0]
     finish = kernels.batch_norm_backward.input_grad if before is None else before.pass_back
     return finish(gradient, layer, sums, reverse=reverse)
 
@@ -135,7 +136,7 @@ class _NormPReLU(torch.autograd.Function):
         layer, peak = backward.Layer(source, stats, slopes), bool(before and before.needs_peak)
         gradient, sums, weight_grad = _output_backward(ctx, grad_output, layer, saved, peak=peak)
         sums = sums or backward.reduce(gradient, layer, peak=peak)
-        source_grad = _input_grad(gradient, layer, sums, before, reverse=False)
+        source_grad = _input_grad(ctx, gradient, layer, sums, reverse=False)
         return source_grad, None, None, *sums.gradients.unbind(), weight_grad
 
 
@@ -183,7 +184,7 @@ class _NormAddNorm(torch.autograd.Function):
         gradient, sums = backward.input_grad_and_reduce(
             gradient, outer, outer_sums, extra, inner, peak=bool(before and before.needs_peak)
         )
-        branch_grad = _input_grad(gradient, inner, sums, before, reverse=True)
+        branch_grad = _input_grad(ctx, gradient, inner, sums, reverse=True)
         skip_norm_grads: tuple[Tensor | None, ...] = None, None
         if skip is not None:
             shortcut = backward.Layer(skip, skip_stats)
