@@ -49,9 +49,16 @@ def test_equals_torch(device, monkeypatch, classes, samples, head):
 
 @pytest.mark.parametrize("sub_centers", [1, 2])
 def test_the_embeddings_may_be_transposed(device, sub_centers):
-    twins = Twins(device, classes=7, **SETTINGS, sub_centers=sub_centers)
-    twins.body.register_forward_hook(lambda _, __, embeddings: embeddings.T.contiguous().T)
-    check(twins, 5)
+    """Against the same rounding, since in 16 bits a near tie may go to another sub-centre than the twin's."""
+
+    def centers_after(layout):
+        torch.manual_seed(0)
+        twins = Twins(device, classes=7, **SETTINGS, sub_centers=sub_centers)
+        twins.body.register_forward_hook(lambda _, __, embeddings: layout(embeddings))
+        twins.train(steps=1, autocast=torch.bfloat16)
+        return twins.head.centers - twins.start
+
+    assert relative_error(centers_after(lambda x: x.T.contiguous().T), centers_after(lambda x: x)) < 1e-3
 
 
 @needs_gpu

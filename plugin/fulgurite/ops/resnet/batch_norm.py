@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...kernels import resnet as kernels
 from ...kernels.tiling import NORM_CHANNELS
 from ..backend import refuse_second_derivative
-from .conv import Conv, Saved
+from .conv import Conv, Gradients, Saved
 
 
 def is_fusable(norm: nn.Module) -> bool:
@@ -96,17 +96,12 @@ def _output(layer: Any, norm: Any, after: Conv | None, *, reverse: bool) -> tupl
     return after.forward(layer, norm, reverse=reverse)
 
 
-def _output_backward(
-    ctx: Any, gradient: Tensor | None, layer: Any, saved: Saved, *, peak: bool
-) -> tuple[Tensor, Any, Tensor | None]:
-    """Give the gradient for the layer's output, its sums if found, and that for the weights after it."""
+def _output_backward(ctx: Any, gradient: Tensor | None, layer: Any, saved: Saved, *, peak: bool) -> Gradients:
     after, gradient = ctx.convs[1], None if gradient is None else channels_last(gradient)
     received = gradient if after is None else after.receive(gradient)
     if after is None or received is None:
         return torch.zeros_like(layer.source) if gradient is None else gradient, None, None
-    weight_grad = after.weight_grad(received, saved) if ctx.needs_input_grad[-1] else None
-    gradient, sums = after.input_grad(received, saved, layer, peak=peak)  # last, to stay in the cache
-    return gradient, sums, weight_grad
+    return after.backward(received, saved, layer, peak=peak, learns=ctx.needs_input_grad[-1])
 
 
 def _input_grad(ctx: Any, gradient: Tensor, layer: Any, sums: Any, *, reverse: bool) -> Tensor | None:

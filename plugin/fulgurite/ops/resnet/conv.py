@@ -17,6 +17,8 @@ from ...kernels import resnet as kernels
 from ..backend import use_triton
 
 Saved = Sequence[Any]  # tensors, for save_for_backward
+# For a layer's output, that layer's sums if they were found on the way, and for the weight.
+Gradients = tuple[Tensor, Any, Tensor | None]
 
 _MIN_SHARED_BYTES = 200 * 1024  # of a multiprocessor
 _TILE_IMAGES = 256
@@ -85,17 +87,16 @@ class Conv:
         """Give the gradient for the result, from what autograd carried."""
         return gradient
 
-    def input_grad(self, gradient: Any, saved: Saved, layer: Any, *, peak: bool) -> tuple[Tensor, Any]:
-        """Give the gradient for the output of ``layer`` and, if they are found on the way, its sums."""
-        return self._backward(gradient, saved, 0).contiguous(memory_format=torch.channels_last), None
+    def backward(self, gradient: Any, saved: Saved, layer: Any, *, peak: bool, learns: bool) -> Gradients:
+        """Go back to the output of ``layer``. Its sums are to include the ``peak``; the weight ``learns``."""
+        source_grad, weight_grad = self._torch_backward(gradient, saved, True, learns)
+        return source_grad.contiguous(memory_format=torch.channels_last), None, weight_grad
 
-    def weight_grad(self, gradient: Any, saved: Saved) -> Tensor:
-        return self._backward(gradient, saved, 1)
-
-    def _backward(self, gradient: Tensor, saved: Saved, which: int) -> Tensor:
+    def _torch_backward(self, gradient: Tensor, saved: Saved, *wanted: bool) -> Any:
         geometry = [self.stride] * 2, [1, 1], [1, 1], False, [0, 0], 1
-        wanted = [index == which for index in range(3)]
-        return torch.ops.aten.convolution_backward(gradient, *saved[:2], None, *geometry, wanted)[which]
+        return torch.ops.aten.convolution_backward.default(
+            gradient, *saved[:2], None, *geometry, [*wanted, False]
+        )[:2]
 
 
 class FusedConv(Conv):
@@ -107,11 +108,16 @@ class FusedConv(Conv):
         output, self._moments = kernels.conv.forward((operand, None), matrix, self.stride, operand.dtype)
         return output, (operand, matrix[0].permute(0, 3, 1, 2), *transposed_matrix)
 
-    def input_grad(self, gradient: Any, saved: Saved, layer: Any, *, peak: bool) -> tuple[Tensor, Any]:
+    def backward(self, gradient: Any, saved: Saved, layer: Any, *, peak: bool, learns: bool) -> Gradients:
+        weight_grad = self._weight_grad(gradient, saved) if learns else None
         operands = self._with_scale(gradient), (saved[2], saved[3])
         result, partial = kernels.conv.input_grad(*operands, self.stride, layer, peak=peak)
         rows = result.numel() // result.shape[1]
-        return result, kernels.batch_norm_backward.finalize(partial, layer.stats, rows, peak=peak)
+        sums = kernels.batch_norm_backward.finalize(partial, layer.stats, rows, peak=peak)
+        return result, sums, weight_grad
+
+    def _weight_grad(self, gradient: Any, saved: Saved) -> Tensor:
+        return self._torch_backward(gradient, saved, False, True)[1]
 
     def _with_scale(self, gradient: Any) -> tuple[Tensor, Tensor | None]:
         return gradient, None
@@ -136,7 +142,7 @@ class Fp8Conv(FusedConv):
         received, self._gradient = self._gradient, None
         return received
 
-    def weight_grad(self, gradient: Any, saved: Saved) -> Tensor:
+    def _weight_grad(self, gradient: Any, saved: Saved) -> Tensor:
         operands = (saved[0], saved[1]), (gradient.transposed, gradient.scale)
         return kernels.conv_weight_grad.weight_grad(*operands, self.stride)
 
