@@ -111,35 +111,17 @@ def _round_map(
         tile = tl.where(reverse != 0, tiles - 1 - step, step)
         first_image = tile // pixels * IMAGES
         start, left = first_image * image_stride + tile % pixels * channels, count - first_image - 4 * word
-        four = (
-            _value(source, gradient, start + inside, left > 0, activation, correction, activated),
-            _value(
-                source, gradient, start + image_stride + inside, left > 1, activation, correction, activated
-            ),
-            _value(
-                source,
-                gradient,
-                start + 2 * image_stride + inside,
-                left > 2,
-                activation,
-                correction,
-                activated,
-            ),
-            _value(
-                source,
-                gradient,
-                start + 3 * image_stride + inside,
-                left > 3,
-                activation,
-                correction,
-                activated,
-            ),
-        )
+        four = ()
+        for image in tl.static_range(4):  # all before the first store, which no load may overtake
+            offsets = start + image * image_stride + inside
+            value = _value(source, gradient, offsets, image < left, activation, correction, activated)
+            four = four + (value,)  # type: ignore[assignment]  # noqa: RUF005, as Triton has no *
         for image in tl.static_range(4):
             offsets = tl.max_contiguous(start + image * image_stride + inside, [1, 8])  # as the loads' are
             tl.store(values + offsets, four[image], image < left)
         # Each layout rounds for itself: ptxas 12.8 miscompiles an 8-bit pair that is packed and also split.
-        block = tl.join(tl.join(four[0], four[2]), tl.join(four[1], four[3])).to(transposed.dtype.element_ty)
+        a, b, c, d = four  # type: ignore[misc]
+        block = tl.join(tl.join(a, c), tl.join(b, d)).to(transposed.dtype.element_ty)
         block = block.permute(1, 0, 2, 3).reshape(CHANNELS, IMAGES)
         tl.store(transposed + tile.to(tl.int64) * channels * IMAGES + inside_transposed, block)
 
@@ -157,10 +139,8 @@ def _run(
     resident = multiprocessors(layer.source.get_device()) * config.programs_per_sm
     splits = min(max(resident // columns, 1), blocks * height * width)
     scalars = count, height * width, channels, int(reverse), next_power_of_2(channels), config.stages
-    registers = min(
-        _REGISTERS // (config.programs_per_sm * config.warps * 32) // 8 * 8, 248
-    )  # so all run at once
-    options = {"num_warps": config.warps, "maxnreg": registers}
+    threads = config.programs_per_sm * config.warps * 32  # which must all fit in the registers at once
+    options = {"num_warps": config.warps, "maxnreg": _REGISTERS // threads // 8 * 8}
     launch(_round_map, splits * columns, (*layer, *tensors, *rounded), scalars, (reach,), **options)
     return rounded
 
@@ -172,10 +152,5 @@ def apply(layer: Layer, weight: Tensor, bias: Tensor, *, reverse: bool) -> Map:
 
 def input_grad(gradient: Tensor, layer: Layer, sums: Sums, *, reverse: bool) -> Map:
     """As ``batch_norm_backward.input_grad``, from ``sums`` that include the peak."""
-    return _run(
-        INPUT_GRAD,
-        layer,
-        (gradient, sums.corrections, sums.corrections[BOUND.value], None),
-        _HEADROOM,
-        reverse,
-    )
+    tensors = gradient, sums.corrections, sums.corrections[BOUND.value], None
+    return _run(INPUT_GRAD, layer, tensors, _HEADROOM, reverse)
