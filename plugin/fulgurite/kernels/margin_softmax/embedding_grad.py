@@ -14,10 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
-from ..tiling import TILE, ceil_div, multiprocessors
+from ..tiling import LARGE_SHARED_BYTES, TILE, ceil_div, multiprocessors
 
 CLASSES = 64
-_LARGE_SHARED_BYTES = 200 * 1024  # of a multiprocessor: Hopper has more, and Ampere less
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
@@ -62,7 +61,7 @@ def _add_product(center_tile, weights, accumulator):
 def _launch_config(device: int) -> tuple[int, int, int, int]:
     """Give the samples a tile, the warps, the stages, and the programs that run at once."""
     shared = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device >= 0 else 0
-    if shared >= _LARGE_SHARED_BYTES:
+    if shared >= LARGE_SHARED_BYTES:
         return 2 * TILE, 8, 4, multiprocessors(device)
     return TILE, 4, 3, 2 * multiprocessors(device)
 

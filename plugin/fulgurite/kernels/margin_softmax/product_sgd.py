@@ -8,15 +8,13 @@ A piece is ``[WIDTH / LANE, PIECE, LANE]``. Loaded as a matrix of ``LANE`` colum
 one warp, so no sum waits for another warp.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
-from ..tiling import ceil_div
+from ..tiling import ceil_div, is_hopper
 from .normalize import exact_inverse_norm, inverse_norm
 from .sgd import as_momentum
 
@@ -119,17 +117,9 @@ def _multiply_and_step(
         _step_piece(state, (lr, momentum, weight_decay), loaded[piece], pieces[piece], piece, count)
 
 
-@functools.cache
-def _stages(device: int) -> int:
-    """Give 0 for a GPU other than Hopper, for whose registers and shared memory the tiles are sized."""
-    if device < 0:
-        return 1
-    return STAGES if torch.cuda.get_device_capability(device)[0] == 9 else 0
-
-
 def fits(centers: Tensor, samples: int) -> bool:
     is_usual = centers.shape[1] == WIDTH and samples <= MAX_SAMPLES and centers.dtype == torch.float32
-    return is_usual and _stages(centers.get_device()) > 0
+    return is_usual and (is_hopper(centers.get_device()) or not centers.is_cuda)
 
 
 def multiply_and_step(
@@ -148,5 +138,5 @@ def multiply_and_step(
         (chunk.start, count, *exp_logits.shape),
         settings,
         num_warps=WARPS,
-        num_stages=_stages(exp_logits.get_device()),
+        num_stages=STAGES if exp_logits.is_cuda else 1,
     )

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels import resnet as kernels
+from ...kernels.tiling import LARGE_SHARED_BYTES, is_hopper
 from ..backend import use_triton
 
 Saved = Sequence[Any]  # tensors, for save_for_backward
 # For a layer's output, that layer's sums if they were found on the way, and for the weight.
 Gradients = tuple[Tensor, Any, Tensor | None]
 
-_MIN_SHARED_BYTES = 200 * 1024  # of a multiprocessor
 _TILE_IMAGES = 256
 
 
@@ -40,18 +40,17 @@ def _has_fp8(device: torch.device) -> bool:
     """8-bit tensor cores are not enough: the kernels need the copy engine, and room for their tiles."""
     gpu = torch.cuda.get_device_properties(device)
     return (
-        not torch.version.hip and gpu.major >= 9 and gpu.shared_memory_per_multiprocessor >= _MIN_SHARED_BYTES
+        not torch.version.hip
+        and gpu.major >= 9
+        and gpu.shared_memory_per_multiprocessor >= LARGE_SHARED_BYTES
     )
-
-
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def fastest_exact(features: Tensor) -> type["Conv"]:
     """Choose for maps like this one. Ours gains on cuDNN only in 16 bits, on Hopper, with full tiles."""
-    is_suited = features.itemsize == 2 and len(features) % _TILE_IMAGES == 0 and _is_hopper(features.device)
+    is_suited = (
+        features.itemsize == 2 and len(features) % _TILE_IMAGES == 0 and is_hopper(features.get_device())
+    )
     return FusedConv if is_suited else Conv
 
 
