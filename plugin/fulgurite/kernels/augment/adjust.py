@@ -121,7 +121,7 @@ def _adjust(
             stride,
             mask,
             place,
-            (normalization, erase, brightness, contrast, saturation, hue, order, grayscale, solarize),
+            (normalization, erase, (brightness, contrast, saturation, hue, order, grayscale), solarize),
             mean,
             GROUP,
             STEPS,

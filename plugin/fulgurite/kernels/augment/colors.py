@@ -60,11 +60,11 @@ def _draw_of(field, sample, NEUTRAL: tl.constexpr):
 
 
 @triton.jit
-def _jitter(pixel, sample, settings, mean, CHANNELS: tl.constexpr, STEPS: tl.constexpr):
+def _jitter(pixel, sample, fields, mean, CHANNELS: tl.constexpr, STEPS: tl.constexpr):
     red, green, blue = pixel[0], pixel[CHANNELS // 2], pixel[CHANNELS - 1]
-    brightness, contrast = _draw_of(settings[2], sample, 1), _draw_of(settings[3], sample, 1)
-    saturation, hue = _draw_of(settings[4], sample, 1), _draw_of(settings[5], sample, 0)
-    order = settings[6]
+    brightnesses, contrasts, saturations, hues, order, grayscale = fields
+    brightness, contrast = _draw_of(brightnesses, sample, 1), _draw_of(contrasts, sample, 1)
+    saturation, hue = _draw_of(saturations, sample, 1), _draw_of(hues, sample, 0)
     turns = (
         _turn_of(order, sample, 0),
         _turn_of(order, sample, 1),
@@ -91,7 +91,7 @@ def _jitter(pixel, sample, settings, mean, CHANNELS: tl.constexpr, STEPS: tl.con
             red, green = _hue_channel(top, chroma, sixths + 5), _hue_channel(top, chroma, sixths + 3)
             blue = _hue_channel(top, chroma, sixths + 1)
     if _FROM & STEPS:  # noqa: SIM102
-        if _draw_of(settings[7], sample, 0) > 0:
+        if _draw_of(grayscale, sample, 0) > 0:
             red = grey((red, green, blue), CHANNELS)
             green, blue = red, red
     return red, green, blue
@@ -102,21 +102,22 @@ def finish(pixel, target, stride, mask, place, settings, mean, GROUP: tl.constex
     """Take the ``STEPS``, normalise, erase, and store. Gives the grey if the contrast is still to come.
 
     ``place`` is the sample, first channel, row and column.
-    ``settings`` are the normalisation, the erased box and the ``COLOR_FIELDS``.
+    ``settings`` are the normalisation, the erased box, a tuple of six ``COLOR_FIELDS``, and the seventh.
     """
     sample, channel, row, column = place
+    normalization, erase, jitter, solarize = settings
     if (_BEFORE | _FROM) & STEPS:
-        pixel = _jitter(pixel, sample, settings, mean, GROUP, STEPS)
-    if settings[1] is not None:
-        erased = in_box(settings[1], sample, row, column)
+        pixel = _jitter(pixel, sample, jitter, mean, GROUP, STEPS)
+    if erase is not None:
+        erased = in_box(erase, sample, row, column)
     for member in tl.static_range(GROUP):
         value = pixel[member]
         if _SOLARIZE & STEPS:
-            value = tl.where(value >= tl.load(settings[8] + sample), 1 - value, value)
-        if settings[0] is not None:
-            gain_and_bias = settings[0] + 2 * (channel + member)
+            value = tl.where(value >= tl.load(solarize + sample), 1 - value, value)
+        if normalization is not None:
+            gain_and_bias = normalization + 2 * (channel + member)
             value = value * tl.load(gain_and_bias) + tl.load(gain_and_bias + 1)
-        if settings[1] is not None:
+        if erase is not None:
             value = tl.where(erased, 0.0, value)
         if target.dtype.element_ty == tl.uint8:
             value = tl.minimum(tl.maximum(value, 0.0), 1.0) * 255 + 0.5

@@ -234,12 +234,7 @@ def _augment(
                     (
                         normalization if STEPS else None,
                         erase,
-                        brightness,
-                        contrast,
-                        saturation,
-                        hue,
-                        order,
-                        grayscale,
+                        (brightness, contrast, saturation, hue, order, grayscale),
                         solarize,
                     ),
                     None,

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ..launch import launch
 from ..tiling import LARGE_SHARED_BYTES, TILE, ceil_div, multiprocessors
+from .bfloat16 import dot
 
 CLASSES = 64
-_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.jit(do_not_specialize=["samples"])
@@ -45,17 +45,9 @@ def _weighted_centers(
         classes = class_tile * CLASSES + tl.arange(0, CLASSES)
         center_tile = tl.load(centers + (classes[None, :] * dim + columns), has_column, 0)
         weights = tl.load(exp_logits + (rows * padded_classes + classes[:, None]), has_row, 0)
-        accumulator = _add_product(center_tile, weights, accumulator)
+        accumulator = dot(center_tile, weights, accumulator)
     offsets = (split.to(tl.int64) * samples + first_row + rows) * dim + columns
     tl.store(partial + offsets, accumulator, has_column & has_row)
-
-
-@triton.jit
-def _add_product(center_tile, weights, accumulator):
-    if _INTERPRETED:  # it gets bfloat16 products wrong
-        return tl.dot(center_tile.to(tl.float32), weights.to(tl.float32), accumulator)
-    else:
-        return tl.dot(center_tile.to(weights.dtype), weights, accumulator)
 
 
 def _launch_config(device: int) -> tuple[int, int, int, int]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..launch import launch
 from ..tiling import ceil_div, is_hopper
+from .bfloat16 import INTERPRETED, dot
 from .normalize import exact_inverse_norm, inverse_norm
 from .sgd import as_momentum
 
@@ -23,7 +24,6 @@ WARPS, STAGES = 8, 3
 _WIDTH, _LANE, _SAMPLES = tl.constexpr(WIDTH), tl.constexpr(128), tl.constexpr(64)
 _ROWS, _PIECE = tl.constexpr(64), tl.constexpr(8)
 _EARLY, _AHEAD = tl.constexpr(2), tl.constexpr(3)  # pieces loaded during the product, and after it
-_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.jit
@@ -77,10 +77,8 @@ def _gradient(exp_logits, grad_factor, samples, padded_classes):
         k = start + tl.arange(0, _SAMPLES)
         left = tl.load(exp_logits + (k[None, :] * padded_classes + rows[:, None]), k[None, :] < samples, 0)
         right = tl.load(grad_factor + (k[:, None] * _WIDTH + columns[None, :]), k[:, None] < samples, 0)
-        if _INTERPRETED:  # it gets bfloat16 products wrong
-            left, right = left.to(tl.float32), right.to(tl.float32)
-        total = tl.dot(left, right, total)
-    total = total if _INTERPRETED else total.to(tl.bfloat16)
+        total = dot(left, right, total)
+    total = total if INTERPRETED else total.to(tl.bfloat16)
     return tl.permute(tl.reshape(total, (_ROWS, _WIDTH // _LANE, _LANE)), (1, 0, 2))
 
 
