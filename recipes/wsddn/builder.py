@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fulgurite import Augment
+from fulgurite.augmentation.effects import distorts
 
 from ..config.planning import Plan
 from ..config.targets import import_target
@@ -44,12 +45,6 @@ _OWN_KEYS = {
     ),
     "student": ("student.size", "student.nms"),
 }
-# The settings of ``Augment`` that are off at 0.
-_DISTORTIONS = (
-    *("crop_area", "vertical_flip", "degrees", "max_shift", "shear", "perspective", "elastic_amplitude"),
-    *("color_offset", "color_gain", "color_ramp", "brightness", "contrast", "saturation", "hue"),
-    *("grayscale", "solarize", "blur", "low_resolution", "crop_pad", "erase"),
-)
 _UNMOVABLE = "proposals cannot follow it. Use augment.degrees, shear, brightness and the like."
 _RESIZED = "photos are resized whole, with antialiasing. Set data.scales instead."
 # Those that have to stay at this value, and why.
@@ -137,12 +132,10 @@ def build_model(plan: Plan, num_classes: int, precision: str, device: torch.devi
 
     augment = build_augment(plan, image_sizes_of(plan), precision, trunk)
     augment.flip = 0  # views are mirrored before they reach it, so that the cache can tell them apart
-    strengths = [getattr(augment, name) for name in _DISTORTIONS]
-    distorts = any(x not in (None, 0, (0, 0)) for x in strengths) or augment.max_zoom != (1, 1)
     extractor = FeatureExtractor(
         trunk, augment, ViewCache(data["cache_gib"] * 2**30 * (plan.command == "train"))
     )
-    model = Model(extractor, Detector(config, trunk, num_classes), scales, inference, distorts)
+    model = Model(extractor, Detector(config, trunk, num_classes), scales, inference, distorts(augment))
     return (
         model._replace(student=_build_student(plan, model, device)) if config["student"]["share"] else model
     )

@@ -61,6 +61,22 @@ class Recorder(Recording, lightning.pytorch.LightningModule):
     pass
 
 
+class SyncWatcher(Recorder):
+    """Has CUDA report host syncs, by ``"warn"`` or ``"error"``, while the callback handles a batch."""
+
+    def __init__(self, mode):
+        super().__init__()
+        self.mode = mode
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.seen["train"]:  # the first batch compiles the kernels and uploads constants
+            torch.cuda.set_sync_debug_mode(self.mode)
+        return batch
+
+    def on_train_batch_start(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def fit(callback, batch, times=2, **settings):
     """Give the training batches that the module sees."""
     module = Recorder()

@@ -15,6 +15,7 @@ from .recorder import (
     HEIGHT,
     WIDTH,
     Recorder,
+    SyncWatcher,
     all_differ,
     fit,
     make_augment,
@@ -210,16 +211,7 @@ def test_refuses_coordinates_that_true_precision_has_rounded():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_cuda_everything_follows_without_a_host_sync():
-    class Watching(Recorder):
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            if self.seen["train"]:  # the first batch compiles the kernels and uploads constants
-                torch.cuda.set_sync_debug_mode("error")
-            return batch
-
-        def on_train_batch_start(self, *_):
-            torch.cuda.set_sync_debug_mode("default")
-
-    module = Watching()
+    module = SyncWatcher("error")
     try:
         trainer = make_trainer(make_following(), accelerator="cuda", precision="16-mixed")
         trainer.fit(module, repeat(make_marked(), 3))

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 from fulgurite import Augment, GPUAugmentation
 
-from .recorder import Recorder, fit, make_trainer, repeat
+from .recorder import Recorder, SyncWatcher, fit, make_trainer, repeat
 
 SIZES = [(20, 60), (50, 20), (20, 20)]
 # Of each of the first two images, a centre crop keeps one object whole, cuts one, and loses the first.
@@ -235,21 +235,12 @@ def test_what_would_be_moved_wrongly_is_refused(entries, settings, message):
 @pytest.mark.parametrize("settings", [{}, {"size": 20}, {"size": 20, "views": 2}])
 @pytest.mark.parametrize("has_targets", [False, True])
 def test_on_cuda_targets_take_one_host_sync_a_batch_and_images_none(settings, has_targets):
-    class Watching(Recorder):
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            if self.seen["train"]:  # the first batch compiles the kernels and uploads constants
-                torch.cuda.set_sync_debug_mode("warn")
-            return batch
-
-        def on_train_batch_start(self, *_):
-            torch.cuda.set_sync_debug_mode("default")
-
     augment = Augment(crop_area=(0.1, 0.3), flip=0.5, degrees=10, shear=5, hue=0.1, seed=0, **settings)
     trainer = make_trainer(GPUAugmentation(augment, flip_pairs=[(0, 1)]), accelerator="cuda")
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            trainer.fit(module := Watching(), repeat(make_batch()[: 1 + has_targets], 4))
+            trainer.fit(module := SyncWatcher("warn"), repeat(make_batch()[: 1 + has_targets], 4))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     syncs = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..augmentation import Augment
 from ..augmentation.batch import Batch
+from ..augmentation.effects import moves_at_random
 from ..data import EncodedImages
 from ..data.images.files import is_file_content
 from ..ops.augment_params import AugmentParams
@@ -87,9 +88,7 @@ def moves_pixels(augment: Augment, images: Images) -> bool:
     """Whether an annotation of these images would be wrong, in any stage, if it stayed as it is."""
     if augment.size is not None and not (isinstance(images, Tensor) and images.shape[-2:] == augment.size):
         return True
-    turns = augment.degrees, augment.flip, augment.vertical_flip, *augment.shear, augment.perspective
-    zooms = augment.max_zoom != (1, 1), augment.crop_area, augment.crop_fraction < 1
-    return any((*turns, *zooms, *augment.max_shift, augment.elastic_amplitude, augment.policy, augment.mixes))
+    return augment.crop_fraction < 1 or moves_at_random(augment)
 
 
 @dataclass
