@@ -79,7 +79,20 @@ def test_small_plain_calls_are_left_to_torch(monkeypatch, shape, dtype, options,
     monkeypatch.delenv("FULGURITE_BACKEND")
     loss = smooth_l1_loss(*pair, **options)
     assert_close(loss, expected)
-    assert loss.grad_fn.name().startswith("SmoothL1Loss") == is_torchs
+    assert loss.grad_fn.name().startswith(("SmoothL1Loss", "HuberLoss")) == is_torchs
+
+
+@pytest.mark.parametrize("beta", [1, 0.3])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_small_calls_agree_with_the_plain_path_on_values_that_are_not_finite(monkeypatch, beta, reduction):
+    values = [0, beta, -beta, 1e-30, 3e38, torch.inf, -torch.inf, torch.nan] * 5
+    input = torch.tensor(values, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+    results = []
+    for backend in ("", "torch"):
+        monkeypatch.setenv("FULGURITE_BACKEND", backend)
+        loss = smooth_l1_loss(input, torch.zeros_like(input), beta=beta, reduction=reduction)
+        results.append((loss, torch.autograd.grad(loss.sum(), input)))
+    assert_close(*results, equal_nan=True)
 
 
 def test_gradcheck(device):

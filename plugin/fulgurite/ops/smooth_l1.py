@@ -46,7 +46,7 @@ def smooth_l1_loss(
     """
     alike = _are_alike(input, target)
     if alike and weight is None and _is_left_to_torch(input, beta, reduction):
-        return aten.smooth_l1_loss(input, target, aten.REDUCTION_CODES[reduction], beta)
+        return _torchs_own(input, target, beta, reduction)
     if not alike:
         _check_pair(input, target)
         target = target.reshape(input.shape)
@@ -94,6 +94,14 @@ def _is_left_to_torch(input: Tensor, beta: float, reduction: str) -> bool:
         and reduction in REDUCTIONS
         and not chosen_backend()
     )
+
+
+def _torchs_own(input: Tensor, target: Tensor, beta: float, reduction: str) -> Tensor:
+    """The scalar of torch's smooth L1 keeps a buffer of the input's size alive. The Huber loss's does not."""
+    if beta == 1:  # where the two are the same function
+        return aten.huber_loss(input, target, aten.REDUCTION_CODES[reduction], beta)
+    loss = aten.smooth_l1_loss(input, target, aten.REDUCTION_CODES[reduction], beta)
+    return loss if reduction == "none" else loss.clone()
 
 
 def _check_pair(input: Tensor, target: Tensor) -> None:
