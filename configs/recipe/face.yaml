@@ -57,7 +57,7 @@ head:
   sharded: null  # each process holds a slice of the centres; null: true under several processes
   sample_rate: 1.0  # the share of the identities in a step, the batch's own among them
   sparse_updates: true  # false: centres outside the sample decay and follow their momentum too
-  momentum_dtype: null  # of the centres under SGD; bfloat16 is smaller and faster; null: as the centres
+  momentum_dtype: null  # of the centres under SGD; bfloat16 halves its memory; null: as the centres
   warmup_epochs: 0  # over which the margin grows from nothing
 
 verification:

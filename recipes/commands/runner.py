@@ -32,7 +32,7 @@ from ..system.output_folder import (
 )
 from ..tracking.run_logger import RunLogger
 from ..tracking.wandb_run import prepare_wandb
-from ..training.acceleration import check_fp8
+from ..training.acceleration import check_built_precision, check_precision
 from ..training.callbacks.checkpointing import RunCheckpoints
 from ..training.callbacks.configured import CallbackChecks, build_callbacks, find_callbacks
 from ..training.callbacks.divergence import Diverged, DivergenceGuard
@@ -226,9 +226,11 @@ def _later_step(plan: Plan, folder: Path) -> int | None:
 def assemble_parts(plan: Plan, trainer: Trainer) -> Parts:
     """The recipe's parts, with a checkpoint's weights in them."""
     if plan.command == "train":
-        check_fp8(plan, trainer)
+        check_precision(plan, trainer)
     torch.manual_seed(plan.config["seed"])
     parts: Parts = resolve_name(plan.spec.build)(plan, trainer)
+    if plan.command == "train":
+        check_built_precision(plan, trainer, parts.task)
     if plan.config["trainer"].get("max_epochs") == "auto":  # a recipe that knows it has put in a number
         raise UserError(f"recipe={plan.spec.name} has no trainer.max_epochs=auto. Give a whole number.")
     if isinstance(parts.task, ImageTask):

@@ -82,6 +82,8 @@ def with_pretrained_backbone(
     with open_dict(composed):
         for key, value in values.items():
             is_own_argument = is_same_class and section_of(key) == "backbone"
+            if (key, value) == ("backbone.precision", "fp8"):  # it says how that run trained, on its device
+                continue
             if (is_own_argument or (key in known and mark(spec, key, "with_weights"))) and key not in typed:
                 OmegaConf.update(composed, key, value, merge=False)
     return resolved(composed), defaults

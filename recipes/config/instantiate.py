@@ -55,7 +55,8 @@ def build(
             if name in parameters:
                 call.keywords[name] = checked(f"{key}.{name}", value, parameters[name].annotation)
             elif not takes_any:
-                raise UserError(f"{key}.{name} is not a setting.{did_you_mean(name, parameters)}")
+                owner = f" of {node['_target_']}" if "_target_" in node else ""
+                raise UserError(f"{key}.{name} is not a setting{owner}.{did_you_mean(name, parameters)}")
         if node.get("_partial_"):
             return partial(call, **extra)
         for name, each in parameters.items():

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -67,22 +68,46 @@ class Acceleration(Callback):
             replay_in_training(backbone, task.device, "Set cuda_graphs=false.")
 
 
-def check_fp8(plan: Plan, trainer: Trainer) -> None:
-    """Refuse ``backbone.precision=fp8`` where it could not apply, before any data is read."""
-    config = plan.config
-    backbone = config.get("backbone", {})
-    if backbone.get("precision") != "fp8" or not backbone["_target_"].startswith("fulgurite."):
+def check_precision(plan: Plan, trainer: Trainer) -> None:
+    """Refuse a ``backbone.precision`` that one of our backbones could not follow, before any data is read."""
+    backbone = plan.config.get("backbone", {})
+    if (precision := backbone.get("precision")) is None or not backbone["_target_"].startswith("fulgurite."):
         return
-    unfused = {
-        f"recipe={plan.spec.name}": "fuse" not in config,
-        "fuse=false": config.get("fuse") is False,
-        "compile=true": config.get("compile"),
-        "finetune.keep_statistics=true": config.get("finetune", {}).get("keep_statistics"),
-        "trainer.sync_batchnorm=true": config["trainer"].get("sync_batchnorm"),
-    }
-    if setting := next(filter(unfused.get, unfused), None):
+    if precision != "fp8":
         raise UserError(
-            f"backbone.precision=fp8 needs the fused kernels, which {setting} does without. Leave one out."
+            f"backbone.precision={precision} must be fp8 or null.\n"
+            "For 16 bits, leave it out and set trainer.precision=bf16-mixed."
         )
-    if reason := why_not_fp8(trainer.strategy.root_device, compute_dtype(trainer.precision)):
-        raise UserError(f"backbone.precision=fp8 cannot train here: {reason}.\nSet backbone.precision=null.")
+    _check_fp8(plan, trainer)
+
+
+def check_built_precision(plan: Plan, trainer: Trainer, task: nn.Module) -> None:
+    """The same for an IResNet that a user's own ``_target_`` has built."""
+    if any(isinstance(module, IResNet) and module.precision == "fp8" for module in task.modules()):
+        _check_fp8(plan, trainer)
+
+
+def _check_fp8(plan: Plan, trainer: Trainer) -> None:
+    config, device = plan.config, trainer.strategy.root_device
+    if "fuse" not in config:
+        raise UserError(
+            f"backbone.precision=fp8 needs the fused kernels, which recipe={plan.spec.name} does without.\n"
+            "Set backbone.precision=null."
+        )
+    unfused = {
+        "fuse": config["fuse"] is False,
+        "compile": config.get("compile"),
+        "finetune.keep_statistics": config.get("finetune", {}).get("keep_statistics"),
+        "trainer.sync_batchnorm": config["trainer"].get("sync_batchnorm"),
+    }
+    if key := next(filter(unfused.get, unfused), None):
+        held, needed = ("false", "true") if key == "fuse" else ("true", "false")
+        raise UserError(
+            f"backbone.precision=fp8 needs the fused kernels, which {key}={held} does without.\n"
+            f"Set {key}={needed}, or backbone.precision=null."
+        )
+    if reason := why_not_fp8(device, compute_dtype(trainer.precision)):
+        other = "" if why_not_fp8(device, torch.bfloat16) else "trainer.precision=bf16-mixed, or "
+        raise UserError(
+            f"backbone.precision=fp8 cannot train here: {reason}.\nSet {other}backbone.precision=null."
+        )

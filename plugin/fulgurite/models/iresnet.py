@@ -149,8 +149,9 @@ class IResNet(nn.Module):
                 )
             if not fuses and len(images) > 1:
                 warnings.warn(
-                    'IResNet trains without precision="fp8" while it is not fused: with fused=False, or if a '
-                    "layer of its trunk is replaced, has a hook, or is a frozen or synchronised BatchNorm.",
+                    'IResNet trains without precision="fp8" while it is not fused: with fused=False, in a '
+                    "subclass, or if a layer of its trunk is replaced, has a hook, or is a frozen or "
+                    "synchronised BatchNorm.",
                     stacklevel=1,
                 )
         return fuses

@@ -33,7 +33,7 @@ class CenterSGD(CenterOptimizer):
         sparse: With a ``sample_rate``, only the sampled rows decay and move, as in the Partial FC paper.
             Otherwise all do, as under torch's optimizer and in arcface_torch's ``PartialFC_V2``.
         momentum_dtype: That of the centres by default. ``torch.bfloat16`` halves the momentum's memory and
-            speeds up the step. It is rounded stochastically, so the result is torch's only on average.
+            speeds up a large head. It is rounded stochastically, so the result is torch's only on average.
 
     Example:
         ```python

@@ -70,13 +70,15 @@ def test_fusion_that_cannot_be_had_is_reported(caplog, faces, tmp_path):
     [
         ("trainer=cpu", "do not run on cpu here.\nSet backbone.precision=null."),
         ("compile=true", "which compile=true does without"),
-        ("fuse=false", "which fuse=false does without"),
+        ("fuse=false", "which fuse=false does without.\nSet fuse=true, or"),
         ("trainer.sync_batchnorm=true", "which trainer.sync_batchnorm=true does without"),
-        ("finetune.keep_statistics=true", "which finetune.keep_statistics=true does without"),
+        ("finetune.keep_statistics=true", "true does without.\nSet finetune.keep_statistics=false, or"),
         ("backbone=irnet", "It comes with backbone=iresnet18"),
         ("recipe=classify", "which recipe=classify does without"),
-        ("backbone.precision=int8", "no precision='int8'"),
-        pytest.param("trainer.precision=32-true", "not in torch.float32", marks=needs_fp8),
+        ("backbone.precision=bf16", "must be fp8 or null.\nFor 16 bits, leave it out and set trainer."),
+        pytest.param(
+            "trainer.precision=32-true", "float32.\nSet trainer.precision=bf16-mixed", marks=needs_fp8
+        ),
     ],
 )
 def test_fp8_is_refused_where_it_cannot_apply(capsys, faces, cwd, extra, message):
@@ -100,6 +102,22 @@ def test_a_checkpoint_trained_in_fp8_serves_any_device(faces, cwd, capsys):
     resume = "train", f"resume={path}", "trainer.max_steps=2"
     assert "backbone.precision=null" in refusal(capsys, *resume)
     assert main([*resume, "backbone.precision=null"]) == 0
+
+
+def own_backbone(embedding_size, image_size, precision=None):
+    return IResNet(18, embedding_size=embedding_size, image_size=image_size, precision=precision)
+
+
+@pytest.mark.slow
+def test_fp8_under_a_users_own_target_is_checked_and_not_passed_on(faces, cwd, capsys):
+    own = f"backbone._target_={__name__}.own_backbone"
+    line = "train", *NO_BACKBONE, "trainer=cpu", f"data.root={faces}", "trainer.max_steps=1"
+    assert "fp8 cannot train here" in refusal(capsys, *line, own, "+backbone.precision=fp8")
+    assert main([*line, own, "output_dir=run"]) == 0
+    saved = torch.load(path := cwd / "run" / "checkpoints" / "last.ckpt")
+    saved["fulgurite"]["settings"]["values"]["backbone.precision"] = "fp8"
+    torch.save(saved, path)
+    assert main([*line, own, f"weights={path}", "output_dir=tuned"]) == 0
 
 
 @needs_gpu

@@ -187,7 +187,7 @@ def test_a_model_checkpoint_writes_files_that_resume_and_evaluate(faces, tmp_pat
         (["+callbacks.mine.x=1"], "+callbacks.mine._target_="),
         (["+callbacks._target_=a.B"], "needs a name"),
         (["+callbacks.mine._target_=missing.Callback"], "missing.Callback cannot be imported"),
-        ([own("Watch"), "+callbacks.mine.y=1"], "callbacks.mine.y is not a setting"),
+        ([own("Watch"), "+callbacks.mine.y=1"], f"callbacks.mine.y is not a setting of {__name__}.Watch"),
         (["+callbacks.mine._target_=argparse.Namespace"], "must derive from lightning.Callback"),
         ([own("Watch"), own("Watch").replace("mine", "other")], "state_key"),
         ([own("KeepsPath")], "holds a pathlib"),
