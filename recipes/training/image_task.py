@@ -34,6 +34,7 @@ class ImageTask(Task):
         self.backbone = backbone
         if isinstance(backbone, IResNet) and _learns_norms(config):
             backbone.features.weight.requires_grad_()
+        self._clipped: dict[nn.Module, list[nn.Parameter]] = {}  # walking a backbone takes a millisecond
         self._acceleration = Acceleration(config)
         self._finetuning = finetuning or (build_finetuning(config, backbone) if "weights" in config else None)
 
@@ -56,10 +57,12 @@ class ImageTask(Task):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
     ) -> None:
-        if gradient_clip_val and gradient_clip_algorithm == "value":
-            nn.utils.clip_grad_value_(self.clipped_backbone().parameters(), gradient_clip_val)
-        elif gradient_clip_val:
-            nn.utils.clip_grad_norm_(self.clipped_backbone().parameters(), gradient_clip_val)
+        if not gradient_clip_val:
+            return
+        if (backbone := self.clipped_backbone()) not in self._clipped:
+            self._clipped[backbone] = list(backbone.parameters())
+        clip = nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else nn.utils.clip_grad_norm_
+        clip(self._clipped[backbone], gradient_clip_val)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fulgurite._compat.lightning import count_training_batches, is_stopping, reposition
+from fulgurite.seeding import seed_default_generators
 
 from ..config.instantiate import blame, build
 from ..tracking.report import Report
@@ -152,7 +153,7 @@ class Task(LightningModule):
         self.is_accumulating = (batch_idx + 1) % trainer.accumulate_grad_batches != 0 and not ends_epoch
         # Dropout then depends on the position in the run, not on where the process started.
         position = (self.config["seed"], self.global_rank, self.current_epoch, batch_idx)
-        torch.manual_seed(hash(position) % 2**63)
+        seed_default_generators(self.device, hash(position) % 2**63)
 
     def on_train_batch_end(self, *_: Any) -> None:
         if self.is_last_step():  # makes Lightning log and validate now, whatever the usual intervals

@@ -22,6 +22,12 @@ def test_every_kind_of_hook_is_seen(kind, is_global):
     assert not has_hooks(layers)
 
 
+def test_own_tensors_are_those_of_the_public_iterators():
+    layers = [nn.BatchNorm1d(2), nn.Sequential(nn.Linear(1, 1)), nn.Linear(1, 2, bias=False)]
+    expected = [x for m in layers for x in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
+    assert list(map(id, compat.own_tensors(layers))) == list(map(id, expected))
+
+
 def test_foreach_clone_copies_values_and_layout():
     tensors = [torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), torch.randn(3).half()]
     for copy, tensor in zip(foreach_clone(tensors), tensors, strict=True):

@@ -41,6 +41,13 @@ def has_hooks(modules: Iterable[nn.Module]) -> bool:
     )
 
 
+def own_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """List each module's own parameters and buffers, several times as quickly as its iterators do."""
+    return [
+        x for m in modules for held in (m._parameters, m._buffers) for x in held.values() if x is not None
+    ]
+
+
 def foreach_clone(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Copy floating-point tensors in a few launches."""
     return torch._foreach_mul(tuple(tensors), 1)

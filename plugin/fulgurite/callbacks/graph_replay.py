@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch import has_hooks, tree_flatten
+from .._compat.torch import has_hooks, own_tensors, tree_flatten
 from .graph_capture import LEAF_TYPES, Capture, NotCapturable, autocast_state
 
 _CALLS_BEFORE_RECAPTURE = 3  # in a row with one new signature, so that a last batch causes none
@@ -31,11 +31,6 @@ class _GraphedForward:
     def __init__(self, module: nn.Module, device: torch.device, cure: str) -> None:
         self.module, self.device, self.cure, self.__wrapped__ = module, device, cure, module.forward
         self._modules = list(module.modules())
-        self._slots = [
-            (part, name)
-            for part in self._modules
-            for name, _ in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))
-        ]
         self._capture: Capture | None = None
         self._signature: Any = None
         self._last_signature: Any = None
@@ -87,8 +82,7 @@ class _GraphedForward:
             if not isinstance(leaf, LEAF_TYPES):
                 raise NotCapturable(f"it is given a {type(leaf).__name__}, not tensors and plain values")
         inputs = [(x.shape, x.dtype, x.requires_grad) if isinstance(x, Tensor) else x for x in leaves]
-        tensors = (getattr(part, name, None) for part, name in self._slots)
-        state = [(id(x), x.data_ptr(), x.requires_grad) for x in tensors if x is not None]
+        state = [(id(x), x.data_ptr(), x.requires_grad) for x in own_tensors(self._modules)]
         return (
             structure,
             inputs,
