@@ -72,12 +72,18 @@ def test_fusion_that_cannot_be_had_is_reported(caplog, faces, tmp_path):
         ("compile=true", "which compile=true does without"),
         ("fuse=false", "which fuse=false does without.\nSet fuse=true, or"),
         ("trainer.sync_batchnorm=true", "which trainer.sync_batchnorm=true does without"),
-        ("finetune.keep_statistics=true", "true does without.\nSet finetune.keep_statistics=false, or"),
+        (
+            "finetune.keep_statistics=true",
+            "which finetune.keep_statistics=true does without.\nSet finetune.keep_statistics=false, or",
+        ),
         ("backbone=irnet", "It comes with backbone=iresnet18"),
         ("recipe=classify", "which recipe=classify does without"),
+        ("backbone.precision=int8", "backbone.precision=int8 must be fp8 or null."),
         ("backbone.precision=bf16", "must be fp8 or null.\nFor 16 bits, leave it out and set trainer."),
         pytest.param(
-            "trainer.precision=32-true", "float32.\nSet trainer.precision=bf16-mixed", marks=needs_fp8
+            "trainer.precision=32-true",
+            "not in torch.float32.\nSet trainer.precision=bf16-mixed",
+            marks=needs_fp8,
         ),
     ],
 )
