@@ -81,9 +81,9 @@ def with_pretrained_backbone(
         values.pop("data.fit", None)
     with open_dict(composed):
         for key, value in values.items():
-            is_own_argument = is_same_class and section_of(key) == "backbone"
-            if (key, value) == ("backbone.precision", "fp8"):  # it says how that run trained, on its device
-                continue
+            # fp8 is for that run's device. Any other precision of a user's class is an argument of its own.
+            is_fp8 = (key, value) == ("backbone.precision", "fp8")
+            is_own_argument = is_same_class and section_of(key) == "backbone" and not is_fp8
             if (is_own_argument or (key in known and mark(spec, key, "with_weights"))) and key not in typed:
                 OmegaConf.update(composed, key, value, merge=False)
     return resolved(composed), defaults

@@ -89,23 +89,21 @@ def check_built_precision(plan: Plan, trainer: Trainer, task: nn.Module) -> None
 
 def _check_fp8(plan: Plan, trainer: Trainer) -> None:
     config, device = plan.config, trainer.strategy.root_device
-    if "fuse" not in config:
-        raise UserError(
-            f"backbone.precision=fp8 needs the fused kernels, which recipe={plan.spec.name} does without.\n"
-            "Set backbone.precision=null."
-        )
-    unfused = {
-        "fuse": config["fuse"] is False,
-        "compile": config.get("compile"),
-        "finetune.keep_statistics": config.get("finetune", {}).get("keep_statistics"),
-        "trainer.sync_batchnorm": config["trainer"].get("sync_batchnorm"),
-    }
-    if key := next(filter(unfused.get, unfused), None):
-        held, needed = ("false", "true") if key == "fuse" else ("true", "false")
-        raise UserError(
-            f"backbone.precision=fp8 needs the fused kernels, which {key}={held} does without.\n"
-            f"Set {key}={needed}, or backbone.precision=null."
-        )
+    keeps_statistics = config.get("finetune", {}).get("keep_statistics")
+    syncs_norms = config["trainer"].get("sync_batchnorm")
+    unfused = [  # whether a setting rules the kernels out, that setting, and what to set instead
+        ("fuse" not in config, f"recipe={plan.spec.name}", ""),
+        (config.get("fuse") is False, "fuse=false", "fuse=true, or "),
+        (config.get("compile"), "compile=true", "compile=false, or "),
+        (keeps_statistics, "finetune.keep_statistics=true", "finetune.keep_statistics=false, or "),
+        (syncs_norms, "trainer.sync_batchnorm=true", "trainer.sync_batchnorm=false, or "),
+    ]
+    for applies, setting, other in unfused:
+        if applies:
+            raise UserError(
+                f"backbone.precision=fp8 needs the fused kernels, which {setting} does without.\n"
+                f"Set {other}backbone.precision=null."
+            )
     if reason := why_not_fp8(device, compute_dtype(trainer.precision)):
         other = "" if why_not_fp8(device, torch.bfloat16) else "trainer.precision=bf16-mixed, or "
         raise UserError(

@@ -8,7 +8,7 @@ _MOVING = {
     **{"max_shift": (0, 0), "shear": (0, 0), "max_zoom": (1, 1), "crop_area": None},
     **{"policy": None, "mixup": 0, "cutmix": 0},
 }
-_RECOLORING = {
+_IN_PLACE = {
     **dict.fromkeys(["color_offset", "color_gain", "brightness", "contrast", "saturation", "hue"], 0),
     **dict.fromkeys(["grayscale", "solarize", "blur", "low_resolution", "crop_pad", "erase"], 0),
     "color_ramp": (0, 0),
@@ -22,4 +22,4 @@ def moves_at_random(settings: Settings) -> bool:
 
 def distorts(settings: Settings) -> bool:
     """Whether training may give other images than evaluation does."""
-    return moves_at_random(settings) or any(getattr(settings, x) != off for x, off in _RECOLORING.items())
+    return moves_at_random(settings) or any(getattr(settings, x) != off for x, off in _IN_PLACE.items())
